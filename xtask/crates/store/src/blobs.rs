@@ -1,0 +1,158 @@
+//! Bytes under their digest.
+//!
+//! A blob is sealed by setting its modification time to a constant, so a `stat` shows whether anything has written to
+//! it since. Readers still hash what they read, which catches damage below the file system.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use tempfile::NamedTempFile;
+
+use crate::{Content, Context, Digest, Hashing, Result, Store, disk, failed};
+
+/// 2000-01-01, which every file system can hold.
+const SEAL: Duration = Duration::from_secs(946_684_800);
+
+/// A blob being written. It has no name until it is whole, and then only the one that its bytes give it.
+pub struct BlobWriter<'a> {
+    store: &'a Store,
+    file: Hashing<NamedTempFile>,
+}
+
+impl Write for BlobWriter<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(self.file.write(bytes).or_failed("cannot write to the store")?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+impl BlobWriter<'_> {
+    /// What has been written so far.
+    pub fn content(&self) -> Content {
+        self.file.content()
+    }
+
+    pub fn finish(self) -> Result<Content> {
+        let content = self.content();
+        let path = self.store.blob_path(content.digest);
+        seal(self.file.inner.as_file()).or_failed(path.display())?;
+        self.file.inner.persist(&path).or_failed(path.display())?;
+        Ok(content)
+    }
+}
+
+fn seal(file: &File) -> io::Result<()> {
+    file.set_permissions(Permissions::from_mode(0o444))?;
+    file.set_modified(SystemTime::UNIX_EPOCH + SEAL)
+}
+
+impl Store {
+    pub fn blob_path(&self, digest: Digest) -> PathBuf {
+        self.root().join("blobs/sha256").join(digest.hex())
+    }
+
+    pub fn blob_writer(&self) -> Result<BlobWriter<'_>> {
+        Ok(BlobWriter { store: self, file: Hashing::new(disk::temporary_in(&self.root().join("tmp"))?) })
+    }
+
+    /// Whether the blob is here and whole. One whose seal is broken, as copying a cache may do, is hashed to find out.
+    pub fn has(&self, content: Content) -> bool {
+        let Ok(meta) = fs::metadata(self.blob_path(content.digest)) else { return false };
+        let sealed = meta.modified().is_ok_and(|time| time == SystemTime::UNIX_EPOCH + SEAL);
+        meta.len() == content.size && (sealed || self.verify_blob(content.digest).unwrap_or(false))
+    }
+
+    pub fn put(&self, bytes: &[u8]) -> Result<Content> {
+        let content = Content::of(bytes);
+        if self.has(content) { Ok(content) } else { self.put_stream(bytes, None) }
+    }
+
+    /// Stores a stream. If it is not the one `expected`, nothing is stored.
+    pub fn put_stream(&self, reader: impl Read, expected: Option<Content>) -> Result<Content> {
+        let mut writer = self.blob_writer()?;
+        let limit = expected.map_or(u64::MAX, |content| content.size.saturating_add(1));
+        disk::copy(reader.take(limit), &mut writer).or_bad_input("cannot store a blob")?;
+        if let Some(expected) = expected {
+            writer.content().must_be(expected)?;
+        }
+        writer.finish()
+    }
+
+    /// The blob's bytes, not yet verified. If they prove wrong, call [`Store::verify_blob`].
+    pub fn open_blob(&self, digest: Digest) -> Result<File> {
+        File::open(self.blob_path(digest)).or_failed(format_args!("blob {digest} is not in the store"))
+    }
+
+    /// A small blob, verified.
+    pub fn read_blob(&self, content: Content) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.copy_blob(content, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Writes a blob out, and fails at its end if it was damaged.
+    pub fn copy_blob(&self, content: Content, writer: impl Write) -> Result<()> {
+        let mut reader = Hashing::new(self.open_blob(content.digest)?);
+        disk::copy(&mut reader, writer).or_failed(content.digest)?;
+        if reader.content() == content {
+            return Ok(());
+        }
+        self.verify_blob(content.digest)?;
+        Err(failed!("blob {} was damaged in the store, and has been removed", content.digest)
+            .hint("run the command again"))
+    }
+
+    /// Rehashes a blob, and removes it if it is damaged, so that the next run makes it again.
+    pub fn verify_blob(&self, digest: Digest) -> Result<bool> {
+        let mut reader = Hashing::new(self.open_blob(digest)?);
+        disk::copy(&mut reader, io::sink()).or_failed(digest)?;
+        let whole = reader.content().digest == digest;
+        if whole {
+            // Another user's blob cannot be sealed again, and is merely hashed each time.
+            let _ = seal(&reader.inner);
+        } else {
+            fs::remove_file(self.blob_path(digest)).or_failed(digest)?;
+        }
+        Ok(whole)
+    }
+
+    pub fn blobs(&self) -> Result<Vec<Digest>> {
+        let named = |path: &PathBuf| Digest::from_hex(path.file_name()?.to_str()?).ok();
+        Ok(self.list("blobs/sha256")?.iter().filter_map(named).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn wrong_bytes_never_enter() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        let expected = Some(Content::of(b"right"));
+        assert!(store.put_stream(&b"wrong"[..], expected).unwrap_err().message.contains("digest mismatch"));
+        assert!(store.put_stream(&b"rig"[..], expected).unwrap_err().message.contains("truncated"));
+        assert_eq!(store.blobs().unwrap(), []);
+        assert_eq!(store.list("tmp").unwrap(), [] as [PathBuf; 0]);
+    }
+
+    #[test]
+    fn a_blob_that_was_written_to_is_gone_and_one_that_was_touched_is_not() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        let content = store.put(b"right").unwrap();
+        let path = store.blob_path(content.digest);
+        store.open_blob(content.digest).unwrap().set_modified(SystemTime::now()).unwrap();
+        assert!(store.has(content));
+        fs::set_permissions(&path, Permissions::from_mode(0o644)).unwrap();
+        fs::write(&path, "wrong").unwrap();
+        assert!(!store.has(content));
+    }
+}

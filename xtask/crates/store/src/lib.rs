@@ -1,0 +1,22 @@
+//! The vocabulary that every other crate shares (digests, trees, errors, progress) and the on-disk store.
+
+mod blobs;
+mod digest;
+pub mod disk;
+mod error;
+mod gc;
+mod memo;
+pub mod path;
+mod probe;
+pub mod progress;
+mod store;
+pub mod text;
+mod tree;
+
+pub use blobs::BlobWriter;
+pub use digest::{Content, DiffId, Digest, Hasher, Hashing};
+pub use error::{Context, Error, Fault, Result};
+pub use gc::{TrimPolicy, Trimmed, Usage};
+pub use probe::{Probe, Scanned};
+pub use store::Store;
+pub use tree::{Entry, Kind, Tree};

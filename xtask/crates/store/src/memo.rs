@@ -1,0 +1,102 @@
+//! Remembers what can be recomputed. Anything wrong with an entry makes it a miss.
+//!
+//! A memo is three lines: the digest of the rest, the blobs that it needs, and its value.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{Content, Context, Digest, Result, Store, disk};
+
+impl Store {
+    fn memo_path(&self, kind: &str, key: Digest) -> PathBuf {
+        self.root().join("memo").join(kind).join(key.hex())
+    }
+
+    /// Remembers `value` for as long as the blobs that it `needs` are in the store.
+    pub fn remember(&self, kind: &str, key: Digest, value: &impl Serialize, needs: &[Content]) -> Result<()> {
+        let mut body = serde_json::to_vec(needs).or_failed(kind)?;
+        body.push(b'\n');
+        serde_json::to_writer(&mut body, value).or_failed(kind)?;
+        self.write_whole(&self.memo_path(kind, key), &[Digest::of(&body).hex().as_bytes(), b"\n", &body])
+    }
+
+    pub fn recall<T: DeserializeOwned>(&self, kind: &str, key: Digest) -> Option<T> {
+        let path = self.memo_path(kind, key);
+        let bytes = fs::read(&path).ok()?;
+        let (needs, value) = parse(&bytes)?;
+        mark_used(&path);
+        needs.iter().all(|blob| self.has(*blob)).then(|| serde_json::from_slice(value).ok())?
+    }
+
+    /// Lends `work` the folder `name`, which lasts from run to run and is used by one process at a time. The folder is
+    /// emptied first unless it is exactly as the last borrower left it; `work` is told whether it is.
+    pub fn with_work_folder<T>(&self, name: &str, work: impl FnOnce(&Path, bool) -> Result<T>) -> Result<T> {
+        let _lock = self.lock(name)?;
+        let (folder, key) = (self.root().join("work").join(name), Digest::of(name));
+        let left_as: Option<Digest> = self.recall("work", key);
+        let intact = left_as.is_some() && left_as == disk::fingerprint(&folder).ok();
+        if !intact {
+            disk::remove_folder(&folder)?;
+            disk::make_folder(&folder)?;
+        }
+        mark_used(&folder);
+        let result = work(&folder, intact)?;
+        self.remember("work", key, &disk::fingerprint(&folder)?, &[])?;
+        Ok(result)
+    }
+}
+
+/// Trimming goes by this time. A cache that cannot record it is still of use.
+fn mark_used(path: &Path) {
+    let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
+}
+
+/// The blobs that a memo needs and its value, if it is whole.
+pub(crate) fn parse(memo: &[u8]) -> Option<(Vec<Content>, &[u8])> {
+    let (checksum, body) = split_line(memo)?;
+    let (needs, value) = split_line(body)?;
+    (checksum == Digest::of(body).hex().as_bytes()).then_some((serde_json::from_slice(needs).ok()?, value))
+}
+
+fn split_line(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let end = bytes.iter().position(|byte| *byte == b'\n')?;
+    Some((&bytes[..end], &bytes[end + 1..]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn damage_or_a_missing_blob_is_a_miss() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        let (key, blob) = (Digest::of("key"), store.put(b"blob").unwrap());
+        store.remember("test", key, &41, &[blob]).unwrap();
+        assert_eq!(store.recall("test", key), Some(41));
+
+        let path = store.memo_path("test", key);
+        let whole = fs::read_to_string(&path).unwrap();
+        fs::write(&path, whole.replace("\n41", "\n42")).unwrap();
+        assert_eq!(store.recall::<u32>("test", key), None);
+
+        fs::write(&path, whole).unwrap();
+        fs::remove_file(store.blob_path(blob.digest)).unwrap();
+        assert_eq!(store.recall::<u32>("test", key), None);
+    }
+
+    #[test]
+    fn a_work_folder_that_was_tampered_with_starts_empty() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        let borrow = || store.with_work_folder("tools", |at, intact| Ok((at.join("cc"), intact))).unwrap();
+        assert!(!borrow().1);
+        let (file, intact) = borrow();
+        assert!(intact);
+        fs::write(&file, "damage").unwrap();
+        assert!(!borrow().1 && !file.exists());
+    }
+}

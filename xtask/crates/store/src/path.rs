@@ -1,0 +1,100 @@
+//! Paths inside a [`Tree`](crate::Tree): absolute, with no `.`, `..`, doubled or trailing slash.
+
+use crate::{Result, bad_input};
+
+/// Linux's `PATH_MAX`.
+const MAX_LENGTH: usize = 4096;
+
+/// The one spelling of a path: `a/`, `./a` and `a/.` are all `/a`. One that climbs out of the root is an error.
+pub fn normalize(path: &str) -> Result<String> {
+    if path.len() > MAX_LENGTH {
+        return Err(bad_input!("a path of {} bytes is over the limit of {MAX_LENGTH}", path.len()));
+    }
+    let mut clean = String::with_capacity(path.len() + 1);
+    for name in names(path) {
+        if name == ".." {
+            clean.truncate(clean.rfind('/').ok_or_else(|| bad_input!("the path `{path}` climbs out of the root"))?);
+        } else {
+            clean.extend(["/", name]);
+        }
+    }
+    Ok(if clean.is_empty() { "/".into() } else { clean })
+}
+
+/// The components of a path, less the empty ones and `.`.
+pub fn names(path: &str) -> impl DoubleEndedIterator<Item = &str> {
+    path.split('/').filter(|name| !matches!(*name, "" | "."))
+}
+
+/// The folder that holds `path`. The root holds itself.
+pub fn parent(path: &str) -> &str {
+    match path.rfind('/') {
+        Some(0) | None => "/",
+        Some(slash) => &path[..slash],
+    }
+}
+
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// The folders above `path`, nearest first, without the root.
+pub fn ancestors(path: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(Some(parent(path)), |folder| Some(parent(folder))).take_while(|folder| *folder != "/")
+}
+
+/// `below` inside `folder`, whether or not it begins with a slash.
+pub fn join(folder: &str, below: &str) -> String {
+    match below.trim_start_matches('/') {
+        "" => folder.into(),
+        below => format!("{}/{below}", folder.trim_end_matches('/')),
+    }
+}
+
+/// What is left of `path` inside `folder`: empty for the folder itself, otherwise beginning with a slash.
+pub fn strip<'a>(path: &'a str, folder: &str) -> Option<&'a str> {
+    path.strip_prefix(folder.trim_end_matches('/')).filter(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+/// A file name as text. A byte that is not UTF-8 becomes NUL, which no name can hold, and two hexadecimal digits,
+/// so two names never fall together and hide a difference.
+pub fn from_bytes(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        text.push_str(chunk.valid());
+        text.extend(chunk.invalid().iter().map(|byte| format!("\0{byte:02x}")));
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_is_one_path() {
+        for spelling in ["a/", "./a", "a/.", "/a", "//a", "b/../a"] {
+            assert_eq!(normalize(spelling).unwrap(), "/a");
+        }
+        assert_eq!(normalize("./").unwrap(), "/");
+    }
+
+    #[test]
+    fn climbing_out_is_refused() {
+        for path in ["..", "a/../../b", "/../etc"] {
+            assert!(normalize(path).unwrap_err().message.contains("climbs out"));
+        }
+    }
+
+    #[test]
+    fn a_sibling_with_a_longer_name_is_not_inside() {
+        assert_eq!(strip("/usr/lib64", "/usr/lib"), None);
+        assert_eq!(strip("/usr/lib/a", "/usr/lib"), Some("/a"));
+        assert_eq!(strip("/usr", "/"), Some("/usr"));
+    }
+
+    #[test]
+    fn names_that_are_not_text_stay_apart() {
+        assert_ne!(from_bytes(b"caf\xe9"), from_bytes(b"caf\xe8"));
+    }
+}
