@@ -1,0 +1,125 @@
+//! Models with seeded random weights, for the self-test and for tests.
+
+use gguf::{Format, Tensor, Writer};
+use half::{bf16, f16};
+
+use crate::Shape;
+
+/// Small, with rows long enough for every format.
+pub const SMALL: Shape = Shape {
+    layers: 2,
+    width: 256,
+    hidden: 512,
+    heads: 4,
+    kv_heads: 2,
+    head_size: 64,
+    vocabulary: 300,
+    trained_context: 4096,
+    norm_epsilon: 1e-5,
+};
+
+/// SplitMix64, from a seed.
+pub struct Random(pub u64);
+
+impl Random {
+    pub fn bits(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let z = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        z ^ z >> 31
+    }
+
+    /// From -1 to 1.
+    pub fn signed_unit(&mut self) -> f32 {
+        (self.bits() >> 40) as f32 / (1 << 23) as f32 - 1.0
+    }
+
+    pub fn tokens(&mut self, count: usize, vocabulary: usize) -> Vec<u32> {
+        (0..count).map(|_| (self.bits() % vocabulary as u64) as u32).collect()
+    }
+
+    /// A matrix that roughly keeps the size of the vectors that it multiplies.
+    pub fn matrix(&mut self, format: Format, columns: usize, rows: usize) -> Tensor {
+        // Where a block's f16 factors lie, and the values that centre its weights on 0 with a spread of about 1.
+        let factors: &[(usize, f32)] = match format {
+            Format::F32 | Format::F16 | Format::BF16 => &[],
+            Format::Q4_0 => &[(0, 0.2)],
+            Format::Q4_1 => &[(0, 0.2), (2, -1.5)],
+            Format::Q5_0 => &[(0, 0.1)],
+            Format::Q5_1 => &[(0, 0.1), (2, -1.55)],
+            Format::Q8_0 => &[(0, 0.013)],
+            Format::Q4_K => &[(0, 0.004), (2, 0.03)],
+            Format::Q5_K => &[(0, 0.002), (2, 0.031)],
+            Format::Q6_K => &[(208, 0.0007)],
+        };
+        let spread = (columns as f32).sqrt().recip();
+        let mut bytes = vec![0; format.bytes(columns) * rows];
+        for block in bytes.chunks_mut(format.block_bytes()) {
+            let draw = self.signed_unit();
+            match format {
+                Format::F32 => block.copy_from_slice(&(1.7 * spread * draw).to_le_bytes()),
+                Format::F16 => block.copy_from_slice(&f16::from_f32(1.7 * spread * draw).to_le_bytes()),
+                Format::BF16 => block.copy_from_slice(&bf16::from_f32(1.7 * spread * draw).to_le_bytes()),
+                _ => block.fill_with(|| self.bits() as u8),
+            }
+            for &(at, factor) in factors {
+                let value = factor * spread * (draw + 0.5f32.copysign(draw));
+                block[at..at + 2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
+            }
+        }
+        Tensor::new(format, columns, bytes)
+    }
+
+    /// Values from 0.5 to 1.5.
+    fn gains(&mut self, count: usize) -> Tensor {
+        let bytes = (0..count).flat_map(|_| (1.0 + self.signed_unit() / 2.0).to_le_bytes()).collect();
+        Tensor::new(Format::F32, count, bytes)
+    }
+}
+
+/// A model without a tokenizer, whose matrices take `formats` in turn. A `tied` one has no output matrix.
+pub fn model(shape: &Shape, formats: &[Format], tied: bool) -> Writer {
+    let &Shape { width, hidden, vocabulary, .. } = shape;
+    let mut file = Writer::default();
+    file.set("general.architecture", "llama").set("tokenizer.ggml.model", "none");
+    file.set("llama.attention.layer_norm_rms_epsilon", shape.norm_epsilon);
+    for (key, value) in [
+        ("block_count", shape.layers),
+        ("context_length", shape.trained_context),
+        ("embedding_length", width),
+        ("feed_forward_length", hidden),
+        ("attention.head_count", shape.heads),
+        ("attention.head_count_kv", shape.kv_heads),
+        ("attention.key_length", shape.head_size),
+        ("attention.value_length", shape.head_size),
+        ("vocab_size", vocabulary),
+    ] {
+        file.set(&format!("llama.{key}"), value as u32);
+    }
+
+    let mut tensors = vec![("token_embd".to_owned(), width, vocabulary), ("output_norm".to_owned(), width, 1)];
+    tensors.extend((!tied).then(|| ("output".to_owned(), width, vocabulary)));
+    for layer in 0..shape.layers {
+        let parts = [
+            ("attn_norm", width, 1),
+            ("attn_q", width, shape.query_width()),
+            ("attn_k", width, shape.kv_width()),
+            ("attn_v", width, shape.kv_width()),
+            ("attn_output", shape.query_width(), width),
+            ("ffn_norm", width, 1),
+            ("ffn_gate", width, hidden),
+            ("ffn_up", width, hidden),
+            ("ffn_down", hidden, width),
+        ];
+        tensors.extend(parts.map(|(name, columns, rows)| (format!("blk.{layer}.{name}"), columns, rows)));
+    }
+    let (mut random, mut formats) = (Random(1), formats.iter().cycle());
+    for (name, columns, rows) in tensors {
+        let tensor = match rows {
+            1 => random.gains(columns),
+            _ => random.matrix(*formats.next().expect("at least one format"), columns, rows),
+        };
+        file.tensor(&format!("{name}.weight"), tensor);
+    }
+    file
+}

@@ -1,0 +1,80 @@
+//! Metadata values and their conversion to Rust types.
+
+/// Integers of every width are widened, since writers disagree on the width of most keys.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    Unsigned(u64),
+    Signed(i64),
+    Float(f64),
+    Bool(bool),
+    Text(String),
+    Array(Vec<Value>),
+}
+
+/// A type that [`crate::Gguf::get`] can return.
+pub trait FromValue<'a>: Sized {
+    /// Completes "the key is not …".
+    const DESCRIPTION: &'static str;
+    fn from_value(value: &'a Value) -> Option<Self>;
+}
+
+macro_rules! integers {
+    ($($type:ty)*) => {$(
+        impl FromValue<'_> for $type {
+            const DESCRIPTION: &'static str = "an integer in range";
+            fn from_value(value: &Value) -> Option<Self> {
+                match *value {
+                    Value::Unsigned(n) => n.try_into().ok(),
+                    Value::Signed(n) => n.try_into().ok(),
+                    _ => None,
+                }
+            }
+        }
+    )*};
+}
+integers!(i32 u32 usize);
+
+impl FromValue<'_> for f32 {
+    const DESCRIPTION: &'static str = "a floating-point number";
+    fn from_value(value: &Value) -> Option<Self> {
+        if let Value::Float(x) = *value { Some(x as f32) } else { None }
+    }
+}
+
+impl FromValue<'_> for bool {
+    const DESCRIPTION: &'static str = "true or false";
+    fn from_value(value: &Value) -> Option<Self> {
+        if let Value::Bool(b) = *value { Some(b) } else { None }
+    }
+}
+
+impl<'a> FromValue<'a> for &'a str {
+    const DESCRIPTION: &'static str = "text";
+    fn from_value(value: &'a Value) -> Option<Self> {
+        if let Value::Text(text) = value { Some(text) } else { None }
+    }
+}
+
+impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
+    const DESCRIPTION: &'static str = "an array of the expected type";
+    fn from_value(value: &'a Value) -> Option<Self> {
+        if let Value::Array(items) = value { items.iter().map(T::from_value).collect() } else { None }
+    }
+}
+
+macro_rules! into_value {
+    ($($type:ty => $variant:ident),*) => {$(
+        impl From<$type> for Value {
+            fn from(value: $type) -> Self {
+                Self::$variant(value.into())
+            }
+        }
+    )*};
+}
+into_value!(u32 => Unsigned, i32 => Signed, f32 => Float, bool => Bool, &str => Text, String => Text);
+
+impl<T: Into<Value>> From<Vec<T>> for Value {
+    fn from(items: Vec<T>) -> Self {
+        Self::Array(items.into_iter().map(Into::into).collect())
+    }
+}
