@@ -1,0 +1,3 @@
+module dunnage/front
+
+go 1.26

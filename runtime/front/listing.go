@@ -1,0 +1,128 @@
+package main
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"log/slog"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+)
+
+// models lists what can be read, newest first. One damaged model must not hide the others.
+func (f *front) models() ([]*model, error) {
+	entries, err := scan(f.settings.models)
+	var models []*model
+	for _, e := range entries {
+		if m, err := e.read(); err != nil {
+			slog.Warn("model left out of the list", "error", err)
+		} else {
+			models = append(models, m)
+		}
+	}
+	slices.SortStableFunc(models, func(a, b *model) int { return b.modified.Compare(a.modified) })
+	return models, err
+}
+
+func (f *front) tags(w http.ResponseWriter, _ *http.Request) error {
+	models, err := f.models()
+	if err != nil {
+		return err
+	}
+	listed := []object{}
+	for _, m := range models {
+		listed = append(listed, summary(m))
+	}
+	return writeJSON(w, object{"models": listed})
+}
+
+func (f *front) ps(w http.ResponseWriter, _ *http.Request) error {
+	listed := []object{}
+	if loaded, ok := f.scheduler.status(); ok {
+		row := summary(loaded.model)
+		row["expires_at"], row["context_length"], row["size_vram"] = loaded.expires, loaded.contextLength, 0
+		if loaded.onGPU {
+			row["size_vram"] = loaded.model.size
+		}
+		listed = append(listed, row)
+	}
+	return writeJSON(w, object{"models": listed})
+}
+
+func (f *front) show(w http.ResponseWriter, r *http.Request) error {
+	var request struct {
+		Model string `json:"model"`
+		Name  string `json:"name"`
+	}
+	if err := readJSON(r, &request); err != nil {
+		return err
+	}
+	m, err := findModel(f.settings.models, cmp.Or(request.Model, request.Name))
+	if err != nil {
+		return err
+	}
+	metadata, err := readMetadata(m.weights)
+	if err != nil {
+		return err
+	}
+	builtIn, _ := metadata["tokenizer.chat_template"].(string)
+	delete(metadata, "tokenizer.chat_template")
+	return writeJSON(w, object{
+		"template": cmp.Or(m.template, builtIn), "system": m.system, "license": m.license, "messages": m.messages,
+		"parameters": parameterLines(m.parameters), "details": details(metadata), "model_info": metadata,
+		"capabilities": []string{"completion"}, "modified_at": m.modified,
+	})
+}
+
+func summary(m *model) object {
+	metadata, err := readMetadata(m.weights)
+	if err != nil {
+		slog.Warn("model listed without details", "error", err)
+	}
+	return object{
+		"name": m.name, "model": m.name, "modified_at": m.modified, "size": m.size, "digest": m.digest,
+		"details": details(metadata),
+	}
+}
+
+// fileTypes names the values of general.file_type.
+var fileTypes = map[uint64]string{
+	0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 11: "Q3_K_S", 12: "Q3_K_M",
+	13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M", 16: "Q5_K_S", 17: "Q5_K_M", 18: "Q6_K", 32: "BF16",
+}
+
+func details(metadata object) object {
+	family, _ := metadata["general.architecture"].(string)
+	parameters, _ := metadata["general.parameter_count"].(uint64)
+	size := fmt.Sprintf("%.2fM", float64(parameters)/1e6)
+	if parameters >= 1e9 {
+		size = fmt.Sprintf("%.1fB", float64(parameters)/1e9)
+	}
+	level := "unknown"
+	if fileType, ok := metadata["general.file_type"].(uint64); ok {
+		level = cmp.Or(fileTypes[fileType], level)
+	}
+	return object{
+		"parent_model": "", "format": "gguf", "family": family, "families": []string{family},
+		"parameter_size": size, "quantization_level": level,
+	}
+}
+
+// parameterLines prints a model's parameters as a Modelfile has them: one value a line.
+func parameterLines(layer []byte) string {
+	var parameters object
+	_ = json.Unmarshal(layer, &parameters) // A damaged layer is reported when the model is run.
+	var lines []string
+	for _, name := range slices.Sorted(maps.Keys(parameters)) {
+		values, isList := parameters[name].([]any)
+		if !isList {
+			values = []any{parameters[name]}
+		}
+		for _, value := range values {
+			lines = append(lines, fmt.Sprintf("%-30s %#v", name, value))
+		}
+	}
+	return strings.Join(lines, "\n")
+}

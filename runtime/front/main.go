@@ -1,0 +1,91 @@
+// Command ollama is a thin front that serves the Ollama API. It finds models, renders prompts, and starts and
+// stops llama-server, which does the inference. It is not upstream Ollama.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+	"time"
+)
+
+// version is stamped by the linker. Nothing else in an image carries it.
+var version = "0.0.0"
+
+// shutdownGrace leaves time to stop the runner within the ten seconds that `docker stop` allows.
+const shutdownGrace = 5 * time.Second
+
+const usage = `Usage: ollama serve | --version
+
+Serves the Ollama API over llama-server. This is not upstream Ollama: use that
+project's client, or any other, to list and run models.
+
+Environment:
+  OLLAMA_HOST            address to listen on (default 127.0.0.1:11434)
+  OLLAMA_MODELS          an Ollama model store, or a folder of .gguf files (default ~/.ollama/models)
+  OLLAMA_KEEP_ALIVE      how long an idle model stays loaded (default 5m; negative: for ever)
+  OLLAMA_CONTEXT_LENGTH  context size in tokens (default 4096)
+  OLLAMA_MAX_QUEUE       requests in progress or waiting before more are refused (default 512)
+`
+
+func main() {
+	switch command := strings.Join(os.Args[1:], " "); command {
+	case "serve", "start":
+		if err := serve(); err != nil {
+			fmt.Fprintln(os.Stderr, "error:", err)
+			os.Exit(1)
+		}
+	case "--version", "-v":
+		fmt.Println("ollama version is", version)
+	case "", "help", "--help", "-h", "serve --help", "serve -h":
+		fmt.Print(usage)
+	default:
+		fmt.Fprintf(os.Stderr, "error: unknown command %q\n\n%s", command, usage)
+		os.Exit(2)
+	}
+}
+
+func serve() error {
+	stopping, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, os.Interrupt)
+	defer stop()
+
+	settings, err := readSettings(os.Getenv)
+	if err != nil {
+		return err
+	}
+	if settings.runner, err = findRunner(); err != nil {
+		return err
+	}
+	listener, err := net.Listen("tcp", settings.address)
+	if err != nil {
+		return fmt.Errorf("%w; set OLLAMA_HOST to another address", err)
+	}
+	front := newFront(settings)
+	defer front.scheduler.close()
+
+	onLoopback := listener.Addr().(*net.TCPAddr).IP.IsLoopback()
+	server := &http.Server{Handler: front.handler(onLoopback), ReadHeaderTimeout: 30 * time.Second}
+	failed := make(chan error, 1)
+	go func() { failed <- server.Serve(listener) }()
+	slog.Info("listening", "address", listener.Addr(), "version", version, "models", settings.models)
+
+	select {
+	case err := <-failed:
+		return err
+	case <-stopping.Done():
+	}
+	slog.Info("stopping")
+	grace, cancel := context.WithTimeout(context.Background(), shutdownGrace)
+	defer cancel()
+	if err := server.Shutdown(grace); !errors.Is(err, context.DeadlineExceeded) {
+		return err
+	}
+	return server.Close()
+}
