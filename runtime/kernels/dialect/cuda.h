@@ -1,0 +1,93 @@
+// NVIDIA, sm_90 and later, through clang's builtins and inline PTX: no CUDA headers and no libdevice.
+#pragma once
+
+#define FN static inline __attribute__((device, always_inline))
+#define SHARED_VARIABLE __attribute__((shared))
+#define KERNEL(name, warps, resident) \
+    extern "C" __attribute__((global, launch_bounds(32 * (warps), (resident)))) void name(const Args a)
+#define HERE here()
+
+#include "vectors.h"
+
+FN void barrier() { __syncthreads(); }
+FN u32 shuffle(u32 value, u32 lane) { return __nvvm_shfl_sync_idx_i32(~0u, value, lane, 31); }
+
+// The shuffle tells ptxas that the warp number is the same in all lanes.
+FN Place here() {
+    u32 index = __nvvm_read_ptx_sreg_tid_x();
+    return {index % 32, shuffle(index / 32, 0), u32(__nvvm_read_ptx_sreg_ctaid_x()),
+            u32(__nvvm_read_ptx_sreg_ctaid_y())};
+}
+
+FN float power_of_two(float x) { return __nvvm_ex2_approx_ftz_f(x); }
+FN float reciprocal(float x) { return __nvvm_rcp_approx_ftz_f(x); }
+FN float inverse_root(float x) { return __nvvm_rsqrt_approx_ftz_f(x); }
+
+FN int dot4(u32 unsigned_bytes, u32 signed_bytes, int sum) {
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_bytes), "r"(signed_bytes));
+    return sum;
+}
+
+FN u32 pack_halves(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+FN u32 add_halves(u32 x, u32 y) {
+    asm("add.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+    return x;
+}
+
+FN u32 fma_halves(u32 x, u32 y, u32 z) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
+    return x;
+}
+
+// Lets the portable forms, which AMD and Apple run, be tested on an NVIDIA card.
+#ifdef PORTABLE
+#include "portable.h"
+#else
+
+FN u32 bytes_plus_1024(u32 bytes, u32 pair) { return __nvvm_prmt(bytes, 0x64646464, pair ? 0x4342 : 0x4140); }
+
+template <u32 M, u32 N>
+FN void multiply_tiles(const u32x4* left, const u32x2* right, f32x4* sums, u32) {
+    UNROLL for (u32 i = 0; i < M * N; i++) {
+        u32x4 x = left[i % M];
+        u32x2 y = right[i / M];
+        f32x4& sum = sums[i % M * N + i / M];
+        float s0 = sum[0], s1 = sum[1], s2 = sum[2], s3 = sum[3];
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+            : "+f"(s0), "+f"(s1), "+f"(s2), "+f"(s3)
+            : "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(y[0]), "r"(y[1]));
+        sum = f32x4{s0, s1, s2, s3};
+    }
+}
+
+FN u32x4 load_once(const u32x4* from) {
+    u32 w0, w1, w2, w3;
+    asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w0), "=r"(w1), "=r"(w2), "=r"(w3) : "l"(from));
+    return u32x4{w0, w1, w2, w3};
+}
+
+FN u32 load_once(const u32* from) {
+    u32 word;
+    asm volatile("ld.global.cs.u32 %0, [%1];" : "=r"(word) : "l"(from));
+    return word;
+}
+
+FN void prefetch(const void* from, u32 bytes, u32 lane) {
+    if (lane == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+FN void start_copy(u32x4* to, const u32x4* from) {
+    u32 address = u32(u64((__attribute__((address_space(3))) u32x4*)to));
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+}
+
+FN void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+FN void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+FN void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+#endif
