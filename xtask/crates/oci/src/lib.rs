@@ -1,1 +1,22 @@
-//! Part of dunnage.
+//! OCI images: layers written and read in one pass, manifests, evidence, and the places on disk that hold them.
+
+mod draft;
+mod evidence;
+mod image;
+pub mod layer;
+mod manifest;
+pub mod media;
+mod opened;
+pub mod place;
+mod platform;
+mod reference;
+mod transport;
+
+pub use draft::Draft;
+pub use evidence::{Evidence, Statement, Subject};
+pub use image::{Image, Layer};
+pub use manifest::{Descriptor, Index, MAX_DOCUMENT, Manifest, canonical_json};
+pub use opened::{Cache, Opened};
+pub use platform::Platform;
+pub use reference::{Reference, split_tag, validate_name};
+pub use transport::{BlobReader, Sink, Source, Verified};

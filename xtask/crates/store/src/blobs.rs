@@ -1,20 +1,14 @@
 //! Bytes under their digest.
 //!
-//! A blob is sealed by setting its modification time to a constant, so a `stat` shows whether anything has written to
-//! it since. Readers still hash what they read, which catches damage below the file system.
+//! Each is [sealed](disk::seal). Readers still hash what they read, which catches damage below the file system.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
 
 use tempfile::NamedTempFile;
 
-use crate::{Content, Context, Digest, Hashing, Result, Store, disk, failed};
-
-/// 2000-01-01, which every file system can hold.
-const SEAL: Duration = Duration::from_secs(946_684_800);
+use crate::{Content, Context, Digest, Error, Hashing, Result, Store, disk, failed};
 
 /// A blob being written. It has no name until it is whole, and then only the one that its bytes give it.
 pub struct BlobWriter<'a> {
@@ -41,15 +35,10 @@ impl BlobWriter<'_> {
     pub fn finish(self) -> Result<Content> {
         let content = self.content();
         let path = self.store.blob_path(content.digest);
-        seal(self.file.inner.as_file()).or_failed(path.display())?;
+        disk::seal(self.file.inner.as_file()).or_failed(path.display())?;
         self.file.inner.persist(&path).or_failed(path.display())?;
         Ok(content)
     }
-}
-
-fn seal(file: &File) -> io::Result<()> {
-    file.set_permissions(Permissions::from_mode(0o444))?;
-    file.set_modified(SystemTime::UNIX_EPOCH + SEAL)
 }
 
 impl Store {
@@ -61,11 +50,8 @@ impl Store {
         Ok(BlobWriter { store: self, file: Hashing::new(disk::temporary_in(&self.root().join("tmp"))?) })
     }
 
-    /// Whether the blob is here and whole. One whose seal is broken, as copying a cache may do, is hashed to find out.
     pub fn has(&self, content: Content) -> bool {
-        let Ok(meta) = fs::metadata(self.blob_path(content.digest)) else { return false };
-        let sealed = meta.modified().is_ok_and(|time| time == SystemTime::UNIX_EPOCH + SEAL);
-        meta.len() == content.size && (sealed || self.verify_blob(content.digest).unwrap_or(false))
+        disk::has_sealed(&self.blob_path(content.digest), content)
     }
 
     pub fn put(&self, bytes: &[u8]) -> Result<Content> {
@@ -103,9 +89,13 @@ impl Store {
         if reader.content() == content {
             return Ok(());
         }
-        self.verify_blob(content.digest)?;
-        Err(failed!("blob {} was damaged in the store, and has been removed", content.digest)
-            .hint("run the command again"))
+        Err(self.evict_damaged(content.digest))
+    }
+
+    /// Removes a blob that a reader found damaged, and says so.
+    pub fn evict_damaged(&self, digest: Digest) -> Error {
+        let removed = failed!("blob {digest} was damaged in the store, and has been removed");
+        self.verify_blob(digest).err().unwrap_or(removed.hint("build or copy the image again"))
     }
 
     /// Rehashes a blob, and removes it if it is damaged, so that the next run makes it again.
@@ -115,7 +105,7 @@ impl Store {
         let whole = reader.content().digest == digest;
         if whole {
             // Another user's blob cannot be sealed again, and is merely hashed each time.
-            let _ = seal(&reader.inner);
+            let _ = disk::seal(&reader.inner);
         } else {
             fs::remove_file(self.blob_path(digest)).or_failed(digest)?;
         }
@@ -130,6 +120,8 @@ impl Store {
 
 #[cfg(test)]
 mod tests {
+    use std::{fs::Permissions, os::unix::fs::PermissionsExt, time::SystemTime};
+
     use super::*;
 
     #[test]

@@ -18,7 +18,7 @@ pub struct Digest([u8; 32]);
 pub struct DiffId(pub Digest);
 
 /// What identifies a file or a blob.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Content {
     pub size: u64,
     pub digest: Digest,

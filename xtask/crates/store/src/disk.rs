@@ -1,16 +1,18 @@
 //! The host's file system: folders read as trees, and files that appear whole or not at all.
 
+use std::ffi::OsStr;
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use crate::{Context, Digest, Entry, Kind, Result, Tree, failed, path, text};
+use crate::{Content, Context, Digest, Entry, Hashing, Kind, Result, Tree, bad_input, failed, path, text};
 
 /// The size of a read or write: large enough to make system calls cheap, small enough to stay in a core's cache.
 pub const BUFFER: usize = 256 << 10;
@@ -42,6 +44,61 @@ impl From<&Metadata> for Stat {
             changed: nanos(meta.ctime(), meta.ctime_nsec()),
         }
     }
+}
+
+impl HostFile {
+    /// The regular file that `path` leads to.
+    pub fn at(path: PathBuf) -> Result<Self> {
+        match fs::metadata(&path).or_bad_input(path.display())? {
+            meta if meta.is_file() => Ok(Self { stat: (&meta).into(), path }),
+            _ => Err(bad_input!("{} is not a file", path.display())),
+        }
+    }
+
+    /// Hashes the file while copying it to `writer`.
+    pub fn copy_to(&self, writer: impl Write) -> Result<Content> {
+        let mut reader = Hashing::new(File::open(&self.path).or_bad_input(self.path.display())?);
+        let mut buffer = vec![0; BUFFER.min(self.stat.size as usize + 1)];
+        copy_through(&mut reader, &mut buffer, writer).or_bad_input(self.path.display())?;
+        let after = reader.inner.metadata().or_bad_input(self.path.display())?;
+        self.must_be_unchanged((&after).into(), reader.content())?;
+        Ok(reader.content())
+    }
+
+    pub fn hash(&self) -> Result<Content> {
+        self.copy_to(io::sink())
+    }
+
+    /// Fails if what was `read` may be a mixture of two versions of the file.
+    pub fn must_be_unchanged(&self, after: Stat, read: Content) -> Result<()> {
+        if after == self.stat && read.size == after.size {
+            return Ok(());
+        }
+        Err(failed!("{} changed while it was being read", self.path.display()).hint("run the command again"))
+    }
+}
+
+/// Where the entry `name` of a tree lies, when the tree is in `folder`.
+pub fn host_path(folder: &Path, name: &str) -> PathBuf {
+    folder.join(OsStr::from_bytes(&path::to_bytes(name.trim_start_matches('/'))))
+}
+
+/// Makes the folders and links of `tree` in `folder`, and has `create` make each file. Only the executable bit is kept
+/// of a mode, and the umask has no say.
+pub fn lay_out<F>(tree: &Tree<F>, folder: &Path, mut create: impl FnMut(&F, &Path) -> io::Result<()>) -> Result<()> {
+    for (name, entry) in tree.iter() {
+        let at = host_path(folder, name);
+        let set_mode = |mode| fs::set_permissions(&at, Permissions::from_mode(mode));
+        let made = match &entry.kind {
+            Kind::File(file) if entry.mode & 0o100 != 0 => create(file, &at).and_then(|()| set_mode(0o755)),
+            Kind::File(file) => create(file, &at).and_then(|()| set_mode(0o644)),
+            Kind::Folder => fs::create_dir_all(&at).and_then(|()| set_mode(0o755)),
+            Kind::Link(target) => std::os::unix::fs::symlink(OsStr::from_bytes(&path::to_bytes(target)), &at),
+            Kind::Special(what) => return Err(bad_input!("{name} is a {what}, not a file, folder or link")),
+        };
+        made.or_failed(at.display())?;
+    }
+    Ok(())
 }
 
 /// The entry for one path, with its true mode and owner. A link is not followed.
@@ -111,8 +168,12 @@ pub fn pump(
 }
 
 /// [`io::copy`] with a larger buffer. A failed write is the environment's fault, whatever the caller says of reads.
-pub fn copy(reader: impl Read, mut writer: impl Write) -> io::Result<()> {
-    pump(reader, &mut vec![0; BUFFER], |bytes| Ok(writer.write_all(bytes).or_failed("cannot write")?))
+pub fn copy(reader: impl Read, writer: impl Write) -> io::Result<()> {
+    copy_through(reader, &mut vec![0; BUFFER], writer)
+}
+
+fn copy_through(reader: impl Read, buffer: &mut [u8], mut writer: impl Write) -> io::Result<()> {
+    pump(reader, buffer, |bytes| Ok(writer.write_all(bytes).or_failed("cannot write")?))
 }
 
 /// A file in `folder` that is removed unless it is renamed into place.
@@ -134,6 +195,24 @@ pub fn replace_with<T>(destination: &Path, write: impl FnOnce(&mut File) -> Resu
 
 pub fn replace(destination: &Path, bytes: &[u8]) -> Result<()> {
     replace_with(destination, |file| file.write_all(bytes).or_failed(destination.display()))
+}
+
+/// 2000-01-01, which every file system can hold.
+const SEAL: Duration = Duration::from_secs(946_684_800);
+
+/// Sets a blob's modification time to a constant, so that a `stat` shows whether anything has written to it since.
+pub fn seal(file: &File) -> io::Result<()> {
+    file.set_modified(SystemTime::UNIX_EPOCH + SEAL)
+}
+
+/// Whether `file` is there and whole. One whose seal is broken, as copying may do, is hashed to find out.
+pub fn has_sealed(file: &Path, content: Content) -> bool {
+    let Ok(found) = HostFile::at(file.into()) else { return false };
+    if found.stat.size != content.size || found.stat.modified == SEAL.as_nanos() as i64 {
+        return found.stat.size == content.size;
+    }
+    // Another user's file cannot be sealed again, and is merely hashed each time.
+    found.hash().is_ok_and(|actual| actual == content) && File::open(file).map(|whole| seal(&whole)).is_ok()
 }
 
 /// A file's bytes, or `None` if there is no such file.

@@ -67,6 +67,16 @@ pub fn from_bytes(bytes: &[u8]) -> String {
     text
 }
 
+/// The inverse of [`from_bytes`].
+pub fn to_bytes(name: &str) -> Vec<u8> {
+    let mut pieces = name.split('\0');
+    let mut bytes = pieces.next().unwrap_or_default().as_bytes().to_vec();
+    for (digits, text) in pieces.filter_map(|piece| piece.split_at_checked(2)) {
+        bytes.extend(u8::from_str_radix(digits, 16).into_iter().chain(text.bytes()));
+    }
+    bytes
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -96,5 +106,6 @@ mod tests {
     #[test]
     fn names_that_are_not_text_stay_apart() {
         assert_ne!(from_bytes(b"caf\xe9"), from_bytes(b"caf\xe8"));
+        assert_eq!(to_bytes(&from_bytes(b"\xffcaf\xe9s")), b"\xffcaf\xe9s");
     }
 }

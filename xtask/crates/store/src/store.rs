@@ -47,10 +47,26 @@ impl Store {
         tempfile::Builder::new().prefix("scratch-").tempdir_in(&tmp).or_failed(tmp.display())
     }
 
+    /// A file with no name, which is gone when it is closed.
+    pub fn anonymous_file(&self) -> Result<File> {
+        tempfile::tempfile_in(self.root.join("tmp")).or_failed("cannot write to the store")
+    }
+
     /// Keeps other processes out of whatever `name` stands for, until the file is dropped.
     pub fn lock(&self, name: &str) -> Result<File> {
+        disk::lock(self.lock_file(name)?, name)
+    }
+
+    /// [`Store::lock`] for work so short that waiting for it is not worth a note.
+    pub fn lock_briefly(&self, name: &str) -> Result<File> {
+        let file = self.lock_file(name)?;
+        file.lock().or_failed(format_args!("cannot lock {name}"))?;
+        Ok(file)
+    }
+
+    fn lock_file(&self, name: &str) -> Result<File> {
         let path = self.root.join("tmp").join(format!("lock-{}", Digest::of(name).short()));
-        disk::lock(File::create(&path).or_failed(path.display())?, name)
+        File::create(&path).or_failed(path.display())
     }
 
     fn record_path(&self, kind: &str, key: &str) -> PathBuf {

@@ -1,0 +1,110 @@
+//! Makes one image from another. Both documents are edited as JSON, so fields that dunnage does not know survive.
+
+use dunnage_store::{Content, Result, Store, bad_input};
+use serde_json::{Value, json};
+
+use crate::{Descriptor, Image, Layer, Manifest, Platform, canonical_json, media};
+
+/// Every time in an image: a clock is no declared input.
+const EPOCH: &str = "1970-01-01T00:00:00Z";
+
+pub struct Draft {
+    manifest: Value,
+    config: Value,
+    layers: Vec<Layer>,
+    history: Vec<Value>,
+}
+
+impl Draft {
+    pub fn scratch(platform: &Platform) -> Self {
+        let manifest = json!({"schemaVersion": 2, "mediaType": media::OCI_MANIFEST});
+        Self { manifest, config: json!(platform), layers: Vec::new(), history: Vec::new() }
+    }
+
+    /// A new image on a base, which does not inherit what the base's manifest says of itself.
+    pub fn on_base(base: &Image) -> Self {
+        let manifest = json!({"schemaVersion": 2, "mediaType": base.manifest().media_type()});
+        Self { manifest, ..Self::revising(base) }
+    }
+
+    /// Another edition of the same image.
+    pub fn revising(image: &Image) -> Self {
+        let manifest = serde_json::from_slice(image.manifest().bytes()).expect("it was parsed before");
+        let mut history = image.config()["history"].as_array().cloned().unwrap_or_default();
+        // Docker refuses a history that does not account for every layer.
+        let unaccounted = image.layers().len().saturating_sub(history.iter().filter(|item| has_layer(item)).count());
+        history.extend(vec![json!({}); unaccounted]);
+        Self { manifest, config: image.config().clone(), layers: image.layers().to_vec(), history }
+    }
+
+    fn is_docker(&self) -> bool {
+        self.manifest["mediaType"] == media::DOCKER_MANIFEST
+    }
+
+    /// Adds a payload's layer, in the family of media types that the image has.
+    pub fn push_layer(&mut self, mut layer: Layer, payload: &str) -> Result<()> {
+        if self.is_docker() {
+            if layer.blob.media_type != media::OCI_GZIP {
+                return Err(bad_input!("the base has Docker media types, which have no zstd layers")
+                    .hint("set compression = \"gzip\", or use a base in OCI format"));
+            }
+            layer.blob.media_type = media::DOCKER_GZIP.into();
+        }
+        self.layers.push(layer);
+        self.history.push(json!({"created": EPOCH, "created_by": format!("{PAYLOAD_HISTORY}{payload}")}));
+        Ok(())
+    }
+
+    pub fn pop_layer(&mut self) {
+        self.layers.pop();
+        if let Some(last) = self.history.iter().rposition(has_layer) {
+            self.history.remove(last);
+        }
+    }
+
+    pub fn run_config(&mut self) -> &mut Value {
+        if !self.config["config"].is_object() {
+            self.config["config"] = json!({});
+        }
+        &mut self.config["config"]
+    }
+
+    pub fn set_label(&mut self, key: &str, value: &str) {
+        let labels = &mut self.run_config()["Labels"];
+        if !labels.is_object() {
+            *labels = json!({});
+        }
+        labels[key] = value.into();
+    }
+
+    /// Writes the config and the manifest to the store.
+    pub fn finish(mut self, store: &Store) -> Result<Image> {
+        let diff_ids: Vec<_> = self.layers.iter().map(|layer| layer.diff_id).collect();
+        self.config["rootfs"] = json!({"type": "layers", "diff_ids": diff_ids});
+        self.config["history"] = json!(self.history);
+        self.config["created"] = EPOCH.into();
+        let config = canonical_json(&self.config);
+        let config_type = if self.is_docker() { media::DOCKER_CONFIG } else { media::OCI_CONFIG };
+        self.manifest["config"] = json!(Descriptor::new(config_type, Content::of(&config)));
+        self.manifest["layers"] = self.layers.iter().map(|layer| json!(layer.blob)).collect();
+        let manifest = canonical_json(&self.manifest);
+        store.put(&config)?;
+        store.put(&manifest)?;
+        Image::new(Manifest::parse(&manifest)?, &config)
+    }
+}
+
+/// The history is in the config, so unlike an annotation it survives Docker's classic store.
+const PAYLOAD_HISTORY: &str = "dunnage payload ";
+
+fn has_layer(history_item: &Value) -> bool {
+    history_item["empty_layer"] != true
+}
+
+impl Image {
+    /// The payload that the last layer holds, if dunnage made that layer.
+    pub fn last_payload(&self) -> Option<&str> {
+        let last = self.config()["history"].as_array()?.iter().rfind(|item| has_layer(item))?;
+        last["created_by"].as_str()?.strip_prefix(PAYLOAD_HISTORY)
+    }
+}

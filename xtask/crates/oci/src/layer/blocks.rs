@@ -1,0 +1,138 @@
+//! The assembly line that turns a tar stream into a blob.
+//!
+//! ```text
+//! producer -> diff ID -> compressors -> writer, in order -+
+//!    ^----------------------------------------------------+
+//! ```
+//! A fixed number of blocks go round, which is all the memory that a layer of any size needs.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::sync::Mutex;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread;
+
+use dunnage_store::{Context, DiffId, Hasher, Result};
+
+use super::compression::{Compression, Encoder};
+
+/// Part of the format: another size gives other digests.
+const BLOCK: usize = 1 << 20;
+/// More compressors than this wait for the one thread that hashes.
+const MAX_COMPRESSORS: usize = 16;
+
+#[derive(Default)]
+struct Block {
+    number: u64,
+    plain: Vec<u8>,
+    filled: usize,
+    packed: Vec<u8>,
+}
+
+/// The producer's end of the line.
+pub(super) struct Blocks {
+    current: Block,
+    spare: usize,
+    returned: Receiver<Block>,
+    full: Sender<Block>,
+}
+
+impl Blocks {
+    /// Room to read into, so that file data is copied once. [`Blocks::advance`] says how much was used.
+    pub(super) fn room(&mut self) -> io::Result<&mut [u8]> {
+        if self.current.filled == BLOCK {
+            let number = self.current.number + 1;
+            self.full.send(std::mem::take(&mut self.current)).map_err(io::Error::other)?;
+            match self.spare.checked_sub(1) {
+                Some(fewer) => self.spare = fewer,
+                None => self.current = self.returned.recv().map_err(io::Error::other)?,
+            }
+            (self.current.number, self.current.filled) = (number, 0);
+        }
+        self.current.plain.resize(BLOCK, 0);
+        Ok(&mut self.current.plain[self.current.filled..])
+    }
+
+    pub(super) fn advance(&mut self, count: usize) {
+        self.current.filled += count;
+    }
+}
+
+impl Write for Blocks {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let count = self.room()?.write(bytes)?;
+        self.advance(count);
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Compresses what `produce` writes into `blob`.
+pub(super) fn compress<T>(
+    compression: Compression,
+    blob: &mut (impl Write + Send),
+    produce: impl FnOnce(&mut Blocks) -> Result<T>,
+) -> Result<(T, DiffId)> {
+    let compressors = rayon::current_num_threads().min(MAX_COMPRESSORS);
+    let ((full, to_hash), (hashed, to_compress)) = (channel::<Block>(), channel());
+    let ((compressed, to_write), (written, returned)) = (channel(), channel());
+    let to_compress = Mutex::new(to_compress);
+    thread::scope(|scope| {
+        let hasher = scope.spawn(move || {
+            let mut hasher = Hasher::default();
+            for block in to_hash {
+                hasher.update(&block.plain[..block.filled]);
+                let _ = hashed.send(block);
+            }
+            DiffId(hasher.content().digest)
+        });
+        for compressed in vec![compressed; compressors] {
+            scope.spawn(|| compress_blocks(compression, &to_compress, compressed));
+        }
+        let writer = scope.spawn(move || write_in_order(&to_write, &written, blob));
+
+        let mut blocks = Blocks { current: Block::default(), spare: 2 * compressors + 4, returned, full };
+        let produced = produce(&mut blocks);
+        let Blocks { current, full, .. } = blocks;
+        let _ = full.send(current);
+        drop(full);
+        // A writer that fails stops the producer, so its error is the cause.
+        writer.join().expect("the writer does not panic").or_failed("cannot write a layer")?;
+        Ok((produced?, hasher.join().expect("hashing does not panic")))
+    })
+}
+
+type Compressed = io::Result<(Block, usize)>;
+
+fn compress_blocks(compression: Compression, blocks: &Mutex<Receiver<Block>>, compressed: Sender<Compressed>) {
+    let mut encoder = None;
+    let next = || blocks.lock().ok()?.recv().ok();
+    while let Some(mut block) = next() {
+        let mut encode = || {
+            let encoder = match &mut encoder {
+                Some(encoder) => encoder,
+                none => none.insert(Encoder::new(compression)?),
+            };
+            block.packed.resize(Encoder::bound(BLOCK), 0);
+            encoder.encode(&block.plain[..block.filled], &mut block.packed)
+        };
+        let _ = compressed.send(encode().map(|length| (block, length)));
+    }
+}
+
+fn write_in_order(compressed: &Receiver<Compressed>, written: &Sender<Block>, blob: &mut impl Write) -> io::Result<()> {
+    let (mut early, mut next) = (BTreeMap::new(), 0);
+    for arrival in compressed {
+        let (block, length) = arrival?;
+        early.insert(block.number, (block, length));
+        while let Some((block, length)) = early.remove(&next) {
+            blob.write_all(&block.packed[..length])?;
+            next += 1;
+            let _ = written.send(block);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,101 @@
+//! Compresses blocks that stand alone, so that the bytes depend on neither threads nor the sizes of writes.
+
+use std::io::{self, BufRead, BufReader, Read};
+
+use dunnage_store::disk;
+use libdeflater::{CompressionLvl, Compressor};
+use serde::{Deserialize, Serialize};
+
+use crate::media;
+
+/// The unit in which gzip decides whether to try.
+const PIECE: usize = 128 << 10;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Compression {
+    #[default]
+    Gzip,
+    Zstd,
+}
+
+impl Compression {
+    pub fn media_type(self) -> &'static str {
+        match self {
+            Self::Gzip => media::OCI_GZIP,
+            Self::Zstd => media::OCI_ZSTD,
+        }
+    }
+
+    /// What a stream that begins with these bytes is. Media types are not asked, as Docker does not ask them.
+    pub fn sniff(start: &[u8]) -> Option<Self> {
+        match start {
+            [0x1f, 0x8b, 0x08, ..] => Some(Self::Gzip),
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Some(Self::Zstd),
+            _ => None,
+        }
+    }
+}
+
+/// The plain bytes of a gzip, zstd or uncompressed stream.
+pub fn decompress<'a>(mut raw: impl Read + Send + 'a) -> io::Result<Box<dyn Read + Send + 'a>> {
+    let mut start = Vec::new();
+    raw.by_ref().take(4).read_to_end(&mut start)?;
+    let compression = Compression::sniff(&start);
+    let whole: Box<dyn BufRead + Send> =
+        Box::new(BufReader::with_capacity(disk::BUFFER, io::Cursor::new(start).chain(raw)));
+    Ok(match compression {
+        Some(Compression::Gzip) => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
+        Some(Compression::Zstd) => Box::new(zstd::Decoder::with_buffer(whole)?),
+        None => whole,
+    })
+}
+
+pub(super) enum Encoder {
+    Gzip { deflate: Compressor, store: Compressor },
+    Zstd(zstd::bulk::Compressor<'static>),
+}
+
+impl Encoder {
+    pub(super) fn new(compression: Compression) -> io::Result<Self> {
+        let level = |level| Compressor::new(CompressionLvl::new(level).expect("0 and 1 are levels"));
+        Ok(match compression {
+            Compression::Gzip => Self::Gzip { deflate: level(1), store: level(0) },
+            Compression::Zstd => Self::Zstd(zstd::bulk::Compressor::new(1)?),
+        })
+    }
+
+    /// Room for the output of any block of `size` bytes.
+    pub(super) fn bound(size: usize) -> usize {
+        size + size / 64 + 1024
+    }
+
+    /// Writes whole gzip members or a zstd frame, and returns their length.
+    pub(super) fn encode(&mut self, block: &[u8], output: &mut [u8]) -> io::Result<usize> {
+        let (deflate, store) = match self {
+            Self::Zstd(zstd) => return zstd.compress_to_buffer(block, output),
+            Self::Gzip { deflate, store } => (deflate, store),
+        };
+        let verdicts: Vec<bool> = block.chunks(PIECE).map(looks_random).collect();
+        let (mut rest, mut written) = (block, 0);
+        for run in verdicts.chunk_by(|a, b| a == b) {
+            let (member, after) = rest.split_at(rest.len().min(run.len() * PIECE));
+            let compressor = if run[0] { &mut *store } else { &mut *deflate };
+            written += compressor.gzip_compress(member, &mut output[written..]).map_err(io::Error::other)?;
+            rest = after;
+        }
+        Ok(written)
+    }
+}
+
+/// Much of a GPU library is compressed already, and deflate is slowest there. Two bytes of noise are equal once in
+/// 256 draws; this counts how often two sampled bytes are, in integers, so that every machine decides alike.
+fn looks_random(piece: &[u8]) -> bool {
+    const RARER_THAN_ONE_IN: u64 = 128;
+    let mut counts = [0_u32; 256];
+    for byte in piece.chunks(2048).flat_map(|stretch| stretch.iter().take(64)) {
+        counts[usize::from(*byte)] += 1;
+    }
+    let pairs = |count: u32| u64::from(count) * u64::from(count.saturating_sub(1));
+    counts.into_iter().map(pairs).sum::<u64>() * RARER_THAN_ONE_IN < pairs(counts.iter().sum())
+}

@@ -1,0 +1,50 @@
+//! Layers: each is written or read in one streamed pass that also hashes and probes every file.
+
+mod blocks;
+mod compression;
+mod entries;
+mod flatten;
+mod read;
+mod split;
+mod unpack;
+mod write;
+
+use dunnage_store::{Digest, Entry, Probe, Result, Scanned, Store};
+use serde::{Deserialize, Serialize};
+
+pub use compression::{Compression, decompress};
+pub use flatten::{apply, flatten};
+pub use read::read;
+pub use split::split;
+pub use unpack::unpack;
+pub use write::write;
+
+use crate::Layer;
+
+/// What a layer does, path by path, in the order of its tar.
+pub type Changes<Facts> = Vec<(String, Change<Scanned<Facts>>)>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Change<F> {
+    Put(Entry<F>),
+    /// A hard link to this path.
+    Alias(String),
+    /// A whiteout: what the lower layers have at the path goes.
+    Remove,
+    /// An opaque whiteout: what the lower layers have inside the folder goes.
+    Empty,
+}
+
+/// Both digests are in the key, since an image may pair them wrongly.
+fn memo_key<P: Probe>(layer: &Layer) -> Digest {
+    Digest::of_value(&(P::VERSION, layer.blob.digest, layer.diff_id))
+}
+
+pub fn remember<P: Probe>(store: &Store, layer: &Layer, changes: &Changes<P::Facts>) -> Result<()> {
+    store.remember("layer", memo_key::<P>(layer), changes, &[])
+}
+
+pub fn recall<P: Probe>(store: &Store, layer: &Layer) -> Option<Changes<P::Facts>> {
+    store.recall("layer", memo_key::<P>(layer))
+}

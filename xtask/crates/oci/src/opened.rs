@@ -1,0 +1,100 @@
+//! An image together with the place that has its blobs.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use dunnage_store::{Content, Digest, Probe, Result, Scanned, Store, Tree, bad_input};
+use rayon::prelude::*;
+
+use crate::layer::{self, Changes};
+use crate::{Evidence, Image, Index, Layer, MAX_DOCUMENT, Manifest, Platform, Sink, Source};
+
+/// An index of indexes of images is as deep as real tools go.
+const MAX_INDEX_DEPTH: usize = 4;
+
+#[derive(Clone)]
+pub struct Opened {
+    pub image: Image,
+    pub source: Arc<dyn Source>,
+}
+
+/// Whether what was learnt of a layer before may be believed.
+#[derive(Clone, Copy)]
+pub enum Cache<'a> {
+    Use(&'a Store),
+    Distrust,
+}
+
+impl Opened {
+    /// Opens the image that `document` is or, if it is an index, the one for `platform` in it.
+    pub fn new(source: Arc<dyn Source>, mut document: Vec<u8>, platform: Option<&Platform>) -> Result<Self> {
+        for _ in 0..MAX_INDEX_DEPTH {
+            let Ok(index) = Index::parse(&document) else { break };
+            let digest = index.select(platform)?.digest;
+            document =
+                source.manifest(digest)?.ok_or_else(|| bad_input!("manifest {digest} of the index is missing"))?;
+        }
+        let manifest = Manifest::parse(&document)?;
+        let config = source.read(manifest.config.content(), MAX_DOCUMENT)?;
+        let image = Image::new(manifest, &config)?;
+        match platform {
+            Some(wanted) if !image.platform().serves(wanted) => {
+                Err(bad_input!("the image is for {}, not {wanted}", image.platform()))
+            }
+            _ => Ok(Self { image, source }),
+        }
+    }
+
+    /// What one layer does to the file system.
+    pub fn changes<P: Probe>(&self, layer: &Layer, cache: Cache) -> Result<Changes<P::Facts>> {
+        if let Cache::Use(store) = cache
+            && let Some(known) = layer::recall::<P>(store, layer)
+        {
+            return Ok(known);
+        }
+        let changes = layer::read::<P>(&*self.source, layer)?;
+        if let Cache::Use(store) = cache {
+            layer::remember::<P>(store, layer, &changes)?;
+        }
+        Ok(changes)
+    }
+
+    /// What each layer does, lowest first.
+    pub fn all_changes<P: Probe>(&self, cache: Cache) -> Result<Vec<Changes<P::Facts>>> {
+        self.image.layers().par_iter().map(|layer| self.changes::<P>(layer, cache)).collect()
+    }
+
+    /// The file system that a container sees.
+    pub fn tree<P: Probe>(&self, cache: Cache) -> Result<Tree<Scanned<P::Facts>>> {
+        layer::flatten(&self.all_changes::<P>(cache)?)
+    }
+
+    pub fn evidence(&self, artifact_type: &str) -> Result<Vec<Evidence>> {
+        Evidence::find(&*self.source, self.image.digest(), artifact_type)
+    }
+
+    /// Copies the image with all its evidence. The tag is written last, so it never names something half there.
+    pub fn copy_to(&self, sink: &dyn Sink, tag: Option<&str>) -> Result<()> {
+        let evidence = Evidence::all_about(&*self.source, self.image.digest())?;
+        let manifests: Vec<_> =
+            [self.image.manifest()].into_iter().chain(evidence.iter().map(|e| &e.manifest)).collect();
+        let blobs: BTreeSet<Content> = manifests.iter().flat_map(|manifest| manifest.blobs()).collect();
+        let largest_first: Vec<_> = blobs.into_iter().rev().collect();
+        in_parallel(&largest_first, |blob| sink.put_blob(*blob, &*self.source))?;
+        manifests.iter().try_for_each(|manifest| sink.put_manifest(manifest, None))?;
+        tag.map_or(Ok(()), |tag| sink.put_manifest(self.image.manifest(), Some(tag)))
+    }
+
+    /// Another image in the same place.
+    pub fn sibling(source: Arc<dyn Source>, digest: Digest) -> Result<Option<Self>> {
+        source.manifest(digest)?.map(|manifest| Self::new(source.clone(), manifest, None)).transpose()
+    }
+}
+
+/// Transfers wait on a network or a disk, so their number does not follow the cores.
+fn in_parallel<T: Sync>(items: &[T], transfer: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
+    use dunnage_store::Context;
+    const TRANSFERS: usize = 4;
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(TRANSFERS).build().or_failed("cannot start threads")?;
+    pool.install(|| items.iter().par_bridge().try_for_each(&transfer))
+}
