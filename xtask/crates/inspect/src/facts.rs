@@ -1,0 +1,200 @@
+//! What is worth knowing about one file.
+
+use std::collections::BTreeMap;
+use std::{fmt, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use crate::gpu::GpuCode;
+use crate::symbols::Symbols;
+
+/// What a scan learnt of a file. For most files that is nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Facts(Option<Arc<Format>>);
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Format {
+    Elf(Box<Elf>),
+    MachO(MachO),
+    /// A file that is nothing but GPU code.
+    Kernels(GpuCode),
+    /// A compiled Metal library, and the macOS that it needs. One for another system has none.
+    Metallib(Option<Version>),
+    /// The program on a `#!` line.
+    Script(String),
+    /// The names and paths in an `ld.so.cache`.
+    LoaderCache(Vec<(String, String)>),
+    /// The text of an `ld-musl-*.path`.
+    MuslPath(String),
+    Unreadable(Trouble),
+}
+
+/// Why a format that was recognised could not be read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Trouble {
+    /// The file is at fault.
+    Damaged(String),
+    /// The file may be sound, but is of an unknown version or past a limit.
+    Unsupported(String),
+}
+
+/// A program or shared library for Linux.
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Elf {
+    /// As OCI names it. It stands for machine, class and byte order together.
+    pub machine: String,
+    pub size: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_program: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub interpreter: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub soname: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub needed: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub rpath: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub runpath: Option<String>,
+    /// Linked with `-z nodefaultlib`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shuns_default_folders: bool,
+    /// The symbol versions that it defines, oldest first.
+    #[serde(skip_serializing_if = "is_default")]
+    pub versions: Vec<String>,
+    /// The symbol versions that it requires of each library.
+    #[serde(skip_serializing_if = "is_default")]
+    pub required_versions: BTreeMap<String, Vec<String>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub exports: Symbols,
+    /// Without the weak ones, which may stay undefined.
+    #[serde(skip_serializing_if = "is_default")]
+    pub imports: Symbols,
+    /// Of glibc's loader: the folders that are compiled into it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub default_folders: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub gpu: Option<GpuCode>,
+}
+
+/// A program or library for macOS. Of a universal file it describes the arm64 part, if there is one.
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct MachO {
+    pub machines: Vec<String>,
+    pub is_program: bool,
+    pub install_name: Option<String>,
+    /// Without the weak ones, which may be absent.
+    pub needed: Vec<String>,
+    pub rpaths: Vec<String>,
+    pub minimum_os: Option<Version>,
+    pub is_signed: bool,
+}
+
+/// Major and minor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Version(pub u32, pub u32);
+
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl Facts {
+    pub(crate) fn new(format: Result<Option<Format>, Trouble>) -> Self {
+        Self(format.unwrap_or_else(|trouble| Some(Format::Unreadable(trouble))).map(Arc::new))
+    }
+
+    /// The name under which a library is linked against: its SONAME, or on macOS its install name.
+    pub fn soname(&self) -> Option<&str> {
+        match self.format()? {
+            Format::Elf(elf) => elf.soname.as_deref(),
+            Format::MachO(macho) => macho.install_name.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// How many code objects it holds for each architecture, such as `sm_90a`, `compute_80` (PTX) or `gfx1151`.
+    pub fn gpu_objects(&self) -> BTreeMap<&str, u64> {
+        let mut counts = BTreeMap::new();
+        for (codes, containers) in self.gpu().into_iter().flat_map(|gpu| &gpu.containers) {
+            for code in codes {
+                *counts.entry(code.name()).or_default() += u64::from(*containers);
+            }
+        }
+        counts
+    }
+
+    pub(crate) fn format(&self) -> Option<&Format> {
+        self.0.as_deref()
+    }
+
+    pub(crate) fn elf(&self) -> Option<&Elf> {
+        if let Format::Elf(elf) = self.format()? { Some(elf) } else { None }
+    }
+
+    pub(crate) fn macho(&self) -> Option<&MachO> {
+        if let Format::MachO(macho) = self.format()? { Some(macho) } else { None }
+    }
+
+    pub(crate) fn gpu(&self) -> Option<&GpuCode> {
+        match self.format()? {
+            Format::Elf(elf) => elf.gpu.as_ref(),
+            Format::Kernels(code) => Some(code),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn needed(&self) -> &[String] {
+        match self.format() {
+            Some(Format::Elf(elf)) => &elf.needed,
+            Some(Format::MachO(macho)) => &macho.needed,
+            _ => &[],
+        }
+    }
+}
+
+impl Elf {
+    /// The oldest glibc that has every symbol version it requires. glibc's own libraries have no floor.
+    pub fn glibc_floor(&self) -> Option<Version> {
+        let required = || self.required_versions.values().flatten().filter_map(|name| name.strip_prefix("GLIBC_"));
+        let defines_glibc = self.versions.iter().any(|name| name == "GLIBC_PRIVATE");
+        if defines_glibc || required().any(|version| version == "PRIVATE") {
+            return None;
+        }
+        required().filter_map(|version| Version::parse(if version == "ABI_DT_RELR" { "2.36" } else { version })).max()
+    }
+}
+
+impl Version {
+    fn parse(text: &str) -> Option<Self> {
+        let mut numbers = text.split('.').map(|number| number.parse().ok());
+        Some(Self(numbers.next()??, numbers.next()??))
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.0, self.1)
+    }
+}
+
+impl Trouble {
+    pub fn damaged(why: impl Into<String>) -> Self {
+        Self::Damaged(why.into())
+    }
+
+    pub fn unsupported(why: impl Into<String>) -> Self {
+        Self::Unsupported(why.into())
+    }
+}
+
+impl fmt::Display for Trouble {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Damaged(why) => write!(f, "is damaged: {why}"),
+            Self::Unsupported(why) => write!(f, "could not be read: {why}"),
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! The loaders of glibc, musl and macOS, acted out inside a tree.
+
+mod dyld;
+mod process;
+mod search;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
+
+use dunnage_store::{Entry, Tree, path};
+
+pub(crate) use self::dyld::Dyld;
+pub(crate) use self::process::{Loaded, Problem, Process};
+use crate::facts::{Elf, Format};
+use crate::{CheckOptions, Facts};
+
+/// What NVIDIA's container toolkit mounts, and how the names of its symbols begin.
+pub(crate) const DRIVER: [(&str, &str); 2] = [("libcuda.so.1", "cu"), ("libnvidia-ml.so.1", "nvml")];
+
+/// What comes with `libc.so.6`.
+const GLIBC: [&str; 11] = [
+    "libc",
+    "libm",
+    "libdl",
+    "libpthread",
+    "librt",
+    "libutil",
+    "libresolv",
+    "libanl",
+    "libmvec",
+    "ld-linux-x86-64",
+    "ld-linux-aarch64",
+];
+
+/// A tree, with what every load in it shares.
+pub(crate) struct System<'a> {
+    pub tree: &'a Tree<Facts>,
+    pub options: &'a CheckOptions,
+    cache: HashMap<&'a str, Vec<&'a str>>,
+    /// The loader for libraries that no program names, by machine and by whether it is musl's.
+    loaders: HashMap<(&'a str, bool), &'a str>,
+    opened: RefCell<HashMap<String, Option<File<'a>>>>,
+}
+
+/// A regular file, under its real path.
+#[derive(Clone, Copy)]
+pub(crate) struct File<'a> {
+    pub path: &'a str,
+    pub facts: &'a Facts,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Loader<'a> {
+    pub is_musl: bool,
+    /// As programs name it.
+    pub path: Option<&'a str>,
+}
+
+impl<'a> System<'a> {
+    pub fn new(tree: &'a Tree<Facts>, options: &'a CheckOptions) -> Self {
+        let mut system =
+            Self { tree, options, cache: HashMap::new(), loaders: HashMap::new(), opened: RefCell::default() };
+        if let Some(Format::LoaderCache(entries)) = system.open("/etc/ld.so.cache").and_then(|file| file.facts.format())
+        {
+            entries.iter().for_each(|(name, path)| system.cache.entry(name).or_default().push(path));
+        }
+        // The one that most programs name; failing that, any that is there.
+        let mut uses: BTreeMap<(&str, &str), usize> = BTreeMap::new();
+        for (path, elf) in system.elves() {
+            if !elf.default_folders.is_empty() {
+                uses.entry((&elf.machine, path)).or_default();
+            }
+            if let Some(interpreter) = elf.interpreter.as_deref().filter(|path| system.open(path).is_some()) {
+                *uses.entry((&elf.machine, interpreter)).or_default() += 1;
+            }
+        }
+        for (path, _) in tree.inside("/lib").chain(tree.inside("/usr/lib")).filter(|(path, _)| is_musl(path)) {
+            if let Some(elf) = system.open(path).and_then(|file| file.facts.elf()) {
+                uses.entry((&elf.machine, path)).or_default();
+            }
+        }
+        let mut uses: Vec<_> = uses.into_iter().collect();
+        uses.sort_by_key(|((_, path), count)| (*count, std::cmp::Reverse(path.len())));
+        system.loaders = uses.into_iter().map(|((machine, path), _)| ((machine, is_musl(path)), path)).collect();
+        system
+    }
+
+    pub fn elves(&self) -> impl Iterator<Item = (&'a str, &'a Elf)> + use<'a> {
+        self.tree.files().filter_map(|(path, facts)| Some((path, facts.elf()?)))
+    }
+
+    /// A relative path starts at the working folder.
+    pub fn absolute(&self, path: &str) -> String {
+        if path.starts_with('/') {
+            path.into()
+        } else {
+            path::join(self.options.working_dir.as_deref().unwrap_or("/"), path)
+        }
+    }
+
+    /// What `open(2)` would find.
+    pub fn open(&self, path: &str) -> Option<File<'a>> {
+        if let Some(known) = self.opened.borrow().get(path) {
+            return *known;
+        }
+        let full = self.absolute(path);
+        // The kernel does not step back out of a folder that is not there.
+        let is_folder = |at: &str| {
+            self.tree.locate(at).is_some_and(|at| at == "/" || self.tree.get(&at).is_some_and(Entry::is_folder))
+        };
+        let found =
+            self.tree.resolve(&full).filter(|_| full.match_indices("/../").all(|(at, _)| is_folder(&full[..at])));
+        let file = found.and_then(|(path, entry)| Some(File { path, facts: entry.as_file()? }));
+        self.opened.borrow_mut().insert(path.into(), file);
+        file
+    }
+
+    pub fn loader_for(&self, elf: &'a Elf) -> Loader<'a> {
+        if let Some(path) = elf.interpreter.as_deref().filter(|_| elf.is_program) {
+            return Loader { is_musl: is_musl(path), path: Some(path) };
+        }
+        let needs = |test: fn(&str) -> bool| elf.needed.iter().any(|name| test(name));
+        let is_musl = needs(|name| name == "libc.so" || name.starts_with("libc.musl-"))
+            || (!needs(|name| name == "libc.so.6") && !self.has_loader(elf, false) && self.has_loader(elf, true));
+        Loader { is_musl, path: self.loaders.get(&(elf.machine.as_str(), is_musl)).copied() }
+    }
+
+    pub fn has_loader(&self, elf: &Elf, is_musl: bool) -> bool {
+        self.loaders.contains_key(&(elf.machine.as_str(), is_musl))
+    }
+
+    pub fn host_supplies(&self, name: &str) -> bool {
+        let declared = |name: &str| self.options.host_libraries.iter().any(|library| library == name);
+        let is_glibc = name.split_once(".so.").is_some_and(|(stem, _)| GLIBC.contains(&stem));
+        DRIVER.iter().any(|(driver, _)| *driver == name) || declared(name) || (is_glibc && declared("libc.so.6"))
+    }
+}
+
+fn is_musl(loader: &str) -> bool {
+    path::file_name(loader).starts_with("ld-musl-")
+}

@@ -1,0 +1,47 @@
+//! What the files cannot say about how an image is run.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Target;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CheckOptions {
+    pub targets: Vec<Target>,
+    /// The image's processor as OCI names it, such as `amd64`. Without it, that of most of its binaries.
+    pub architecture: Option<String>,
+    /// The image's `KEY=value` list.
+    pub env: Vec<String>,
+    /// The program that the image starts, to be found through `PATH`.
+    pub entrypoint: Option<String>,
+    pub working_dir: Option<String>,
+    /// Folders that a launcher puts in front of `LD_LIBRARY_PATH`.
+    pub library_path: Vec<String>,
+    /// SONAMEs that the host supplies, besides NVIDIA's driver. `libc.so.6` stands for all of glibc.
+    pub host_libraries: Vec<String>,
+    pub dlopen: Vec<Dlopen>,
+    /// Paths that a step compiled. Where they serve a target in part only, they fail.
+    pub built: BTreeSet<String>,
+    /// The paths that are ours. What is broken elsewhere, and that they do not load, is reported apart and passes.
+    pub payload: Option<BTreeSet<String>>,
+}
+
+/// A library that is opened at run time.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dlopen {
+    /// The path of the program or library that opens it.
+    pub by: String,
+    /// A SONAME or a path.
+    pub library: String,
+    /// What is then looked up in it.
+    #[serde(default)]
+    pub symbols: Vec<String>,
+}
+
+impl CheckOptions {
+    pub(crate) fn variable(&self, name: &str) -> Option<&str> {
+        self.env.iter().rev().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+    }
+}
