@@ -1,0 +1,92 @@
+//! Choosing, listing and testing devices.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail, ensure};
+use engine::{Engine, GpuInfo, Options, Shape};
+use gguf::Gguf;
+
+use crate::flags::{Flags, GpuLayers};
+
+/// What Automake, and so most test harnesses, read as "skipped".
+const NO_GPU: u8 = 77;
+
+pub fn load(flags: &Flags, file: &Gguf, context: usize) -> Result<Engine> {
+    let layers = Shape::read(file)?.layers;
+    let (gpu, why) = choose(flags)?;
+    if let (Some(_), GpuLayers::Count(count)) = (&gpu, flags.n_gpu_layers) {
+        ensure!(count >= layers, "a model cannot be split between GPU and CPU; give -ngl all or 0, not {count}");
+    }
+    let options = Options { gpu, context, batch: flags.batch(), threads: flags.threads() };
+    match &options.gpu {
+        Some(gpu) => {
+            log::info!("using device {} ({}) - {} MiB free: {why}", gpu.name, gpu.description, gpu.free_bytes >> 20)
+        }
+        None => log::info!("using the CPU: {why}"),
+    }
+    let engine = Engine::load(file, &options)?;
+    if options.gpu.is_some() {
+        // Fronts read this line to learn where the model is. llama.cpp counts the output as a layer.
+        log::info!("offloaded {0}/{0} layers to GPU", layers + 1);
+    }
+    Ok(engine)
+}
+
+/// A GPU, or `None` for the CPU, and the reason.
+fn choose(flags: &Flags) -> Result<(Option<GpuInfo>, String)> {
+    if flags.n_gpu_layers == GpuLayers::Count(0) || flags.device.as_deref() == Some("none") {
+        return Ok((None, "it was asked for".into()));
+    }
+    let survey = engine::survey();
+    let absence = match survey.notes.as_slice() {
+        [] if survey.gpus.is_empty() => "no GPU back end is installed beside this program".into(),
+        [] => "see --list-devices".into(),
+        notes => notes.join("; "),
+    };
+    let mut gpus = survey.gpus.into_iter();
+    let (found, wanted) = match (&flags.device, flags.main_gpu, flags.n_gpu_layers) {
+        (Some(name), _, _) => (gpus.find(|gpu| gpu.name.eq_ignore_ascii_case(name)), format!("device {name:?}")),
+        (_, Some(index), _) => (gpus.nth(index), format!("GPU {index}")),
+        (_, _, GpuLayers::Count(_)) => (gpus.next(), "a GPU".into()),
+        (_, _, GpuLayers::Auto) => {
+            let found = gpus.next();
+            let why = if found.is_some() { "it is the first GPU found".into() } else { absence };
+            return Ok((found, why));
+        }
+    };
+    if found.is_none() {
+        bail!("{wanted} was asked for and is not available: {absence}\nhint: -ngl 0 runs on the CPU");
+    }
+    Ok((found, "it was asked for".into()))
+}
+
+pub fn list() {
+    let survey = engine::survey();
+    println!("Available devices:");
+    for gpu in &survey.gpus {
+        println!(
+            "  {}: {} ({} MiB, {} MiB free)",
+            gpu.name,
+            gpu.description,
+            gpu.total_bytes >> 20,
+            gpu.free_bytes >> 20
+        );
+    }
+    survey.notes.iter().for_each(|note| println!("{note}"));
+}
+
+pub fn self_test(flags: &Flags) -> Result<ExitCode> {
+    let (gpu, why) = choose(flags)?;
+    let Some(gpu) = gpu else {
+        println!("self-test not run, since the CPU is the only device: {why}");
+        return Ok(NO_GPU.into());
+    };
+    let checks = engine::self_test(&gpu)?;
+    for check in &checks {
+        let verdict = if check.passed() { "ok" } else { "FAILED" };
+        println!("{verdict:<6} {}: error {:.1e}, tolerance {:.1e}", check.name, check.error, check.tolerance);
+    }
+    let failed = checks.iter().filter(|check| !check.passed()).count();
+    println!("{} ({}): {} passed, {failed} failed", gpu.name, gpu.description, checks.len() - failed);
+    Ok(if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

@@ -1,0 +1,49 @@
+//! `llama-server`: the engine behind llama.cpp's server flags and HTTP contract.
+
+mod bench;
+mod chat;
+mod devices;
+mod flags;
+mod http;
+mod perplexity;
+mod queue;
+mod sampler;
+mod text_stream;
+mod tokenizer;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use flags::Flags;
+
+fn main() -> ExitCode {
+    let flags = Flags::from_command_line();
+    env_logger::Builder::new()
+        .filter_level(flags.log_level())
+        .format(|out, record| match record.level() {
+            log::Level::Warn => writeln!(out, "warning: {}", record.args()),
+            _ => writeln!(out, "{}", record.args()),
+        })
+        .init();
+    run(flags).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(flags: Flags) -> Result<ExitCode> {
+    if flags.self_test {
+        return devices::self_test(&flags);
+    } else if flags.list_devices {
+        devices::list();
+    } else if flags.bench {
+        bench::run(&flags)?;
+    } else if let Some(text) = &flags.perplexity {
+        perplexity::run(&flags, text)?;
+    } else {
+        http::serve(flags)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
