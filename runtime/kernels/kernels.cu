@@ -21,7 +21,7 @@
             multiply_vector<Packing, true>(a, HERE, scratch);          \
         }                                                              \
     }                                                                  \
-    KERNEL(matrix_##suffix, MATRIX_WARPS, Packing::BITS < 16 ? 3 : 2) { \
+    KERNEL(matrix_##suffix, MATRIX_WARPS, 2) { \
         SHARED_VARIABLE MatrixScratch scratch;                         \
         multiply_matrix<Packing>(a, HERE, scratch);                    \
     }
@@ -49,7 +49,7 @@ KERNEL(merge_splits, MERGE_WARPS, 1) {
     merge_attention(a, HERE);
 }
 
-KERNEL(normalize, STREAM_WARPS, 1) {
+KERNEL(normalize_stream, STREAM_WARPS, 1) {
     SHARED_VARIABLE float squares[STREAM_WARPS];
-    normalize_stream(a, HERE, squares);
+    normalize_token(a, HERE, squares);
 }

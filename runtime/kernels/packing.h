@@ -7,12 +7,14 @@
 
 #include "common.h"
 
-// With q a weight's unsigned bits, its value is scale × (q − ZERO), or scale × q + offset where ZERO is 0.
-template <u32 bits, u32 zero, u32 factor_words>
+// With q a weight's unsigned bits, its value is scale × (q − ZERO) + offset. ZERO is the middle of the range, which
+// keeps offsets small and so their rounding to f16 harmless.
+template <u32 bits, u32 factor_words>
 struct Packing {
     enum : u32 {
         BITS = bits,
-        ZERO = zero,
+        ZERO = 1 << (bits - 1),
+        HAS_OFFSET = bits < 6 && factor_words == 2,
         MAIN_WORDS = bits < 8 ? 4 : bits,  // of one row
         EXTRA_WORDS = bits - MAIN_WORDS,   // likewise
         FACTOR_WORDS = factor_words,       // of both rows
@@ -20,12 +22,12 @@ struct Packing {
     };
 };
 
-typedef Packing<4, 8, 1> Q4;        // an f16 scale for each row
-typedef Packing<4, 0, 2> Q4Offset;  // a scale and an offset
-typedef Packing<5, 0, 2> Q5Offset;
-typedef Packing<6, 32, 2> Q6;  // a scale for each 16 weights
-typedef Packing<8, 128, 1> Q8;
-typedef Packing<16, 0, 0> F16;
+typedef Packing<4, 1> Q4;        // an f16 scale for each row
+typedef Packing<4, 2> Q4Offset;  // a scale and an offset
+typedef Packing<5, 2> Q5Offset;
+typedef Packing<6, 2> Q6;  // a scale for each 16 weights
+typedef Packing<8, 1> Q8;
+typedef Packing<16, 0> F16;
 
 // One lane's share of a tile.
 template <class P>
@@ -76,7 +78,7 @@ template <class P>
 FN u32x2 four_halves(THREAD const Tile<P>& tile, u32 row, u32 i) {
     if (P::BITS == 16) return u32x2{tile.words[P::BITS * row + 2 * i], tile.words[P::BITS * row + 2 * i + 1]};
     u32 both = factors(tile, row), first = (both & 0xffff) * 0x10001, second = (both >> 16) * 0x10001;
-    u32 scale = P::BITS == 6 && i >= 4 ? second : first, offset = P::ZERO == 0 ? second : 0;
+    u32 scale = P::BITS == 6 && i >= 4 ? second : first, offset = P::HAS_OFFSET ? second : 0;
     u32 quants = four_quants(tile, row, i), minus_1024_and_zero = (0xe400 + P::ZERO) * 0x10001u;
     return u32x2{fma_halves(add_halves(bytes_plus_1024(quants, 0), minus_1024_and_zero), scale, offset),
                  fma_halves(add_halves(bytes_plus_1024(quants, 1), minus_1024_and_zero), scale, offset)};

@@ -32,7 +32,7 @@ FN float norm_scale(CONSTANT Args& a, SHARED const float* squares) {
 }
 
 // output = rms_norm(stream) × gains, ahead of a matrix kernel. The vector kernels do this themselves.
-FN void normalize_stream(CONSTANT Args& a, Place at, SHARED float* squares) {
+FN void normalize_token(CONSTANT Args& a, Place at, SHARED float* squares) {
     admit_next_kernel();
     await_previous_kernel();
     DEVICE const f32x4* from = (DEVICE const f32x4*)(a.stream + at.block_x * a.stream_stride);

@@ -12,7 +12,7 @@
 #define TUNE_WARPS 16
 #endif
 #ifndef TUNE_WORDS
-#define TUNE_WORDS 27
+#define TUNE_WORDS 20
 #endif
 enum : u32 { VECTOR_WARPS = TUNE_WARPS, MAX_BLOCK_TILES = 16 };
 
@@ -80,9 +80,9 @@ FN float dot_quantized(THREAD const Tile<P>& tile, u32 row, THREAD const Group& 
         dots[P::BITS == 6 ? i / 4 : 0] = dot4(four_quants(tile, row, i), x.quants[i], dots[P::BITS == 6 ? i / 4 : 0]);
     }
     u32 both = factors(tile, row);
-    if (P::ZERO == 0) return x.scale * (low_half(both) * float(dots[0]) + high_half(both) * x.sums[0]);
     float sum = low_half(both) * (float(dots[0]) - float(P::ZERO) * x.sums[0]);
     if (P::BITS == 6) sum += high_half(both) * (float(dots[1]) - float(P::ZERO) * x.sums[1]);
+    if (P::HAS_OFFSET) sum += high_half(both) * x.sums[0];
     return x.scale * sum;
 }
 
@@ -124,6 +124,7 @@ FN void multiply_vector(CONSTANT Args& a, Place at, SHARED VectorScratch& scratc
     enum : u32 { DEPTH = P::WORDS > TUNE_WORDS ? 1 : TUNE_WORDS / P::WORDS };
     admit_next_kernel();
     u32 first_tile = at.block_x * a.block_tiles;
+    if (first_tile * TILE_ROWS >= a.rows) return await_previous_kernel();
     u32 tiles = smaller(a.block_tiles, divide_up(a.rows, TILE_ROWS) - first_tile);
     u32 begin = tiles * a.chunks * at.warp / VECTOR_WARPS;
     u32 count = tiles * a.chunks * (at.warp + 1) / VECTOR_WARPS - begin;

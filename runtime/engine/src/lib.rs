@@ -14,11 +14,11 @@ mod weights;
 use gguf::Gguf;
 
 pub use device::Candidate;
-use device::{Batch, Logits, Plan};
+use device::{Batch, Device, Logits, Plan};
 pub use error::{Error, Result};
 use forward::{Llama, Model};
 pub use gpu::{GpuInfo, Survey, survey};
-pub use self_test::{Check, self_test};
+pub use self_test::{Check, compare_model, self_test};
 pub use shape::{MAX_CONTEXT, Shape};
 use weights::Weights;
 
@@ -44,17 +44,27 @@ pub struct Engine {
 
 impl Engine {
     pub fn load(file: &Gguf, options: &Options) -> Result<Self> {
+        let &Options { context, batch, threads, .. } = options;
+        match &options.gpu {
+            Some(gpu) => gpu::load(file, gpu, context, batch),
+            None => Self::load_on(file, context, batch, |plan, _| cpu::Cpu::new(plan, threads)),
+        }
+    }
+
+    /// Checks the model, then opens a device and moves the model onto it.
+    fn load_on<D: Device + 'static>(
+        file: &Gguf,
+        context: usize,
+        batch: usize,
+        open: impl FnOnce(Plan, &Weights) -> Result<D>,
+    ) -> Result<Self> {
         let shape = Shape::read(file)?;
         let weights = Weights::read(file, &shape)?;
-        let context = options.context;
         if !(1..=MAX_CONTEXT).contains(&context) {
             return Err(Error::Input(format!("the context must be from 1 to {MAX_CONTEXT} tokens, not {context}")));
         }
-        let plan = Plan { shape, context, batch: options.batch.clamp(1, context) };
-        let model: Box<dyn Model> = match &options.gpu {
-            Some(info) => gpu::load(info, plan, &weights)?,
-            None => Box::new(Llama::load(cpu::Cpu::new(plan, options.threads)?, &weights, context)?),
-        };
+        let plan = Plan { shape, context, batch: batch.clamp(1, context) };
+        let model = Box::new(Llama::load(open(plan, &weights)?, &weights, context)?);
         Ok(Self { model, plan, tokens: Vec::new(), has_logits: false })
     }
 

@@ -1,9 +1,24 @@
-//! The GPU back ends.
+//! The GPU back end. The kernels are installed beside the executable, and the vendor's driver is opened at run time.
 
-use crate::device::Plan;
-use crate::forward::Model;
-use crate::weights::Weights;
-use crate::{Error, Result};
+mod driver;
+#[cfg(test)]
+mod emulator;
+mod launch;
+mod memory;
+mod operations;
+mod packing;
+#[cfg(test)]
+mod tests;
+
+#[cfg_attr(target_os = "macos", path = "metal.rs")]
+#[cfg_attr(not(target_os = "macos"), path = "cuda_hip/mod.rs")]
+mod platform;
+
+use std::path::PathBuf;
+
+use gguf::Gguf;
+
+use crate::{Engine, Error, Result};
 
 #[derive(Clone, Debug)]
 pub struct GpuInfo {
@@ -24,9 +39,24 @@ pub struct Survey {
 
 /// Looks for GPUs with each back end that is installed beside the executable.
 pub fn survey() -> Survey {
-    Survey::default()
+    let mut survey = Survey::default();
+    platform::survey(&mut survey);
+    survey
 }
 
-pub(crate) fn load(info: &GpuInfo, _: Plan, _: &Weights) -> Result<Box<dyn Model>> {
-    Err(Error::Device(format!("there is no device {}", info.name)))
+pub(crate) fn load(file: &Gguf, gpu: &GpuInfo, context: usize, batch: usize) -> Result<Engine> {
+    Engine::load_on(file, context, batch, |plan, weights| {
+        memory::check_fit(gpu, &plan, weights)?;
+        operations::Gpu::new(platform::open(gpu)?, plan)
+    })
+}
+
+/// The folder of the back end `name`, if it is installed.
+fn installed(name: &str) -> Option<PathBuf> {
+    let folder = std::env::current_exe().ok()?.canonicalize().ok()?.with_file_name(name);
+    folder.is_dir().then_some(folder)
+}
+
+fn no_such_device(gpu: &GpuInfo) -> Error {
+    Error::Device(format!("there is no device {}; see --list-devices", gpu.name))
 }
