@@ -11,13 +11,17 @@ use crate::flags::{Flags, GpuLayers};
 /// What Automake, and so most test harnesses, read as "skipped".
 const NO_GPU: u8 = 77;
 
+/// More tokens than this would push a batch's activations out of a core's cache, and delay a cancellation.
+const CPU_BATCH: usize = 128;
+
 pub fn load(flags: &Flags, file: &Gguf, context: usize) -> Result<Engine> {
     let layers = Shape::read(file)?.layers;
     let (gpu, why) = choose(flags)?;
     if let (Some(_), GpuLayers::Count(count)) = (&gpu, flags.n_gpu_layers) {
         ensure!(count >= layers, "a model cannot be split between GPU and CPU; give -ngl all or 0, not {count}");
     }
-    let options = Options { gpu, context, batch: flags.batch(), threads: flags.threads() };
+    let batch = if gpu.is_some() { flags.batch() } else { flags.batch().min(CPU_BATCH) };
+    let options = Options { gpu, context, batch, threads: flags.threads() };
     match &options.gpu {
         Some(gpu) => {
             log::info!("using device {} ({}) - {} MiB free: {why}", gpu.name, gpu.description, gpu.free_bytes >> 20)
