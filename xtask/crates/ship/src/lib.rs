@@ -1,1 +1,5 @@
 //! Part of dunnage.
+
+pub mod http;
+pub mod registry;
+pub mod signing;

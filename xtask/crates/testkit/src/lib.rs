@@ -1,5 +1,7 @@
 //! What the tests of every crate share: finding peers, and running them.
 
+pub mod registry;
+
 use std::process::Command;
 
 /// Whether a test can go on. Without what it needs it says so and skips, but under `CI=true` it fails.

@@ -1,0 +1,101 @@
+//! ECDSA P-256 keys, which is what `cosign generate-key-pair` makes, from PEM files.
+
+use std::io::Read;
+use std::path::Path;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use dunnage_store::{Context, Error, Result, bad_input, failed};
+use ring::rand::SystemRandom;
+use ring::signature::{
+    ECDSA_P256_SHA256_ASN1, ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, KeyPair, UnparsedPublicKey,
+};
+
+use super::encrypted;
+
+/// The DER that comes before the point in every P-256 SubjectPublicKeyInfo (RFC 5480).
+const P256_PUBLIC_KEY: &[u8] =
+    b"\x30\x59\x30\x13\x06\x07\x2a\x86\x48\xce\x3d\x02\x01\x06\x08\x2a\x86\x48\xce\x3d\x03\x01\x07\x03\x42\x00";
+const MAX_KEY_FILE: u64 = 64 << 10;
+
+pub struct SigningKey(EcdsaKeyPair);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VerifyingKey {
+    point: Vec<u8>,
+}
+
+impl SigningKey {
+    /// Reads a key of cosign's, whose password is in `COSIGN_PASSWORD`, or one in unencrypted PKCS#8.
+    pub fn load(file: &Path) -> Result<Self> {
+        Self::load_with_password(file, &password())
+    }
+
+    pub fn load_with_password(file: &Path, password: &[u8]) -> Result<Self> {
+        with_pem(file, |label, der| Self::decode(label, der, password))
+    }
+
+    fn decode(label: &str, der: Vec<u8>, password: &[u8]) -> Result<Self> {
+        let pkcs8 = match label {
+            "ENCRYPTED SIGSTORE PRIVATE KEY" | "ENCRYPTED COSIGN PRIVATE KEY" => encrypted::decrypt(&der, password)?,
+            "PRIVATE KEY" => der,
+            "PUBLIC KEY" => return Err(bad_input!("this is a public key, and signing needs the private one")),
+            _ => return Err(unsupported().hint("`openssl pkey -in FILE` writes a key as unencrypted PKCS#8")),
+        };
+        let pair = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_ASN1_SIGNING, &pkcs8, &SystemRandom::new());
+        pair.map(Self).map_err(|_| unsupported())
+    }
+
+    pub fn verifying_key(&self) -> VerifyingKey {
+        VerifyingKey { point: self.0.public_key().as_ref().into() }
+    }
+
+    pub(super) fn sign(&self, message: &[u8]) -> Result<Vec<u8>> {
+        let signature = self.0.sign(&SystemRandom::new(), message);
+        Ok(signature.map_err(|_| failed!("the system gave no random numbers to sign with"))?.as_ref().into())
+    }
+}
+
+impl VerifyingKey {
+    /// Reads a public key, or the public half of whatever [`SigningKey::load`] reads.
+    pub fn load(file: &Path) -> Result<Self> {
+        with_pem(file, |label, der| match label {
+            "PUBLIC KEY" => Ok(Self { point: der.strip_prefix(P256_PUBLIC_KEY).ok_or_else(unsupported)?.into() }),
+            _ => Ok(SigningKey::decode(label, der, &password())?.verifying_key()),
+        })
+    }
+
+    /// How a bundle names its key.
+    pub(super) fn hint(&self) -> String {
+        BASE64_STANDARD.encode(ring::digest::digest(&ring::digest::SHA256, &[P256_PUBLIC_KEY, &self.point].concat()))
+    }
+
+    pub(super) fn verifies(&self, message: &[u8], signature: &[u8]) -> bool {
+        UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, &self.point).verify(message, signature).is_ok()
+    }
+}
+
+fn password() -> Vec<u8> {
+    std::env::var_os("COSIGN_PASSWORD").unwrap_or_default().into_encoded_bytes()
+}
+
+fn unsupported() -> Error {
+    bad_input!("not an ECDSA P-256 key in cosign's form or PKCS#8").hint("`cosign generate-key-pair` makes one")
+}
+
+/// Decodes the first block of a PEM file.
+fn with_pem<T>(file: &Path, decode: impl FnOnce(&str, Vec<u8>) -> Result<T>) -> Result<T> {
+    if file.to_string_lossy().contains("-----BEGIN") {
+        return Err(bad_input!("a key was given where the name of its file belongs"));
+    }
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(file).and_then(|opened| opened.take(MAX_KEY_FILE).read_to_end(&mut bytes));
+    read.or_bad_input(file.display())?;
+    let text = String::from_utf8_lossy(&bytes);
+    let block = || {
+        let (label, rest) = text.split_once("-----BEGIN ")?.1.split_once("-----")?;
+        let encoded: String = rest.split_once("-----END ")?.0.split_whitespace().collect();
+        Some((label, BASE64_STANDARD.decode(encoded).ok()?))
+    };
+    let block = block().ok_or_else(|| bad_input!("not a key in PEM form"));
+    block.and_then(|(label, der)| decode(label, der)).map_err(|error| error.within(file.display()))
+}
