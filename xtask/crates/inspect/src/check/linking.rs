@@ -1,6 +1,5 @@
 //! Loads every ELF program, then every library that no program loads, and reports what the loader would.
 
-use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
 
 use dunnage_store::path;
@@ -24,8 +23,7 @@ struct Linker<'c, 'a> {
     hosts: HashMap<&'a str, (&'a str, &'a Elf)>,
     /// For each file, the first program or plugin that loads it.
     roots: HashMap<&'a str, (&'a str, &'a Elf)>,
-    /// Every path that ends in a given name.
-    by_name: OnceCell<HashMap<&'a str, Vec<&'a str>>>,
+    has_missed_libc: bool,
 }
 
 pub(super) fn check(checker: &mut Checker) {
@@ -43,8 +41,8 @@ pub(super) fn check(checker: &mut Checker) {
     });
     let (programs, libraries) = files.split_at(files.partition_point(|(_, elf)| elf.is_program));
 
-    let (reached, hosts, roots, by_name) = Default::default();
-    let mut linker = Linker { checker, binder: Binder::default(), reached, hosts, roots, by_name };
+    let (reached, hosts, roots) = Default::default();
+    let mut linker = Linker { checker, binder: Binder::default(), reached, hosts, roots, has_missed_libc: false };
     programs.iter().for_each(|(path, elf)| linker.program(path, elf));
     system.options.dlopen.iter().for_each(|declared| linker.declared(declared));
     for (path, elf) in libraries {
@@ -139,9 +137,10 @@ impl<'a> Linker<'_, 'a> {
                 let absent = self.binder.absent_from(&process, opened, symbols);
                 if !absent.is_empty() {
                     let message = format!(
-                        "looks up {} in {}, where it is not defined",
-                        some_of(absent),
-                        process.objects[opened].path
+                        "looks up {} in {}, which does not define {}",
+                        some_of(&absent),
+                        process.objects[opened].path,
+                        if absent.len() == 1 { "it" } else { "them" }
                     );
                     self.checker.add(Finding::failure(DLOPEN, opener, message));
                 }
@@ -165,7 +164,7 @@ impl<'a> Linker<'_, 'a> {
         for (index, object) in process.objects.iter().enumerate() {
             self.reached.insert(object.path);
             self.roots.entry(object.path).or_insert((root.path, root.elf));
-            if self.checker.is_ours(object.path) {
+            if self.checker.is_ours(object.path) || self.checker.relied_on.contains(object.path) {
                 let needs = object.elf.needed.iter().filter_map(|name| process.object_named(name));
                 self.checker.relied_on.extend(needs.map(|need| need.path));
             }
@@ -182,8 +181,21 @@ impl<'a> Linker<'_, 'a> {
             }
         }
         for problem in &process.problems {
+            // Once is enough to say that there is no C library.
+            if loader::is_glibc(problem.name) && self.hint_without_libc(root.elf).is_some() {
+                let will_miss_libc = process.names.get("libc.so.6") == Some(&Loaded::Failed);
+                if self.has_missed_libc || (will_miss_libc && problem.name != "libc.so.6") {
+                    continue;
+                }
+                self.has_missed_libc = self.checker.is_ours(root.path);
+            }
+            // Python's packages carry extensions for libraries that few people have, and try them only on request.
+            let is_optional = !is_whole
+                && problem.needed_by == 0
+                && problem.rejected.is_none()
+                && loader::python_packages(root.path).is_some();
             let finding = self.missing(process, problem, "needs");
-            self.checker.add(finding);
+            self.checker.add(finding.fails_if(!is_optional || self.checker.is_vital(root.path)));
         }
         self.binder.check(self.checker, process, is_whole);
     }
@@ -200,16 +212,7 @@ impl<'a> Linker<'_, 'a> {
     }
 
     fn elsewhere(&self, name: &str, needer: &Elf) -> Option<String> {
-        let system = self.checker.system;
-        let by_name = self.by_name.get_or_init(|| {
-            let mut by_name: HashMap<_, Vec<_>> = HashMap::new();
-            system.tree.iter().for_each(|(path, _)| by_name.entry(path::file_name(path)).or_default().push(path));
-            by_name
-        });
-        let fits = |path: &&&str| {
-            system.open(path).and_then(|f| f.facts.elf()).is_some_and(|elf| elf.machine == needer.machine)
-        };
-        let folder = path::parent(by_name.get(path::file_name(name))?.iter().find(fits)?);
+        let folder = path::parent(self.checker.system.libraries_named(path::file_name(name), needer).next()?);
         Some(format!(
             "it is in {folder}, off the search path: add that to the RUNPATH or ld.so.cache, or if a launcher sets \
              LD_LIBRARY_PATH, say so with --library-path {folder}"

@@ -46,7 +46,7 @@ struct Checker<'a> {
     machine: &'a str,
     /// The real path of the program that the image starts.
     entrypoint: Option<&'a str>,
-    /// The base's files that the payload loads. Their faults are the payload's too.
+    /// The files that the payload loads.
     relied_on: HashSet<&'a str>,
     ran: BTreeSet<&'static str>,
     /// By path and message, as one fault is met from many programs.
@@ -82,16 +82,26 @@ impl<'a> Checker<'a> {
     }
 
     fn add(&mut self, finding: Finding) {
-        let known =
-            self.findings.entry((finding.path.clone(), finding.message.clone())).or_insert_with(|| finding.clone());
-        if finding.severity < known.severity {
-            *known = finding;
+        let key = (finding.path.clone(), finding.message.clone());
+        let rank = |finding: &Finding| (!self.concerns_us(finding), finding.severity);
+        if self.findings.get(&key).is_none_or(|known| rank(&finding) < rank(known)) {
+            self.findings.insert(key, finding);
         }
     }
 
     fn is_ours(&self, path: &str) -> bool {
-        let in_payload = self.system.options.payload.as_ref().is_none_or(|payload| payload.contains(path));
-        in_payload || self.is_vital(path) || self.relied_on.contains(path)
+        self.system.options.payload.as_ref().is_none_or(|payload| payload.contains(path)) || self.is_vital(path)
+    }
+
+    /// A fault in the base is the payload's too where the payload runs into it.
+    fn concerns_us(&self, finding: &Finding) -> bool {
+        let path = finding.path.as_str();
+        let is_met = finding.chain.iter().any(|path| self.is_ours(path))
+            || (finding.chain.is_empty() && self.relied_on.contains(path));
+        is_met
+            || path.is_empty()
+            || self.is_ours(path)
+            || [ENTRYPOINT, DLOPEN, DRIVER].contains(&finding.check.as_str())
     }
 
     /// Whether a file is certainly meant to be loaded, so that nothing about it gets the benefit of the doubt.
@@ -102,10 +112,8 @@ impl<'a> Checker<'a> {
     fn finish(mut self) -> Report {
         let mut findings: Vec<_> = std::mem::take(&mut self.findings).into_values().collect();
         findings.sort_by_key(|finding| finding.severity);
-        let is_ours = |f: &Finding| {
-            f.path.is_empty() || [ENTRYPOINT, DLOPEN, DRIVER].contains(&&*f.check) || self.is_ours(&f.path)
-        };
-        let (findings, base): (Vec<_>, Vec<_>) = findings.into_iter().partition(is_ours);
+
+        let (findings, base): (Vec<_>, Vec<_>) = findings.into_iter().partition(|finding| self.concerns_us(finding));
 
         let names =
             [DLOPEN, DRIVER, ENTRYPOINT, GPU, LIBRARIES, LINKS, SYMBOLS].into_iter().chain(self.ran.iter().copied());

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::{Checker, Finding, SYMBOLS};
 use crate::document::some_of;
-use crate::loader::{DRIVER, Loaded, Process};
+use crate::loader::{DRIVER, Loaded, Process, is_glibc};
 use crate::symbols::Symbol;
 
 #[derive(Default)]
@@ -89,7 +89,11 @@ impl<'a> Binder<'a> {
             open.retain(|symbol| wanted.contains(symbol.name));
             if !open.is_empty() {
                 let message = format!("uses {}, which nothing in the image defines", some_of(open));
-                checker.add(Finding { chain, ..Finding::failure(SYMBOLS, path, message) });
+                // One that links to nothing but the C runtime was never meant to find them in a library. MKL's adapters
+                // for MPI are like that.
+                let needed = checker.system.open(path).map_or(&[][..], |file| file.facts.needed());
+                let fails = checker.is_vital(path) || needed.iter().any(|name| !is_c_runtime(name));
+                checker.add(Finding { chain, ..Finding::failure(SYMBOLS, path, message).fails_if(fails) });
             }
         }
     }
@@ -147,4 +151,8 @@ fn may_be_the_hosts(process: &Process, index: usize, symbol: Symbol) -> bool {
         // Whatever was linked against glibc has versions for glibc's symbols.
         (None, None) => !required.contains_key(library),
     })
+}
+
+fn is_c_runtime(library: &str) -> bool {
+    is_glibc(library) || ["libc.", "libgcc_s.", "libstdc++."].iter().any(|start| library.starts_with(start))
 }

@@ -4,7 +4,7 @@ mod dyld;
 mod process;
 mod search;
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 
 use dunnage_store::{Entry, Tree, path};
@@ -40,6 +40,8 @@ pub(crate) struct System<'a> {
     /// The loader for libraries that no program names, by machine and by whether it is musl's.
     loaders: HashMap<(&'a str, bool), &'a str>,
     opened: RefCell<HashMap<String, Option<File<'a>>>>,
+    /// Every path that ends in a given name.
+    by_name: OnceCell<HashMap<&'a str, Vec<&'a str>>>,
 }
 
 /// A regular file, under its real path.
@@ -58,8 +60,14 @@ pub(crate) struct Loader<'a> {
 
 impl<'a> System<'a> {
     pub fn new(tree: &'a Tree<Facts>, options: &'a CheckOptions) -> Self {
-        let mut system =
-            Self { tree, options, cache: HashMap::new(), loaders: HashMap::new(), opened: RefCell::default() };
+        let mut system = Self {
+            tree,
+            options,
+            cache: HashMap::new(),
+            loaders: HashMap::new(),
+            opened: RefCell::default(),
+            by_name: OnceCell::new(),
+        };
         if let Some(Format::LoaderCache(entries)) = system.open("/etc/ld.so.cache").and_then(|file| file.facts.format())
         {
             entries.iter().for_each(|(name, path)| system.cache.entry(name).or_default().push(path));
@@ -70,7 +78,10 @@ impl<'a> System<'a> {
             if !elf.default_folders.is_empty() {
                 uses.entry((&elf.machine, path)).or_default();
             }
-            if let Some(interpreter) = elf.interpreter.as_deref().filter(|path| system.open(path).is_some()) {
+            let fits = |path: &&str| {
+                system.open(path).and_then(|file| file.facts.elf()).is_some_and(|it| it.machine == elf.machine)
+            };
+            if let Some(interpreter) = elf.interpreter.as_deref().filter(fits) {
                 *uses.entry((&elf.machine, interpreter)).or_default() += 1;
             }
         }
@@ -115,6 +126,19 @@ impl<'a> System<'a> {
         file
     }
 
+    /// Wherever in the tree they are, the files of this name that are for the same machine as `needer`.
+    pub fn libraries_named(&self, name: &str, needer: &Elf) -> impl Iterator<Item = &'a str> {
+        let by_name = self.by_name.get_or_init(|| {
+            let mut by_name: HashMap<_, Vec<_>> = HashMap::new();
+            self.tree.iter().for_each(|(path, _)| by_name.entry(path::file_name(path)).or_default().push(path));
+            by_name
+        });
+        let fits = |path: &&str| {
+            self.open(path).and_then(|file| file.facts.elf()).is_some_and(|elf| elf.machine == needer.machine)
+        };
+        by_name.get(name).into_iter().flatten().copied().filter(fits)
+    }
+
     pub fn loader_for(&self, elf: &'a Elf) -> Loader<'a> {
         if let Some(path) = elf.interpreter.as_deref().filter(|_| elf.is_program) {
             return Loader { is_musl: is_musl(path), path: Some(path) };
@@ -131,9 +155,18 @@ impl<'a> System<'a> {
 
     pub fn host_supplies(&self, name: &str) -> bool {
         let declared = |name: &str| self.options.host_libraries.iter().any(|library| library == name);
-        let is_glibc = name.split_once(".so.").is_some_and(|(stem, _)| GLIBC.contains(&stem));
-        DRIVER.iter().any(|(driver, _)| *driver == name) || declared(name) || (is_glibc && declared("libc.so.6"))
+
+        DRIVER.iter().any(|(driver, _)| *driver == name) || declared(name) || (is_glibc(name) && declared("libc.so.6"))
     }
+}
+
+/// The folder of Python packages that holds `file`, if one does.
+pub(crate) fn python_packages(file: &str) -> Option<&str> {
+    path::ancestors(file).find(|folder| ["site-packages", "dist-packages"].contains(&path::file_name(folder)))
+}
+
+pub(crate) fn is_glibc(library: &str) -> bool {
+    library.split_once(".so.").is_some_and(|(stem, _)| GLIBC.contains(&stem))
 }
 
 fn is_musl(loader: &str) -> bool {

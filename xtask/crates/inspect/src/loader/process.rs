@@ -117,8 +117,20 @@ impl<'a> Process<'a> {
         if self.system.host_supplies(name) {
             return Loaded::FromHost;
         }
+        let earlier = self.opened_earlier(name).and_then(|path| Some((self.system.open(path)?, path)));
+        if let Some(Ok(loaded)) = earlier.map(|(file, path)| self.admit(by, file, path.into())) {
+            return loaded;
+        }
         self.problems.push(problem);
         Loaded::Failed
+    }
+
+    /// Java opens its virtual machine before any other library, and Python's packages import each other before they
+    /// open their extensions. Those then name libraries that are on no search path.
+    fn opened_earlier(&self, name: &str) -> Option<&'a str> {
+        let root = self.objects.first().filter(|root| !root.elf.is_program)?;
+        let within = if name == "libjvm.so" { "/" } else { super::python_packages(root.path)? };
+        self.system.libraries_named(name, root.elf).find(|file| path::strip(file, within).is_some())
     }
 
     fn admit(&mut self, by: usize, file: File<'a>, opened_as: String) -> Result<Loaded, String> {

@@ -13,15 +13,11 @@ use memchr::memmem::Finder;
 
 use super::bundle::{self, Parsed};
 use super::bytes::{Bytes, number};
+use super::fatbin::{self, ENTRY_HEADER};
 use crate::facts::Trouble;
 use crate::gpu::{Code, GpuCode};
 
-/// The magic number, version 1 and a header of 16 bytes. It lies on an 8-byte boundary.
-const FATBIN: &[u8] = b"\x50\xed\x55\xba\x01\x00\x10\x00";
-static FATBIN_FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(FATBIN));
-
-/// As much of a fatbin entry's header as is read.
-const ENTRY_HEADER: usize = 48;
+static FATBIN_FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(fatbin::MAGIC));
 
 /// Bundles lie on these boundaries.
 const PAGE: u64 = 4096;
@@ -30,9 +26,11 @@ const PAGE: u64 = 4096;
 const MAX_CONTAINERS: usize = 200_000;
 /// The limit on the code objects of one container, and on those of all the containers that differ.
 const MAX_CODES: usize = 65_536;
+/// A library without kernels has a few empty containers. One with more has kernels too, so they are not looked into.
+const MAX_EMPTY: usize = 16;
 
 pub fn recognises(head: &[u8]) -> bool {
-    head.starts_with(&FATBIN[..4]) || bundle::recognises(head)
+    head.starts_with(&fatbin::MAGIC[..4]) || bundle::recognises(head)
 }
 
 pub struct Walker {
@@ -50,6 +48,8 @@ pub struct Walker {
     /// A stream has one, as all its bytes pass anyway.
     checksum: Option<Crc>,
     found: Vec<Container>,
+    /// Where the containers begin that hold no kernels.
+    empty: Vec<u64>,
     /// Each different list of codes, and its number.
     kinds: BTreeMap<Vec<Code>, usize>,
     codes_in_kinds: usize,
@@ -63,6 +63,8 @@ enum State {
     FatbinEntry {
         end: u64,
     },
+    /// Reading the whole of a small cubin that has a container to itself.
+    LoneCubin,
     BundleHeader,
     /// Passing over the last of a container.
     Rest,
@@ -94,6 +96,7 @@ impl Walker {
             codes: Vec::new(),
             checksum: None,
             found: Vec::new(),
+            empty: Vec::new(),
             kinds: BTreeMap::new(),
             codes_in_kinds: 0,
         }
@@ -144,7 +147,7 @@ impl Walker {
     /// Acts on the bytes that the state asked for.
     fn step(&mut self) -> Result<(), Trouble> {
         match self.state {
-            State::Magic if self.gathered == FATBIN => self.open(State::FatbinHeader, 16),
+            State::Magic if self.gathered == fatbin::MAGIC => self.open(State::FatbinHeader, 16),
             State::Magic if self.from.is_multiple_of(PAGE) && bundle::recognises(&self.gathered) => {
                 self.open(State::BundleHeader, 24);
             }
@@ -153,9 +156,20 @@ impl Walker {
                 self.next_entry(self.position, end)?;
             }
             State::FatbinEntry { end } => {
-                let (code, size) = fatbin_entry(&self.gathered).ok_or_else(|| Trouble::damaged("has a bad entry"))?;
+                let (code, size) = fatbin::entry(&self.gathered).ok_or_else(|| Trouble::damaged("has a bad entry"))?;
                 self.codes.extend(code);
-                self.next_entry(self.from.saturating_add(size), end)?;
+                let is_alone = self.from == self.start + 16 && size == end - self.from;
+                if is_alone && self.empty.len() < MAX_EMPTY && fatbin::may_be_empty(&self.gathered, size) {
+                    (self.state, self.wanted) = (State::LoneCubin, size as usize);
+                } else {
+                    self.next_entry(self.from.saturating_add(size), end)?;
+                }
+            }
+            State::LoneCubin => {
+                if fatbin::has_no_kernels(&self.gathered) {
+                    self.empty.push(self.start);
+                }
+                self.close(Some(self.position), Ok(()));
             }
             State::BundleHeader => match bundle::parse(&self.gathered)? {
                 Parsed::Needs(length) => {
@@ -237,6 +251,9 @@ impl Walker {
                 trouble = sections.iter().find_map(|section| self.first_trouble(section));
             }
         }
+        if self.found.iter().all(|container| self.empty.contains(&container.start)) {
+            self.found.clear();
+        }
         let mut counts = vec![0; self.kinds.len()];
         self.found.iter().filter_map(|container| container.kind.as_ref().ok()).for_each(|kind| counts[*kind] += 1);
         let is_whole =
@@ -272,17 +289,4 @@ impl Walker {
         }
         reached.filter(|end| section.end >= end.saturating_add(padding)).map(unknown)
     }
-}
-
-/// The code in a fatbin entry, if it is a cubin or PTX, and the entry's size.
-fn fatbin_entry(header: &[u8]) -> Option<(Option<Code>, u64)> {
-    let header_size = number::<4>(header, 4).filter(|size| *size >= ENTRY_HEADER as u64)?;
-    let (capability, flags) = (number::<4>(header, 28)?, number::<8>(header, 40)?);
-    let suffix = [(0x10_0000, "a"), (0x20_0000, "f")].iter().find(|(bit, _)| flags & bit != 0).map_or("", |(_, s)| s);
-    let code = match number::<2>(header, 0)? {
-        1 => Some(Code::new(format!("compute_{capability}{suffix}"))),
-        2 => Some(Code::new(format!("sm_{capability}{suffix}"))),
-        _ => None,
-    };
-    Some((code, header_size.checked_add(number::<8>(header, 8)?)?))
 }

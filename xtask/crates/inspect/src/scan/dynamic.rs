@@ -73,7 +73,7 @@ impl<'a> Dynamic<'a> {
         located.map(|start| start.ok_or_else(|| Trouble::damaged("its dynamic section points outside it"))).transpose()
     }
 
-    /// Ranges that are sure to hold the tables. Only the strings have a stated size, and the rest is not much larger.
+    /// Ranges that are sure to hold the tables. Only the strings have a stated size, and no other is much larger.
     pub fn table_ranges(&self) -> Vec<Range<u64>> {
         let most = self.value(elf::DT_STRSZ).unwrap_or(0).min(MAX_TABLE) * 4 + (1 << 20);
         [

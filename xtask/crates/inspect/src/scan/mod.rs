@@ -5,6 +5,7 @@ mod bytes;
 mod containers;
 mod dynamic;
 mod elf;
+mod fatbin;
 mod kept;
 mod macho;
 mod small;

@@ -1,0 +1,10 @@
+//! `check`, `closure` and `diff` on files that the tests generate, and against the real loaders and cuobjdump.
+
+mod apple;
+mod diff;
+mod formats;
+mod gpu;
+mod linking;
+mod real_loaders;
+mod scanning;
+mod support;
