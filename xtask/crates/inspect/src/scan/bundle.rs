@@ -6,8 +6,8 @@ use super::bytes::number;
 use crate::facts::Trouble;
 use crate::gpu::Code;
 
-const PLAIN: &[u8] = b"__CLANG_OFFLOAD_BUNDLE__";
-const COMPRESSED: &[u8] = b"CCOB";
+pub const PLAIN: &[u8] = b"__CLANG_OFFLOAD_BUNDLE__";
+pub const COMPRESSED: &[u8] = b"CCOB";
 const MAX_ENTRIES: u64 = 256;
 const MAX_ID: u64 = 256;
 /// No more than this is ever decompressed, whatever size a bundle claims.

@@ -17,10 +17,14 @@ use super::fatbin::{self, ENTRY_HEADER};
 use crate::facts::Trouble;
 use crate::gpu::{Code, GpuCode};
 
-static FATBIN_FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(fatbin::MAGIC));
+static FINDERS: LazyLock<[Finder; 3]> =
+    LazyLock::new(|| [fatbin::MAGIC, &bundle::PLAIN[..8], bundle::COMPRESSED].map(Finder::new));
 
-/// Bundles lie on these boundaries.
-const PAGE: u64 = 4096;
+/// How much is searched at a time: little enough to stay in a core's first cache for all three finders.
+const WINDOW: u64 = 16 << 10;
+
+/// More than a linker leaves between two containers. Bundles are often put on pages.
+const PADDING: u64 = 4096 + 8;
 
 /// The largest real library seen has under 3,000.
 const MAX_CONTAINERS: usize = 200_000;
@@ -129,14 +133,17 @@ impl Walker {
         }
     }
 
-    /// Asks for the next eight bytes that could begin a container: a fatbin's, a page's first, or those that `bytes`
-    /// holds only part of.
+    /// Containers begin on 8-byte boundaries. This asks for the next eight bytes that could begin one, which may be
+    /// those that `bytes` holds only part of.
     fn search(&mut self, bytes: &[u8]) {
         let first = self.position.next_multiple_of(8);
-        let last = first.next_multiple_of(PAGE).min((self.position + bytes.len() as u64) / 8 * 8).max(first);
-        let page = bytes.get((first - self.position) as usize..(last - self.position) as usize).unwrap_or_default();
-        let fatbin = FATBIN_FINDER.find(page).map(|at| first + (at as u64).next_multiple_of(8));
-        self.ask(State::Magic, fatbin.unwrap_or(last), 8);
+        let last = (first + WINDOW).min((self.position + bytes.len() as u64) / 8 * 8).max(first);
+        let mut before =
+            bytes.get((first - self.position) as usize..(last - self.position) as usize).unwrap_or_default();
+        for finder in FINDERS.iter() {
+            before = finder.find(before).map_or(before, |at| &before[..at.next_multiple_of(8)]);
+        }
+        self.ask(State::Magic, first + before.len() as u64, 8);
     }
 
     fn ask(&mut self, state: State, from: u64, wanted: usize) {
@@ -148,9 +155,7 @@ impl Walker {
     fn step(&mut self) -> Result<(), Trouble> {
         match self.state {
             State::Magic if self.gathered == fatbin::MAGIC => self.open(State::FatbinHeader, 16),
-            State::Magic if self.from.is_multiple_of(PAGE) && bundle::recognises(&self.gathered) => {
-                self.open(State::BundleHeader, 24);
-            }
+            State::Magic if bundle::recognises(&self.gathered) => self.open(State::BundleHeader, 24),
             State::FatbinHeader => {
                 let end = self.end_of(number::<8>(&self.gathered, 8).and_then(|size| size.checked_add(16)))?;
                 self.next_entry(self.position, end)?;
@@ -275,18 +280,16 @@ impl Walker {
     fn first_trouble(&self, section: &Range<u64>) -> Option<Trouble> {
         let unknown = |at| Trouble::unsupported(format!("the GPU code at offset {at:#x} is in no known format"));
         let mut reached = Some(section.start).filter(|_| !section.is_empty());
-        let mut padding = 8;
+
         for container in self.found.iter().filter(|container| section.contains(&container.start)) {
             let place = |why: &str| format!("the GPU code at offset {:#x} {why}", container.start);
             match (&container.kind, reached) {
-                (_, Some(end)) if container.start >= end + padding => return Some(unknown(end)),
+                (_, Some(end)) if container.start >= end + PADDING => return Some(unknown(end)),
                 (Err(Trouble::Damaged(why)), _) => return Some(Trouble::Damaged(place(why))),
                 (Err(Trouble::Unsupported(why)), _) => return Some(Trouble::Unsupported(place(why))),
                 (Ok(_), _) => reached = container.end,
             }
-            // A bundle ends in a NUL of its own before the next page.
-            padding = if container.start.is_multiple_of(PAGE) { PAGE + 8 } else { 256 };
         }
-        reached.filter(|end| section.end >= end.saturating_add(padding)).map(unknown)
+        reached.filter(|end| *end == section.start || section.end >= end.saturating_add(PADDING)).map(unknown)
     }
 }

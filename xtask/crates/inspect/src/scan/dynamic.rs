@@ -94,7 +94,7 @@ impl<'a> Dynamic<'a> {
     pub fn describe(&self, sections: &[Section], facts: &mut Elf) -> Result<(), Trouble> {
         let Some(start) = self.table(elf::DT_STRTAB)? else { return Ok(()) };
         let table = self.file.get(start, self.value(elf::DT_STRSZ).unwrap_or(0), "string table")?;
-        let strings = Strings { budget: Cell::new((table.len() as u64 * 16 + 4096).min(MAX_TABLE)), table };
+        let strings = Strings { budget: Cell::new((table.len() as u64 * 8 + 4096).min(MAX_TABLE)), table };
         let text = |tag| self.value(tag).map(|offset| strings.bytes(offset).map(path::from_bytes)).transpose();
         (facts.soname, facts.rpath, facts.runpath) =
             (text(elf::DT_SONAME)?, text(elf::DT_RPATH)?, text(elf::DT_RUNPATH)?);

@@ -112,7 +112,7 @@ impl Stage {
 
 impl Probe for Scanner {
     type Facts = Facts;
-    const VERSION: &'static str = "facts-1";
+    const VERSION: &'static str = "facts-2";
 
     fn begin(path: &str, size: u64) -> Self {
         Self { size, is_musl_path: is_musl_path(path), head: Vec::new(), stage: Stage::Head }

@@ -124,6 +124,14 @@ fn bundles_are_read_plain_and_in_every_compressed_form() {
 }
 
 #[test]
+fn bundles_need_not_lie_on_pages() {
+    let root = Root::with_glibc();
+    let section = [vec![0; 16], bundle("gfx1151"), compressed(&bundle("gfx1100"), 3, 1)].concat();
+    root.library_with_section("/hip/libk.so", ".hip_fatbin", &section, "");
+    assert_eq!(row(&root, "/hip", &plain()), ["gfx1100 partial", "gfx1151 partial"]);
+}
+
+#[test]
 fn damaged_code_fails_and_an_unknown_format_is_not_checked() {
     let root = Root::with_glibc();
     let mut section = fatbins(&["sm_90", "sm_90"]);
