@@ -174,8 +174,11 @@ fn write(mut stream: &TcpStream, request: &Request, mut reply: Reply) -> Option<
     if request.method != "HEAD" {
         stream.write_all(&reply.body).ok()?;
     }
-    while matches!(reply.ending, Ending::StallAfter(_)) {
-        thread::park();
+    match reply.ending {
+        Ending::Whole => Some(()),
+        Ending::CutAfter(_) | Ending::ByClosing => None,
+        Ending::StallAfter(_) => loop {
+            thread::park();
+        },
     }
-    matches!(reply.ending, Ending::Whole).then_some(())
 }
