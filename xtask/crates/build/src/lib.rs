@@ -1,1 +1,3 @@
 //! Part of dunnage.
+
+pub mod matrix;
