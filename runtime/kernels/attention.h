@@ -146,15 +146,13 @@ struct AttentionScratch {
 };
 
 // For one token: a block takes up to eight queries of a key head, and its warps share out the keys. A long context
-// is split over several blocks as well, and merge_attention follows.
+// is split over block_y as well, and merge_attention follows.
 template <u32 SIZE>
 FN void attend_one(CONSTANT Args& a, Place at, SHARED AttentionScratch<SIZE>& scratch) {
     admit_next_kernel();
-    u32 group = a.heads / a.kv_heads, split = at.block_x % a.splits, rest = at.block_x / a.splits;
-    u32 kv_head = rest % a.kv_heads, first_row = rest / a.kv_heads * 8;
-    if (first_row >= group) return await_previous_kernel();
+    u32 group = a.heads / a.kv_heads, kv_head = at.block_x % a.kv_heads, first_row = at.block_x / a.kv_heads * 8;
     u32 first_head = kv_head * group + first_row, rows = smaller(8, group - first_row), position = *a.position;
-    u32 first_block = at.warp * a.splits + split, step = ATTENTION_WARPS * a.splits;
+    u32 first_block = at.warp * a.splits + at.block_y, step = ATTENTION_WARPS * a.splits;
     u32 blocks = position / KEY_BLOCK + 1;
     for (u32 block = first_block; block < smaller(blocks, a.lookahead * step); block += step) {
         prefetch(a.keys + block_offset<SIZE>(a, kv_head, block), 2 * KEY_BLOCK * SIZE, at.lane);
@@ -183,7 +181,7 @@ FN void attend_one(CONSTANT Args& a, Place at, SHARED AttentionScratch<SIZE>& sc
         if (a.splits == 1) {
             store_attended(a.output + head * SIZE + 2 * pair, merged);
         } else {
-            DEVICE f32x2* to = (DEVICE f32x2*)a.partials + (head * a.splits + split) * (SIZE / 2 + 1);
+            DEVICE f32x2* to = (DEVICE f32x2*)a.partials + (head * a.splits + at.block_y) * (SIZE / 2 + 1);
             to[pair] = merged.sums;
             if (pair == 0) to[SIZE / 2] = f32x2{merged.peak, merged.total};
         }

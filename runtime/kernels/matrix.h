@@ -96,12 +96,12 @@ FN void finish_warp(CONSTANT Args& a, Place at, u32 first_tile, THREAD const War
     }
 }
 
+// The host starts this kernel only when its predecessor has finished.
 template <class P>
 FN void multiply_matrix(CONSTANT Args& a, Place at, SHARED MatrixScratch& scratch) {
     admit_next_kernel();
     u32 first_tile = (at.block_y * MATRIX_WARPS + at.warp) * WARP_TILES;
     WarpTiles<P> next = load_warp_tiles<P>(a, first_tile, 0, at.lane);
-    await_previous_kernel();
     start_stage(a, at, 0, scratch.stages[0]);
 
     WarpSums sums = {};

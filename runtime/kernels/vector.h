@@ -124,7 +124,6 @@ FN void multiply_vector(CONSTANT Args& a, Place at, SHARED VectorScratch& scratc
     enum : u32 { DEPTH = P::WORDS > TUNE_WORDS ? 1 : TUNE_WORDS / P::WORDS };
     admit_next_kernel();
     u32 first_tile = at.block_x * a.block_tiles;
-    if (first_tile * TILE_ROWS >= a.rows) return await_previous_kernel();
     u32 tiles = smaller(a.block_tiles, divide_up(a.rows, TILE_ROWS) - first_tile);
     u32 begin = tiles * a.chunks * at.warp / VECTOR_WARPS;
     u32 count = tiles * a.chunks * (at.warp + 1) / VECTOR_WARPS - begin;

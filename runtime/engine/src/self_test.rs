@@ -71,7 +71,7 @@ pub(crate) fn cases() -> Vec<Case> {
         case("long rows", Shape { hidden: 4352, ..narrow }, &[Q4_0], false, 2),
         case("a large vocabulary", Shape { vocabulary: 40_000, ..narrow }, &[Q8_0], true, 1),
         case("heads of 128, unshared", Shape { head_size: 128, kv_heads: 2, ..narrow }, &[F16], false, 150),
-        case("a long context", narrow, &[F16], false, 382),
+        case("attention that starts to split", narrow, &[F16], false, 126),
         case("a long context, heads of 128", Shape { head_size: 128, ..narrow }, &[F16], false, 600),
     ]);
     cases

@@ -14,7 +14,7 @@ use super::launch::{Args, Kernel, Launch};
 use super::operations::Gpu;
 use crate::{Engine, Result};
 
-pub(super) const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../kernels/kernels.cu");
+const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../kernels/kernels.cu");
 
 static KERNELS: LazyLock<Library> = LazyLock::new(|| {
     let library = std::env::current_exe().unwrap().with_extension(format!("{}.so", std::process::id()));

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::device::{Batch, Candidate, Device, Input, Logits, Plan, best_of};
 
 /// From this many keys on, splitting attention over more blocks repays the launch that merges them.
-const SPLIT_FROM: usize = 384;
+const SPLIT_FROM: usize = 128;
 /// What a kernel fetches into the L2 cache while its predecessor runs.
 const PREFETCH_BYTES: usize = 12 << 20;
 
@@ -75,14 +75,10 @@ impl Gpu {
 
     fn launch(&mut self, kernel: Kernel, blocks: [usize; 2], args: Args) {
         // Kernels read the position as soon as they start, so the one that writes it must have finished.
-        let overlaps = self.launches.last().is_some_and(|last| !matches!(last.kernel, Kernel::Embed(_)));
+        let has_position = self.launches.last().is_some_and(|last| !matches!(last.kernel, Kernel::Embed(_)));
+        // A matrix kernel that starts early crowds onto the cores that come free first, and takes longer.
+        let overlaps = has_position && !matches!(kernel, Kernel::Matrix(_));
         self.launches.push(Launch { kernel, blocks: blocks.map(|count| count as u32), overlaps, args });
-    }
-
-    /// Adds idle blocks until every core gets the same number. Two kernels are resident at a time, and a core
-    /// that one of them left out would get two blocks of the next, and finish late.
-    fn launch_evenly(&mut self, kernel: Kernel, blocks: usize, args: Args) {
-        self.launch(kernel, [blocks.next_multiple_of(self.driver.cores()), 1], args);
     }
 
     /// Makes the normalised stream the input of `args`. The vector kernels normalise by themselves.
@@ -109,11 +105,7 @@ impl Gpu {
         }
         let blocks = tiles.div_ceil(block_tiles);
         let lookahead = PREFETCH_BYTES / (blocks * kernel.warps() * packing.tile_bytes());
-        self.launch_evenly(
-            kernel,
-            blocks,
-            Args { block_tiles: block_tiles as u32, lookahead: lookahead as u32, ..args },
-        );
+        self.launch(kernel, [blocks, 1], Args { block_tiles: block_tiles as u32, lookahead: lookahead as u32, ..args });
     }
 
     fn with_query_stride(&self, cache: &Cache) -> Args {
@@ -196,7 +188,7 @@ impl Device for Gpu {
         let (kernel, blocks) = (Kernel::AttendOne(shape.head_size), shape.kv_heads * rows.div_ceil(8));
         let round = blocks * args.splits as usize * kernel.warps() * 4 * KEY_BLOCK * shape.head_size;
         let lookahead = PREFETCH_BYTES.div_ceil(round) as u32;
-        self.launch_evenly(kernel, blocks * args.splits as usize, Args { lookahead, ..args });
+        self.launch(kernel, [blocks, args.splits as usize], Args { lookahead, ..args });
         if args.splits > 1 {
             self.launch(Kernel::MergeSplits, [shape.heads, 1], args);
         }
