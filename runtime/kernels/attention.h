@@ -15,7 +15,7 @@ struct Attention {
     u32x4 query[SIZE / 16];
     u32 last_key[2];
     f32x4 sums[SIZE / 8];     // of the weighted values
-    float peak[2], total[2];  // the largest score so far, in bits; this lane's share of the weights
+    float peak[2], total[2];  // the largest score so far, times log₂e; this lane's share of the weights
 };
 
 template <u32 SIZE>
@@ -61,7 +61,8 @@ FN void attend_block(CONSTANT Args& a, THREAD Attention<SIZE>& state, u32 kv_hea
     f32x4 scores[4] = {};
     UNROLL for (u32 part = 0; part < SIZE / 32; part++) {
         RightTiles<4> key_tiles = load_right_tiles<4>(keys + 4 * part, 2 * SIZE / 8);
-        UNROLL for (u32 i = 0; i < 2; i++) multiply_tiles<1, 4>(&state.query[2 * part + i], key_tiles.at[i], scores, lane);
+        multiply_tiles<1, 4>(&state.query[2 * part], key_tiles.at[0], scores, lane);
+        multiply_tiles<1, 4>(&state.query[2 * part + 1], key_tiles.at[1], scores, lane);
     }
     RightTiles<SIZE / 8> value_tiles = load_right_tiles<SIZE / 8>(values + lane, 32);
 
@@ -146,7 +147,7 @@ struct AttentionScratch {
 };
 
 // For one token: a block takes up to eight queries of a key head, and its warps share out the keys. A long context
-// is split over block_y as well, and merge_attention follows.
+// is split over block_y as well, and merge_head follows.
 template <u32 SIZE>
 FN void attend_one(CONSTANT Args& a, Place at, SHARED AttentionScratch<SIZE>& scratch) {
     admit_next_kernel();
@@ -189,15 +190,16 @@ FN void attend_one(CONSTANT Args& a, Place at, SHARED AttentionScratch<SIZE>& sc
 }
 
 // A block takes one head. The number of splits is a multiple of 16, so that all their loads are in flight at once.
-FN void merge_attention(CONSTANT Args& a, Place at) {
+FN void merge_head(CONSTANT Args& a, Place at) {
     admit_next_kernel();
     await_previous_kernel();
     u32 pair = 32 * at.warp + at.lane, pairs = a.head_size / 2;
     if (pair >= pairs) return;
+    DEVICE const f32x2* first = (DEVICE const f32x2*)a.partials + at.block_x * a.splits * (pairs + 1);
     Partial merged = {f32x2{0, 0}, VERY_LOW, 0};
     for (u32 split = 0; split < a.splits; split += 16) {
         UNROLL for (u32 i = 0; i < 16; i++) {
-            DEVICE const f32x2* from = (DEVICE const f32x2*)a.partials + (at.block_x * a.splits + split + i) * (pairs + 1);
+            DEVICE const f32x2* from = first + (split + i) * (pairs + 1);
             f32x2 weight = from[pairs];
             merged = combine(merged, Partial{from[pair], weight[0], weight[1]});
         }

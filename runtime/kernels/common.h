@@ -33,7 +33,7 @@ struct Args {
     u32 rows, chunks, epilogue;
     u32 first_row;    // of this matrix, where query, key and value are stacked
     u32 block_tiles;  // row tiles in a block of a vector kernel
-    u32 lookahead;    // tiles that each of its warps prefetches
+    u32 lookahead;    // key blocks that a warp of attend_one prefetches
     float epsilon;
 };
 

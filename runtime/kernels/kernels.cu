@@ -9,21 +9,21 @@
 #include "vector.h"
 
 // Two vector blocks must fit on a multiprocessor, so that one fetches weights while the other works.
-#define PACKING_KERNELS(suffix, Packing)                               \
-    KERNEL(embed_##suffix, STREAM_WARPS, 1) {                          \
-        embed<Packing>(a, HERE);                                       \
-    }                                                                  \
-    KERNEL(vector_##suffix, VECTOR_WARPS, 2) {                         \
-        SHARED_VARIABLE VectorScratch scratch;                         \
-        if (a.epilogue == ADD) {                                       \
-            multiply_vector<Packing, false>(a, HERE, scratch);         \
-        } else {                                                       \
-            multiply_vector<Packing, true>(a, HERE, scratch);          \
-        }                                                              \
-    }                                                                  \
-    KERNEL(matrix_##suffix, MATRIX_WARPS, 2) { \
-        SHARED_VARIABLE MatrixScratch scratch;                         \
-        multiply_matrix<Packing>(a, HERE, scratch);                    \
+#define PACKING_KERNELS(suffix, Packing)                    \
+    KERNEL(embed_##suffix, STREAM_WARPS, 1) {               \
+        embed<Packing>(a, HERE);                            \
+    }                                                       \
+    KERNEL(vector_##suffix, VECTOR_WARPS, 2) {              \
+        SHARED_VARIABLE VectorScratch scratch;              \
+        if (a.epilogue == ADD) {                            \
+            multiply_vector<Packing, false>(a, HERE, scratch);\
+        } else {                                            \
+            multiply_vector<Packing, true>(a, HERE, scratch);\
+        }                                                   \
+    }                                                       \
+    KERNEL(matrix_##suffix, MATRIX_WARPS, 2) {              \
+        SHARED_VARIABLE MatrixScratch scratch;              \
+        multiply_matrix<Packing>(a, HERE, scratch);         \
     }
 
 PACKING_KERNELS(q4, Q4)
@@ -33,20 +33,20 @@ PACKING_KERNELS(q6, Q6)
 PACKING_KERNELS(q8, Q8)
 PACKING_KERNELS(f16, F16)
 
-#define ATTENTION_KERNELS(size)                        \
-    KERNEL(attend_batch_##size, ATTENTION_WARPS, 2) {  \
-        attend_batch<size>(a, HERE);                   \
-    }                                                  \
-    KERNEL(attend_one_##size, ATTENTION_WARPS, 2) {    \
-        SHARED_VARIABLE AttentionScratch<size> scratch; \
-        attend_one<size>(a, HERE, scratch);            \
+#define ATTENTION_KERNELS(size)                             \
+    KERNEL(attend_batch_##size, ATTENTION_WARPS, 2) {       \
+        attend_batch<size>(a, HERE);                        \
+    }                                                       \
+    KERNEL(attend_one_##size, ATTENTION_WARPS, 2) {         \
+        SHARED_VARIABLE AttentionScratch<size> scratch;     \
+        attend_one<size>(a, HERE, scratch);                 \
     }
 
 ATTENTION_KERNELS(64)
 ATTENTION_KERNELS(128)
 
 KERNEL(merge_splits, MERGE_WARPS, 1) {
-    merge_attention(a, HERE);
+    merge_head(a, HERE);
 }
 
 KERNEL(normalize_stream, STREAM_WARPS, 1) {

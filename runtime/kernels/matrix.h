@@ -85,7 +85,8 @@ FN void finish_warp(CONSTANT Args& a, Place at, u32 first_tile, THREAD const War
         // All loads go first, or each would wait for the store before it.
         f32x2 operands[2 * EIGHTS];
         UNROLL for (u32 i = 0; i < 2 * EIGHTS; i++) {
-            operands[i] = load_operand(a, EPILOGUE, position, smaller(first_token + i / 2 * 8 + i % 2, a.tokens - 1), row);
+            u32 token = smaller(first_token + i / 2 * 8 + i % 2, a.tokens - 1);
+            operands[i] = load_operand(a, EPILOGUE, position, token, row);
         }
         UNROLL for (u32 i = 0; i < 2 * EIGHTS; i++) {
             u32 token = first_token + i / 2 * 8 + i % 2;

@@ -8,13 +8,7 @@
 #include "epilogue.h"
 #include "stream.h"
 
-#ifndef TUNE_WARPS
-#define TUNE_WARPS 16
-#endif
-#ifndef TUNE_WORDS
-#define TUNE_WORDS 20
-#endif
-enum : u32 { VECTOR_WARPS = TUNE_WARPS, MAX_BLOCK_TILES = 16 };
+enum : u32 { VECTOR_WARPS = 16, MAX_BLOCK_TILES = 16 };
 
 struct alignas(16) VectorScratch {
     float sums[VECTOR_WARPS][MAX_BLOCK_TILES * TILE_ROWS];
@@ -110,6 +104,19 @@ FN Cursor advance(Cursor cursor, u32 tiles) {
     return cursor.tile + 1 == tiles ? Cursor{cursor.chunk + 1, 0} : Cursor{cursor.chunk, cursor.tile + 1};
 }
 
+template <class P>
+FN Tile<P> fetch_tile(CONSTANT Args& a, u32 first_tile, Cursor cursor, u32 lane) {
+    return load_tile<P, true>(tile_address<P>(a, first_tile + cursor.tile, cursor.chunk), lane);
+}
+
+// Adds the four lanes of each row into a tile's sums. Even lanes collect the even row, and odd lanes the odd one.
+FN void add_dots(SHARED float* sums, f32x2 dots, u32 lane) {
+    bool odd = lane % 2;
+    float sum = (odd ? dots[1] : dots[0]) + shuffle(odd ? dots[0] : dots[1], lane ^ 1);
+    sum = sum_across<1, 2>(sum, lane);
+    if (lane % 4 < 2) sums[lane / 4 * 2 + lane % 2] += sum;
+}
+
 // Adds up the warps' sums. Thread i takes the block's rows 2i and 2i + 1.
 template <bool NORMED>
 FN f32x2 gather_sums(CONSTANT Args& a, u32 index, SHARED VectorScratch& scratch) {
@@ -120,8 +127,8 @@ FN f32x2 gather_sums(CONSTANT Args& a, u32 index, SHARED VectorScratch& scratch)
 
 template <class P, bool NORMED>
 FN void multiply_vector(CONSTANT Args& a, Place at, SHARED VectorScratch& scratch) {
-    // Tiles that a warp has in flight: as many as its registers hold.
-    enum : u32 { DEPTH = P::WORDS > TUNE_WORDS ? 1 : TUNE_WORDS / P::WORDS };
+    // Tiles that a warp has in flight: as many as fit its registers while two blocks share a core.
+    enum : u32 { DEPTH = P::BITS == 4 ? 2 : 1 };
     admit_next_kernel();
     u32 first_tile = at.block_x * a.block_tiles;
     u32 tiles = smaller(a.block_tiles, divide_up(a.rows, TILE_ROWS) - first_tile);
@@ -132,14 +139,10 @@ FN void multiply_vector(CONSTANT Args& a, Place at, SHARED VectorScratch& scratc
     // Weights do not depend on the previous kernel: fetch them while it runs.
     Tile<P> ring[DEPTH];
     UNROLL for (u32 slot = 0; slot < DEPTH; slot++) {
-        if (slot < count) ring[slot] = load_tile<P, true>(tile_address<P>(a, first_tile + ahead.tile, ahead.chunk), at.lane);
+        if (slot < count) ring[slot] = fetch_tile<P>(a, first_tile, ahead, at.lane);
         ahead = advance(ahead, tiles);
     }
     if (NORMED && at.block_x == 0 && at.warp == 0) prefetch(a.gains, 4 * CHUNK * a.chunks, at.lane);
-    Cursor far = ahead;
-    for (u32 item = DEPTH; item < smaller(count, a.lookahead); item++, far = advance(far, tiles)) {
-        prefetch(tile_address<P>(a, first_tile + far.tile, far.chunk), 4 * 32 * P::WORDS, at.lane);
-    }
     for (u32 row = at.lane; row < tiles * TILE_ROWS; row += 32) scratch.sums[at.warp][row] = 0;
     u32 position = NORMED ? *a.position : 0;
     barrier();
@@ -163,14 +166,8 @@ FN void multiply_vector(CONSTANT Args& a, Place at, SHARED VectorScratch& scratc
                 next = load_activations<NORMED>(a, smaller(current.chunk + 1, a.chunks - 1), at.lane);
             }
             f32x2 dots = dot_tile(ring[slot], x, at.lane);
-            if (item + slot + DEPTH < count) {
-                ring[slot] = load_tile<P, true>(tile_address<P>(a, first_tile + ahead.tile, ahead.chunk), at.lane);
-            }
-            // Even lanes collect the even row, and odd lanes the odd one.
-            bool odd = at.lane % 2;
-            float sum = (odd ? dots[1] : dots[0]) + shuffle(odd ? dots[0] : dots[1], at.lane ^ 1);
-            sum = sum_across<1, 2>(sum, at.lane);
-            if (at.lane % 4 < 2) scratch.sums[at.warp][current.tile * TILE_ROWS + at.lane / 4 * 2 + odd] += sum;
+            if (item + slot + DEPTH < count) ring[slot] = fetch_tile<P>(a, first_tile, ahead, at.lane);
+            add_dots(scratch.sums[at.warp] + current.tile * TILE_ROWS, dots, at.lane);
             current = advance(current, tiles);
             ahead = advance(ahead, tiles);
         }

@@ -14,12 +14,12 @@
 #define HERE fibers::here()
 
 // Each kernel is exported as a function that runs a whole grid.
-#define KERNEL(name, warps, resident)                                                      \
-    static void name##_thread(const Args& a);                                              \
-    extern "C" void name(const Args* a, u32 blocks_x, u32 blocks_y, u32 threads) {         \
-        fibers::require(threads == 32 * (warps), "the host's block size is wrong for " #name); \
-        fibers::run(name##_thread, *a, blocks_x, blocks_y, threads);                       \
-    }                                                                                      \
+#define KERNEL(name, warps, resident)                                                           \
+    static void name##_thread(const Args& a);                                                   \
+    extern "C" void name(const Args* a, u32 blocks_x, u32 blocks_y, u32 threads) {              \
+        fibers::require(threads == 32 * (warps), "the host's block size is wrong for " #name);  \
+        fibers::run(name##_thread, *a, blocks_x, blocks_y, threads);                            \
+    }                                                                                           \
     static void name##_thread(const Args& a)
 
 #include "vectors.h"

@@ -9,9 +9,9 @@
 #define CONSTANT constant
 #define FN inline __attribute__((always_inline))
 #define SHARED_VARIABLE threadgroup
-#define KERNEL(name, warps, resident)                                                                    \
-    [[max_total_threads_per_threadgroup(32 * (warps))]] kernel void name(                                \
-        constant Args& a [[buffer(0)]], uint lane [[thread_index_in_simdgroup]],                         \
+#define KERNEL(name, warps, resident)                                                           \
+    [[max_total_threads_per_threadgroup(32 * (warps))]] kernel void name(                       \
+        constant Args& a [[buffer(0)]], uint lane [[thread_index_in_simdgroup]],                \
         uint warp [[simdgroup_index_in_threadgroup]], uint2 block [[threadgroup_position_in_grid]])
 #define HERE (Place{lane, warp, block[0], block[1]})
 

@@ -9,7 +9,7 @@ use crate::device::Plan;
 use crate::weights::Weights;
 use crate::{Error, GpuInfo, Result};
 
-/// Blocks that share a long context's keys when decoding. `merge_attention` needs a multiple of 16.
+/// Blocks that share a long context's keys when decoding. The kernel that merges them needs a multiple of 16.
 pub(super) const SPLITS: usize = 16;
 
 /// A row of activations, with its padding.
@@ -96,6 +96,6 @@ pub(super) fn check_fit(gpu: &GpuInfo, plan: &Plan, weights: &Weights) -> Result
             "the model needs {summary}, but {name} has {free} MiB free; use a shorter context or a smaller quantisation"
         )));
     }
-    log::info!("{name}: {summary}");
+    log::debug!("{name}: {summary}");
     Ok(())
 }

@@ -99,7 +99,7 @@ impl Session {
         let size = |width: u32, height: u32| MTLSize { width: width as usize, height: height as usize, depth: 1 };
         for launch @ Launch { kernel, blocks: [x, y], args, .. } in launches {
             encoder.setComputePipelineState(&self.pipelines[kernel]);
-            // SAFETY: every kernel takes one `Args` at index 0, which Metal copies, and stays inside the buffers it names.
+            // SAFETY: every kernel takes one `Args`, which Metal copies, and stays inside the buffers it names.
             unsafe { encoder.setBytes_length_atIndex(NonNull::from(args).cast(), size_of_val(args), 0) };
             encoder.dispatchThreadgroups_threadsPerThreadgroup(size(*x, *y), size(launch.threads(), 1));
         }

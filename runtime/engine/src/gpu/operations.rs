@@ -11,8 +11,8 @@ use crate::device::{Batch, Candidate, Device, Input, Logits, Plan, best_of};
 
 /// From this many keys on, splitting attention over more blocks repays the launch that merges them.
 const SPLIT_FROM: usize = 128;
-/// What a kernel fetches into the L2 cache while its predecessor runs.
-const PREFETCH_BYTES: usize = 12 << 20;
+/// The keys and values that attention fetches into the L2 cache while its predecessor runs.
+const PREFETCH_BYTES: usize = 8 << 20;
 
 pub(super) struct Gpu {
     plan: Plan,
@@ -103,9 +103,7 @@ impl Gpu {
         if epilogue == Epilogue::Logits {
             block_tiles = block_tiles.next_multiple_of(PEAK_SPAN / TILE_ROWS);
         }
-        let blocks = tiles.div_ceil(block_tiles);
-        let lookahead = PREFETCH_BYTES / (blocks * kernel.warps() * packing.tile_bytes());
-        self.launch(kernel, [blocks, 1], Args { block_tiles: block_tiles as u32, lookahead: lookahead as u32, ..args });
+        self.launch(kernel, [tiles.div_ceil(block_tiles), 1], Args { block_tiles: block_tiles as u32, ..args });
     }
 
     fn with_query_stride(&self, cache: &Cache) -> Args {
