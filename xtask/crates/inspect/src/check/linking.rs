@@ -109,6 +109,7 @@ impl<'a> Linker<'_, 'a> {
             if hosted.problems.is_empty() && hosted.dlopen(0, path) != Loaded::Failed {
                 let message = format!("finds {name} only in a program that has loaded it already, such as {program}");
                 self.checker.add(Finding::warning(LIBRARIES, path, message));
+                hosted.plugin = Some(path);
                 return self.report(&hosted, false);
             }
         }

@@ -16,6 +16,8 @@ pub(crate) struct Process<'a> {
     /// The names that are settled, and are not searched for again.
     pub names: HashMap<&'a str, Loaded>,
     pub problems: Vec<Problem<'a>>,
+    /// Where chains begin, if the root only stands in for whichever program opens this plugin.
+    pub plugin: Option<&'a str>,
     /// How many objects have had their needs loaded.
     done: usize,
 }
@@ -49,8 +51,15 @@ pub(crate) struct Problem<'a> {
 impl<'a> Process<'a> {
     pub fn start(system: &'a System<'a>, path: &'a str, elf: &'a Elf) -> Self {
         let loader = system.loader_for(elf);
-        let mut process =
-            Self { system, loader, objects: Vec::new(), names: HashMap::new(), problems: Vec::new(), done: 0 };
+        let mut process = Self {
+            system,
+            loader,
+            objects: Vec::new(),
+            names: HashMap::new(),
+            problems: Vec::new(),
+            plugin: None,
+            done: 0,
+        };
         process.add(path, path.into(), elf, None);
         if let Some(name) = loader.path
             && let Some(file) = system.open(name).filter(|file| file.path != path)
@@ -176,7 +185,8 @@ impl<'a> Process<'a> {
     pub fn chain(&self, index: usize) -> Vec<String> {
         let mut chain: Vec<_> = self.lineage(index).map(|object| object.path.to_owned()).collect();
         chain.reverse();
-        chain
+        let start = chain.iter().position(|path| Some(path.as_str()) == self.plugin);
+        chain.split_off(start.unwrap_or(0))
     }
 
     /// Whether a reference to `wanted` binds to a definition in `provider`.

@@ -52,6 +52,11 @@ fn a_plugin_may_lean_on_what_a_program_has_loaded() {
     let report = root.check(&plain());
     assert!(report.passed());
     assert!(findings(&report, Severity::Warning)[0].ends_with("has loaded it already, such as /app/main"));
+    // That program is a guess, so it is not to blame for the plugin's faults.
+    root.library("/sdk/libgone.so", "", &[]);
+    root.library("/plugins/plugin.so", "", &["/app/libb.so", "/sdk/libgone.so"]);
+    assert_eq!(root.failures(&plain()), ["/plugins/plugin.so needs libgone.so, which is not found"]);
+    assert_eq!(root.failures(&CheckOptions { payload: Some(strings(&["/app/main"])), ..plain() }), NONE);
 }
 
 #[test]
