@@ -148,10 +148,11 @@ func decodeHonoured(data []byte, into any) error {
 	}
 	for _, known := range reflect.VisibleFields(reflect.TypeOf(into).Elem()) {
 		name, _, _ := strings.Cut(known.Tag.Get("json"), ",")
-		delete(fields, name)
+		maps.DeleteFunc(fields, func(field string, _ any) bool { return strings.EqualFold(field, name) })
 	}
 	for _, name := range slices.Sorted(maps.Keys(fields)) {
-		if !isEmpty(fields[name]) {
+		// As a schema, even an empty object asks for something: any JSON.
+		if _, isObject := fields[name].(object); !isEmpty(fields[name]) || isObject && name == "format" {
 			return fmt.Errorf("%q is not supported by this server; leave it out", name)
 		}
 	}

@@ -41,6 +41,11 @@ func resolveOptions(contextLength int, m *model, requested json.RawMessage) (opt
 		}
 	}
 	if requested != nil {
+		// Ollama takes 40.0 where it wants 40, and a round trip through float64 drops the point.
+		var loose any
+		if json.Unmarshal(requested, &loose) == nil {
+			requested, _ = json.Marshal(loose)
+		}
 		if err := decodeHonoured(requested, &o); err != nil {
 			return o, badRequest("invalid options: %v", err)
 		}
