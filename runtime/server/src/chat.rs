@@ -9,8 +9,8 @@ use serde_json::{Map, Value, json};
 const CHATML: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
     {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
-/// Instructions that one rendering may take: about a second, and far more than any real template needs.
-const FUEL: u64 = 20_000_000;
+/// Instructions that one rendering may take: enough for tens of thousands of messages.
+const FUEL: u64 = 5_000_000;
 
 pub struct Message {
     pub role: String,
@@ -82,6 +82,8 @@ mod tests {
         for (source, expected) in [
             ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
             ("{{ strftime_now('%!') }}", "%!"),
+            ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "out of fuel"),
+            ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion limit"),
             ("{% if %}", "cannot be parsed"),
             ("llama2", "neither Jinja source nor chatml"),
         ] {

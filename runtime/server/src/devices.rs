@@ -1,21 +1,18 @@
-//! Choosing, listing and testing devices.
-
-use std::process::ExitCode;
+//! Choosing and listing devices.
 
 use anyhow::{Result, bail, ensure};
 use engine::{Engine, GpuInfo, Options, Shape};
 use gguf::Gguf;
 
 use crate::flags::{Flags, GpuLayers};
-
-/// What Automake, and so most test harnesses, read as "skipped".
-const NO_GPU: u8 = 77;
+use crate::memory;
 
 /// More tokens than this would push a batch's activations out of a core's cache, and delay a cancellation.
 const CPU_BATCH: usize = 128;
 
 pub fn load(flags: &Flags, file: &Gguf, context: usize) -> Result<Engine> {
-    let layers = Shape::read(file)?.layers;
+    let shape = Shape::read(file)?;
+    let layers = shape.layers;
     let (gpu, why) = choose(flags)?;
     if let (Some(_), GpuLayers::Count(count)) = (&gpu, flags.n_gpu_layers) {
         ensure!(count >= layers, "a model cannot be split between GPU and CPU; give -ngl all or 0, not {count}");
@@ -28,6 +25,9 @@ pub fn load(flags: &Flags, file: &Gguf, context: usize) -> Result<Engine> {
         }
         None => log::info!("using the CPU: {why}"),
     }
+    if options.gpu.is_none() {
+        memory::check_fit(file, &shape, context)?;
+    }
     let engine = Engine::load(file, &options)?;
     if options.gpu.is_some() {
         // Fronts read this line to learn where the model is. llama.cpp counts the output as a layer.
@@ -37,7 +37,7 @@ pub fn load(flags: &Flags, file: &Gguf, context: usize) -> Result<Engine> {
 }
 
 /// A GPU, or `None` for the CPU, and the reason.
-fn choose(flags: &Flags) -> Result<(Option<GpuInfo>, String)> {
+pub fn choose(flags: &Flags) -> Result<(Option<GpuInfo>, String)> {
     if flags.n_gpu_layers == GpuLayers::Count(0) || flags.device.as_deref() == Some("none") {
         return Ok((None, "it was asked for".into()));
     }
@@ -77,20 +77,4 @@ pub fn list() {
         );
     }
     survey.notes.iter().for_each(|note| println!("{note}"));
-}
-
-pub fn self_test(flags: &Flags) -> Result<ExitCode> {
-    let (gpu, why) = choose(flags)?;
-    let Some(gpu) = gpu else {
-        println!("self-test not run, since the CPU is the only device: {why}");
-        return Ok(NO_GPU.into());
-    };
-    let checks = engine::self_test(&gpu)?;
-    for check in &checks {
-        let verdict = if check.passed() { "ok" } else { "FAILED" };
-        println!("{verdict:<6} {}: error {:.1e}, tolerance {:.1e}", check.name, check.error, check.tolerance);
-    }
-    let failed = checks.iter().filter(|check| !check.passed()).count();
-    println!("{} ({}): {} passed, {failed} failed", gpu.name, gpu.description, checks.len() - failed);
-    Ok(if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

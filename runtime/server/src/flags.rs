@@ -80,7 +80,7 @@ pub struct Flags {
     /// List the GPUs, and say why an installed back end has none
     #[arg(long, help_heading = "Instead of serving")]
     pub list_devices: bool,
-    /// Compare every GPU kernel with the CPU. Exit status: 0 passed, 1 failed, 77 no GPU
+    /// Compare every GPU kernel, and with --model its logits, with the CPU. Exits 0 passed, 1 failed, 77 no GPU
     #[arg(long, help_heading = "Instead of serving")]
     pub self_test: bool,
     /// Measure speed as llama-bench does

@@ -5,9 +5,11 @@ mod chat;
 mod devices;
 mod flags;
 mod http;
+mod memory;
 mod perplexity;
 mod queue;
 mod sampler;
+mod self_test;
 mod text_stream;
 mod tokenizer;
 
@@ -35,7 +37,7 @@ fn main() -> ExitCode {
 
 fn run(flags: Flags) -> Result<ExitCode> {
     if flags.self_test {
-        return devices::self_test(&flags);
+        return self_test::run(&flags);
     } else if flags.list_devices {
         devices::list();
     } else if flags.bench {

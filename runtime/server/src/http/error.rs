@@ -29,6 +29,10 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
+    pub fn unsupported(field: &str) -> Self {
+        Self::invalid(format!("{field:?} is not supported by this server; leave it out"))
+    }
+
     pub fn beyond_context(tokens: impl Display, context: usize) -> Self {
         let message = format!(
             "request ({tokens} tokens) exceeds the available context size ({context} tokens); \

@@ -80,11 +80,6 @@ impl Fields {
             Value::Array(items) => !items.is_empty(),
             Value::Object(fields) => !fields.is_empty(),
         };
-        match self.0.iter().find(|(_, value)| asks(value)) {
-            Some((name, _)) => {
-                Err(ApiError::invalid(format!("{name:?} is not supported by this server; leave it out")))
-            }
-            None => Ok(()),
-        }
+        self.0.iter().find(|(_, value)| asks(value)).map_or(Ok(()), |(name, _)| Err(ApiError::unsupported(name)))
     }
 }

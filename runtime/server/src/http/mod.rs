@@ -21,6 +21,7 @@ use axum::serve::ListenerExt;
 use engine::Shape;
 use serde_json::Value;
 use tokio::net::TcpListener;
+use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::chat::ChatTemplate;
@@ -31,6 +32,9 @@ use crate::tokenizer::Tokenizer;
 use error::{ApiError, ApiResult};
 
 const MAX_BODY_BYTES: usize = 16 << 20;
+
+/// Tokenising takes up to 50 times a text's size in memory, so only so many requests do it at once.
+const THREADS_ASIDE: usize = 4;
 
 /// A loaded model.
 struct Service {
@@ -53,8 +57,14 @@ impl<S: Sync> FromRequestParts<S> for &'static Service {
 }
 
 /// Listens at once, answers 503 until the model is loaded, and returns on a signal or a failure of the device.
-#[tokio::main(flavor = "current_thread")]
-pub async fn serve(flags: Flags) -> Result<()> {
+pub fn serve(flags: Flags) -> Result<()> {
+    let runtime = Builder::new_current_thread().enable_all().max_blocking_threads(THREADS_ASIDE).build()?;
+    let result = runtime.block_on(listen(flags));
+    runtime.shutdown_background();
+    result
+}
+
+async fn listen(flags: Flags) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let listener = TcpListener::bind((flags.host.as_str(), flags.port)).await;
     let listener = listener.with_context(|| format!("cannot listen on {} port {}", flags.host, flags.port))?;

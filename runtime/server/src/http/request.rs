@@ -64,6 +64,10 @@ impl Request {
         ] {
             fields.allow(name, neutral);
         }
+        if fields.0.get("json_schema") == Some(&json!({})) {
+            // The one empty value that asks for something: any JSON.
+            return Err(ApiError::unsupported("json_schema"));
+        }
         fields.finish()?;
 
         let prompt = prompt_tokens(service, &prompt)?;

@@ -54,6 +54,9 @@ impl BytePair {
 
     /// Passes both the matches and the text between them on to the next cutter.
     fn cut(&self, text: &str, cutters: &[Regex], tokens: &mut Vec<u32>) {
+        if text.is_empty() {
+            return;
+        }
         let Some((cutter, later)) = cutters.split_first() else { return self.encode_word(text.as_bytes(), tokens) };
         let mut at = 0;
         while at < text.len() {

@@ -1,6 +1,6 @@
 //! SentencePiece BPE, as in Llama 2 and Mistral: characters merge by score, and unknown ones fall back to bytes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, ensure};
 use gguf::Gguf;
@@ -15,6 +15,8 @@ pub struct SentencePiece {
     /// Indexed by byte.
     fallbacks: Vec<u32>,
     add_space_prefix: bool,
+    /// The characters that a space follows in some token. After any other, no merge can reach over a space.
+    joins_space: HashSet<char>,
 }
 
 impl SentencePiece {
@@ -35,18 +37,34 @@ impl SentencePiece {
         Ok(Self {
             fallbacks: (0..=u8::MAX).map(fallback).collect(),
             add_space_prefix: file.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
+            joins_space: texts.iter().flat_map(|text| before_spaces(text)).map(|(_, before)| before).collect(),
             tokens,
         })
     }
 
     pub fn encode(&self, text: &str, tokens: &mut Vec<u32>) {
         let text = String::from(if self.add_space_prefix { SPACE } else { "" }) + &text.replace(' ', SPACE);
+        // Word by word gives the same tokens as the whole text would, many times faster.
+        let cuts = before_spaces(&text).filter(|(_, before)| !self.joins_space.contains(before)).map(|(at, _)| at);
+        let mut start = 0;
+        for end in cuts.chain([text.len()]) {
+            self.encode_word(&text[start..end], tokens);
+            start = end;
+        }
+    }
+
+    fn encode_word(&self, text: &str, tokens: &mut Vec<u32>) {
         let rank = |pair: &[u8], _| self.tokens.get(pair).map(|&(_, rank)| rank);
         merge(text.as_bytes(), text.char_indices().map(|(at, _)| at), rank, |piece| match self.tokens.get(piece) {
             Some(&(token, _)) => tokens.push(token),
             None => tokens.extend(piece.iter().map(|&byte| self.fallbacks[usize::from(byte)])),
         });
     }
+}
+
+/// Where each space is, and the character before it.
+fn before_spaces(text: &str) -> impl Iterator<Item = (usize, char)> {
+    text.match_indices(SPACE).filter_map(|(at, _)| Some((at, text[..at].chars().next_back()?)))
 }
 
 pub fn bytes(text: &str) -> Box<[u8]> {

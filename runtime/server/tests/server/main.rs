@@ -1,0 +1,8 @@
+//! Drives the built `llama-server`: alone, against llama.cpp, and behind the front with real clients.
+
+mod contract;
+mod front;
+mod llama_cpp;
+mod models;
+mod start_up;
+mod support;
