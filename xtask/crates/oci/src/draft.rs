@@ -102,9 +102,10 @@ fn has_layer(history_item: &Value) -> bool {
 }
 
 impl Image {
-    /// The payload that the last layer holds, if dunnage made that layer.
-    pub fn last_payload(&self) -> Option<&str> {
-        let last = self.config()["history"].as_array()?.iter().rfind(|item| has_layer(item))?;
-        last["created_by"].as_str()?.strip_prefix(PAYLOAD_HISTORY)
+    /// For each layer, the payload that it holds if dunnage made it.
+    pub fn payloads(&self) -> Vec<Option<&str>> {
+        let history = self.config()["history"].as_array().into_iter().flatten().filter(|item| has_layer(item));
+        let named = history.map(|item| item["created_by"].as_str()?.strip_prefix(PAYLOAD_HISTORY));
+        named.chain(std::iter::repeat(None)).take(self.layers().len()).collect()
     }
 }

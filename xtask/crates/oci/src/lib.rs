@@ -16,7 +16,7 @@ pub use draft::Draft;
 pub use evidence::{Evidence, Statement, Subject};
 pub use image::{Image, Layer};
 pub use manifest::{Descriptor, Index, MAX_DOCUMENT, Manifest, canonical_json};
-pub use opened::{Cache, Opened};
+pub use opened::{Cache, Opened, in_parallel};
 pub use platform::Platform;
 pub use reference::{Reference, split_tag, validate_name};
 pub use transport::{BlobReader, Sink, Source, Verified};

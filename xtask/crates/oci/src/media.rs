@@ -16,8 +16,11 @@ pub const DOCKER_GZIP: &str = "application/vnd.docker.image.rootfs.diff.tar.gzip
 pub const IN_TOTO: &str = "application/vnd.in-toto+json";
 pub const SPDX: &str = "application/spdx+json";
 pub const PROVENANCE: &str = "application/vnd.dunnage.provenance.v1+json";
+pub const FILES: &str = "application/vnd.dunnage.files.v1+json";
 pub const GATE: &str = "application/vnd.dunnage.gate.v1+json";
 pub const PROOF: &str = "application/vnd.dunnage.proof.v1+json";
+/// The evidence that every build attaches.
+pub const OF_A_BUILD: [&str; 3] = [FILES, SPDX, PROVENANCE];
 /// A manifest that travels as a blob of some evidence, where no registry's garbage collector can part the two.
 pub const ENCLOSED_MANIFEST: &str = "application/vnd.dunnage.enclosed-manifest.v1+json";
 /// A config, layer or statement that an enclosed manifest needs.

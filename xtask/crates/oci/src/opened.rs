@@ -7,7 +7,7 @@ use dunnage_store::{Content, Digest, Probe, Result, Scanned, Store, Tree, bad_in
 use rayon::prelude::*;
 
 use crate::layer::{self, Changes};
-use crate::{Evidence, Image, Index, Layer, MAX_DOCUMENT, Manifest, Platform, Sink, Source};
+use crate::{Evidence, Image, Index, MAX_DOCUMENT, Manifest, Platform, Sink, Source};
 
 /// An index of indexes of images is as deep as real tools go.
 const MAX_INDEX_DEPTH: usize = 4;
@@ -45,23 +45,9 @@ impl Opened {
         }
     }
 
-    /// What one layer does to the file system.
-    pub fn changes<P: Probe>(&self, layer: &Layer, cache: Cache) -> Result<Changes<P::Facts>> {
-        if let Cache::Use(store) = cache
-            && let Some(known) = layer::recall::<P>(store, layer)
-        {
-            return Ok(known);
-        }
-        let changes = layer::read::<P>(&*self.source, layer)?;
-        if let Cache::Use(store) = cache {
-            layer::remember::<P>(store, layer, &changes)?;
-        }
-        Ok(changes)
-    }
-
     /// What each layer does, lowest first.
     pub fn all_changes<P: Probe>(&self, cache: Cache) -> Result<Vec<Changes<P::Facts>>> {
-        self.image.layers().par_iter().map(|layer| self.changes::<P>(layer, cache)).collect()
+        self.image.layers().par_iter().map(|layer| layer::changes::<P>(&*self.source, layer, cache)).collect()
     }
 
     /// The file system that a container sees.
@@ -92,7 +78,7 @@ impl Opened {
 }
 
 /// Transfers wait on a network or a disk, so their number does not follow the cores.
-fn in_parallel<T: Sync>(items: &[T], transfer: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
+pub fn in_parallel<T: Sync>(items: &[T], transfer: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
     use dunnage_store::Context;
     const TRANSFERS: usize = 4;
     let pool = rayon::ThreadPoolBuilder::new().num_threads(TRANSFERS).build().or_failed("cannot start threads")?;

@@ -4,11 +4,13 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 
 use tempfile::NamedTempFile;
 
-use crate::{Content, Context, Digest, Error, Hashing, Result, Store, disk, failed};
+use crate::{Content, Context, Digest, Error, Hashing, Result, Store, disk, failed, progress};
 
 /// A blob being written. It has no name until it is whole, and then only the one that its bytes give it.
 pub struct BlobWriter<'a> {
@@ -36,7 +38,12 @@ impl BlobWriter<'_> {
         let content = self.content();
         let path = self.store.blob_path(content.digest);
         disk::seal(self.file.inner.as_file()).or_failed(path.display())?;
-        self.file.inner.persist(&path).or_failed(path.display())?;
+        // A whole blob is never replaced, since another process may be reading it and watching for changes.
+        if let Err(taken) = self.file.inner.persist_noclobber(&path)
+            && !self.store.has(content)
+        {
+            taken.file.persist(&path).or_failed(path.display())?;
+        }
         Ok(content)
     }
 }
@@ -68,6 +75,29 @@ impl Store {
             writer.content().must_be(expected)?;
         }
         writer.finish()
+    }
+
+    /// Moves a file that lies in the store's own folder in among the blobs.
+    pub fn adopt(&self, file: &disk::HostFile) -> Result<Content> {
+        // Moving one name of a hard-linked file would look like a change to its other names.
+        if !fs::metadata(&file.path).is_ok_and(|meta| meta.nlink() == 1) {
+            let mut writer = self.blob_writer()?;
+            file.copy_to(&mut writer)?;
+            return writer.finish();
+        }
+        let content = file.hash()?;
+        if !self.has(content) {
+            let sealed = File::open(&file.path).and_then(|file| disk::seal(&file));
+            sealed
+                .and_then(|()| fs::rename(&file.path, self.blob_path(content.digest)))
+                .or_failed(file.path.display())?;
+        }
+        Ok(content)
+    }
+
+    /// A blob as a file to read. Its reader must check what it reads.
+    pub fn blob_file(&self, content: Content) -> Result<disk::HostFile> {
+        disk::HostFile::at(self.blob_path(content.digest))
     }
 
     /// The blob's bytes, not yet verified. If they prove wrong, call [`Store::verify_blob`].
@@ -108,8 +138,23 @@ impl Store {
             let _ = disk::seal(&reader.inner);
         } else {
             fs::remove_file(self.blob_path(digest)).or_failed(digest)?;
+            self.evicted.store(true, Ordering::Relaxed);
         }
         Ok(whole)
+    }
+
+    /// Runs `work` again for as long as it fails by finding a damaged blob, which the next attempt makes anew.
+    pub fn despite_damage<T>(&self, mut work: impl FnMut() -> Result<T>) -> Result<T> {
+        const MAX_REPAIRS: usize = 8;
+        for _ in 0..MAX_REPAIRS {
+            match work() {
+                Err(error) if self.evicted.swap(false, Ordering::Relaxed) => {
+                    progress::note(format!("{error}; trying again"))
+                }
+                outcome => return outcome,
+            }
+        }
+        work()
     }
 
     pub fn blobs(&self) -> Result<Vec<Digest>> {

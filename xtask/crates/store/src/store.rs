@@ -1,7 +1,7 @@
 //! The folder that holds images and caches.
 //!
 //! ```text
-//! v1/blobs/sha256/<hex>       bytes under their digest, read-only
+//! v1/blobs/sha256/<hex>       bytes under their digest
 //! v1/records/<kind>/<hex>     what cannot be recomputed: tags, referrers, origins
 //! v1/memo/<kind>/<hex>        what can: step results, layer indexes
 //! v1/work/<name>/             toolchains and compiler caches
@@ -11,6 +11,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -24,6 +25,7 @@ const FORMAT: &str = "v1";
 pub struct Store {
     root: PathBuf,
     pub(crate) in_use: Arc<File>,
+    pub(crate) evicted: Arc<AtomicBool>,
 }
 
 impl Store {
@@ -34,7 +36,7 @@ impl Store {
         let root = root.canonicalize().or_failed(root.display())?;
         let in_use = File::open(&root).or_failed(root.display())?;
         in_use.lock_shared().or_failed(format_args!("cannot lock {}", root.display()))?;
-        Ok(Self { root, in_use: Arc::new(in_use) })
+        Ok(Self { root, in_use: Arc::new(in_use), evicted: Arc::default() })
     }
 
     pub fn root(&self) -> &Path {

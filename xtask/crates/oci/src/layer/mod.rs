@@ -14,12 +14,11 @@ use serde::{Deserialize, Serialize};
 
 pub use compression::{Compression, decompress};
 pub use flatten::{apply, flatten};
-pub use read::read;
 pub use split::split;
-pub use unpack::unpack;
+pub use unpack::{store_files, unpack};
 pub use write::write;
 
-use crate::Layer;
+use crate::{Cache, Layer, Source};
 
 /// What a layer does, path by path, in the order of its tar.
 pub type Changes<Facts> = Vec<(String, Change<Scanned<Facts>>)>;
@@ -45,6 +44,13 @@ pub fn remember<P: Probe>(store: &Store, layer: &Layer, changes: &Changes<P::Fac
     store.remember("layer", memo_key::<P>(layer), changes, &[])
 }
 
-pub fn recall<P: Probe>(store: &Store, layer: &Layer) -> Option<Changes<P::Facts>> {
-    store.recall("layer", memo_key::<P>(layer))
+/// What a layer does to the file system. It is read unless that is known already.
+pub fn changes<P: Probe>(source: &dyn Source, layer: &Layer, cache: Cache) -> Result<Changes<P::Facts>> {
+    let Cache::Use(store) = cache else { return read::read::<P>(source, layer) };
+    if let Some(known) = store.recall("layer", memo_key::<P>(layer)) {
+        return Ok(known);
+    }
+    let changes = read::read::<P>(source, layer)?;
+    remember::<P>(store, layer, &changes)?;
+    Ok(changes)
 }

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use dunnage_store::{Content, Result, Tree, disk};
+use dunnage_store::{Content, Result, Store, Tree, disk};
 
 use super::{Change, Changes, read};
-use crate::Opened;
+use crate::{Layer, Opened, Source};
 
 /// Fills the empty `folder` with `wanted`, taking each file from whichever of the image's `layers` has its content.
 /// Paths come from the tree and never from a tar, and no entry of a tree lies under a link.
@@ -34,4 +34,14 @@ pub fn unpack<Facts>(opened: &Opened, layers: &[Changes<Facts>], wanted: &Tree, 
         })?;
     }
     Ok(())
+}
+
+/// Puts each file of a layer into the store as a blob.
+pub fn store_files(source: &dyn Source, layer: &Layer, store: &Store) -> Result<()> {
+    read::visit(source, layer, |_, change, data| {
+        if matches!(change, Change::Put(entry) if entry.as_file().is_some()) {
+            store.put_stream(data, None)?;
+        }
+        Ok(())
+    })
 }

@@ -71,6 +71,23 @@ impl Local {
         }
     }
 
+    /// Attaches evidence in place of any other of its type, which described an earlier build of the same digest.
+    pub fn supersede(&self, evidence: &Manifest) -> Result<()> {
+        self.store.put(evidence.bytes())?;
+        self.list_referrer(evidence, |other| other.artifact_type.as_deref() != Some(evidence.artifact_type()))
+    }
+
+    fn list_referrer(&self, evidence: &Manifest, keeps: impl Fn(&Descriptor) -> bool) -> Result<()> {
+        let Some(subject) = &evidence.subject else { return Ok(()) };
+        let _lock = self.store.lock_briefly(REFERRERS)?;
+        let (mut referrers, entry) = (self.referrers(subject.digest)?, evidence.descriptor());
+        referrers.retain(|other| *other == entry || keeps(other));
+        if !referrers.contains(&entry) {
+            referrers.push(entry);
+        }
+        self.store.set_record(REFERRERS, &subject.digest.to_string(), &referrers)
+    }
+
     /// Every blob of the images that are tagged or gated, and of their evidence.
     pub fn pinned(&self) -> Result<BTreeSet<Content>> {
         let mut images: BTreeSet<Digest> = self.tags()?.iter().map(|(_, entry)| entry.digest).collect();
@@ -150,14 +167,7 @@ impl Sink for Local {
     fn put_manifest(&self, manifest: &Manifest, tag: Option<&str>) -> Result<()> {
         self.store.put(manifest.bytes())?;
         let entry = manifest.descriptor();
-        if let Some(subject) = &manifest.subject {
-            let _lock = self.store.lock_briefly(REFERRERS)?;
-            let mut referrers = self.referrers(subject.digest)?;
-            if !referrers.contains(&entry) {
-                referrers.push(entry.clone());
-                self.store.set_record(REFERRERS, &subject.digest.to_string(), &referrers)?;
-            }
-        }
+        self.list_referrer(manifest, |_| true)?;
         let Some(name) = tag.map(with_tag) else { return Ok(()) };
         // A damaged record is being replaced, which is the cure for it.
         let old = self.store.record::<Descriptor>(TAGS, &name).ok().flatten();

@@ -1,0 +1,218 @@
+//! Builds an image: runs the steps, stacks the layers, checks the result and describes it.
+
+mod install;
+mod plan;
+mod repro;
+mod stack;
+
+use std::sync::Arc;
+
+use dunnage_inspect::{CheckOptions, Report, Scanner, check};
+use dunnage_oci::{Cache, Draft, Image, Manifest, Opened, Sink, layer, media};
+use dunnage_store::{Content, Digest, Probe, Result, Tree, bad_input, path};
+use serde::{Deserialize, Serialize};
+
+pub use install::{Install, archive_compression};
+pub(crate) use plan::Plan;
+pub use plan::{GroupedInputs, Order, expand};
+pub use repro::reproduce;
+pub(crate) use stack::{land, put_entries};
+
+use crate::evidence::{self, Description, Front};
+use crate::files::ProjectFiles;
+use crate::payload::Payload;
+use crate::pins::PinnedImage;
+use crate::step::{Reuse, Reused, Runner};
+use crate::{Site, stamp};
+use stack::Stack;
+
+/// An image in the store, with its evidence but no tag. Whether it gets one is for `report` to decide.
+pub struct Built {
+    pub opened: Opened,
+    pub report: Report,
+    pub reused: Vec<Reused>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    Usual,
+    /// Every input must be in git.
+    Release,
+    /// Not even Docker's cache is used.
+    FromNothing,
+}
+
+/// A whole build, remembered so that one with nothing changed reads no layer index.
+#[derive(Serialize, Deserialize)]
+struct Finished {
+    image: Digest,
+    evidence: Vec<Content>,
+    report: Report,
+}
+
+pub fn build(site: Site, order: Order, mode: Mode) -> Result<Built> {
+    order.name()?;
+    order.platform()?;
+    let files = ProjectFiles::new(order.project, site.store());
+    let plan = Plan::new(site, order, &files, |_| true)?;
+    let project_trees: Vec<_> = plan.payloads.iter().map(Payload::project_tree).collect();
+    if mode == Mode::Release {
+        let steps = [plan.steps(false), plan.steps(true)].concat();
+        let is_recipe = |file: &str| {
+            file == order.recipe.image.file || order.recipe.payloads.iter().any(|(_, payload)| payload.file == file)
+        };
+        let is_taken = |file: &str| project_trees.iter().any(|tree| tree.get(&format!("/{file}")).is_some());
+        let is_input =
+            |file: &str| is_recipe(file) || is_taken(file) || steps.iter().any(|step| step.inputs.contains_key(file));
+        stamp::require_tracked(order.project.root(), is_input)?;
+    }
+    let may_be_known = project_trees.iter().flat_map(Tree::files).all(|(_, file)| files.may_be_unchanged(file));
+    drop(project_trees);
+    let recalled = if may_be_known && site.cache_to.is_empty() {
+        recall(site, key(order, &inputs(&plan, &files)?))?
+    } else {
+        None
+    };
+    let built = recalled.map_or_else(|| assemble(site, order, &plan, &files, mode), Ok);
+    files.save()?;
+    built
+}
+
+/// Those of the native payloads, and those of the front.
+fn inputs(plan: &Plan, files: &ProjectFiles) -> Result<[GroupedInputs; 2]> {
+    Ok([plan.inputs(files, false)?, plan.inputs(files, true)?])
+}
+
+fn key(order: Order, inputs: &[GroupedInputs; 2]) -> Digest {
+    let recipes: Vec<_> = order
+        .recipe
+        .payloads
+        .iter()
+        .map(|(_, payload)| &payload.written)
+        .chain([&order.recipe.image.written])
+        .collect();
+    let builder = (env!("CARGO_PKG_VERSION"), Scanner::VERSION, crate::step::BEHAVIOUR);
+    Digest::of_value(&(builder, &order.recipe.name, recipes, order.targets, order.version, inputs))
+}
+
+fn recall(site: Site, key: Digest) -> Result<Option<Built>> {
+    let Some(Finished { image, evidence, report }) = site.store().recall("image", key) else { return Ok(None) };
+    evidence.iter().try_for_each(|blob| site.local.supersede(&Manifest::parse(&site.store().read_blob(*blob)?)?))?;
+    let reused = vec![Reused { what: "the whole image".into(), from: Reuse::LocalCache }];
+    Ok(Some(Built { opened: site.local.open(&image.to_string())?, report, reused }))
+}
+
+fn assemble(site: Site, order: Order, plan: &Plan, files: &ProjectFiles, mode: Mode) -> Result<Built> {
+    let (store, recipe) = (site.store(), &order.recipe.image);
+    let base = plan.base.as_ref().map(|base| open_base(site, order, base)).transpose()?;
+    let mut runner = Runner::new(site, order.project, mode == Mode::FromNothing);
+    runner.run_all(&plan.payloads.iter().flat_map(Payload::steps).cloned().collect::<Vec<_>>())?;
+
+    let changes = base.as_ref().map_or(Ok(Vec::new()), |base| base.all_changes::<Scanner>(Cache::Use(store)))?;
+    let mut stack = Stack {
+        site,
+        files,
+        compression: recipe.compression,
+        layer_limit: recipe.layer_limit(),
+        draft: base.as_ref().map_or(Draft::scratch(&order.platform()?), |base| Draft::on_base(&base.image)),
+        tree: layer::flatten(&changes)?,
+        changes,
+        owners: Default::default(),
+        built: Default::default(),
+        reused: std::mem::take(&mut runner.reused),
+    };
+    let mut description = Description::new(order, plan);
+    for payload in &plan.payloads {
+        let mut gathered = payload.gather(store, &runner)?;
+        description.part(payload.is_front).packages.extend(gathered.packages.drain(..));
+        stack.add(payload.name, gathered)?;
+    }
+    let Stack { mut draft, changes, tree, owners, built, reused, .. } = stack;
+    recipe.config.apply_to(&mut draft);
+    draft.set_label(media::ANNOTATION_VERSION, order.version);
+    let image = draft.finish(store)?;
+
+    if let Some(payload) =
+        recipe.front.as_deref().filter(|front| plan.payloads.iter().any(|payload| payload.name == *front))
+    {
+        let path = find_front(&image, &tree, None).ok().filter(|path| owners.get(path) == Some(&payload));
+        let only_file = || {
+            Some(owners.iter().filter(|(_, owner)| **owner == payload).map(|(name, _)| name).collect::<Vec<_>>())
+                .filter(|all| all.len() == 1)
+        };
+        let path = path.or_else(|| Some(only_file()?[0].clone()));
+        let path =
+            path.ok_or_else(|| bad_input!("the front `{payload}` must hold the entrypoint, or just one file"))?;
+        description.front = Some(Front { payload: payload.into(), path });
+    }
+    description.check.built = built;
+    description.check.payload = base.is_some().then(|| owners.into_keys().collect());
+    let report = check(&tree.map(|file| file.facts.clone()), &options_for(&image, &description.check));
+    let opened = Opened { image, source: Arc::new(site.local.clone()) };
+    if report.passed() {
+        let inputs = inputs(plan, files)?;
+        let key = key(order, &inputs);
+        [description.native.inputs, description.of_front.inputs] = inputs;
+        let evidence = evidence::describe(site.local, &opened.image, &description, &changes)?;
+        let manifests = || evidence.iter().chain([opened.image.manifest()]);
+        let needs: Vec<_> =
+            manifests().flat_map(|manifest| manifest.blobs().chain([Content::of(manifest.bytes())])).collect();
+        let evidence = evidence.iter().map(|manifest| Content::of(manifest.bytes())).collect();
+        store.remember(
+            "image",
+            key,
+            &Finished { image: opened.image.digest(), evidence, report: report.clone() },
+            &needs,
+        )?;
+    }
+    Ok(Built { opened, report, reused })
+}
+
+/// The base, from the store. It is copied there once, so that later builds need no network.
+fn open_base(site: Site, order: Order, base: &PinnedImage) -> Result<Opened> {
+    if site.store().recall::<()>("base", base.digest).is_none() {
+        let remote = base.open(order.project, site)?;
+        site.local.keep_without_layers(&remote)?;
+        let blobs: Vec<_> = remote.image.manifest().blobs().collect();
+        dunnage_oci::in_parallel(&blobs, |blob| site.local.put_blob(*blob, &*remote.source))?;
+        site.store().remember(
+            "base",
+            base.digest,
+            &(),
+            &[blobs, vec![Content::of(remote.image.manifest().bytes())]].concat(),
+        )?;
+    }
+    site.local.open(&base.digest.to_string())
+}
+
+/// What was declared about an image, completed with what its config says.
+pub fn options_for(image: &Image, declared: &CheckOptions) -> CheckOptions {
+    CheckOptions {
+        architecture: Some(image.platform().architecture.clone()),
+        env: image.strings("Env"),
+        entrypoint: image.program(),
+        working_dir: image.run_config()["WorkingDir"].as_str().filter(|folder| !folder.is_empty()).map(str::to_owned),
+        ..declared.clone()
+    }
+}
+
+/// The real path of the program that is `given`, or else of the entrypoint.
+pub fn find_front<F>(image: &Image, tree: &Tree<F>, given: Option<&str>) -> Result<String> {
+    const DOCKER_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+    let hint = "name the front with --front PATH";
+    let program = given.map(str::to_owned).or_else(|| image.program());
+    let program = program.ok_or_else(|| bad_input!("the image has no entrypoint").hint(hint))?;
+    let env = image.strings("Env");
+    let search = match &program {
+        absolute if absolute.starts_with('/') => "/",
+        relative if relative.contains('/') => image.run_config()["WorkingDir"].as_str().unwrap_or("/"),
+        _ => env.iter().rev().find_map(|pair| pair.strip_prefix("PATH=")).unwrap_or(DOCKER_PATH),
+    };
+    let found = search
+        .split(':')
+        .filter_map(|folder| tree.resolve(&path::join(folder, &program)))
+        .find(|(_, entry)| entry.as_file().is_some());
+    found
+        .map(|(real, _)| real.to_owned())
+        .ok_or_else(|| bad_input!("`{program}` is not a file in the image").hint(hint))
+}

@@ -1,0 +1,131 @@
+//! What an image is made from, worked out without building anything.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use dunnage_inspect::{CheckOptions, Dlopen, Target};
+use dunnage_oci::{Platform, validate_name};
+use dunnage_store::{Result, bad_input};
+use serde_json::Value;
+
+use crate::files::{Inputs, ProjectFiles};
+use crate::payload::Payload;
+use crate::pins::{PinnedImage, Pins};
+use crate::recipe::{ImageRecipe, Recipe, digest_of};
+use crate::step::{Planner, Step, VERSION_INPUT};
+use crate::{Project, Site};
+
+/// One image to build.
+#[derive(Clone, Copy)]
+pub struct Order<'a> {
+    pub project: &'a Project,
+    pub recipe: &'a Recipe,
+    pub targets: &'a [Target],
+    pub version: &'a str,
+}
+
+/// The inputs of each step and payload, and of the image itself.
+pub type GroupedInputs = BTreeMap<String, Inputs>;
+
+pub(crate) struct Plan<'a> {
+    order: Order<'a>,
+    pub base: Option<PinnedImage>,
+    pub payloads: Vec<Payload<'a>>,
+}
+
+/// Fills in `{version}` and `{arch}`, as a tag or a file name can hold them.
+pub fn expand(text: &str, version: &str, targets: &[Target]) -> String {
+    let arch = targets.iter().map(Target::to_string).collect::<Vec<_>>().join("-");
+    text.replace("{version}", &version.replace(['+', '/'], "_")).replace("{arch}", &arch)
+}
+
+impl Order<'_> {
+    /// `NAME:TAG` in the store.
+    pub fn name(&self) -> Result<String> {
+        let tag = expand(self.recipe.image.tag.as_deref().unwrap_or("{version}-{arch}"), self.version, self.targets);
+        let name = format!("{}:{tag}", self.recipe.image.name);
+        validate_name(&name).map_err(|error| error.within(&self.recipe.image.file))?;
+        Ok(name)
+    }
+
+    pub(crate) fn platform(&self) -> Result<Platform> {
+        match self.targets {
+            [Target::Metal] => Ok(Platform::new("darwin", "arm64")),
+            mixed if mixed.contains(&Target::Metal) => {
+                Err(bad_input!("`metal` is for macOS, so it cannot share an image").hint("build it by itself"))
+            }
+            _ => self.recipe.image.platform.as_deref().unwrap_or("linux/amd64").parse(),
+        }
+    }
+}
+
+impl Recipe {
+    /// What the payloads that `wanted` accepts declare for `targets`.
+    pub fn declared(&self, targets: &[Target], wanted: impl Fn(&str) -> bool) -> CheckOptions {
+        let mut options = CheckOptions { targets: targets.into(), ..CheckOptions::default() };
+        for (_, payload) in self.payloads.iter().filter(|(name, payload)| wanted(name) && payload.arch.any_of(targets))
+        {
+            options.library_path.extend(payload.library_path.iter().cloned());
+            options.host_libraries.extend(payload.host_libraries.iter().cloned());
+            let opened = payload.dlopen.iter().filter(|rule| rule.arch.any_of(targets));
+            options.dlopen.extend(opened.map(|rule| Dlopen {
+                by: rule.by.clone(),
+                library: rule.library.clone(),
+                symbols: rule.symbols.clone(),
+            }));
+        }
+        options
+    }
+}
+
+impl<'a> Plan<'a> {
+    /// Plans the payloads that `wanted` accepts.
+    pub(crate) fn new(
+        site: Site,
+        order: Order<'a>,
+        files: &ProjectFiles,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Result<Self> {
+        let Order { project, recipe, targets, version } = order;
+        let pins = Pins::load(project)?;
+        let base =
+            recipe.image.base()?.filter(|_| targets != [Target::Metal]).map(|base| pins.image(&base)).transpose()?;
+        let mut planner = Planner::new(site, files, &pins, recipe, targets, version)?;
+        let mut payloads = Vec::new();
+        for named in recipe.payloads.iter().filter(|(name, payload)| wanted(name) && payload.arch.any_of(targets)) {
+            payloads.push(Payload::plan(named, recipe.is_front(&named.0), targets, files, &mut planner)?);
+        }
+        let plan = Self { order, base, payloads };
+        match plan.steps(false).iter().find(|step| step.inputs.contains_key(VERSION_INPUT)) {
+            Some(step) => Err(bad_input!("{} uses {{version}}, but is not only the front's", step.label).hint(
+                "a native payload that holds the stamp could never be swapped onto; name its payload as `front`",
+            )),
+            None => Ok(plan),
+        }
+    }
+
+    /// The steps of the front, or of the other payloads, with all that they use.
+    pub(crate) fn steps(&self, of_front: bool) -> Vec<Arc<Step>> {
+        let payloads = self.payloads.iter().filter(|payload| payload.is_front == of_front);
+        payloads.flat_map(Payload::steps).flat_map(Step::with_used).collect()
+    }
+
+    pub(crate) fn inputs(&self, files: &ProjectFiles, of_front: bool) -> Result<GroupedInputs> {
+        let mut inputs: GroupedInputs =
+            self.steps(of_front).iter().map(|step| (step.label.clone(), step.inputs.clone())).collect();
+        for payload in self.payloads.iter().filter(|payload| payload.is_front == of_front) {
+            inputs.insert(format!("payload.{}", payload.name), payload.inputs(files)?);
+        }
+        if !of_front {
+            let image = &self.order.recipe.image;
+            let written =
+                ImageRecipe::BUILD_KEYS.iter().filter_map(|key| Some((*key, image.written.get(key)?.clone())));
+            let base = self.base.iter().map(|base| (format!("({})", base.reference), base.digest));
+            inputs.insert(
+                "image".into(),
+                base.chain([(image.file.clone(), digest_of(&Value::from_iter(written)))]).collect(),
+            );
+        }
+        Ok(inputs)
+    }
+}

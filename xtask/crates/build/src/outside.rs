@@ -1,0 +1,47 @@
+//! All that a build needs from a network or from Docker.
+
+use dunnage_oci::place::Local;
+use dunnage_oci::{BlobReader, Opened, Reference, Sink, Source};
+use dunnage_store::{Content, Result, Store};
+
+pub trait Outside: Sync {
+    /// A stream that fails at its end unless it is what was `expected`.
+    fn download(&self, url: &str, expected: Option<Content>, label: &str) -> Result<BlobReader>;
+
+    fn open(&self, reference: &Reference) -> Result<Opened>;
+}
+
+/// Where a build keeps things and gets things.
+#[derive(Clone, Copy)]
+pub struct Site<'a> {
+    pub local: &'a Local,
+    pub outside: &'a dyn Outside,
+    /// Replaces the address of conda's channels.
+    pub conda_mirror: Option<&'a str>,
+    pub cache_from: &'a [&'a dyn Source],
+    pub cache_to: &'a [&'a dyn Sink],
+}
+
+impl<'a> Site<'a> {
+    pub fn store(&self) -> &'a Store {
+        self.local.store()
+    }
+
+    /// Has the bytes at `url` in the store, verified.
+    pub(crate) fn fetch(&self, url: &str, expected: Content, label: &str) -> Result<()> {
+        let store = self.store();
+        if !store.has(expected) {
+            dunnage_store::disk::require_space(store.root(), expected.size)?;
+            dunnage_store::progress::note(format!("fetching {label}"));
+            let download = self.outside.download(url, Some(expected), label);
+            download.and_then(|bytes| store.put_stream(bytes, Some(expected))).map_err(|error| match error.hint {
+                Some(_) => error.within(label),
+                None => error
+                    .within(label)
+                    .hint("nothing was kept; if the file changed on purpose, run `dunnage lock --update`"),
+            })?;
+        }
+        // A memo is what keeps a blob through a trim.
+        store.remember("download", expected.digest, &(), &[expected])
+    }
+}
