@@ -32,6 +32,16 @@ static RUNTIME: LazyLock<Handle> = LazyLock::new(|| {
     handle
 });
 
+/// A client that follows no redirect by itself.
+pub(crate) fn client_builder() -> reqwest::ClientBuilder {
+    // It fails only if a provider has been installed already.
+    #[allow(deprecated, reason = "the provider with post-quantum key exchange takes minutes to compile")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    reqwest::Client::builder()
+        .user_agent(concat!("dunnage/", env!("CARGO_PKG_VERSION")))
+        .redirect(reqwest::redirect::Policy::none())
+}
+
 /// Blocks on something that `url` has to do.
 pub(super) fn wait_for<T>(url: &Url, limit: Duration, work: impl Future<Output = T>) -> Attempt<T> {
     let silent = |_| Setback::Silent(failed!("{} did not answer for {:.0?}", shown(url), limit));
@@ -177,12 +187,7 @@ impl Client {
     fn client_for(&self, url: &Url) -> Result<reqwest::Client> {
         let (loopback, tls) = (is_loopback(url), url.scheme() == "https");
         let build = || {
-            // It fails only if a provider has been installed already.
-            #[allow(deprecated, reason = "the provider with post-quantum key exchange takes minutes to compile")]
-            let _ = rustls::crypto::ring::default_provider().install_default();
-            let builder = reqwest::Client::builder()
-                .user_agent(concat!("dunnage/", env!("CARGO_PKG_VERSION")))
-                .redirect(reqwest::redirect::Policy::none());
+            let builder = client_builder();
             let builder = if loopback { builder.no_proxy() } else { builder };
             let builder =
                 if loopback && !tls { builder.tls_certs_only([]) } else { builder.tls_certs_merge(self.roots.clone()) };

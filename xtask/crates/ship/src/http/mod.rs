@@ -10,7 +10,7 @@ use dunnage_store::{Content, Result, bad_input, progress};
 use reqwest::header::HeaderValue;
 use reqwest::{Method, Url};
 
-pub(crate) use client::{Body, Client, PlainHttp, Request, authority, is_loopback};
+pub(crate) use client::{Body, Client, PlainHttp, Request, authority, client_builder, is_loopback};
 pub use patience::Patience;
 pub(crate) use patience::{Attempt, Setback};
 pub(crate) use response::Response;

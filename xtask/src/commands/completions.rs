@@ -1,0 +1,18 @@
+use clap::CommandFactory;
+use serde_json::json;
+
+use crate::output::Outcome;
+
+#[derive(clap::Args)]
+pub struct Args {
+    shell: clap_complete::Shell,
+}
+
+impl Args {
+    pub fn run(&self) -> Outcome {
+        let mut script = Vec::new();
+        clap_complete::generate(self.shell, &mut crate::Cli::command(), "dunnage", &mut script);
+        let script = String::from_utf8_lossy(&script);
+        Outcome::new(&*script, json!({"script": script}))
+    }
+}

@@ -1,0 +1,131 @@
+//! The options that several verbs share: keys, destinations and shared caches.
+
+use std::path::Path;
+
+use dunnage_build::Site;
+use dunnage_inspect::Target;
+use dunnage_oci::place::Local;
+use dunnage_oci::{Evidence, Manifest, Opened, Reference, Sink, Source, split_tag};
+use dunnage_ship::signing::{self, SigningKey, VerifyingKey};
+use dunnage_store::{Context as _, Digest, Result};
+
+use crate::context::{Context, reference};
+
+/// What `--key` gave: nothing, a public key, or a private key with its public half.
+#[derive(Default)]
+pub struct Keys {
+    signing: Option<SigningKey>,
+    verifying: Option<VerifyingKey>,
+}
+
+impl Keys {
+    /// For a verb that signs.
+    pub fn private(file: Option<&Path>) -> Result<Self> {
+        let signing = file.map(SigningKey::load).transpose()?;
+        Ok(Self { verifying: signing.as_ref().map(SigningKey::verifying_key), signing })
+    }
+
+    /// For a verb that checks signatures, and also signs if it can.
+    pub fn either(file: Option<&Path>) -> Result<Self> {
+        match file {
+            Some(file) if std::fs::read_to_string(file).or_bad_input(file.display())?.contains("PUBLIC KEY") => {
+                Ok(Self { signing: None, verifying: Some(VerifyingKey::load(file)?) })
+            }
+            _ => Self::private(file),
+        }
+    }
+
+    /// Passes everything if there is no key.
+    pub fn trust(&self) -> impl Fn(&dyn Source, Digest) -> Result<()> {
+        |source, digest| self.verifying.as_ref().map_or(Ok(()), |key| signing::verify(source, digest, key))
+    }
+
+    /// Signs a manifest in the store, unless this key already has, and returns the new signature.
+    pub fn sign(&self, local: &Local, subject: &Manifest) -> Result<Option<Evidence>> {
+        let Some(key) = self.signing.as_ref().filter(|_| self.trust()(local, subject.digest()).is_err()) else {
+            return Ok(None);
+        };
+        let signature = signing::sign(local.store(), key, subject)?;
+        local.put_manifest(&signature.manifest, None).map(|()| Some(signature))
+    }
+
+    /// Signs an image in the store, and the evidence that this run made. A gate is signed only by `gate`.
+    pub fn sign_with_evidence(&self, local: &Local, opened: &Opened, made: &[&str]) -> Result<()> {
+        self.sign(local, opened.image.manifest())?;
+        for artifact_type in made.iter().filter(|_| self.signing.is_some()) {
+            opened
+                .evidence(artifact_type)?
+                .iter()
+                .try_for_each(|evidence| self.sign(local, &evidence.manifest).map(drop))?;
+        }
+        Ok(())
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Destinations {
+    /// Also write the image there. May hold {name}, {tag}, {version} and {arch}; with no tag it takes the image's
+    #[arg(long, value_name = "REF")]
+    to: Vec<String>,
+}
+
+/// What fills the placeholders of `--to` and `--out`.
+pub struct Naming<'a> {
+    pub name: &'a str,
+    pub version: &'a str,
+    pub targets: &'a [Target],
+}
+
+impl Naming<'_> {
+    pub fn expand(&self, text: &str) -> String {
+        let (name, tag) = split_tag(self.name);
+        dunnage_build::image::expand(
+            &text.replace("{name}", name).replace("{tag}", tag.unwrap_or("latest")),
+            self.version,
+            self.targets,
+        )
+    }
+}
+
+impl Destinations {
+    /// Called before the work, so that a misspelt destination costs no build.
+    pub fn resolve(&self, naming: &Naming) -> Result<Vec<Reference>> {
+        self.to.iter().map(|to| naming.expand(to).parse()).collect()
+    }
+}
+
+/// Tags an image that has passed its checks, then sends it, and returns every name that it now has.
+pub fn publish(context: &Context, opened: &Opened, name: &str, destinations: &[Reference]) -> Result<Vec<String>> {
+    let places = context.places()?;
+    places.local().put_manifest(opened.image.manifest(), Some(name))?;
+    let sent = destinations.iter().map(|to| places.send(opened, to, Some(name)).map(|to| to.to_string()));
+    [Ok(name.to_owned())].into_iter().chain(sent).collect()
+}
+
+#[derive(clap::Args)]
+pub struct SharedCaches {
+    /// Take step results and layers from this repository or OCI layout, if it has them
+    #[arg(long, value_name = "REF", value_parser = reference)]
+    cache_from: Vec<Reference>,
+    /// Keep step results and layers in this repository or OCI layout
+    #[arg(long, value_name = "REF", value_parser = reference)]
+    cache_to: Vec<Reference>,
+}
+
+impl SharedCaches {
+    pub fn with_site<T>(&self, context: &Context, work: impl FnOnce(Site) -> Result<T>) -> Result<T> {
+        let places = context.places()?;
+        let is_unwritten =
+            |from: &&Reference| matches!(from, Reference::Layout(folder, _) if !folder.join("index.json").exists());
+        let sources = self
+            .cache_from
+            .iter()
+            .filter(|from| !is_unwritten(from))
+            .map(|from| places.source(from))
+            .collect::<Result<Vec<_>>>()?;
+        let sinks = self.cache_to.iter().map(|to| places.sink(to)).collect::<Result<Vec<_>>>()?;
+        let cache_from: Vec<&dyn Source> = sources.iter().map(|source| &**source).collect();
+        let cache_to: Vec<&dyn Sink> = sinks.iter().map(|sink| &**sink as &dyn Sink).collect();
+        work(Site { cache_from: &cache_from, cache_to: &cache_to, ..context.site()? })
+    }
+}

@@ -1,0 +1,157 @@
+//! Kills, a full disk, company and damage. After each, the next run gives the right digest and nothing is lost.
+//!
+//! `DUNNAGE_TEST_KILLS=200` is the long mode.
+
+use std::os::unix::fs::FileExt;
+use std::process::Stdio;
+use std::time::Instant;
+
+use dunnage_store::Digest;
+use dunnage_testkit::require;
+
+use crate::support::Project;
+use crate::swapping::GATED;
+
+/// The same on every run.
+fn random(seed: impl std::fmt::Display, below: u64) -> u64 {
+    u64::from_str_radix(&Digest::of(seed.to_string()).short(), 16).unwrap() % below
+}
+
+/// The demo with a few megabytes in it, gated at version 1.
+fn heavy_demo() -> Project {
+    let project = Project::demo();
+    project.sh(&format!("seq 900000 > vendor/libs/numbers; VERSION=1 dunnage image --arch cpu --to oci:../layout:1; dunnage gate {GATED} --exec true"));
+    project
+}
+
+fn require_nothing_lost(project: &Project) {
+    project.sh("dunnage cache verify; dunnage verify oci:../layout:1");
+    project.try_sh(&format!("dunnage verify {GATED}")).expect(0, &["passed, and matches it"]);
+}
+
+#[test]
+fn a_kill_at_any_moment_loses_nothing() {
+    let project = heavy_demo();
+    let jobs = [
+        "image --arch cpu --to oci:../layout:new",
+        "swap example/demo:1-cpu --to oci:../layout:new",
+        "copy oci:../layout:new oci-archive:../new.tar",
+        "cache trim --max-gb 0",
+    ];
+    let (mut durations, mut interrupted) = ([None; 4], 0);
+    let kills = std::env::var("DUNNAGE_TEST_KILLS").map_or(24, |kills| kills.parse().unwrap());
+    for round in 0.. {
+        let job = format!("VERSION=r{} exec dunnage {}", round / 4, jobs[round % 4]);
+        project.sh(&format!("seq {} 500000 > server", round / 4 * 2 + usize::from(round % 4 > 0)));
+        if let Some(duration) = durations[round % 4] {
+            let mut child = project.shell(&job).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+            std::thread::sleep(duration / 1000 * random(round, 1000) as u32);
+            child.kill().unwrap();
+            interrupted += usize::from(!child.wait().unwrap().success());
+            require_nothing_lost(&project);
+            project.sh("dunnage verify oci:../layout:new; dunnage verify oci-archive:../new.tar");
+        }
+        let started = Instant::now();
+        let result = project.json(&job);
+        let took: std::time::Duration = started.elapsed();
+        durations[round % 4] = Some(took);
+        if round % 4 < 2 {
+            let clean =
+                format!("rm -rf ../clean; DUNNAGE_CACHE=../clean VERSION=r{} dunnage image --arch cpu", round / 4);
+            assert_eq!(result["digest"], project.digest(&clean), "{job}");
+            assert_eq!(result["digest"], project.digest("dunnage verify oci:../layout:new"));
+        }
+        if interrupted >= kills {
+            break;
+        }
+    }
+}
+
+#[test]
+fn a_full_disk_is_an_error_and_the_next_run_succeeds() {
+    let project = heavy_demo();
+    let in_namespace = "unshare --user --map-root-user --mount sh -e";
+    if !require("user namespaces", project.try_sh(&format!("{in_namespace} -c true")).status == 0) {
+        return;
+    }
+    project.sh("seq 2 900000 > server");
+    let right = project.digest("DUNNAGE_CACHE=../clean dunnage image --arch cpu");
+    let script = format!(
+        r#"mkdir ../small; mount -t tmpfs -o size=24m small ../small; export DUNNAGE_CACHE=$PWD/../small/cache
+        for left in 0 8 600 2100 2400 4000; do
+            rm -rf ../small/*; cp -a ../cache ../layout ../small
+            head -c ${{left}}k /dev/zero > ../small/room; cat /dev/zero > ../small/filler 2>/dev/null || rm ../small/room
+            status=0; dunnage image --arch cpu --to oci:../small/layout:2 2> ../said || status=$?
+            test $status = 3; grep -qi space ../said; rm ../small/filler
+            dunnage image --arch cpu --to oci:../small/layout:2 | grep -x {right}
+            dunnage cache verify; dunnage verify {GATED}; dunnage verify oci:../small/layout:1; dunnage verify oci:../small/layout:2
+        done"#
+    );
+    project.write("../fill.sh", script);
+    project.sh(&format!("{in_namespace}x ../fill.sh"));
+}
+
+#[test]
+fn eight_builds_at_once_share_a_cache_and_a_layout() {
+    let project = heavy_demo();
+    project.sh("seq 3 900000 > vendor/libs/numbers");
+    let build = |number: usize| format!("VERSION=n{number} dunnage image --arch cpu");
+    let digests: Vec<_> = std::thread::scope(|scope| {
+        let project = &project;
+        let threads: Vec<_> = (0..8)
+            .map(|number| {
+                scope.spawn(move || project.digest(&format!("{} --to oci:../layout:n{number}", build(number))))
+            })
+            .collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    });
+    for (number, digest) in digests.iter().enumerate() {
+        assert_eq!(*digest, project.digest(&format!("DUNNAGE_CACHE=../clean {}", build(number))));
+        assert_eq!(*digest, project.digest(&format!("dunnage verify oci:../layout:n{number}")));
+    }
+    require_nothing_lost(&project);
+}
+
+#[test]
+fn any_one_file_of_the_cache_can_be_damaged() {
+    let project = Project::demo();
+    let build = "rm -rf ../out; dunnage image --arch cpu --to oci:../out:v1";
+    let right = project.digest(&format!("sleep 0.1; {build}"));
+    project.sh("cp -a ../cache ../whole");
+    for (number, name) in project.sh("cd ../cache; find . -type f -size +0").lines().enumerate() {
+        project.sh("rm -rf ../cache; cp -a ../whole ../cache");
+        // As a failing disk would, this leaves the size and the time as they were.
+        let file = std::fs::File::options().write(true).open(project.cache.join(name)).unwrap();
+        let meta = file.metadata().unwrap();
+        file.write_all_at(b"\x01", random(number, meta.len())).unwrap();
+        file.set_modified(meta.modified().unwrap()).unwrap();
+        assert_eq!(project.digest(build), right, "{name}");
+        assert_eq!(project.digest("dunnage verify oci:../out:v1"), right, "{name}");
+    }
+}
+
+#[test]
+fn a_file_that_changes_during_the_build_never_gives_a_mixture() {
+    let project = heavy_demo();
+    let mut writer = project.shell("while :; do echo more >> vendor/libs/numbers; done").spawn().unwrap();
+    let ran = project.try_sh("sleep 0.2; dunnage image --arch cpu");
+    writer.kill().and(writer.wait()).unwrap();
+    ran.expect(3, &["vendor/libs/numbers changed while it was being read"]);
+    assert_eq!(
+        project.digest("dunnage image --arch cpu"),
+        project.digest("DUNNAGE_CACHE=../clean dunnage image --arch cpu")
+    );
+    require_nothing_lost(&project);
+}
+
+#[test]
+fn a_trim_keeps_what_is_tagged_or_gated_and_drops_the_rest() {
+    let project = heavy_demo();
+    let gated = project.digest(&format!("dunnage verify {GATED}"));
+    let untagged = project.digest("seq 5 900000 > server; VERSION=2 dunnage image --arch cpu");
+    project.sh(&format!("printf three > server; VERSION=3 dunnage image --arch cpu; dunnage cache untag {GATED}; dunnage cache untag example/demo:2-cpu"));
+    project.sh(&format!("dunnage cache trim; dunnage verify {untagged}"));
+    assert!(project.json("dunnage cache trim --older-than 0")["freed"].as_u64().unwrap() > 1_000_000);
+    project.try_sh(&format!("dunnage verify {untagged}")).expect(2, &["no such image"]);
+    project.sh(&format!("dunnage verify example/demo:3-cpu; dunnage swap {gated}"));
+}

@@ -1,0 +1,165 @@
+//! A project in a temporary folder, and the real binary run in it.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::SystemTime;
+
+use serde_json::Value;
+
+pub struct Project {
+    folder: tempfile::TempDir,
+    pub cache: PathBuf,
+}
+
+pub struct Ran {
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        Self { status: output.status.code().unwrap_or(-1), stdout, stderr }
+    }
+
+    /// Asserts the exit status, and that the output holds each of `words`.
+    #[track_caller]
+    pub fn expect(self, status: i32, words: &[&str]) -> Self {
+        let all = format!("{}{}", self.stdout, self.stderr);
+        assert_eq!(self.status, status, "{all}");
+        words.iter().for_each(|word| assert!(all.contains(word), "no `{word}` in:\n{all}"));
+        self
+    }
+}
+
+/// The root of this repository.
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+/// Different on every call, for what must not be found in a cache or in Docker.
+pub fn unique() -> String {
+    format!("{:x}", SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos())
+}
+
+impl Project {
+    /// An empty project with an empty cache.
+    pub fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join("project")).unwrap();
+        Self { cache: folder.path().join("cache"), folder }
+    }
+
+    /// An empty project whose cache is shared with other tests, so that each toolchain is fetched once.
+    pub fn with_toolchains() -> Self {
+        Self { cache: Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"), ..Self::new() }
+    }
+
+    /// `example/demo`: some data, and a script as its front. It needs no toolchain.
+    pub fn demo() -> Self {
+        let project = Self::new();
+        project.write_demo();
+        project
+    }
+
+    pub fn write_demo(&self) {
+        let image = "name = \"example/demo\"\npayloads = [\"libs\"]\nfront = \"server\"\n\n[config]\nentrypoint = [\"/usr/bin/server\"]\n";
+        self.write("images/demo.toml", image);
+        self.write("payloads/libs.toml", "[[files]]\nfrom = \"vendor/libs\"\nto = \"/usr/lib/demo\"\n");
+        self.write("payloads/server.toml", "[[files]]\nfrom = \"server\"\nto = \"/usr/bin/\"\n");
+        self.write("vendor/libs/a.dat", "a");
+        self.write("vendor/libs/more/b.dat", "b");
+        std::os::unix::fs::symlink("a.dat", self.path("vendor/libs/link")).unwrap();
+        self.write_program("server", "one");
+    }
+
+    pub fn root(&self) -> PathBuf {
+        self.folder.path().join("project")
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.root().join(name)
+    }
+
+    /// A path that is removed with the project, but is not in it.
+    pub fn outside(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    pub fn write_program(&self, name: &str, contents: impl AsRef<[u8]>) {
+        self.write(name, contents);
+        fs::set_permissions(self.path(name), fs::Permissions::from_mode(0o755)).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    pub fn append(&self, name: &str, text: &str) {
+        self.write(name, self.read(name) + text);
+    }
+
+    #[track_caller]
+    pub fn replace(&self, name: &str, old: &str, new: &str) {
+        assert!(self.read(name).contains(old), "no `{old}` in {name}");
+        self.write(name, self.read(name).replace(old, new));
+    }
+
+    /// A shell in the project, in which `dunnage` is the binary under test.
+    pub fn shell(&self, script: &str) -> Command {
+        let bin = Path::new(env!("CARGO_BIN_EXE_dunnage")).parent().unwrap().to_owned();
+        let path =
+            std::env::join_paths([bin].into_iter().chain(std::env::split_paths(&std::env::var_os("PATH").unwrap())))
+                .unwrap();
+        let mut shell = Command::new("sh");
+        shell
+            .args(["-ec", script])
+            .current_dir(self.root())
+            .env("PATH", path)
+            .env("DUNNAGE_CACHE", &self.cache)
+            .env_remove("VERSION");
+        for role in ["AUTHOR", "COMMITTER"] {
+            shell.env(format!("GIT_{role}_NAME"), "test").env(format!("GIT_{role}_EMAIL"), "test@example.com");
+        }
+        shell
+    }
+
+    pub fn try_sh(&self, script: &str) -> Ran {
+        Ran::of(&mut self.shell(script))
+    }
+
+    /// Runs a script that must succeed, and returns what it printed.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.try_sh(script).expect(0, &[]).stdout.trim_end().into()
+    }
+
+    /// Runs a command that must succeed, with `--json`.
+    #[track_caller]
+    pub fn json(&self, command: &str) -> Value {
+        serde_json::from_str(&self.sh(&format!("{command} --json"))).unwrap()
+    }
+
+    /// The digest of the image that a command makes.
+    #[track_caller]
+    pub fn digest(&self, command: &str) -> String {
+        self.json(command)["digest"].as_str().unwrap().into()
+    }
+}
+
+/// Whether a test that needs a Docker engine can go on.
+pub fn have_docker() -> bool {
+    dunnage_testkit::require(
+        "a Docker engine",
+        Command::new("docker").arg("version").output().is_ok_and(|output| output.status.success()),
+    )
+}
