@@ -10,14 +10,14 @@ use crate::{Engine, GpuInfo, Options, Result, Shape, gpu};
 const HALF_TOLERANCE: f32 = 0.01;
 /// Where they are rounded to bytes: single tokens times quantised weights.
 const BYTE_TOLERANCE: f32 = 0.05;
-/// Against the CPU back end, which rounds too, through all the layers of a trained model.
-const MODEL_TOLERANCE: f32 = 0.1;
+/// The same, through all the layers of a trained model, whose outlying activations round worse.
+const TRAINED_BYTE_TOLERANCE: f32 = 0.08;
 
 /// One comparison with the CPU.
 #[derive(Clone, Debug)]
 pub struct Check {
     pub name: String,
-    /// The largest ‖gpu − cpu‖ / ‖cpu‖ of any token's logits.
+    /// ‖gpu − cpu‖ / ‖cpu‖ of the logits: the worst token's, or for a user's model the root mean square of all.
     pub error: f32,
     pub tolerance: f32,
 }
@@ -34,12 +34,24 @@ pub fn self_test(gpu: &GpuInfo) -> Result<Vec<Check>> {
     Ok(checks.collect::<Result<Vec<_>>>()?.concat())
 }
 
-/// Compares `gpu` with the CPU back end on a model of the user's. The last 16 `tokens` are evaluated one at a time.
+/// Compares `gpu` with plain f32 arithmetic and with the CPU back end, on a model of the user's. The last 16 of at
+/// least two `tokens` are evaluated one at a time.
 pub fn compare_model(file: &Gguf, gpu: &GpuInfo, tokens: &[u32], threads: usize) -> Result<Vec<Check>> {
     let load = |gpu| Engine::load(file, &Options { gpu, context: tokens.len(), batch: 512, threads });
     let (prompt, singles) = tokens.split_at(tokens.len() - (tokens.len() / 2).min(16));
-    let errors = compare(load(Some(gpu.clone()))?, load(None)?, prompt, singles)?;
-    Ok(checks("the model", errors, [MODEL_TOLERANCE; 2]))
+    let mut tested = load(Some(gpu.clone()))?;
+    let mut against = |name, trusted, tolerances| {
+        let typical = |errors: Vec<f32>| (errors.iter().map(|e| e * e).sum::<f32>() / errors.len() as f32).sqrt();
+        Ok(checks(name, compare(&mut tested, trusted, prompt, singles)?.map(typical), tolerances))
+    };
+    let exact: Result<_> =
+        against("the model against f32", reference(file, tokens.len())?, [HALF_TOLERANCE, TRAINED_BYTE_TOLERANCE]);
+    // The CPU back end rounds a prompt's activations to bytes too.
+    Ok([exact?, against("the model against the CPU back end", load(None)?, [TRAINED_BYTE_TOLERANCE; 2])?].concat())
+}
+
+fn reference(file: &Gguf, context: usize) -> Result<Engine> {
+    Engine::load_on(file, context, 512, |plan, _| Ok(Reference::new(plan)))
 }
 
 pub(crate) struct Case {
@@ -83,8 +95,8 @@ impl Case {
         let file = Gguf::from_bytes(synthetic::model(&self.shape, &self.formats, self.tied).to_bytes())?;
         let tokens = Random(7).tokens(self.prompt + 4, self.shape.vocabulary);
         let (prompt, singles) = tokens.split_at(self.prompt);
-        let reference = Engine::load_on(&file, tokens.len(), 512, |plan, _| Ok(Reference::new(plan)))?;
-        let errors = compare(load(&file, tokens.len(), 128)?, reference, prompt, singles)?;
+        let errors = compare(&mut load(&file, tokens.len(), 128)?, reference(&file, tokens.len())?, prompt, singles)?;
+        let errors = errors.map(|errors| errors.into_iter().fold(0.0, f32::max));
         let rounds_to_bytes = self.formats.iter().any(|format| format.is_quantized());
         let single = if rounds_to_bytes { BYTE_TOLERANCE } else { HALF_TOLERANCE };
         Ok(checks(&self.name, errors, [if self.prompt > 1 { HALF_TOLERANCE } else { single }, single]))
@@ -96,15 +108,16 @@ fn checks(name: &str, errors: [f32; 2], tolerances: [f32; 2]) -> Vec<Check> {
     vec![check(0, "prompt"), check(1, "decode")]
 }
 
-/// The worst error over the prompt's tokens, and over the single ones.
-fn compare(mut tested: Engine, mut trusted: Engine, prompt: &[u32], singles: &[u32]) -> Result<[f32; 2]> {
+/// The errors of the prompt's tokens, and of the single ones.
+fn compare(tested: &mut Engine, mut trusted: Engine, prompt: &[u32], singles: &[u32]) -> Result<[Vec<f32>; 2]> {
     let mut expected = Vec::new();
     trusted.eval_each(&[prompt, singles].concat(), |logits| expected.push(logits.to_vec()))?;
     let mut expected = expected.iter();
     let mut error_of = |logits: &[f32]| relative_error(logits, expected.next().expect("logits for every token"));
 
-    let (mut prompt_error, mut single_error) = (0f32, 0f32);
-    tested.eval_each(prompt, |logits| prompt_error = prompt_error.max(error_of(logits)))?;
+    let (mut prompt_errors, mut single_errors) = (Vec::new(), Vec::new());
+    tested.truncate(0);
+    tested.eval_each(prompt, |logits| prompt_errors.push(error_of(logits)))?;
     for &token in singles {
         tested.eval(&[token])?;
         let best = tested.best(5)?;
@@ -112,9 +125,9 @@ fn compare(mut tested: Engine, mut trusted: Engine, prompt: &[u32], singles: &[u
         // The short cut to the best tokens must find what a search finds.
         let beaten = |rank: usize| logits.iter().filter(|&&logit| logit > best[rank].logit).count() > rank;
         let found = best.len() == logits.len().min(5) && !(0..best.len()).any(beaten);
-        single_error = single_error.max(error_of(logits)).max(if found { 0.0 } else { f32::INFINITY });
+        single_errors.push(error_of(logits).max(if found { 0.0 } else { f32::INFINITY }));
     }
-    Ok([prompt_error, single_error])
+    Ok([prompt_errors, single_errors])
 }
 
 /// Infinite if a value is not a number.
