@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
+use engine::synthetic::SMALL;
 use gguf::{Format, Gguf, Tensor};
 use serde_json::{Value, json};
 
@@ -107,26 +108,40 @@ fn a_synthetic_llama_tokenizes_and_answers_alike() {
     }
 }
 
+fn assert_perplexity_within_one_percent(theirs: &Path, model: &Path, label: &str) {
+    let text = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/server/harbour.txt");
+    let [expected, found]: [f64; 2] = [(theirs, "-f"), (OURS.as_ref(), "--perplexity")].map(|(program, flag)| {
+        let flags = [flag, text, "-c", "400", "-t", "1", "-ngl", "0", "--no-warmup", "-m"];
+        let report = output(Command::new(program).args(flags).arg(model));
+        report.split_once("Final estimate: PPL = ").expect(&report).1.split(' ').next().unwrap().parse().unwrap()
+    });
+    println!("{label}: {found} against {expected}");
+    assert!((found / expected - 1.0).abs() < 0.01, "{label}");
+}
+
 #[test]
-fn perplexity_is_within_one_percent_for_every_type() {
+fn perplexity_of_smollm_agrees_in_the_usual_files() {
     let (Some(source), Some(quantize), Some(theirs)) =
         (stored_model("smol-f16"), peer("llama-quantize"), peer("llama-perplexity"))
     else {
         return;
-    };
-    let text = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/server/harbour.txt");
-    let measure = |command: &mut Command, model: &Path| -> f64 {
-        let report = output(command.arg(text).arg("-m").arg(model).args(["-c", "400", "-t", "1", "--no-warmup"]));
-        report.split_once("Final estimate: PPL = ").expect(&report).1.split(' ').next().unwrap().parse().unwrap()
     };
     let folder = tempfile::tempdir().unwrap();
     // Rows of 576 fit no K-quant, so these files mix it with Q5_0, Q5_1 and Q8_0, as a download of this model does.
     for kind in ["F16", "BF16", "Q8_0", "Q4_0", "Q4_K_M", "Q5_K_M"] {
         let model = folder.path().join("model.gguf");
         output(Command::new(&quantize).arg(&source).arg(&model).arg(kind));
-        let expected = measure(Command::new(&theirs).arg("-f"), &model);
-        let found = measure(Command::new(OURS).arg("--perplexity"), &model);
-        println!("{kind}: {found} against {expected}");
-        assert!((found / expected - 1.0).abs() < 0.01, "{kind}: {found} against {expected}");
+        assert_perplexity_within_one_percent(&theirs, &model, kind);
+    }
+}
+
+#[test]
+fn perplexity_of_a_synthetic_model_agrees_in_each_type_alone() {
+    let Some(theirs) = peer("llama-perplexity") else { return };
+    for format in Format::ALL {
+        // Sharper predictions, or any logits at all would score about the size of the vocabulary.
+        let gains = Tensor::new(Format::F32, SMALL.width, 3f32.to_le_bytes().repeat(SMALL.width));
+        let model = save(models::sentence_piece(format).tensor("output_norm.weight", gains));
+        assert_perplexity_within_one_percent(&theirs, model.path(), format.name());
     }
 }
