@@ -1,0 +1,117 @@
+//! Other people's builds: Dockerfiles, CMake, cgo, and a cache between machines.
+
+use dunnage_testkit::have;
+use dunnage_testkit::registry::Registry;
+
+use crate::repository::Sweep;
+use crate::support::{Project, have_docker, repository, unique};
+
+/// Copies programs of the host into a folder, with the libraries that they load.
+const WITH_LIBRARIES: &str = r#"with_libraries() { into=$1; shift; mkdir -p $into/tmp
+    { printf '%s\n' "$@"; ldd "$@" | grep -o '/[^ ]* (' | tr -d ' ('; } | sort -u | xargs cp --parents -L -t $into; }"#;
+
+#[test]
+fn the_real_ollama_from_docker_build_is_adopted_swapped_and_verified() {
+    if !(have_docker() && have("ollama")) {
+        return;
+    }
+    let (project, sweep) = (Project::with_toolchains(), Sweep::new());
+    let name = &sweep.0;
+    // The installed program, and not a script that stands for it.
+    let prefix = project.sh("dirname $(dirname $(for one in $(which -a ollama); do head -c4 $one | grep -q ELF && readlink -f $one; done | head -1))");
+    project.write("Dockerfile", "FROM scratch\nCOPY root /\nENV HOME=/tmp\nENTRYPOINT [\"/bin/ollama\"]\n");
+    project.sh(&format!(
+        "{WITH_LIBRARIES}; with_libraries root /bin/true; mkdir -p root/usr/bin root/usr/lib; rm -r root/bin; ln -s usr/bin root/bin
+        cp {prefix}/bin/ollama root/usr/bin; cp -a {prefix}/lib/ollama {prefix}/lib/libstdc++.so.6* {prefix}/lib/libgcc_s.so.1 root/usr/lib
+        for library in $(ldd root/usr/bin/ollama root/usr/lib/ollama/*.so | grep -o ' /\\(usr/\\)\\?lib[^ ]*'); do cp --parents -L $library root; done
+        docker build -q -t {name}:gated .; rm -r root"
+    ));
+    project.write("go.mod", "module example.com/ollama\n\ngo 1.26\n");
+    project.write("main.go", "package main\n\nvar version string\n\nfunc main() { print(\"new front \", version) }\n");
+    project.write("llama/ggml.c", "int native;\n");
+    project.sh(&format!("git init -q; git add .; git commit -qm one; dunnage init docker-daemon:{name}:gated"));
+
+    let gate = format!("dunnage gate docker-daemon:{name}:gated --library-path /usr/lib/ollama --exec 'docker run --rm --network none ${{DUNNAGE_IMAGE#*:}} --version | grep 0.24.0'");
+    let swap = format!("VERSION=2 dunnage swap docker-daemon:{name}:gated --to docker-daemon:{name}:swapped");
+    project.try_sh(&format!("{gate}; {swap}")).expect(1, &["--commit"]);
+    project.try_sh(&format!("{gate} --commit HEAD; {swap}")).expect(0, &["/usr/bin/ollama alone", "listed, not derived"]);
+    assert_eq!(project.sh(&format!("docker run --rm --network none {name}:swapped 2>&1")), "new front 2");
+    project.try_sh(&format!("dunnage verify docker-daemon:{name}:swapped")).expect(0, &["2 layers", "the proof holds"]);
+    project.try_sh(&format!("echo >> llama/ggml.c; {swap}")).expect(1, &["llama/ggml.c"]);
+
+    // The same swap by hand, and one that also leaves something behind.
+    let by_hand = |tag: &str, more: &str| {
+        project.write("../hand/Dockerfile", format!("FROM {name}:gated\nCOPY ollama /usr/bin/ollama\n{more}"));
+        project.try_sh(&format!("cp /bin/true ../hand/ollama; docker build -q -t {name}:{tag} ../hand; dunnage verify docker-daemon:{name}:{tag} --against docker-daemon:{name}:gated"))
+    };
+    by_hand("clean", "").expect(0, &["only /usr/bin/ollama differs"]);
+    by_hand("more", "COPY ollama /usr/lib/ollama/extra\nENV A=1").expect(1, &["/usr/lib/ollama/extra: added", "config Env"]);
+}
+
+#[test]
+fn the_vendor_dockerfiles_get_their_targets_and_give_normalised_files() {
+    if !have_docker() {
+        return;
+    }
+    let (project, sweep) = (Project::new(), Sweep::new());
+    let name = &sweep.0;
+    // A stand-in for a vendor's image: its `cmake` notes how it was called.
+    project.write_program("../base/usr/bin/cmake", "#!/bin/sh\numask 077; mkdir -p /out; echo \"$*\" >> /out/calls; cat /src/native/*.txt > /out/source\n");
+    project.sh(&format!("{WITH_LIBRARIES}; with_libraries ../base /bin/sh /bin/mkdir /bin/cat /usr/bin/nproc; tar -C ../base -c . | docker import - {name}:base"));
+    project.write("native/CMakeLists.txt", "declared");
+    project.write("native/left-out.txt", "undeclared");
+    project.write("images/app.toml", "name = \"app\"\npayloads = [\"app\"]\n");
+    for (vendor, arch, flag) in [("cuda", "sm_90,sm_120", "-DCMAKE_CUDA_ARCHITECTURES=90-real;120-real"), ("rocm", "gfx1151", "-DAMDGPU_TARGETS=gfx1151")] {
+        project.write("Dockerfile", std::fs::read(repository().join("Dockerfiles").join(vendor)).unwrap());
+        let step = format!("[dockerfile.make]\nstage = \"build\"\ninputs = [\"native/CMakeLists.txt\"]\nimages.BASE = \"docker-daemon:{name}:base\"\nenv.SOURCE = \"native\"\ntake = [\"/out\"]\n");
+        let code = "[kernels.code]\nsource = \"native/k/k.cu\"\n[[files]]\nstep = \"code\"\nto = \"/app\"\n";
+        project.write("native/k/k.cu", "extern \"C\" __attribute__((global)) void nothing() {}\n");
+        project.write("payloads/app.toml", format!("{step}[[files]]\nstep = \"make\"\nfrom = \"out\"\nto = \"/app\"\n{code}"));
+        let cache = Project::with_toolchains().cache;
+        project.sh(&format!("export DUNNAGE_CACHE={}; dunnage lock; dunnage payload --arch {arch} --out ../out.tgz; tar -C .. -xpzf ../out.tgz", cache.display()));
+        assert!(project.read("../app/calls").contains(flag) && project.read("../app/calls").contains("-S /src/native"));
+        assert_eq!(project.sh("stat -c %a ../app/source; cat ../app/source"), "644\ndeclared");
+    }
+    project.try_sh(&format!("docker images -q --filter dangling=true --filter since={name}:base | xargs -r docker rmi"));
+}
+
+#[test]
+fn the_example_goes_from_image_to_verify_and_a_second_cache_compiles_nothing() {
+    let Some(registry) = Registry::crane() else { return };
+    let (project, version) = (Project::with_toolchains(), unique());
+    project.sh(&format!("cp -r '{}/examples/cmake-cuda/.' .", repository().display()));
+    let (cache, gated) = (format!("docker://{}/cache", registry.host), format!("example/scale:{version}-sm_90"));
+    let build = format!("VERSION={version} dunnage image --arch sm_90");
+    let digest = project.digest(&format!("{build} --cache-to {cache}"));
+    let second = project.try_sh(&format!("DUNNAGE_CACHE=../second {build} --cache-from {cache}; rm -r ../second"));
+    let second = second.expect(0, &[&digest, "command.library: taken from the shared cache", "go.scale: taken from the shared cache"]);
+    assert!(!["command.library: running", "go.scale: running", "fetching clang", "fetching cuda-nvcc"].iter().any(|sign| second.stderr.contains(sign)), "{}", second.stderr);
+
+    let evidence = if have_docker() { "" } else { "--no-smoke --exec true" };
+    project.sh(&format!("dunnage gate {gated} {evidence}"));
+    project.append("front/main.go", "\nfunc init() { fmt.Println(\"edited\") }\n");
+    let swap = format!("VERSION={version}.1 dunnage swap {gated}");
+    project.try_sh(&format!("{swap}; dunnage verify example/scale:{version}.1-sm_90")).expect(0, &["the proof holds"]);
+
+    // The new Go looks up what only a newer library has. No native file changed, so no list of paths would notice.
+    project.append("front/main.go", "\nfunc init() { lookUp(\"scale_warm_up\") }\n");
+    project.replace("payloads/front.toml", "symbols = [", "symbols = [\"scale_warm_up\", ");
+    project.try_sh(&swap).expect(1, &["scale_warm_up", "libscale.so.1", "not tagged"]);
+    project.replace("native/patches/0001-say-patched.patch", "\"patched\"", "\"other\"");
+    project.try_sh(&swap).expect(1, &["native/patches/0001-say-patched.patch"]);
+}
+
+#[test]
+fn architectures_that_were_built_apart_are_assembled_without_compiling() {
+    let project = Project::with_toolchains();
+    project.write("images/app.toml", "name = \"app\"\npayloads = [\"app\"]\n");
+    project.write("payloads/app.toml", "[kernels.k]\nsource = \"k/k.cu\"\n[[files]]\nstep = \"k\"\nto = \"/app\"\n");
+    project.write("k/k.cu", "extern \"C\" __attribute__((global)) void nothing() {}\n");
+    project.sh("dunnage lock; for arch in gfx1100 gfx1151; do dunnage image --arch $arch --cache-to oci:../shared; done");
+    let both = "dunnage image --arch gfx1100,gfx1151";
+    let assembled = project.try_sh(&format!("DUNNAGE_CACHE=../assembler {both} --cache-from oci:../shared")).expect(0, &[&project.digest(both)]);
+    assert!(!assembled.stderr.contains("k.gfx1100: running") && !assembled.stderr.contains("k.gfx1151: running"));
+
+    project.sh("for blob in ../shared/blobs/sha256/*; do head -c1 $blob | grep -q '{' || printf X | dd of=$blob seek=20 bs=1 conv=notrunc; done");
+    project.try_sh(&format!("DUNNAGE_CACHE=../third {both} --cache-from oci:../shared")).expect(2, &["digest mismatch"]);
+}
