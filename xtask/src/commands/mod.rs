@@ -10,6 +10,7 @@ mod gate;
 mod image;
 mod init;
 mod lock;
+mod matrix;
 mod payload;
 mod rollback;
 mod schema;
@@ -43,6 +44,8 @@ pub enum Verb {
     Deploy(deploy::Args),
     /// Go back to what the last deploy replaced
     Rollback(rollback::Args),
+    /// The release matrix, from recorded runs and gates
+    Matrix(matrix::Args),
     /// Write first recipes and pins for a Cargo or Go project, or for an image
     Init(init::Args),
     /// Pin everything that the recipes fetch
@@ -68,6 +71,7 @@ impl Verb {
             Self::Copy(args) => args.run(context),
             Self::Deploy(args) => args.run(context),
             Self::Rollback(args) => args.run(context),
+            Self::Matrix(args) => args.run(context),
             Self::Init(args) => args.run(context),
             Self::Lock(args) => args.run(context),
             Self::Cache(args) => args.run(context),
