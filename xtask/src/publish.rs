@@ -7,7 +7,7 @@ use dunnage_inspect::Target;
 use dunnage_oci::place::Local;
 use dunnage_oci::{Evidence, Manifest, Opened, Reference, Sink, Source, split_tag};
 use dunnage_ship::signing::{self, SigningKey, VerifyingKey};
-use dunnage_store::{Context as _, Digest, Result};
+use dunnage_store::{Digest, Result};
 
 use crate::context::{Context, reference};
 
@@ -27,12 +27,8 @@ impl Keys {
 
     /// For a verb that checks signatures, and also signs if it can.
     pub fn either(file: Option<&Path>) -> Result<Self> {
-        match file {
-            Some(file) if std::fs::read_to_string(file).or_bad_input(file.display())?.contains("PUBLIC KEY") => {
-                Ok(Self { signing: None, verifying: Some(VerifyingKey::load(file)?) })
-            }
-            _ => Self::private(file),
-        }
+        let (verifying, signing) = file.map(VerifyingKey::load_with_private).transpose()?.unzip();
+        Ok(Self { signing: signing.flatten(), verifying })
     }
 
     /// Passes everything if there is no key.
@@ -40,13 +36,13 @@ impl Keys {
         |source, digest| self.verifying.as_ref().map_or(Ok(()), |key| signing::verify(source, digest, key))
     }
 
-    /// Signs a manifest in the store, unless this key already has, and returns the new signature.
-    pub fn sign(&self, local: &Local, subject: &Manifest) -> Result<Option<Evidence>> {
-        let Some(key) = self.signing.as_ref().filter(|_| self.trust()(local, subject.digest()).is_err()) else {
-            return Ok(None);
-        };
-        let signature = signing::sign(local.store(), key, subject)?;
-        local.put_manifest(&signature.manifest, None).map(|()| Some(signature))
+    /// Signs a manifest in the store, unless this key already has, and returns its signatures there.
+    pub fn sign(&self, local: &Local, subject: &Manifest) -> Result<Vec<Evidence>> {
+        let Some(key) = &self.signing else { return Ok(Vec::new()) };
+        if self.trust()(local, subject.digest()).is_err() {
+            local.put_manifest(&signing::sign(local.store(), key, subject)?.manifest, None)?;
+        }
+        Evidence::find(local, subject.digest(), signing::BUNDLE)
     }
 
     /// Signs an image in the store, and the evidence that this run made. A gate is signed only by `gate`.

@@ -1,4 +1,5 @@
 use dunnage_build::Outside;
+use dunnage_oci::place::Layout;
 use dunnage_oci::{Reference, split_tag};
 use dunnage_store::Result;
 use serde_json::json;
@@ -23,6 +24,7 @@ impl Args {
                 name.split('@').next().map(str::to_owned)
             }
             Reference::DockerArchive(_, name) => name.clone(),
+            Reference::Layout(folder, None) => Layout::in_folder(folder)?.only_tag().map(str::to_owned),
             Reference::Layout(_, tag) | Reference::OciArchive(_, tag) => tag.clone(),
             Reference::Folder(_) => None,
         };

@@ -1,6 +1,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use clap::builder::NonEmptyStringValueParser;
 use dunnage_build::evidence::Description;
 use dunnage_build::matrix::{Rules, Run};
 use dunnage_build::recipe::Recipe;
@@ -25,7 +26,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     run: Vec<PathBuf>,
     /// Your own tests, as a shell command. It finds the image in $DUNNAGE_IMAGE, $DUNNAGE_DIGEST and $DUNNAGE_VERSION
-    #[arg(long, value_name = "CMD")]
+    #[arg(long, value_name = "CMD", value_parser = NonEmptyStringValueParser::new())]
     exec: Option<String>,
     /// A model for the smoke test's prompts
     #[arg(long, value_name = "PATH", conflicts_with = "no_smoke")]

@@ -86,6 +86,12 @@ impl Layout {
         }
     }
 
+    /// The tag, if there is exactly one.
+    pub fn only_tag(&self) -> Option<&str> {
+        let mut tags = self.entries.iter().filter_map(|entry| entry.annotation(ANNOTATION_REF_NAME));
+        tags.next().filter(|_| tags.next().is_none())
+    }
+
     fn listed_manifest(&self, entry: &Descriptor) -> Result<Vec<u8>> {
         self.manifest(entry.digest)?.ok_or_else(|| bad_input!("manifest {} is missing", entry.digest))
     }

@@ -58,9 +58,16 @@ impl SigningKey {
 impl VerifyingKey {
     /// Reads a public key, or the public half of whatever [`SigningKey::load`] reads.
     pub fn load(file: &Path) -> Result<Self> {
+        Ok(Self::load_with_private(file)?.0)
+    }
+
+    /// Also gives the private key, if that is what the file holds.
+    pub fn load_with_private(file: &Path) -> Result<(Self, Option<SigningKey>)> {
         with_pem(file, |label, der| match label {
-            "PUBLIC KEY" => Ok(Self { point: der.strip_prefix(P256_PUBLIC_KEY).ok_or_else(unsupported)?.into() }),
-            _ => Ok(SigningKey::decode(label, der, &password())?.verifying_key()),
+            "PUBLIC KEY" => {
+                Ok((Self { point: der.strip_prefix(P256_PUBLIC_KEY).ok_or_else(unsupported)?.into() }, None))
+            }
+            _ => SigningKey::decode(label, der, &password()).map(|key| (key.verifying_key(), Some(key))),
         })
     }
 
@@ -82,14 +89,26 @@ fn unsupported() -> Error {
     bad_input!("not an ECDSA P-256 key in cosign's form or PKCS#8").hint("`cosign generate-key-pair` makes one")
 }
 
-/// Decodes the first block of a PEM file.
-fn with_pem<T>(file: &Path, decode: impl FnOnce(&str, Vec<u8>) -> Result<T>) -> Result<T> {
-    if file.to_string_lossy().contains("-----BEGIN") {
-        return Err(bad_input!("a key was given where the name of its file belongs"));
+/// A file or, as in cosign, `env://VARIABLE`, which keeps a pipeline's key off the disk.
+fn read(file: &Path) -> Result<Vec<u8>> {
+    let name = file.to_string_lossy();
+    if name.contains("-----BEGIN") {
+        return Err(bad_input!("a key was given where the name of its file belongs").hint("write env://VARIABLE"));
+    }
+    if let Some(variable) = name.strip_prefix("env://") {
+        let value = std::env::var_os(variable).filter(|value| !value.is_empty());
+        return Ok(value.ok_or_else(|| bad_input!("the variable {variable} holds no key"))?.into_encoded_bytes());
     }
     let mut bytes = Vec::new();
-    let read = std::fs::File::open(file).and_then(|opened| opened.take(MAX_KEY_FILE).read_to_end(&mut bytes));
-    read.or_bad_input(file.display())?;
+    std::fs::File::open(file)
+        .and_then(|opened| opened.take(MAX_KEY_FILE).read_to_end(&mut bytes))
+        .or_bad_input(name)?;
+    Ok(bytes)
+}
+
+/// Decodes the first block of a PEM file.
+fn with_pem<T>(file: &Path, decode: impl FnOnce(&str, Vec<u8>) -> Result<T>) -> Result<T> {
+    let bytes = read(file)?;
     let text = String::from_utf8_lossy(&bytes);
     let block = || {
         let (label, rest) = text.split_once("-----BEGIN ")?.1.split_once("-----")?;

@@ -1,3 +1,7 @@
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::Command;
 use std::sync::Arc;
 
 use dunnage_oci::{Sink, Source};
@@ -12,7 +16,7 @@ const BASIC: &str = "Basic YW5uOmh1bnRlcjI=";
 
 fn logged_in(bench: &Bench, server: &Server, name: &str, entry: &str) -> Arc<Repository> {
     let file = bench.folder.path().join("config.json");
-    std::fs::write(&file, format!(r#"{{"auths": {{"{}": {entry}}}}}"#, server.host)).unwrap();
+    fs::write(&file, format!(r#"{{"auths": {{"{}": {entry}}}}}"#, server.host)).unwrap();
     repository_with(Settings { credential_files: vec![file], ..settings() }, &server.host, name)
 }
 
@@ -70,6 +74,26 @@ fn an_identity_token_is_traded_for_an_access_token() {
     let repository = logged_in(&bench, &server, "app", r#"{"identitytoken": "hunter2&"}"#);
     bench.image(&[1]).copy_to(&*repository, Some("v1")).unwrap();
     assert_eq!((server.count("POST", "/token"), server.count("GET", "/token")), (1, 0));
+}
+
+#[test]
+fn a_credential_helper_may_give_an_identity_token() {
+    let Some(folder) = std::env::var_os("HELPER_FOLDER").map(PathBuf::from) else {
+        // A helper is found on PATH, which only a process of its own can be given.
+        let folder = tempfile::tempdir().unwrap();
+        let answer = r#"{"Username": "<token>", "Secret": "hunter2&"}"#;
+        let helper = folder.path().join("docker-credential-test");
+        fs::write(&helper, format!("#!/bin/sh\nread -r host\necho '{answer}'")).unwrap();
+        fs::set_permissions(&helper, PermissionsExt::from_mode(0o755)).unwrap();
+        let mut again = Command::new(std::env::current_exe().unwrap());
+        again.arg("a_credential_helper_may_give").env("PATH", folder.path()).env("HELPER_FOLDER", folder.path());
+        return assert!(dunnage_testkit::run(&mut again).contains("1 passed"));
+    };
+    let (server, file) = (with_tokens(|_| false), folder.join("config.json"));
+    fs::write(&file, format!(r#"{{"credHelpers": {{"{}": "test"}}}}"#, server.host)).unwrap();
+    let repository = repository_with(Settings { credential_files: vec![file], ..settings() }, &server.host, "app");
+    Bench::new().image(&[1]).copy_to(&*repository, Some("v1")).unwrap();
+    assert_eq!(server.count("POST", "/token"), 1);
 }
 
 #[test]
