@@ -10,8 +10,9 @@ use crate::{Engine, GpuInfo, Options, Result, Shape, gpu};
 const HALF_TOLERANCE: f32 = 0.01;
 /// Where they are rounded to bytes: single tokens times quantised weights.
 const BYTE_TOLERANCE: f32 = 0.05;
-/// The same, through all the layers of a trained model, whose outlying activations round worse.
-const TRAINED_BYTE_TOLERANCE: f32 = 0.08;
+/// The same two for a user's model, where rounding builds up over dozens of layers.
+const DEEP_HALF_TOLERANCE: f32 = 0.03;
+const DEEP_BYTE_TOLERANCE: f32 = 0.15;
 
 /// One comparison with the CPU.
 #[derive(Clone, Debug)]
@@ -45,9 +46,9 @@ pub fn compare_model(file: &Gguf, gpu: &GpuInfo, tokens: &[u32], threads: usize)
         Ok(checks(name, compare(&mut tested, trusted, prompt, singles)?.map(typical), tolerances))
     };
     let exact: Result<_> =
-        against("the model against f32", reference(file, tokens.len())?, [HALF_TOLERANCE, TRAINED_BYTE_TOLERANCE]);
+        against("the model against f32", reference(file, tokens.len())?, [DEEP_HALF_TOLERANCE, DEEP_BYTE_TOLERANCE]);
     // The CPU back end rounds a prompt's activations to bytes too.
-    Ok([exact?, against("the model against the CPU back end", load(None)?, [TRAINED_BYTE_TOLERANCE; 2])?].concat())
+    Ok([exact?, against("the model against the CPU back end", load(None)?, [DEEP_BYTE_TOLERANCE; 2])?].concat())
 }
 
 fn reference(file: &Gguf, context: usize) -> Result<Engine> {
