@@ -46,6 +46,14 @@ fn a_pushed_image_satisfies_crane_and_cosign_and_syft_reads_its_sbom() {
         return;
     }
     let (project, name) = (Project::demo(), format!("{}/example/demo", registry.host));
+    // Any URL that serves an archive will do for a pinned package.
+    let archive = project
+        .sh(&format!("tar -czf ../words.tgz vendor; oras blob push --plain-http --descriptor {name} ../words.tgz"));
+    let archive: Value = serde_json::from_str(&archive).unwrap();
+    let url = format!("http://{}/v2/example/demo/blobs/{}", registry.host, archive["digest"].as_str().unwrap());
+    let package = format!("[[files]]\nstep = 'words'\nto = '/words'\n[source.words]\nurl = '{url}'\nlicense = 'Zlib'");
+    project.append("payloads/libs.toml", &package);
+    project.sh("dunnage lock");
     let push = with_key(&cosign, &format!("{BUILD} --to docker://{}/{{name}}", registry.host));
     let (digest, image) = (project.digest(&push), format!("{name}:1-cpu"));
     assert_eq!(project.sh(&format!("crane digest {image}")), digest);
@@ -59,6 +67,9 @@ fn a_pushed_image_satisfies_crane_and_cosign_and_syft_reads_its_sbom() {
     project.sh(&format!("crane blob {name}@{} > sbom.json", manifest["layers"][0]["digest"].as_str().unwrap()));
     let read = project.sh("SYFT_CHECK_FOR_APP_UPDATE=false syft convert sbom.json --quiet --output syft-json");
     assert!(read.contains("usr/lib/demo/a.dat") && read.contains(&Digest::of("a").hex()), "{read}");
+    let packages = serde_json::from_str::<Value>(&read).unwrap()["artifacts"].take();
+    let words = packages.as_array().unwrap().iter().find(|package| package["name"] == "words");
+    assert_eq!(words.map(|words| &words["licenses"][0]["value"]), Some(&"Zlib".into()), "{packages}");
 
     project.sh(&push);
     assert_eq!(attached(&image), evidence, "a second push attaches nothing");
@@ -248,4 +259,18 @@ fn a_registry_serves_as_the_cache_of_another_machine() {
     let elsewhere = project.json(&format!("rm -r ../cache; {BUILD} --cache-from {cache}"));
     assert_eq!(elsewhere["digest"], digest);
     assert!(elsewhere["reused"].to_string().to_lowercase().contains("shared"), "{}", elsewhere["reused"]);
+}
+
+#[test]
+fn a_proxy_carries_all_but_loopback() {
+    let Some(registry) = Registry::distribution() else { return };
+    // Distribution answers a request for any host, so a relay to it will do as the proxy. No resolver knows `.invalid`.
+    let (project, proxy) = (Project::demo(), CountingProxy::to(&registry.host));
+    let push =
+        format!("unset NO_PROXY no_proxy; export HTTP_PROXY=http://{0} HTTPS_PROXY=http://{0}; {BUILD}", proxy.host);
+    let digest = project.digest(&format!("{push} --plain-http lab.invalid:5000 --to docker://lab.invalid:5000/demo"));
+    assert_ne!(proxy.take().up, 0);
+    assert_eq!(project.digest(&format!("dunnage verify docker://{}/demo:1-cpu", registry.host)), digest);
+    project.sh(&format!("{push} --to docker://{}/direct", registry.host));
+    assert_eq!(proxy.take().up, 0);
 }
