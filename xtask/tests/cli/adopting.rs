@@ -31,10 +31,14 @@ fn the_real_ollama_from_docker_build_is_adopted_swapped_and_verified() {
     project.write("llama/ggml.c", "int native;\n");
     project.sh(&format!("git init -q; git add .; git commit -qm one; dunnage init docker-daemon:{name}:gated"));
 
-    let gate = format!("dunnage gate docker-daemon:{name}:gated --library-path /usr/lib/ollama --exec 'docker run --rm --network none ${{DUNNAGE_IMAGE#*:}} --version | grep 0.24.0'");
+    let gate = format!(
+        "dunnage gate docker-daemon:{name}:gated --library-path /usr/lib/ollama --exec 'docker run --rm --network none ${{DUNNAGE_IMAGE#*:}} --version | grep 0.24.0'"
+    );
     let swap = format!("VERSION=2 dunnage swap docker-daemon:{name}:gated --to docker-daemon:{name}:swapped");
     project.try_sh(&format!("{gate}; {swap}")).expect(1, &["--commit"]);
-    project.try_sh(&format!("{gate} --commit HEAD; {swap}")).expect(0, &["/usr/bin/ollama alone", "listed, not derived"]);
+    project
+        .try_sh(&format!("{gate} --commit HEAD; {swap}"))
+        .expect(0, &["/usr/bin/ollama alone", "listed, not derived"]);
     assert_eq!(project.sh(&format!("docker run --rm --network none {name}:swapped 2>&1")), "new front 2");
     project.try_sh(&format!("dunnage verify docker-daemon:{name}:swapped")).expect(0, &["2 layers", "the proof holds"]);
     project.try_sh(&format!("echo >> llama/ggml.c; {swap}")).expect(1, &["llama/ggml.c"]);
@@ -45,7 +49,8 @@ fn the_real_ollama_from_docker_build_is_adopted_swapped_and_verified() {
         project.try_sh(&format!("cp /bin/true ../hand/ollama; docker build -q -t {name}:{tag} ../hand; dunnage verify docker-daemon:{name}:{tag} --against docker-daemon:{name}:gated"))
     };
     by_hand("clean", "").expect(0, &["only /usr/bin/ollama differs"]);
-    by_hand("more", "COPY ollama /usr/lib/ollama/extra\nENV A=1").expect(1, &["/usr/lib/ollama/extra: added", "config Env"]);
+    by_hand("more", "COPY ollama /usr/lib/ollama/extra\nENV A=1")
+        .expect(1, &["/usr/lib/ollama/extra: added", "config Env"]);
 }
 
 #[test]
@@ -56,23 +61,35 @@ fn the_vendor_dockerfiles_get_their_targets_and_give_normalised_files() {
     let (project, sweep) = (Project::new(), Sweep::new());
     let name = &sweep.0;
     // A stand-in for a vendor's image: its `cmake` notes how it was called.
-    project.write_program("../base/usr/bin/cmake", "#!/bin/sh\numask 077; mkdir -p /out; echo \"$*\" >> /out/calls; cat /src/native/*.txt > /out/source\n");
+    project.write_program(
+        "../base/usr/bin/cmake",
+        "#!/bin/sh\numask 077; mkdir -p /out; echo \"$*\" >> /out/calls; cat /src/native/*.txt > /out/source\n",
+    );
     project.sh(&format!("{WITH_LIBRARIES}; with_libraries ../base /bin/sh /bin/mkdir /bin/cat /usr/bin/nproc; tar -C ../base -c . | docker import - {name}:base"));
     project.write("native/CMakeLists.txt", "declared");
     project.write("native/left-out.txt", "undeclared");
     project.write("images/app.toml", "name = \"app\"\npayloads = [\"app\"]\n");
-    for (vendor, arch, flag) in [("cuda", "sm_90,sm_120", "-DCMAKE_CUDA_ARCHITECTURES=90-real;120-real"), ("rocm", "gfx1151", "-DAMDGPU_TARGETS=gfx1151")] {
+    for (vendor, arch, flag) in [
+        ("cuda", "sm_90,sm_120", "-DCMAKE_CUDA_ARCHITECTURES=90-real;120-real"),
+        ("rocm", "gfx1151", "-DAMDGPU_TARGETS=gfx1151"),
+    ] {
         project.write("Dockerfile", std::fs::read(repository().join("Dockerfiles").join(vendor)).unwrap());
-        let step = format!("[dockerfile.make]\nstage = \"build\"\ninputs = [\"native/CMakeLists.txt\"]\nimages.BASE = \"docker-daemon:{name}:base\"\nenv.SOURCE = \"native\"\ntake = [\"/out\"]\n");
+        let step = format!(
+            "[dockerfile.make]\nstage = \"build\"\ninputs = [\"native/CMakeLists.txt\"]\nimages.BASE = \"docker-daemon:{name}:base\"\nenv.SOURCE = \"native\"\ntake = [\"/out\"]\n"
+        );
         let code = "[kernels.code]\nsource = \"native/k/k.cu\"\n[[files]]\nstep = \"code\"\nto = \"/app\"\n";
         project.write("native/k/k.cu", "extern \"C\" __attribute__((global)) void nothing() {}\n");
-        project.write("payloads/app.toml", format!("{step}[[files]]\nstep = \"make\"\nfrom = \"out\"\nto = \"/app\"\n{code}"));
+        project.write(
+            "payloads/app.toml",
+            format!("{step}[[files]]\nstep = \"make\"\nfrom = \"out\"\nto = \"/app\"\n{code}"),
+        );
         let cache = Project::with_toolchains().cache;
         project.sh(&format!("export DUNNAGE_CACHE={}; dunnage lock; dunnage payload --arch {arch} --out ../out.tgz; tar -C .. -xpzf ../out.tgz", cache.display()));
         assert!(project.read("../app/calls").contains(flag) && project.read("../app/calls").contains("-S /src/native"));
         assert_eq!(project.sh("stat -c %a ../app/source; cat ../app/source"), "644\ndeclared");
     }
-    project.try_sh(&format!("docker images -q --filter dangling=true --filter since={name}:base | xargs -r docker rmi"));
+    project
+        .try_sh(&format!("docker images -q --filter dangling=true --filter since={name}:base | xargs -r docker rmi"));
 }
 
 #[test]
@@ -84,8 +101,15 @@ fn the_example_goes_from_image_to_verify_and_a_second_cache_compiles_nothing() {
     let build = format!("VERSION={version} dunnage image --arch sm_90");
     let digest = project.digest(&format!("{build} --cache-to {cache}"));
     let second = project.try_sh(&format!("DUNNAGE_CACHE=../second {build} --cache-from {cache}; rm -r ../second"));
-    let second = second.expect(0, &[&digest, "command.library: taken from the shared cache", "go.scale: taken from the shared cache"]);
-    assert!(!["command.library: running", "go.scale: running", "fetching clang", "fetching cuda-nvcc"].iter().any(|sign| second.stderr.contains(sign)), "{}", second.stderr);
+    let second = second
+        .expect(0, &[&digest, "command.library: taken from the shared cache", "go.scale: taken from the shared cache"]);
+    assert!(
+        !["command.library: running", "go.scale: running", "fetching libllvm", "fetching cuda-nvcc"]
+            .iter()
+            .any(|sign| second.stderr.contains(sign)),
+        "{}",
+        second.stderr
+    );
 
     let evidence = if have_docker() { "" } else { "--no-smoke --exec true" };
     project.sh(&format!("dunnage gate {gated} {evidence}"));
@@ -107,11 +131,16 @@ fn architectures_that_were_built_apart_are_assembled_without_compiling() {
     project.write("images/app.toml", "name = \"app\"\npayloads = [\"app\"]\n");
     project.write("payloads/app.toml", "[kernels.k]\nsource = \"k/k.cu\"\n[[files]]\nstep = \"k\"\nto = \"/app\"\n");
     project.write("k/k.cu", "extern \"C\" __attribute__((global)) void nothing() {}\n");
-    project.sh("dunnage lock; for arch in gfx1100 gfx1151; do dunnage image --arch $arch --cache-to oci:../shared; done");
+    project
+        .sh("dunnage lock; for arch in gfx1100 gfx1151; do dunnage image --arch $arch --cache-to oci:../shared; done");
     let both = "dunnage image --arch gfx1100,gfx1151";
-    let assembled = project.try_sh(&format!("DUNNAGE_CACHE=../assembler {both} --cache-from oci:../shared")).expect(0, &[&project.digest(both)]);
+    let assembled = project
+        .try_sh(&format!("DUNNAGE_CACHE=../assembler {both} --cache-from oci:../shared"))
+        .expect(0, &[&project.digest(both)]);
     assert!(!assembled.stderr.contains("k.gfx1100: running") && !assembled.stderr.contains("k.gfx1151: running"));
 
     project.sh("for blob in ../shared/blobs/sha256/*; do head -c1 $blob | grep -q '{' || printf X | dd of=$blob seek=20 bs=1 conv=notrunc; done");
-    project.try_sh(&format!("DUNNAGE_CACHE=../third {both} --cache-from oci:../shared")).expect(2, &["digest mismatch"]);
+    project
+        .try_sh(&format!("DUNNAGE_CACHE=../third {both} --cache-from oci:../shared"))
+        .expect(2, &["digest mismatch"]);
 }

@@ -27,9 +27,12 @@ impl Service {
         let (project, sweep, version) = (built_checkout(), Sweep::new(), unique());
         let (name, options) = (&sweep.0, options.replace("NAME", &sweep.0));
         project.replace("images/ollama.toml", "[config.env]", "[config.env]\nONLY_IN_OLD = \"1\"");
-        project.sh(&format!("VERSION=old dunnage image --arch cpu --to docker-daemon:{name}:old; docker network create {name}"));
+        project.sh(&format!(
+            "VERSION=old dunnage image --arch cpu --to docker-daemon:{name}:old; docker network create {name}"
+        ));
         project.replace("images/ollama.toml", "ONLY_IN_OLD = \"1\"", "");
-        project.sh(&format!("VERSION={version} dunnage image --arch cpu; dunnage gate maxusai/ollama:sync-{version}-cpu"));
+        project
+            .sh(&format!("VERSION={version} dunnage image --arch cpu; dunnage gate maxusai/ollama:sync-{version}-cpu"));
         let address = project.sh(&format!("docker run -d --name {name} -p 127.0.0.1::11434 --restart always {options} {name}:old >&2; docker port {name} 11434"));
         let service = Self { project, sweep, version, address };
         assert_eq!(service.answer(), "old");
@@ -43,17 +46,24 @@ impl Service {
     fn ask(&self) -> Option<String> {
         let (mut stream, mut answer) = (TcpStream::connect(&self.address).ok()?, String::new());
         stream.set_read_timeout(Some(Duration::from_secs(2))).ok()?;
-        stream.write_all(b"GET /api/version HTTP/1.0\r\nHost: localhost\r\n\r\n").and_then(|()| stream.read_to_string(&mut answer)).ok()?;
+        stream
+            .write_all(b"GET /api/version HTTP/1.0\r\nHost: localhost\r\n\r\n")
+            .and_then(|()| stream.read_to_string(&mut answer))
+            .ok()?;
         Some(serde_json::from_str::<Value>(answer.split("\r\n\r\n").nth(1)?).ok()?["version"].as_str()?.into())
     }
 
     #[track_caller]
     fn answer(&self) -> String {
-        (0..400).find_map(|_| self.ask().or_else(|| (std::thread::sleep(Duration::from_millis(25)), None).1)).expect("no service")
+        (0..400)
+            .find_map(|_| self.ask().or_else(|| (std::thread::sleep(Duration::from_millis(25)), None).1))
+            .expect("no service")
     }
 
     fn inspect(&self, suffix: &str) -> Value {
-        serde_json::from_str::<Value>(&self.project.sh(&format!("docker container inspect {}{suffix}", self.sweep.0))).unwrap()[0].take()
+        serde_json::from_str::<Value>(&self.project.sh(&format!("docker container inspect {}{suffix}", self.sweep.0)))
+            .unwrap()[0]
+            .take()
     }
 
     fn running(&self) -> String {
@@ -66,13 +76,17 @@ fn deploy_swap_deploy_and_roll_back_while_a_client_keeps_asking() {
     if !have_docker() {
         return;
     }
-    let service = Service::start("-v /data --group-add 44 --device /dev/null:/dev/gpu --shm-size 70m -e OLLAMA_MAX_QUEUE=1 -e API_TOKEN=hunter2 -l team=x");
+    let service = Service::start(
+        "-v /data --group-add 44 --device /dev/null:/dev/gpu --shm-size 70m -e OLLAMA_MAX_QUEUE=1 -e API_TOKEN=hunter2 -l team=x",
+    );
     let Service { project, version, .. } = &service;
     let (name, swapped) = (&service.sweep.0, format!("{version}.1"));
     project.sh(&format!("docker network connect --alias llm {name} {name}"));
     project.replace("images/ollama.toml", "[service]", "[service]\nenv = { OLLAMA_MAX_QUEUE = \"64\" }");
     let before = service.inspect("");
-    let plan = project.try_sh(&format!("{} --dry-run; {0} --dry-run --json", service.deploy(version))).expect(0, &["OLLAMA_MAX_QUEUE: 1 -> 64", "API_TOKEN"]);
+    let plan = project
+        .try_sh(&format!("{} --dry-run; {0} --dry-run --json", service.deploy(version)))
+        .expect(0, &["OLLAMA_MAX_QUEUE: 1 -> 64", "API_TOKEN"]);
     assert!(!plan.stdout.contains("hunter2") && service.inspect("")["Id"] == before["Id"]);
 
     let done = AtomicBool::new(false);
@@ -84,7 +98,10 @@ fn deploy_swap_deploy_and_roll_back_while_a_client_keeps_asking() {
         let steps = scope.spawn(|| {
             project.sh(&format!("{} --env MORE=1 --wait-idle 5", service.deploy(version)));
             project.append("runtime/front/main.go", "\nfunc init() { println(\"edited\") }\n");
-            project.sh(&format!("VERSION={swapped} dunnage swap maxusai/ollama:sync-{version}-cpu; {}; sleep 0.3", service.deploy(&swapped)));
+            project.sh(&format!(
+                "VERSION={swapped} dunnage swap maxusai/ollama:sync-{version}-cpu; {}; sleep 0.3",
+                service.deploy(&swapped)
+            ));
             project.sh(&format!("dunnage rollback --container {name}; sleep 0.3"));
         });
         let outcome = steps.join();
@@ -98,11 +115,21 @@ fn deploy_swap_deploy_and_roll_back_while_a_client_keeps_asking() {
     for key in ["GroupAdd", "Devices", "ShmSize", "RestartPolicy"] {
         assert_eq!(after["HostConfig"][key], before["HostConfig"][key], "{key}");
     }
-    assert_eq!([&after["Mounts"][0]["Name"], &after["Config"]["Labels"]["team"]], [&before["Mounts"][0]["Name"], &json!("x")]);
+    assert_eq!(
+        [&after["Mounts"][0]["Name"], &after["Config"]["Labels"]["team"]],
+        [&before["Mounts"][0]["Name"], &json!("x")]
+    );
     assert!(after["NetworkSettings"]["Networks"][name]["Aliases"].as_array().unwrap().contains(&json!("llm")));
     let env = after["Config"]["Env"].to_string();
-    assert!(["OLLAMA_MAX_QUEUE=64", "API_TOKEN=hunter2", "MORE=1"].iter().all(|pair| env.contains(pair)) && !env.contains("ONLY_IN_OLD"), "{env}");
-    assert_eq!([&kept["State"]["Running"], &kept["HostConfig"]["RestartPolicy"]["Name"]], [&json!(false), &json!("no")]);
+    assert!(
+        ["OLLAMA_MAX_QUEUE=64", "API_TOKEN=hunter2", "MORE=1"].iter().all(|pair| env.contains(pair))
+            && !env.contains("ONLY_IN_OLD"),
+        "{env}"
+    );
+    assert_eq!(
+        [&kept["State"]["Running"], &kept["HostConfig"]["RestartPolicy"]["Name"]],
+        [&json!(false), &json!("no")]
+    );
 }
 
 #[test]
@@ -115,13 +142,21 @@ fn a_bad_image_rolls_itself_back_and_an_ungated_one_is_not_tried() {
     let (name, before) = (&service.sweep.0, service.inspect(""));
     project.try_sh(&service.deploy("old")).expect(1, &["has no gate"]);
 
-    let swap = |stamp: &str| format!("VERSION={version}.{stamp} dunnage swap maxusai/ollama:sync-{version}-cpu; {}", service.deploy(&format!("{version}.{stamp}")));
+    let swap = |stamp: &str| {
+        format!(
+            "VERSION={version}.{stamp} dunnage swap maxusai/ollama:sync-{version}-cpu; {}",
+            service.deploy(&format!("{version}.{stamp}"))
+        )
+    };
     project.append("runtime/front/main.go", "\nfunc init() { version = \"another\" }\n");
     project.try_sh(&swap("liar")).expect(1, &["gave `another`", "the old container is back in service"]);
     project.append("runtime/front/main.go", "\nfunc init() { panic(\"broken\") }\n");
     project.try_sh(&swap("crash")).expect(1, &["panic: broken", "the old container is back in service"]);
     let after = service.inspect("");
-    assert_eq!((&after["Id"], &after["HostConfig"]["RestartPolicy"]), (&before["Id"], &before["HostConfig"]["RestartPolicy"]));
+    assert_eq!(
+        (&after["Id"], &after["HostConfig"]["RestartPolicy"]),
+        (&before["Id"], &before["HostConfig"]["RestartPolicy"])
+    );
     assert_eq!(project.sh(&format!("docker ps -a --format '{{{{.Names}}}}' --filter name={name}")), *name);
     assert_eq!(service.answer(), "old", "clients still find it at the port that Docker had chosen");
 
@@ -135,7 +170,9 @@ fn relay(listener: UnixListener, changes: mpsc::Sender<()>) {
     for mut client in listener.incoming().flatten() {
         let (mut engine, changes) = (UnixStream::connect(&engine).unwrap(), changes.clone());
         let (mut replies, mut to_client) = (engine.try_clone().unwrap(), client.try_clone().unwrap());
-        std::thread::spawn(move || std::io::copy(&mut replies, &mut to_client).and(to_client.shutdown(std::net::Shutdown::Both)));
+        std::thread::spawn(move || {
+            std::io::copy(&mut replies, &mut to_client).and(to_client.shutdown(std::net::Shutdown::Both))
+        });
         std::thread::spawn(move || {
             let mut buffer = [0; 65536];
             while let Ok(count @ 1..) = client.read(&mut buffer) {
@@ -168,8 +205,17 @@ fn a_kill_at_every_step_leaves_one_working_container_after_the_next_run() {
         (0..step).for_each(|_| changes.recv_timeout(Duration::from_secs(120)).unwrap());
         deploy.kill().and(deploy.wait()).unwrap();
         // Every other time, the next run is refused, so that what it leaves is the recovery's own work.
-        let next = if step % 2 == 0 { project.try_sh(&service.deploy(version)).expect(0, &[]) } else { project.try_sh(&service.deploy("old")).expect(1, &["no gate"]) };
-        assert_eq!((service.running(), &service.answer()), (service.sweep.0.clone(), version), "step {step}: {}", next.stderr);
+        let next = if step % 2 == 0 {
+            project.try_sh(&service.deploy(version)).expect(0, &[])
+        } else {
+            project.try_sh(&service.deploy("old")).expect(1, &["no gate"])
+        };
+        assert_eq!(
+            (service.running(), &service.answer()),
+            (service.sweep.0.clone(), version),
+            "step {step}: {}",
+            next.stderr
+        );
         assert_eq!(service.inspect("")["HostConfig"]["RestartPolicy"]["Name"], "always", "step {step}");
         changes.try_iter().for_each(drop);
     }
@@ -182,13 +228,19 @@ fn a_kill_at_every_step_leaves_one_working_container_after_the_next_run() {
 #[test]
 fn a_native_install_changes_as_one_and_goes_back() {
     let project = gated_demo();
-    let deploy = |image: &str, restart: &str| project.try_sh(&format!("dunnage deploy {image} --dir ../opt --root /usr --restart '{restart}'"));
-    let current = || project.sh("cat ../opt/current/bin/server ../opt/current/lib/demo/link");
+    let deploy = |image: &str, restart: &str| {
+        project.try_sh(&format!("dunnage deploy {image} --dir ../opt --root /usr --restart '{restart}'"))
+    };
+    let current = || project.sh("tail -c3 ../opt/current/bin/server; cat ../opt/current/lib/demo/link");
     project.sh("VERSION=2 dunnage image --arch cpu");
     deploy("example/demo:2-cpu", "true").expect(1, &["has no gate"]);
     project.sh(&format!("VERSION=2 dunnage swap {GATED}"));
-    deploy(GATED, "cat ../opt/current/bin/server >> ../restarts").expect(0, &[]);
-    deploy("example/demo:2-cpu", "cat ../opt/current/bin/server >> ../restarts; grep -q one ../opt/current/bin/server").expect(1, &["as it was"]);
+    deploy(GATED, "tail -c3 ../opt/current/bin/server >> ../restarts").expect(0, &[]);
+    deploy(
+        "example/demo:2-cpu",
+        "tail -c3 ../opt/current/bin/server >> ../restarts; ! grep -q two ../opt/current/bin/server",
+    )
+    .expect(1, &["as it was"]);
     assert_eq!((&*current(), &*project.read("../restarts")), ("onea", "onetwoone"));
 
     assert_ne!(deploy("example/demo:2-cpu", "kill -9 $PPID").status, 0);

@@ -42,7 +42,8 @@ fn a_kill_at_any_moment_loses_nothing() {
     let kills = std::env::var("DUNNAGE_TEST_KILLS").map_or(24, |kills| kills.parse().unwrap());
     for round in 0.. {
         let job = format!("VERSION=r{} exec dunnage {}", round / 4, jobs[round % 4]);
-        project.sh(&format!("seq {} 500000 > server", round / 4 * 2 + usize::from(round % 4 > 0)));
+        let edition = round / 4 * 2 + usize::from(round % 4 > 0);
+        project.sh(&format!("truncate -s 132 server; seq {edition} 500000 >> server"));
         if let Some(duration) = durations[round % 4] {
             let mut child = project.shell(&job).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
             std::thread::sleep(duration / 1000 * random(round, 1000) as u32);
@@ -74,11 +75,11 @@ fn a_full_disk_is_an_error_and_the_next_run_succeeds() {
     if !require("user namespaces", project.try_sh(&format!("{in_namespace} -c true")).status == 0) {
         return;
     }
-    project.sh("seq 2 900000 > server");
+    project.sh("seq 2 900000 >> server");
     let right = project.digest("DUNNAGE_CACHE=../clean dunnage image --arch cpu");
     let script = format!(
         r#"mkdir ../small; mount -t tmpfs -o size=24m small ../small; export DUNNAGE_CACHE=$PWD/../small/cache
-        for left in 0 8 600 2100 2400 4000; do
+        for left in 0 8 600 2100 2400 3000; do
             rm -rf ../small/*; cp -a ../cache ../layout ../small
             head -c ${{left}}k /dev/zero > ../small/room; cat /dev/zero > ../small/filler 2>/dev/null || rm ../small/room
             status=0; dunnage image --arch cpu --to oci:../small/layout:2 2> ../said || status=$?
@@ -88,7 +89,7 @@ fn a_full_disk_is_an_error_and_the_next_run_succeeds() {
         done"#
     );
     project.write("../fill.sh", script);
-    project.sh(&format!("{in_namespace}x ../fill.sh"));
+    project.sh(&format!("{in_namespace}x ../fill.sh >/dev/null"));
 }
 
 #[test]
@@ -148,8 +149,8 @@ fn a_file_that_changes_during_the_build_never_gives_a_mixture() {
 fn a_trim_keeps_what_is_tagged_or_gated_and_drops_the_rest() {
     let project = heavy_demo();
     let gated = project.digest(&format!("dunnage verify {GATED}"));
-    let untagged = project.digest("seq 5 900000 > server; VERSION=2 dunnage image --arch cpu");
-    project.sh(&format!("printf three > server; VERSION=3 dunnage image --arch cpu; dunnage cache untag {GATED}; dunnage cache untag example/demo:2-cpu"));
+    let untagged = project.digest("seq 5 900000 >> server; VERSION=2 dunnage image --arch cpu");
+    project.sh(&format!("truncate -s 132 server; printf three >> server; VERSION=3 dunnage image --arch cpu; dunnage cache untag {GATED}; dunnage cache untag example/demo:2-cpu"));
     project.sh(&format!("dunnage cache trim; dunnage verify {untagged}"));
     assert!(project.json("dunnage cache trim --older-than 0")["freed"].as_u64().unwrap() > 1_000_000);
     project.try_sh(&format!("dunnage verify {untagged}")).expect(2, &["no such image"]);

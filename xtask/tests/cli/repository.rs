@@ -17,7 +17,8 @@ pub fn checkout(project: Project) -> Project {
 
 /// Has the cpu image built, so that tests which run side by side do not each wait for the compiler's lock.
 pub fn built_checkout() -> Project {
-    static WARM: LazyLock<String> = LazyLock::new(|| checkout(Project::with_toolchains()).digest("dunnage image --arch cpu"));
+    static WARM: LazyLock<String> =
+        LazyLock::new(|| checkout(Project::with_toolchains()).digest("dunnage image --arch cpu"));
     LazyLock::force(&WARM);
     checkout(Project::with_toolchains())
 }
@@ -51,18 +52,23 @@ impl Drop for Sweep {
 #[test]
 fn every_target_builds_and_serves_what_was_asked() {
     let project = built_checkout();
-    for (arch, folder) in [("sm_90", "cuda"), ("sm_120", "cuda"), ("sm_90,sm_120", "cuda"), ("gfx1151", "rocm"), ("metal", "metal")] {
+    for (arch, folder) in
+        [("sm_90", "cuda"), ("sm_120", "cuda"), ("sm_90,sm_120", "cuda"), ("gfx1151", "rocm"), ("metal", "metal")]
+    {
         let built = project.json(&format!("dunnage image --arch {arch}"));
         for target in arch.split(',') {
             assert_eq!(built["check"]["served_by"][target][0], format!("/usr/lib/ollama/{folder}"), "{built:#}");
         }
     }
     project.try_sh("dunnage check maxusai/ollama:sync-0.0.0-sm_90 --arch sm_120").expect(1, &["sm_120"]);
-    let listed = project.sh("dunnage payload --arch metal --out ../mac.tgz >&2; tar -tzf ../mac.tgz | grep -v -e /$ -e licenses");
+    let listed = project
+        .sh("dunnage payload --arch metal --out ../mac.tgz >&2; tar -tzf ../mac.tgz | grep -v -e /$ -e licenses");
     assert_eq!(listed, "bin/ollama\nlib/ollama/llama-server\nlib/ollama/metal/kernels.metal");
     if have("skopeo") && have("umoci") {
         project.sh("dunnage copy maxusai/ollama:sync-0.0.0-gfx1151 oci:../a:t; skopeo --insecure-policy copy -q oci:../a:t oci:../b:t");
-        project.sh("umoci raw unpack --rootless --image ../b:t ../root; test -f ../root/usr/lib/ollama/rocm/libamdhip64.so.6");
+        project.sh(
+            "umoci raw unpack --rootless --image ../b:t ../root; test -f ../root/usr/lib/ollama/rocm/libamdhip64.so.6",
+        );
     }
 }
 
@@ -71,7 +77,9 @@ fn another_path_umask_core_count_and_cache_give_the_same_digest() {
     let (one, other) = (built_checkout(), checkout(Project::new()));
     let build = "dunnage image --arch sm_90,gfx1151";
     other.sh("chmod -R go= .; mkdir -p '../a longer/path'; mv ./* '../a longer/path'");
-    let elsewhere = format!("cd '../a longer/path'; umask 077; RAYON_NUM_THREADS=5 CARGO_BUILD_JOBS=3 RUSTFLAGS=-Ctarget-cpu=native {build}");
+    let elsewhere = format!(
+        "cd '../a longer/path'; umask 077; RAYON_NUM_THREADS=5 CARGO_BUILD_JOBS=3 RUSTFLAGS=-Ctarget-cpu=native {build}"
+    );
     assert_eq!(one.digest(build), other.digest(&elsewhere));
 }
 
@@ -83,7 +91,9 @@ fn a_go_edit_is_swapped_and_a_native_edit_is_refused() {
     project.write("runtime/kernels/README.md", "words");
     project.write("runtime/engine/tests/more.rs", "");
     project.append("runtime/front/main.go", "\nfunc init() { println(\"edited\") }\n");
-    let swapped = project.try_sh(&format!("VERSION={version}.1 dunnage swap {gated} --json")).expect(0, &["runtime/front/main.go"]);
+    let swapped = project
+        .try_sh(&format!("VERSION={version}.1 dunnage swap {gated} --json"))
+        .expect(0, &["runtime/front/main.go"]);
     assert_eq!(swapped.stderr.matches("running").count(), 1, "{}", swapped.stderr);
     let swapped: Value = serde_json::from_str(&swapped.stdout).unwrap();
     assert_eq!(swapped["digest"], project.digest(&format!("VERSION={version}.1 dunnage image --arch sm_90")));
@@ -101,7 +111,9 @@ fn the_cpu_image_answers_the_real_ollama_client() {
     let (project, sweep) = (built_checkout(), Sweep::new());
     let (name, models) = (&sweep.0, models.display());
     project.sh(&format!("dunnage image --arch cpu --to docker-daemon:{name}:1; docker run -d --name {name} -p 127.0.0.1::11434 -v '{models}:/models:ro' {name}:1"));
-    let ollama = format!("export OLLAMA_HOST=$(docker port {name} 11434) HOME=$PWD; for try in $(seq 100); do ollama list >&2 && break; sleep 0.1; done; ollama");
+    let ollama = format!(
+        "export OLLAMA_HOST=$(docker port {name} 11434) HOME=$PWD; for try in $(seq 100); do ollama list >&2 && break; sleep 0.1; done; ollama"
+    );
     assert!(project.sh(&format!("{ollama} list")).contains("smol:latest"));
     assert!(!project.sh(&format!("{ollama} run smol 'Say hello.' </dev/null")).trim().is_empty());
 
@@ -120,7 +132,9 @@ fn the_gfx1151_image_loads_its_own_hip_and_finds_no_device() {
     }
     let (project, sweep) = (built_checkout(), Sweep::new());
     let name = &sweep.0;
-    let list = format!("docker run --rm --network none -e LD_DEBUG=files --entrypoint /usr/lib/ollama/llama-server {name}:1 --list-devices");
+    let list = format!(
+        "docker run --rm --network none -e LD_DEBUG=files --entrypoint /usr/lib/ollama/llama-server {name}:1 --list-devices"
+    );
     let ran = project.try_sh(&format!("dunnage image --arch gfx1151 --to docker-daemon:{name}:1; {list}"));
     ran.expect(0, &["calling init: /usr/lib/ollama/rocm/libamdhip64.so.6", "no device"]);
 }

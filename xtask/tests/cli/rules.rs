@@ -9,17 +9,23 @@ fn the_crates_depend_on_each_other_as_the_architecture_page_says() {
     let metadata = cargo_metadata::MetadataCommand::new().current_dir(repository()).no_deps().exec().unwrap();
     let arrows = |name: &str| -> BTreeSet<String> {
         let package = metadata.packages.iter().find(|package| package.name == format!("dunnage-{name}")).unwrap();
-        let normal = package.dependencies.iter().filter(|dependency| dependency.kind == cargo_metadata::DependencyKind::Normal);
+        let normal =
+            package.dependencies.iter().filter(|dependency| dependency.kind == cargo_metadata::DependencyKind::Normal);
         normal.filter_map(|dependency| Some(dependency.name.strip_prefix("dunnage-")?.to_owned())).collect()
     };
-    for (name, wanted) in [("store", ""), ("oci", "store"), ("inspect", "store"), ("build", "inspect oci store"), ("ship", "oci store")] {
+    for (name, wanted) in
+        [("store", ""), ("oci", "store"), ("inspect", "store"), ("build", "inspect oci store"), ("ship", "oci store")]
+    {
         assert_eq!(Vec::from_iter(arrows(name)).join(" "), wanted, "{name}");
     }
 }
 
 #[test]
 fn the_builder_does_not_know_what_it_builds() {
-    let search = format!("cd '{}/xtask'; grep -rli llama src crates/store/src crates/oci/src crates/inspect/src crates/build/src crates/ship/src", repository().display());
+    let search = format!(
+        "cd '{}/xtask'; grep -rli llama src crates/store/src crates/oci/src crates/inspect/src crates/build/src crates/ship/src",
+        repository().display()
+    );
     let found = Project::new().try_sh(&search);
     assert_eq!((found.status, &*found.stdout), (1, ""));
 }
@@ -28,7 +34,9 @@ fn the_builder_does_not_know_what_it_builds() {
 fn the_published_schemas_and_the_pins_are_current() {
     let project = Project::new();
     let root = repository().display();
-    project.sh(&format!("for kind in image payload; do dunnage schema $kind | diff - '{root}'/docs/schema/$kind.json; done"));
+    project.sh(&format!(
+        "for kind in image payload; do dunnage schema $kind | diff - '{root}'/docs/schema/$kind.json; done"
+    ));
     for folder in [".", "examples/cmake-cuda", "xtask/crates/ci/micromamba"] {
         project.sh(&format!("rm -rf ./*; for part in images payloads checksums; do cp -r '{root}/{folder}'/$part .; done; dunnage lock; diff -r checksums '{root}/{folder}/checksums'"));
     }
@@ -40,7 +48,8 @@ fn the_published_schemas_and_the_pins_are_current() {
 #[test]
 fn what_the_first_release_stored_still_opens() {
     let project = Project::demo();
-    project.sh(&format!("mkdir ../cache; tar -C ../cache -xzf '{}/xtask/tests/cli/store-v1.tgz'", repository().display()));
+    project
+        .sh(&format!("mkdir ../cache; tar -C ../cache -xzf '{}/xtask/tests/cli/store-v1.tgz'", repository().display()));
     project.try_sh("dunnage verify example/demo:2-cpu").expect(0, &["the proof holds"]);
-    project.sh("printf three > server; VERSION=3 dunnage swap example/demo:2-cpu; dunnage cache trim --max-gb 0; dunnage verify example/demo:1-cpu");
+    project.sh("printf three >> server; VERSION=3 dunnage swap example/demo:2-cpu; dunnage cache trim --max-gb 0; dunnage verify example/demo:1-cpu");
 }

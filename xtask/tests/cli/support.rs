@@ -46,6 +46,17 @@ pub fn unique() -> String {
     format!("{:x}", SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos())
 }
 
+/// A static x86-64 program that exits with 0.
+fn smallest_program() -> Vec<u8> {
+    const AT: u64 = 0x40_0000;
+    let code = b"\xb8\x3c\0\0\0\x31\xff\x0f\x05";
+    let words = |values: &[u64]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
+    let (identity, sizes) =
+        (b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x02\0\x3e\0\x01\0\0\0", b"\0\0\0\0\x40\0\x38\0\x01\0\0\0\0\0\0\0");
+    let readable_code_segment = words(&[5 << 32 | 1, 0, AT, AT, 129, 129, 0x1000]);
+    [&identity[..], &words(&[AT + 120, 64, 0]), sizes, &readable_code_segment, code].concat()
+}
+
 impl Project {
     /// An empty project with an empty cache.
     pub fn new() -> Self {
@@ -59,7 +70,7 @@ impl Project {
         Self { cache: Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"), ..Self::new() }
     }
 
-    /// `example/demo`: some data, and a script as its front. It needs no toolchain.
+    /// `example/demo`: some data, and a front that a test edits by appending to it. It needs no toolchain.
     pub fn demo() -> Self {
         let project = Self::new();
         project.write_demo();
@@ -74,7 +85,7 @@ impl Project {
         self.write("vendor/libs/a.dat", "a");
         self.write("vendor/libs/more/b.dat", "b");
         std::os::unix::fs::symlink("a.dat", self.path("vendor/libs/link")).unwrap();
-        self.write_program("server", "one");
+        self.write_program("server", [&smallest_program()[..], b"one"].concat());
     }
 
     pub fn root(&self) -> PathBuf {

@@ -11,7 +11,7 @@ const SWAP: &str = "VERSION=2 dunnage swap example/demo:1-cpu";
 pub fn gated_demo() -> Project {
     let project = Project::demo();
     project.sh(&format!("VERSION=1 dunnage image --arch cpu; dunnage gate {GATED} --exec true"));
-    project.write_program("server", "two");
+    project.sh("printf two >> server");
     project
 }
 
@@ -31,7 +31,7 @@ fn a_swap_has_the_digest_of_a_full_build_and_does_not_pile_up() {
     assert_eq!(changes, &json!([{"field": "label org.opencontainers.image.version", "before": "1", "after": "2"}]));
 
     // Elsewhere, with nothing but the swap itself.
-    project.sh("dunnage copy example/demo:2-cpu oci-archive:../two.tar; rm -r ../cache; printf three > server");
+    project.sh("dunnage copy example/demo:2-cpu oci-archive:../two.tar; rm -r ../cache; printf three >> server");
     let again = project.json("VERSION=3 dunnage swap oci-archive:../two.tar --to oci:../three");
     assert_eq!(again["proof"]["gate"], swap["proof"]["gate"]);
     assert_eq!(project.json("rm -r ../cache ../two.tar; dunnage verify oci:../three")["layers"], 2);
@@ -144,7 +144,7 @@ fn against_compares_any_two_images() {
 fn listed_inputs_are_compared_with_the_work_tree_through_git() {
     let project = Project::demo();
     project.append("images/demo.toml", "\n[adopt]\nnative = [\"vendor\", \"!**/*.md\"]\n");
-    project.sh("git init -q; git add .; git commit -qm one; VERSION=1 dunnage image --arch cpu; printf two > server");
+    project.sh("git init -q; git add .; git commit -qm one; VERSION=1 dunnage image --arch cpu; printf two >> server");
     project.sh(&format!("dunnage gate {GATED} --exec true --commit HEAD; echo words > vendor/README.md"));
     project.try_sh(SWAP).expect(0, &["listed, not derived"]);
     for (change, named) in [

@@ -44,7 +44,8 @@ const COMMON: &str = r#"
     touch whole"#;
 
 /// A name, the target that its check must pass for, and the script that fills `payload/`.
-pub const INPUTS: [(&str, &str, &str); 3] = [("libraries", "sm_90", LIBRARIES), ("small-files", "cpu", SMALL_FILES), ("ten-times", "sm_90", TEN_TIMES)];
+pub const INPUTS: [(&str, &str, &str); 3] =
+    [("libraries", "sm_90", LIBRARIES), ("small-files", "cpu", SMALL_FILES), ("ten-times", "sm_90", TEN_TIMES)];
 
 pub fn make(folder: &Path, script: &str) {
     if !folder.join("whole").exists() {

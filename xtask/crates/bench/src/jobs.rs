@@ -29,8 +29,21 @@ const COLD: Job = Job { name: "", prepare: "", reset: "cold", ours: "", peer_nam
 const UNCHANGED: Job = Job { name: "rebuild with nothing changed", reset: "", ours: "build gzip", ..COLD };
 
 pub const JOBS: [Job; 11] = [
-    Job { name: "cold folder to layout, gzip", ours: "build gzip --to oci:out:t", peer_name: "`umoci insert`", peer: "umoci_insert", ..COLD },
-    Job { name: "the same with zstd", ours: "build zstd --to oci:out:t", peer_name: "`umoci insert`", peer: "umoci_insert", goal: 3, ..COLD },
+    Job {
+        name: "cold folder to layout, gzip",
+        ours: "build gzip --to oci:out:t",
+        peer_name: "`umoci insert`",
+        peer: "umoci_insert",
+        ..COLD
+    },
+    Job {
+        name: "the same with zstd",
+        ours: "build zstd --to oci:out:t",
+        peer_name: "`umoci insert`",
+        peer: "umoci_insert",
+        goal: 3,
+        ..COLD
+    },
     Job {
         name: "cold folder to registry",
         ours: "build gzip --to docker://$REGISTRY/cold$RUN:t",
@@ -100,7 +113,8 @@ pub const JOBS: [Job; 11] = [
     },
     Job {
         name: "`diff` of two cold images",
-        prepare: "rm -rf pair; build gzip --to oci:pair:old; library=$(find payload -type f -name '*.so*' | sort | tail -1)
+        prepare:
+            "rm -rf pair; build gzip --to oci:pair:old; library=$(find payload -type f -name '*.so*' | sort | tail -1)
             echo >> $library; build gzip --to oci:pair:new; truncate -s -1 $library",
         ours: "dunnage diff oci:pair:old oci:pair:new || test $? = 1",
         peer_name: "`umoci raw unpack` twice, `diff -r`",

@@ -2,7 +2,7 @@
 
 use dunnage_oci::place::Local;
 use dunnage_oci::{BlobReader, Opened, Reference, Sink, Source};
-use dunnage_store::{Content, Result, Store};
+use dunnage_store::{Content, Result, Store, disk, progress, text};
 
 pub trait Outside: Sync {
     /// A stream that fails at its end unless it is what was `expected`.
@@ -31,8 +31,11 @@ impl<'a> Site<'a> {
     pub(crate) fn fetch(&self, url: &str, expected: Content, label: &str) -> Result<()> {
         let store = self.store();
         if !store.has(expected) {
-            dunnage_store::disk::require_space(store.root(), expected.size)?;
-            dunnage_store::progress::note(format!("fetching {label}"));
+            disk::require_space(store.root(), expected.size)?;
+            // Where there is no terminal for bars, the downloads that take a while are still announced.
+            if expected.size > 10_000_000 {
+                progress::note(format!("fetching {label} ({})", text::bytes(expected.size)));
+            }
             let download = self.outside.download(url, Some(expected), label);
             download.and_then(|bytes| store.put_stream(bytes, Some(expected))).map_err(|error| match error.hint {
                 Some(_) => error.within(label),

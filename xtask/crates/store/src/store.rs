@@ -75,9 +75,10 @@ impl Store {
         self.root.join("records").join(kind).join(Digest::of(key).hex())
     }
 
-    /// Stores what trimming must never drop.
+    /// Stores what trimming must never drop. It is written twice with a checksum, so that one damaged spot loses nothing.
     pub fn set_record(&self, kind: &str, key: &str, value: &impl Serialize) -> Result<()> {
-        let (path, bytes) = (self.record_path(kind, key), serde_json::to_vec(&(key, value)).or_failed(kind)?);
+        let (path, json) = (self.record_path(kind, key), serde_json::to_string(&(key, value)).or_failed(kind)?);
+        let bytes = format!("{} {json}\n", Digest::of(&json).hex()).repeat(2).into_bytes();
         if disk::read_if_present(&path)?.as_ref() == Some(&bytes) {
             return Ok(());
         }
@@ -121,8 +122,11 @@ impl Store {
 
 fn read_record<T: DeserializeOwned>(path: &Path) -> Result<Option<(String, T)>> {
     let Some(bytes) = disk::read_if_present(path)? else { return Ok(None) };
-    serde_json::from_slice(&bytes).map(Some).map_err(|error| {
-        failed!("the store's record {} is damaged: {error}", path.display())
-            .hint("delete that file, then build or copy the image again")
-    })
+    let whole = bytes.chunks(bytes.len().div_ceil(2).max(1)).find_map(|copy| {
+        let (checksum, json) = str::from_utf8(copy).ok()?.strip_suffix('\n')?.split_once(' ')?;
+        (Digest::of(json).hex() == checksum).then_some(json)
+    });
+    let damaged = || failed!("the store's record {} is damaged", path.display());
+    let json = whole.ok_or_else(|| damaged().hint("delete that file, then build or copy the image again"))?;
+    serde_json::from_str(json).map(Some).or_failed(path.display())
 }

@@ -30,7 +30,13 @@ pub(super) struct Stack<'a> {
 }
 
 impl<'a> Stack<'a> {
-    pub(super) fn add(&mut self, payload: &'a str, gathered: Gathered) -> Result<()> {
+    pub(super) fn add(&mut self, payload: &'a str, mut gathered: Gathered) -> Result<()> {
+        // Two payloads may draw on one package.
+        for (name, entry) in std::mem::take(&mut gathered.licenses) {
+            if entry.as_file().is_some() && self.tree.resolve(&name).is_none() && gathered.tree.get(&name).is_none() {
+                gathered.tree.insert(name, entry);
+            }
+        }
         let tree = land(&self.tree, gathered).map_err(|error| error.within(format_args!("payload {payload}")))?;
         for (name, entry) in tree.iter().filter(|(_, entry)| !entry.is_folder()) {
             if let Some(other) = self.owners.insert(name.into(), payload) {

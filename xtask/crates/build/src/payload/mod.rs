@@ -55,6 +55,7 @@ pub(crate) struct Gathered {
     /// The folders whose mode the recipe gives. All others keep the mode that they have below.
     pub set_modes: BTreeSet<String>,
     pub packages: Vec<Package>,
+    pub licenses: Tree<Item>,
 }
 
 impl<'a> Payload<'a> {
@@ -91,6 +92,9 @@ impl<'a> Payload<'a> {
         let selector = Selector::parse(from)?;
         let around = Selector { fixed: path::parent(&selector.fixed).into(), pattern: None };
         let tree = files.select(if rule.closure { &around } else { &selector }, &|_| true)?;
+        if tree.is_empty() {
+            return Err(bad_input!("`{from}` matches nothing in the project"));
+        }
         let (placed, pruned) = place(rule, &selector, &tree, self.targets, scan_file)?;
         self.note_pruned(pruned.iter().map(|file| file.stat.size));
         Ok(placed)
@@ -169,7 +173,7 @@ impl<'a> Payload<'a> {
             gathered.packages.push(Package { paths: Vec::new(), ..package.clone() });
             // A swap may change one file only, so a front's licences would stop it from gaining a dependency.
             for (name, entry) in output.licenses.inside(&format!("/{}", package.name)).filter(|_| !self.is_front) {
-                gathered.tree.insert(path::join(LICENSES, name), stored(entry, false)?);
+                gathered.licenses.insert(path::join(LICENSES, name), stored(entry, false)?);
             }
         }
         Ok(())

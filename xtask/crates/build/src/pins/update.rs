@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use dunnage_store::{Context, Digest, Result, bad_input, disk, progress};
+use dunnage_store::{Context, Digest, Error, Fault, Result, bad_input, disk, progress};
 use serde::Deserialize;
 
 use super::{Checksum, FORMAT, LOCK_FILE, Pin, PinnedPackage, Pins, Request};
 use crate::recipe::Table;
-use crate::{Project, Site, process, step};
+use crate::{Project, Site, step};
 
 const CHANNEL: &str = "conda-forge";
 
@@ -91,7 +91,7 @@ fn solve(specs: &[String], dependencies: bool, site: Site) -> Result<Vec<(String
         sha256: String,
     }
     let solver = Pins::built_in().packages_for(&[Request::BuiltIn("@micromamba".into())])?;
-    let answer = site.store().with_work_folder("solver", |folder, intact| {
+    let printed = site.store().with_work_folder("solver", |folder, intact| {
         if !intact {
             Pin::install_all(&solver, site, folder)?;
         }
@@ -105,11 +105,15 @@ fn solve(specs: &[String], dependencies: bool, site: Site) -> Result<Vec<(String
             .env("CONDA_OVERRIDE_GLIBC", "2.28")
             .env("CONDA_OVERRIDE_CUDA", "")
             .env("CONDA_OVERRIDE_ARCHSPEC", "x86_64");
-        Ok(process::output(micromamba.args((!dependencies).then_some("--no-deps")).arg("--").args(specs)))
-    })??;
-    let answer: serde_json::Value = serde_json::from_str(&answer).or_failed("the solver's answer")?;
-    if let Some(problems) = answer.get("solver_problems") {
-        return Err(bad_input!("{CHANNEL} cannot give {}: {problems}", specs.join(", ")));
+        Ok(micromamba.args((!dependencies).then_some("--no-deps")).arg("--").args(specs).output())
+    })?;
+    let printed = printed.or_failed("cannot run the solver")?;
+    let answer: serde_json::Value = serde_json::from_slice(&printed.stdout).unwrap_or_default();
+    if !printed.status.success() {
+        let complaint = String::from_utf8_lossy(&printed.stderr);
+        let cause = answer["log_history"][0]["message"].as_str().unwrap_or(&complaint);
+        let fault = if answer["solver_problems"].is_array() { Fault::Input } else { Fault::Environment };
+        return Err(Error::new(fault, format!("cannot pin {} from {CHANNEL}: {cause}", specs.join(", "))));
     }
     let mut records = Vec::<Record>::deserialize(&answer["actions"]["LINK"]).or_failed("the solver's answer")?;
     records.sort_by(|a, b| a.r#fn.cmp(&b.r#fn));
