@@ -16,7 +16,7 @@ pub struct Args {
     #[command(flatten)]
     declared: Declared,
     /// Print Markdown
-    #[arg(long)]
+    #[arg(long, conflicts_with = "json")]
     markdown: bool,
 }
 

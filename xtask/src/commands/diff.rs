@@ -1,10 +1,13 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 
 use dunnage_build::Outside;
 use dunnage_build::evidence::Description;
 use dunnage_inspect::{Facts, Scanner, Side, diff};
-use dunnage_oci::{Cache, Reference};
-use dunnage_store::{Probe, Result, Scanned, Tree, disk};
+use dunnage_oci::layer::{self, Changes};
+use dunnage_oci::{Cache, Layer, Opened, Reference};
+use dunnage_store::{DiffId, Digest, Probe, Result, Scanned, Tree, bad_input, disk, text};
+use rayon::prelude::*;
 use serde_json::Value;
 
 use crate::context::{Context, reference};
@@ -13,16 +16,22 @@ use crate::output::Outcome;
 #[derive(clap::Args)]
 pub struct Args {
     /// An image, or a folder that is a root file system
-    #[arg(value_name = "REF", value_parser = reference)]
+    #[arg(value_name = "OLD", value_parser = reference)]
     old: Reference,
-    #[arg(value_name = "REF", value_parser = reference)]
+    /// What to compare it with
+    #[arg(value_name = "NEW", value_parser = reference)]
     new: Reference,
-    /// Compare only what lies at or under this path
+    /// Compare only what lies at or under this path, and not the run configuration
     #[arg(long, value_name = "PATH")]
     path: Vec<String>,
     /// Print Markdown
-    #[arg(long)]
+    #[arg(long, conflicts_with = "json")]
     markdown: bool,
+}
+
+enum Input<'a> {
+    Folder(&'a Path),
+    Image(Box<Opened>),
 }
 
 struct Read {
@@ -31,43 +40,71 @@ struct Read {
     pins: BTreeMap<String, String>,
 }
 
-/// Hands what is written to it to a scanner.
-struct Feed(Scanner);
-
-impl std::io::Write for Feed {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        self.0.feed(bytes);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
-}
-
-fn read(context: &Context, reference: &Reference) -> Result<Read> {
-    if let Reference::Folder(root) = reference {
-        let tree = disk::walk(root, &|_| true)?.par_try_map(|name, file| {
-            let mut feed = Feed(Scanner::begin(name, file.stat.size));
-            file.copy_to(&mut feed).map(|content| Scanned { content, facts: feed.0.finish() })
-        })?;
-        return Ok(Read { tree, config: Value::Null, pins: BTreeMap::new() });
-    }
-    let opened = context.open(reference)?;
-    let pins = Description::of(&opened)?.map(|built| built.pins()).unwrap_or_default();
-    Ok(Read {
-        tree: opened.tree::<Scanner>(Cache::Use(context.store()?))?,
-        config: opened.image.run_config().clone(),
-        pins,
-    })
-}
+type Layers = HashMap<(Digest, DiffId), Changes<Facts>>;
 
 impl Args {
     pub fn run(&self, context: &Context) -> Result<Outcome> {
-        let sides = [read(context, &self.old)?, read(context, &self.new)?];
+        let inputs = [Input::open(context, &self.old)?, Input::open(context, &self.new)?];
+        let layers = read_layers(context, &inputs)?;
+        let sides = [inputs[0].read(&layers)?, inputs[1].read(&layers)?];
+        // A misspelt path would otherwise prove two images the same.
+        let is_there = |path: &str| {
+            sides.iter().any(|side| side.tree.get(path).or(side.tree.resolve(path).map(|(_, entry)| entry)).is_some())
+        };
+        if let Some(absent) = self.path.iter().find(|path| *path != "/" && !is_there(path)) {
+            return Err(bad_input!("neither side has {}", text::printable(absent)));
+        }
         let [old, new] = sides.each_ref().map(|Read { tree, config, pins }| Side { tree, config, pins });
         let diff = diff(old, new, &self.path);
-        Ok(Outcome::new(if self.markdown { diff.to_markdown() } else { diff.to_text() }, &diff)
-            .passed_if(diff.is_same()))
+        let text = if self.markdown { diff.to_markdown() } else { diff.to_text() };
+        Ok(Outcome::new(text, &diff).passed_if(diff.is_same()))
+    }
+}
+
+fn identity(layer: &Layer) -> (Digest, DiffId) {
+    (layer.blob.digest, layer.diff_id)
+}
+
+/// The layers of both images at once, and each only once.
+fn read_layers(context: &Context, inputs: &[Input]) -> Result<Layers> {
+    let mut distinct = HashMap::new();
+    for input in inputs {
+        let Input::Image(opened) = input else { continue };
+        distinct.extend(opened.image.layers().iter().map(|layer| (identity(layer), (&*opened.source, layer))));
+    }
+    let read = |(source, layer)| layer::changes::<Scanner>(source, layer, Cache::Use(context.store()?));
+    distinct.into_par_iter().map(|(identity, place)| Ok((identity, read(place)?))).collect()
+}
+
+impl<'a> Input<'a> {
+    fn open(context: &Context, reference: &'a Reference) -> Result<Self> {
+        Ok(match reference {
+            Reference::Folder(root) => Self::Folder(root),
+            image => Self::Image(context.open(image)?.into()),
+        })
+    }
+
+    fn read(&self, layers: &Layers) -> Result<Read> {
+        match self {
+            Self::Folder(root) => {
+                let tree = disk::walk(root, &|_| true)?.par_try_map(|name, file| {
+                    let mut scanner = Scanner::begin(name, file.stat.size);
+                    file.copy_to(&mut scanner).map(|content| Scanned { content, facts: scanner.finish() })
+                })?;
+                Ok(Read { tree, config: Value::Null, pins: BTreeMap::new() })
+            }
+            Self::Image(opened) => {
+                let mut tree = Tree::new();
+                opened
+                    .image
+                    .layers()
+                    .iter()
+                    .try_for_each(|layer| layer::apply(&mut tree, &layers[&identity(layer)]))?;
+                let pins = Description::of(opened)?.map(|built| built.pins()).unwrap_or_default();
+                // An image may leave its run configuration out, which is not to be taken for a folder's having none.
+                let config = opened.image.run_config().as_object().cloned().unwrap_or_default().into();
+                Ok(Read { tree, config, pins })
+            }
+        }
     }
 }

@@ -2,7 +2,9 @@
 
 mod adopting;
 mod building;
+mod check;
 mod deploying;
+mod diff;
 mod endurance;
 mod matrix;
 mod pipeline;

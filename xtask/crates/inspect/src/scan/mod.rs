@@ -11,7 +11,7 @@ mod macho;
 mod small;
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 
 use dunnage_store::disk::HostFile;
 use dunnage_store::{Context, Probe, Result, path};
@@ -137,6 +137,17 @@ impl Probe for Scanner {
         let Stage::Reading(reading) = self.stage else { return Facts::new(small::from_head(&self.head, self.size)) };
         let (kind, kept, walker) = *reading;
         Facts::new(kind.read(&self.head, &kept.bytes(), walker))
+    }
+}
+
+impl io::Write for Scanner {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.feed(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -7,6 +7,7 @@ use std::process::Command;
 
 use dunnage_inspect::{CheckOptions, Facts, Report, Scanner, Severity, Target, check, scan_file};
 use dunnage_store::{Content, Probe, Scanned, Tree, disk};
+pub use dunnage_testkit::run;
 use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
@@ -162,20 +163,10 @@ pub fn for_another_machine(mut elf: Vec<u8>) -> Vec<u8> {
     elf
 }
 
-pub fn run(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
-
-/// Whether a peer runs. Without it a test is skipped, except in CI.
+/// Whether a command works here. Without it a test is skipped, except in CI.
 pub fn has(command: &[&str]) -> bool {
     let works = Command::new(command[0]).args(&command[1..]).output().is_ok_and(|output| output.status.success());
-    if !works {
-        assert!(std::env::var("CI").as_deref() != Ok("true"), "CI needs `{}`", command.join(" "));
-        eprintln!("skipped: `{}` does not run", command.join(" "));
-    }
-    works
+    dunnage_testkit::require(&command.join(" "), works)
 }
 
 /// The same cases on every run. `PROPTEST_CASES` asks for more.
