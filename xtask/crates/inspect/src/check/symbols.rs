@@ -111,13 +111,14 @@ fn versions<'a>(checker: &mut Checker, process: &Process<'a>, index: usize) -> V
             continue;
         }
         let needs = format!("needs version {} of {library}, but {}", some_of(&absent), provider.path);
-        let finding = match defined.iter().rfind(|version| !version.contains("PRIVATE") && !version.contains("_ABI_")) {
-            None if defined.is_empty() => Finding::warning(SYMBOLS, object.path, format!("{needs} has no versions")),
-            newest => {
-                all_absent.extend(absent);
-                let has = newest.map_or("lacks it".into(), |newest| format!("ends at {newest}"));
-                Finding::failure(SYMBOLS, object.path, format!("{needs} {has}"))
-            }
+        let finding = if defined.is_empty() {
+            Finding::warning(SYMBOLS, object.path, format!("{needs} has no versions"))
+        } else {
+            let series = |version: &'a str| version.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+            let newest = defined.iter().rfind(|version| series(version) == series(absent[0]));
+            let has = newest.map_or("lacks it".into(), |newest| format!("ends at {newest}"));
+            all_absent.extend(absent);
+            Finding::failure(SYMBOLS, object.path, format!("{needs} {has}"))
         };
         checker.add(Finding { chain: process.chain(index), ..finding });
     }

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 pub use self::report::{Change, Diff};
 use crate::gpu::{self, Code, Folders};
-use crate::{CheckOptions, Facts};
+use crate::{CheckOptions, Coverage, Facts};
 
 /// One of the two images.
 #[derive(Clone, Copy)]
@@ -43,7 +43,7 @@ pub fn diff(old: Side, new: Side, paths: &[String]) -> Diff {
         entries: [before.len(), after.len()],
         sonames: changes(facts.each_ref().map(sonames)),
         links: changes(facts.each_ref().map(links)),
-        gpu_coverage: changes(coverage(&facts)),
+        gpu_coverage: coverage_changes(&facts),
         glibc_floor: facts.each_ref().map(|tree| {
             tree.files().filter_map(|(_, facts)| facts.elf()?.glibc_floor()).max().map(|floor| floor.to_string())
         }),
@@ -99,16 +99,26 @@ fn links(tree: &Tree<Facts>) -> BTreeMap<String, String> {
 }
 
 /// Both sides are asked about the GPUs that either was compiled for, since code for one GPU may serve another.
-fn coverage(trees: &[Tree<Facts>; 2]) -> [BTreeMap<String, String>; 2] {
+fn coverage_changes(trees: &[Tree<Facts>; 2]) -> Vec<Change> {
     let sides = trees.each_ref().map(|tree| Folders::of(tree, &CheckOptions::default()));
     let targets = sides.iter().flat_map(Folders::targets).collect();
-    sides.map(|folders| {
-        let mut cells = BTreeMap::new();
-        for (folder, row) in folders.table(&targets) {
-            cells.extend(
-                row.into_iter().map(|(target, coverage)| (format!("{folder} on {target}"), coverage.to_string())),
-            );
+    let tables = sides.map(|folders| folders.table(&targets));
+    let mut moved: BTreeMap<_, Vec<String>> = BTreeMap::new();
+    for folder in tables.iter().flat_map(BTreeMap::keys).collect::<BTreeSet<_>>() {
+        for target in &targets {
+            let [old, new] = tables
+                .each_ref()
+                .map(|table| table.get(folder)?.get(target).copied())
+                .map(|cell| cell.unwrap_or(Coverage::None));
+            if old != new {
+                moved.entry((folder, old, new)).or_default().push(target.to_string());
+            }
         }
-        cells
-    })
+    }
+    let change = |((folder, old, new), targets): ((_, Coverage, Coverage), Vec<String>)| Change {
+        name: format!("{folder} on {}", targets.join(", ")),
+        old: Some(old.to_string()),
+        new: Some(new.to_string()),
+    };
+    moved.into_iter().map(change).collect()
 }

@@ -108,7 +108,7 @@ fn a_library_must_have_the_symbol_versions_that_were_linked_against() {
     root.library("/app/libv.so", "void f() {}", &[&root.versions("V1 {}; V2 { f; } V1;")]);
     root.compile("cc", "/app/main", "void f(); int main() { f(); }", &["/app/libv.so", ORIGIN]);
     assert_eq!(root.failures(&plain()), NONE);
-    root.library("/app/libv.so", "void f() {}", &[&root.versions("V1 { f; };")]);
+    root.library("/app/libv.so", "void f() {}", &[&root.versions("V1 { f; }; OTHER_7 {};")]);
     assert_eq!(root.failures(&plain()), ["/app/main needs version V2 of libv.so, but /app/libv.so ends at V1"]);
     root.library("/app/libv.so", "void f() {}", &[&root.versions("V1 { f; }; V2 {} V1;")]);
     assert_eq!(root.failures(&plain()), ["/app/main uses f@V2, which nothing that is loaded defines"]);
