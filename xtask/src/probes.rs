@@ -78,6 +78,8 @@ impl Prober<'_> {
 
 impl Health for Prober<'_> {
     fn before(&mut self, live: &Container) -> Result<()> {
+        // If the mirror could not be reached either, that is better found out while there is still a service.
+        self.service.map(|service| live.address(service.port)).transpose()?;
         if let (Some(limit), Some(idle)) = (self.idle_limit, self.service.and_then(|service| service.idle.as_ref())) {
             let (started, _spinner) = (Instant::now(), progress::waiting("waiting for the service to be idle"));
             while let Err(busy) = self.put(live, idle, None) {
@@ -103,6 +105,7 @@ impl Health for Prober<'_> {
     fn await_service(&self, new: &Container) -> Result<()> {
         let Some(service) = self.service else { return new.require_running() };
         let path = service.probes.iter().find(|probe| probe.body.is_none()).map_or("/", |probe| &probe.path);
+        new.address(service.port).or_else(|error| new.require_running().and(Err(error)))?;
         // 503 is how a server says that it is still loading.
         new.await_ready(self.start_limit, || {
             new.ask(service.port, path, None, Duration::from_secs(2)).is_ok_and(|answer| answer.status != 503)

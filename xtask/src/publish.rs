@@ -7,7 +7,7 @@ use dunnage_inspect::Target;
 use dunnage_oci::place::Local;
 use dunnage_oci::{Evidence, Manifest, Opened, Reference, Sink, Source, split_tag};
 use dunnage_ship::signing::{self, SigningKey, VerifyingKey};
-use dunnage_store::{Digest, Result};
+use dunnage_store::{Digest, Result, bad_input};
 
 use crate::context::{Context, reference};
 
@@ -111,6 +111,11 @@ pub struct SharedCaches {
 impl SharedCaches {
     pub fn with_site<T>(&self, context: &Context, work: impl FnOnce(Site) -> Result<T>) -> Result<T> {
         let places = context.places()?;
+        if let Some(local) =
+            self.cache_from.iter().chain(&self.cache_to).find(|cache| matches!(cache, Reference::Local(_)))
+        {
+            return Err(bad_input!("`{local}` is no shared cache").hint(format!("write docker://{local} or oci:DIR")));
+        }
         let is_unwritten =
             |from: &&Reference| matches!(from, Reference::Layout(folder, _) if !folder.join("index.json").exists());
         let sources = self

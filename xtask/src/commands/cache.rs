@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use dunnage_oci::place::Local;
-use dunnage_store::{Result, TrimPolicy, progress, text};
+use dunnage_store::{Result, TrimPolicy, bad_input, progress, text};
 use rayon::prelude::*;
 use serde_json::json;
 
@@ -45,6 +45,9 @@ impl Args {
                 local.untag(name).map(|()| Outcome::new(format!("untagged {name}"), json!({"untagged": name})))
             }
             Some(Action::Trim { older_than, max_gb }) => {
+                if max_gb.is_some_and(|gb| gb.is_nan() || gb < 0.0) {
+                    return Err(bad_input!("--max-gb takes a number of gigabytes"));
+                }
                 let max_age =
                     older_than.or(max_gb.is_none().then_some(30)).map(|days| Duration::from_secs(86_400) * days);
                 let trimmed = local

@@ -1,4 +1,5 @@
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use dunnage_build::Outside;
@@ -6,8 +7,8 @@ use dunnage_build::image::{Install, expand};
 use dunnage_build::recipe::Recipe;
 use dunnage_build::release::{Gated, verify};
 use dunnage_oci::{Cache, Opened, Reference};
-use dunnage_ship::deploy::{Folder, Plan, Settings, Slot};
-use dunnage_store::{Result, bad_input, progress};
+use dunnage_ship::deploy::{Folder, Health, Plan, Settings, Slot};
+use dunnage_store::{Result, bad_input, disk, progress};
 use serde_json::json;
 
 use crate::context::{Context, reference};
@@ -34,9 +35,7 @@ pub struct Args {
     /// Print the plan, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Go on without the recipe's settings and probes
-    #[arg(long, conflicts_with_all = ["dir", "wait_idle"])]
-    no_recipe: bool,
+
     /// For --dir: the folder of the image to install [default: the recipe's install_root]
     #[arg(long, value_name = "PATH", requires = "dir")]
     root: Option<String>,
@@ -54,6 +53,9 @@ pub struct Place {
     /// How long a container may take to answer
     #[arg(long, value_name = "SECONDS", default_value = "60")]
     pub start_limit: u64,
+    /// Go on without the recipe's settings and probes
+    #[arg(long, conflicts_with = "dir")]
+    pub no_recipe: bool,
     /// A native install, whose `current` link names the release in service
     #[arg(long, value_name = "DIR")]
     pub dir: Option<PathBuf>,
@@ -74,6 +76,7 @@ impl Args {
     fn admit(&self, context: &Context) -> Result<(Opened, Gated)> {
         let (opened, keys) = (context.open(&self.image)?, Keys::either(self.key.as_deref())?);
         let gated = Gated::behind(&opened, &keys.trust())?;
+        gated.require_not_overturned(Arc::new(context.places()?.local().clone()), &keys.trust())?;
         // Layers that were read before are known by digest, and whatever installs them checks that digest again.
         verify(&opened, None, &keys.trust(), Cache::Use(context.store()?))?;
         Ok((opened, gated))
@@ -90,6 +93,7 @@ impl Args {
             );
             return Ok(Outcome::new(text, json!({"digest": digest, "release": name})));
         }
+        disk::make_folder(dir)?;
         let folder = Folder::take(dir, self.place.restart.as_deref())?;
         folder.recover()?;
         let current = folder.deploy(&name, |empty| install.unpack(empty), |existing| install.verify(existing))?;
@@ -103,7 +107,7 @@ impl Args {
             slot.recover()?;
         }
         let (opened, gated) = self.admit(context)?;
-        let recipe = if self.no_recipe { None } else { recipe_of(context, &gated)? };
+        let recipe = if self.place.no_recipe { None } else { recipe_of(context, &gated)? };
         let service = recipe.as_ref().and_then(|recipe| recipe.image.service.as_ref());
         if self.wait_idle.is_some() && service.is_none_or(|service| service.idle.is_none()) {
             return Err(bad_input!("--wait-idle needs `idle` under the recipe's [service]"));
@@ -136,6 +140,12 @@ impl Args {
         let (start_limit, idle_limit) =
             (Duration::from_secs(self.place.start_limit), self.wait_idle.map(Duration::from_secs));
         let mut prober = Prober { service, version, start_limit, idle_limit, counts_before: Default::default() };
+        // Switching to its like would gain nothing, and would cost the container that `rollback` goes back to.
+        if let Some(live) = slot.already_as(&plan, &id)? {
+            prober.await_service(&live).and_then(|()| prober.check(&live))?;
+            let json = json!({"digest": digest, "version": version, "seconds_without_service": 0, "plan": plan});
+            return Ok(Outcome::new(format!("{container} already runs {version} ({digest})"), json));
+        }
         let seconds = slot.deploy(&plan, (&id, &name), &mut prober)?.as_secs_f64();
         let probes =
             service.map_or("probes: not run".into(), |service| format!("{} probes passed", service.probes.len()));
@@ -151,7 +161,7 @@ impl Args {
 }
 
 fn stamp_of<'a>(opened: &'a Opened, gated: &'a Gated) -> &'a str {
-    opened.image.version().or(gated.gate.version.as_deref()).unwrap_or("unknown")
+    gated.version_of(&opened.image).unwrap_or("unknown")
 }
 
 /// The recipe that the gate names. Going on without it would leave out its settings in silence.

@@ -5,11 +5,11 @@ use clap::builder::NonEmptyStringValueParser;
 use dunnage_build::evidence::Description;
 use dunnage_build::matrix::{Rules, Run};
 use dunnage_build::recipe::Recipe;
-use dunnage_build::release::{Candidate, Gate, Native};
+use dunnage_build::release::{Candidate, Gate, Gated, Native};
 use dunnage_build::{Outside, Project};
 use dunnage_inspect::Status;
 use dunnage_oci::{Opened, Reference};
-use dunnage_store::{Context as _, Result, bad_input, disk, refused};
+use dunnage_store::{Context as _, Result, bad_input, disk, progress, refused, text};
 use serde_json::json;
 
 use super::check::Declared;
@@ -60,23 +60,38 @@ impl Args {
     pub fn run(&self, context: &Context) -> Result<Outcome> {
         let (places, store, project) = (context.places()?, context.store()?, context.project_if_any()?);
         let (opened, keys) = (context.open(&self.image)?, Keys::private(self.key.as_deref())?);
-        let built = Description::of(&opened)?;
-        let recipe = self.recipe(context, project.as_ref(), built.as_ref())?;
-        let version = self.stamp.as_deref().or(opened.image.version());
+        // A layout or a registry also keeps the provenance of earlier builds of this digest. The store has the last.
+        let stored = places.local().open(&opened.image.digest().to_string()).ok();
+        let built = stored.iter().chain([&opened]).find_map(|image| Description::of(image).transpose()).transpose()?;
+        let earlier = Gated::behind(&opened, &|_, _| Ok(()))
+            .ok()
+            .filter(|gated| gated.opened.image.digest() != opened.image.digest());
+        let earlier = earlier.map(|gated| gated.gate);
+        let known_as = built.as_ref().map(|built| built.recipe.clone()).or_else(|| earlier.as_ref()?.recipe.clone());
+        let recipe = self.recipe(context, project.as_ref(), known_as.as_ref())?;
+        let version = match (self.stamp.as_deref(), &built) {
+            (Some(stamp), Some(built)) if stamp != built.version => {
+                return Err(bad_input!("the image was stamped {}, not {stamp}", built.version));
+            }
+            (stamp, _) => stamp.or(opened.image.version()),
+        };
         let runs = self.run.iter().map(|file| read_run(file, version, project.as_ref())).collect::<Result<Vec<_>>>()?;
 
-        let listed =
-            recipe.as_ref().map(|recipe| recipe.declared(self.declared.targets().unwrap_or_default(), |_| true));
-        let options =
-            self.declared.on_top_of(built.as_ref().map(|built| built.check.clone()).or(listed).unwrap_or_default());
-        let recipe_name =
-            recipe.as_ref().map(|recipe| recipe.name.clone()).or(built.as_ref().map(|built| built.recipe.clone()));
+        let listed = || Some(recipe.as_ref()?.declared(self.declared.targets().unwrap_or_default()));
+        let options = built
+            .as_ref()
+            .map(|built| built.check.clone())
+            .or_else(|| Some(earlier.as_ref()?.options.clone()))
+            .or_else(listed);
+        let options = self.declared.on_top_of(options.unwrap_or_default());
+        let front = self.front.clone().or_else(|| earlier.as_ref()?.front.clone());
+        let recipe_name = recipe.as_ref().map(|recipe| recipe.name.clone()).or(known_as);
         let native = match (built, &self.commit, project.as_ref().zip(recipe.as_ref())) {
             (_, Some(commit), Some((project, recipe))) => Native::listed(project, recipe, commit, store)?,
             (Some(built), ..) => Native::Derived(Box::new(built)),
-            _ => Native::Unknown,
+            _ => earlier.map_or(Native::Unknown, |gate| gate.native),
         };
-        let mut candidate = Candidate::new(&opened, options, self.front.as_deref(), native, store)?;
+        let mut candidate = Candidate::new(&opened, options, front.as_deref(), native, store)?;
         if !candidate.report.passed() {
             let text = format!("{}\nThe image was not gated.", candidate.report.to_text().trim_end());
             return Ok(Outcome::new(text, json!({"check": candidate.report})).passed_if(false));
@@ -93,6 +108,9 @@ impl Args {
             .into_iter()
             .chain(signatures.iter().flatten())
             .try_for_each(|new| places.attach(&new.manifest, &self.image))?;
+        if matches!(self.image, Reference::OciArchive(..) | Reference::DockerArchive(..)) {
+            progress::note("note: the gate is in the store; `copy` the archive to get one that holds it");
+        }
         if let Some(file) = &self.record {
             disk::replace(file, format!("{:#}\n", json!(statement)).as_bytes())?;
         }
@@ -108,14 +126,14 @@ impl Args {
         &self,
         context: &Context,
         project: Option<&Project>,
-        built: Option<&Description>,
+        known_as: Option<&String>,
     ) -> Result<Option<Recipe>> {
-        match (project, built) {
+        match (project, known_as) {
             _ if self.recipe.is_some() || self.commit.is_some() => {
                 context.project()?.recipe(self.recipe.as_deref()).map(Some)
             }
-            (Some(project), Some(built)) if project.recipe_names().contains(&built.recipe) => {
-                project.recipe(Some(&built.recipe)).map(Some)
+            (Some(project), Some(name)) if project.recipe_names().contains(name) => {
+                project.recipe(Some(name)).map(Some)
             }
             _ if self.model.is_some() => {
                 Err(bad_input!("--model needs a recipe's smoke test").hint("use -C DIR and --recipe NAME"))
@@ -145,7 +163,8 @@ impl Args {
             let passed = shell.status().or_failed("cannot run --exec")?.success();
             behaviour.insert("exec".into(), if passed { Status::Passed } else { Status::Failed });
         }
-        behaviour.extend(gate.runs.first().map(|_| ("preflight runs".into(), Status::Passed)));
+        let runs = if gate.runs.iter().all(|run| run.failures().is_empty()) { Status::Passed } else { Status::Failed };
+        behaviour.extend(gate.runs.first().map(|_| ("preflight runs".into(), runs)));
         if behaviour.values().all(|status| *status == Status::NotRun) {
             return Err(refused!("nothing has shown that the image works, so there is no gate")
                 .hint("give --run FILE or --exec CMD, or add [service] or [smoke] to the recipe"));
@@ -155,6 +174,7 @@ impl Args {
     }
 }
 
+/// A run of this version that failed is kept, so that the gate fails. One that shows nothing is an error.
 fn read_run(file: &Path, version: Option<&str>, project: Option<&Project>) -> Result<Run> {
     let (run, rules, name) = (Run::read(file)?, Rules::load(project.map(Project::root))?, file.display());
     let version = version.ok_or_else(|| {
@@ -167,9 +187,10 @@ fn read_run(file: &Path, version: Option<&str>, project: Option<&Project>) -> Re
         ));
     }
     if !run.failures().is_empty() {
-        return Err(refused!("{name} did not pass:{}", dunnage_store::text::listing(run.failures())));
-    }
-    if !run.is_complete(&rules) {
+        progress::note(format!("{name} did not pass:{}", text::listing(run.failures())));
+    } else if !run.has_a_pass() {
+        return Err(refused!("{name} skipped every check"));
+    } else if !run.is_complete(&rules) {
         return Err(refused!("{name} was cut short: it does not end with {}", rules.last_check()));
     }
     Ok(run.to_record())

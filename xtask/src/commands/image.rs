@@ -54,7 +54,7 @@ impl Build {
     pub fn read(&self, context: &Context) -> Result<Ready<'_>> {
         let project = context.project()?;
         if self.release {
-            dunnage_build::stamp::require_release(project.root())?;
+            dunnage_build::stamp::require_release(project.root(), &context.version()?)?;
         }
         let recipe = project.recipe(self.name.as_deref())?;
         let mut ready = Ready { build: self, project, recipe, version: context.version()?, name: String::new() };

@@ -49,9 +49,13 @@ impl Args {
             .then(|| context.open(&Reference::Daemon(image.clone())))
             .transpose()?;
         let gated = opened.as_ref().and_then(|opened| Gated::behind(opened, &|_, _| Ok(())).ok());
-        let recipe = gated.and_then(|gated| recipe_of(context, &gated).ok().flatten());
+        let recipe =
+            gated.as_ref().filter(|_| !self.place.no_recipe).and_then(|gated| recipe_of(context, gated).ok().flatten());
         let service = recipe.as_ref().and_then(|recipe| recipe.image.service.as_ref());
-        let version = opened.as_ref().and_then(|opened| opened.image.version()).unwrap_or(&image);
+        let version = opened
+            .as_ref()
+            .and_then(|opened| gated.as_ref().map_or(opened.image.version(), |gated| gated.version_of(&opened.image)))
+            .unwrap_or(&image);
         let start_limit = Duration::from_secs(self.place.start_limit);
         let mut prober = Prober { service, version, start_limit, idle_limit: None, counts_before: Default::default() };
         let seconds = slot.roll_back(&mut prober)?.as_secs_f64();

@@ -1,10 +1,11 @@
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use dunnage_build::recipe::Recipe;
 use dunnage_build::release::{Gate, Gated, Native, Swap, Swapped, Waiver};
 use dunnage_build::{Outside, Project, stamp};
 use dunnage_oci::{Reference, media, split_tag};
-use dunnage_store::{Result, bad_input};
+use dunnage_store::{Result, bad_input, progress};
 use serde_json::json;
 
 use super::image::rejected;
@@ -45,10 +46,14 @@ impl Args {
     pub fn run(&self, context: &Context) -> Result<Outcome> {
         let (keys, waivers, version) = (Keys::either(self.key.as_deref())?, self.waivers()?, context.version()?);
         let project = context.project_if_any()?;
+        if version == stamp::UNKNOWN {
+            progress::note(format!("note: this is no git checkout and VERSION is not set, so the stamp is {version}"));
+        }
         if self.release {
-            stamp::require_release(context.project()?.root())?;
+            stamp::require_release(context.project()?.root(), &version)?;
         }
         let gated = Gated::behind(&context.open(&self.gated)?, &keys.trust())?;
+        gated.require_not_overturned(Arc::new(context.places()?.local().clone()), &keys.trust())?;
         let recipe = self.recipe(project.as_ref(), &gated.gate)?;
         let project = project.as_ref().zip(recipe.as_ref());
         let swap = Swap {

@@ -171,6 +171,7 @@ fn the_stamp_follows_git_and_a_release_needs_a_clean_tagged_tree() {
     project.try_sh(&release).expect(1, &["no tag"]);
     let commit = project.sh("git tag v0.34.4-dynres; git rev-parse --short=7 HEAD");
     assert_eq!(version(""), format!("0.34.4-dynres-0-g{commit}"));
+    project.try_sh(&format!("VERSION=0.9 {release}")).expect(1, &["VERSION is 0.9, but HEAD is tagged"]);
     project
         .try_sh(&format!("echo notes > notes; {release}"))
         .expect(0, &["taken from the local cache: the whole image"]);
@@ -184,7 +185,10 @@ fn the_stamp_follows_git_and_a_release_needs_a_clean_tagged_tree() {
 
 #[test]
 fn bad_recipes_are_refused_by_cause_and_nothing_is_tagged() {
-    let cases: [(&str, &str, &str, &[&str]); 9] = [
+    let cases: [(&str, &str, &str, &[&str]); 12] = [
+        ("payloads/libs.toml", "to =", "mode = 755\nto =", &["`mode` is octal"]),
+        ("images/demo.toml", "[config]", "[config]\nports = [\"8080:80\"]", &["`8080:80` is not a port"]),
+        ("images/demo.toml", "[config]", "[config]\nenv.V = \"{version}\"", &["cannot hold {version}"]),
         ("images/demo.toml", "front =", "frnot =", &["images/demo.toml", "line 3", "frnot"]),
         ("images/demo.toml", "\"libs\"", "\"lbis\"", &["payloads/lbis.toml"]),
         ("images/demo.toml", "example/demo", "Example Demo", &["not an image name"]),

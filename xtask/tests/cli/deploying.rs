@@ -43,8 +43,8 @@ impl Service {
         format!("dunnage deploy maxusai/ollama:sync-{version}-cpu --container {}", self.sweep.0)
     }
 
-    fn ask(&self) -> Option<String> {
-        let (mut stream, mut answer) = (TcpStream::connect(&self.address).ok()?, String::new());
+    fn ask(address: &str) -> Option<String> {
+        let (mut stream, mut answer) = (TcpStream::connect(address).ok()?, String::new());
         stream.set_read_timeout(Some(Duration::from_secs(2))).ok()?;
         stream
             .write_all(b"GET /api/version HTTP/1.0\r\nHost: localhost\r\n\r\n")
@@ -55,8 +55,13 @@ impl Service {
 
     #[track_caller]
     fn answer(&self) -> String {
+        Self::answer_at(&self.address)
+    }
+
+    #[track_caller]
+    fn answer_at(address: &str) -> String {
         (0..400)
-            .find_map(|_| self.ask().or_else(|| (std::thread::sleep(Duration::from_millis(25)), None).1))
+            .find_map(|_| Self::ask(address).or_else(|| (std::thread::sleep(Duration::from_millis(25)), None).1))
             .expect("no service")
     }
 
@@ -92,7 +97,9 @@ fn deploy_swap_deploy_and_roll_back_while_a_client_keeps_asking() {
     let done = AtomicBool::new(false);
     let mut seen = std::thread::scope(|scope| {
         let client = scope.spawn(|| {
-            let asking = std::iter::repeat_with(|| (std::thread::sleep(Duration::from_millis(20)), service.ask()).1);
+            let asking = std::iter::repeat_with(|| {
+                (std::thread::sleep(Duration::from_millis(20)), Service::ask(&service.address)).1
+            });
             asking.take_while(|_| !done.load(Ordering::Relaxed)).flatten().collect::<Vec<_>>()
         });
         let steps = scope.spawn(|| {
@@ -102,6 +109,7 @@ fn deploy_swap_deploy_and_roll_back_while_a_client_keeps_asking() {
                 "VERSION={swapped} dunnage swap maxusai/ollama:sync-{version}-cpu; {}; sleep 0.3",
                 service.deploy(&swapped)
             ));
+            project.try_sh(&service.deploy(&swapped)).expect(0, &["already runs"]);
             project.sh(&format!("dunnage rollback --container {name}; sleep 0.3"));
         });
         let outcome = steps.join();
@@ -150,6 +158,12 @@ fn a_bad_image_rolls_itself_back_and_an_ungated_one_is_not_tried() {
     };
     project.append("runtime/front/main.go", "\nfunc init() { version = \"another\" }\n");
     project.try_sh(&swap("liar")).expect(1, &["gave `another`", "the old container is back in service"]);
+    project
+        .write("runtime/front/hang.go", "package main\n\nimport \"time\"\n\nfunc init() { time.Sleep(time.Hour) }\n");
+    let is_trying = format!("docker ps --format '{{{{.Image}}}}' | grep -q {version}.hang");
+    let interrupted = format!("{} & until {is_trying}; do sleep 0.1; done; kill $!; wait $!", swap("hang"));
+    project.try_sh(&interrupted).expect(3, &["interrupted", "the old container is back in service"]);
+    project.sh("rm runtime/front/hang.go");
     project.append("runtime/front/main.go", "\nfunc init() { panic(\"broken\") }\n");
     project.try_sh(&swap("crash")).expect(1, &["panic: broken", "the old container is back in service"]);
     let after = service.inspect("");
@@ -158,9 +172,12 @@ fn a_bad_image_rolls_itself_back_and_an_ungated_one_is_not_tried() {
         (&before["Id"], &before["HostConfig"]["RestartPolicy"])
     );
     assert_eq!(project.sh(&format!("docker ps -a --format '{{{{.Names}}}}' --filter name={name}")), *name);
-    assert_eq!(service.answer(), "old", "clients still find it at the port that Docker had chosen");
+    let address = project.sh(&format!("docker port {name} 11434"));
+    assert_eq!(Service::answer_at(&address), "old");
 
-    project.sh(&format!("docker create --name {name}-c -l com.docker.compose.service=llm {name}:old"));
+    project.sh(&format!(
+        "docker create --name {name}-c -l com.docker.compose.service=llm -l com.docker.compose.config-hash=1 {name}:old"
+    ));
     project.try_sh(&format!("{}-c", service.deploy(version))).expect(2, &["Compose", "service `llm`"]);
 }
 
@@ -195,7 +212,9 @@ fn a_kill_at_every_step_leaves_one_working_container_after_the_next_run() {
     let (socket, (changed, changes)) = (project.outside("docker.sock"), mpsc::channel());
     let listener = UnixListener::bind(&socket).unwrap();
     std::thread::spawn(move || relay(listener, changed));
-    let relayed = format!("DOCKER_HOST=unix://{} exec {}", socket.display(), service.deploy(version));
+    // Each run has another setting, or it would find nothing to do.
+    let anew = format!("{} --env RUN=$(date +%N)", service.deploy(version));
+    let relayed = format!("DOCKER_HOST=unix://{} exec {anew}", socket.display());
     project.sh(&format!("{}; {relayed}", service.deploy(version)));
     let steps = changes.try_iter().count();
     assert!(steps >= 9, "{steps}");
@@ -220,7 +239,7 @@ fn a_kill_at_every_step_leaves_one_working_container_after_the_next_run() {
         changes.try_iter().for_each(drop);
     }
 
-    let both = format!("{0} & one=$!; {0}; wait $one", service.deploy(version));
+    let both = format!("{0} & one=$!; {0}; wait $one", anew);
     project.try_sh(&both).expect(0, &["waiting for another process"]);
     assert_eq!(service.running(), service.sweep.0);
 }

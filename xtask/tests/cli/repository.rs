@@ -117,8 +117,8 @@ fn the_cpu_image_answers_the_real_ollama_client() {
     assert!(project.sh(&format!("{ollama} list")).contains("smol:latest"));
     assert!(!project.sh(&format!("{ollama} run smol 'Say hello.' </dev/null")).trim().is_empty());
 
-    let model = project.sh(&format!("ls -S '{models}'/blobs/* | sed -n 2p"));
-    let gate = project.json(&format!("dunnage gate maxusai/ollama:sync-0.0.0-cpu --model '{model}'"));
+    let model = project.sh(&format!("ls -Sr '{models}'/blobs/* | while read -r blob; do if head -c4 \"$blob\" | grep -q GGUF; then echo \"$blob\"; fi; done | head -1"));
+    let gate = project.json(&format!("dunnage gate docker-daemon:{name}:1 --model '{model}'"));
     assert_eq!([&gate["checks"]["smoke: prompt"], &gate["checks"]["smoke: self-test"]], ["passed", "not run"]);
     project.replace("images/ollama.toml", "\"Paris\"", "\"Lyon\"");
     let version = unique();

@@ -87,7 +87,36 @@ fn repro_passes_a_compiler_and_names_a_file_that_holds_a_path() {
 
 #[test]
 fn only_the_front_may_hold_the_version() {
-    with_command("echo {version} > $OUT/stamp").try_sh(BUILD).expect(2, &["command.make uses {version}"]);
+    with_command("echo {version} > $OUT/stamp").try_sh(BUILD).expect(2, &["`run` is not stamped"]);
+    let project = with_command("version=1; echo ${version} > $OUT/stamp");
+    project.sh(BUILD);
+    project.replace("payloads/app.toml", "run =", "env.STAMP = \"{version}\"\nrun =");
+    project.try_sh(BUILD).expect(2, &["command.make uses {version}"]);
+}
+
+#[test]
+fn a_cache_that_goes_by_times_still_sees_an_edit() {
+    let project = with_command("[ $CACHE/copy -nt src/nonce ] || cp src/nonce $CACHE/copy; cp $CACHE/copy $OUT");
+    project.replace("payloads/app.toml", "run =", "cache = true\nrun =");
+    project.sh(&format!("{BUILD}; printf edited > src/nonce"));
+    assert_eq!(built_file(&project, "cpu", "copy"), "edited");
+}
+
+#[test]
+fn cgo_sees_an_edit_to_a_file_that_it_includes_from_elsewhere() {
+    let project = with_step("host_libraries = [\"libc.so.6\"]\n[go.make]\ncgo = true\ninputs = [\"src\"]");
+    project.write("go.mod", "module example.com/app\n");
+    project.write(
+        "main.go",
+        "package main\n\n// #include \"src/answer.c\"\nimport \"C\"\n\nfunc main() { print(C.answer()) }\n",
+    );
+    for answer in ["2", "3"] {
+        project.write("src/answer.c", format!("static int answer() {{ return {answer}; }}"));
+        assert_eq!(
+            project.sh("dunnage payload --arch cpu --out ../out.tgz >&2; tar -C .. -xzf ../out.tgz; ../app/make 2>&1"),
+            answer
+        );
+    }
 }
 
 #[test]
@@ -97,7 +126,7 @@ fn a_killed_build_ends_its_step_and_caches_nothing() {
     project.replace("payloads/app.toml", "make", "slow");
     let sleepers =
         || project.try_sh(&format!("grep -lxaP 'sleep\\x00{marker}\\x00' /proc/[0-9]*/cmdline")).stdout.lines().count();
-    for signal in ["INT", "KILL"] {
+    for signal in ["TERM", "KILL"] {
         let mut build = project.shell(&format!("exec {BUILD} 2>/dev/null")).process_group(0).spawn().unwrap();
         let await_sleepers = |count| {
             let started = Instant::now();
@@ -203,13 +232,13 @@ fn a_vendor_library_comes_with_its_closure_its_links_and_only_the_wanted_data() 
     project.sh(r#"mkdir -p vendor/lib/rocblas/library; cd vendor/lib
         library() { name=$1; shift; echo "int in_$$_${#name};" | cc -x c - -x none -shared -nostdlib -Wl,--no-as-needed,-rpath,'$ORIGIN',-soname,$name -o $name.0 "$@"; ln -s $name.0 $name; }
         library libdeep.so.1; library libhelper.so.2 libdeep.so.1; library librocblas.so.4 libhelper.so.2; library libunrelated.so.1
-        for gfx in gfx1100 gfx1151; do head -c 5000 /dev/zero > rocblas/library/TensileLibrary_lazy_$gfx.dat; echo > rocblas/library/TensileLibrary_Type_HH_$gfx.dat; done"#);
+        for gfx in gfx1100 gfx1151; do head -c 5000 /dev/zero > rocblas/library/TensileLibrary_lazy_$gfx.dat; echo > rocblas/library/TensileLibrary_Type_HH_$gfx.co; done"#);
     project
         .try_sh("dunnage payload --arch gfx1151 --out ../out.tgz")
         .expect(0, &["left out 2 files for other GPUs, which saves 5.00 kB"]);
     let listed = project.sh("tar -tzf ../out.tgz | grep -v '/$' | sed 's,.*/,,' | tr '\n' ' '");
     let libraries = "libdeep.so.1 libdeep.so.1.0 libhelper.so.2 libhelper.so.2.0 librocblas.so.4 librocblas.so.4.0";
-    assert_eq!(listed, format!("{libraries} TensileLibrary_Type_HH_gfx1151.dat TensileLibrary_lazy_gfx1151.dat"));
+    assert_eq!(listed, format!("{libraries} TensileLibrary_Type_HH_gfx1151.co TensileLibrary_lazy_gfx1151.dat"));
 }
 
 #[test]
@@ -223,6 +252,10 @@ fn init_gives_a_running_image_of_cargo_new() {
     project.write("greeting.md", "Hello, world!");
     project.sh(&format!("dunnage init; {BUILD}"));
     project.try_sh("dunnage init").expect(2, &["exists already"]);
+    project.write("build.rs", r#"fn main() { println!("cargo::rerun-if-changed={}", "data"); }"#);
+    project.try_sh(&format!("mkdir data; touch data/one; {BUILD}")).expect(2, &["reads `data`, which is not an input"]);
+    project.replace("build.rs", r#"{}", "data""#, r#"data""#);
+    project.try_sh(&format!("{BUILD}; touch data/two; {BUILD}")).expect(0, &["as data/two changed"]);
     assert!(
         !project
             .try_sh(&format!("echo x > README.md; echo x > tests/more.rs; VERSION=2 {BUILD}"))
@@ -244,21 +277,46 @@ fn a_go_step_follows_imports_and_embedded_files() {
         "cmd/tool/main.go",
         format!("package main\n\n// {}\nvar version string\n\nfunc main() {{ print(version) }}\n", unique()),
     );
-    project.write("extra/extra.go", "package extra\n\nimport _ \"embed\"\n\n//go:embed words\nvar Words string\n");
-    project.write("extra/words", "first");
+    project.write("target/extra.go", "package extra\n\nimport _ \"embed\"\n\n//go:embed words\nvar Words string\n");
+    project.write("target/words", "first");
     let run =
         "VERSION=7 dunnage payload --arch cpu --out ../out.tgz >/dev/null; tar -C .. -xzf ../out.tgz; ../bin/tool 2>&1";
     assert_eq!(project.sh(&format!("dunnage init >&2; {run}")), "7");
     assert!(
         !project
-            .try_sh(&format!("echo 'package main' > cmd/tool/main_test.go; printf second > extra/words; {run}"))
+            .try_sh(&format!("echo 'package main' > cmd/tool/main_test.go; printf second > target/words; {run}"))
             .stderr
             .contains("running")
     );
     project.write(
         "cmd/tool/more.go",
-        "package main\n\nimport \"example.com/tool/extra\"\n\nfunc init() { print(extra.Words) }\n",
+        "package main\n\nimport \"example.com/tool/target\"\n\nfunc init() { print(extra.Words) }\n",
     );
     assert_eq!(project.sh(run), "second7");
-    assert_eq!(project.sh(&format!("printf third > extra/words; {run}")), "third7");
+    assert_eq!(project.sh(&format!("printf third > target/words; {run}")), "third7");
+    project.write("target/new.go", "package extra\n\nfunc init() { Words = \"new\" }\n");
+    assert_eq!(project.sh(run), "new7");
+}
+
+#[test]
+fn a_crate_that_bundles_the_library_of_a_step_is_built_again_with_it() {
+    let library = "[command.library]\ninputs = [\"src/answer.c\"]\nrun = 'cc -fPIC -c src/answer.c; ar rc $OUT/libanswer.a answer.o'";
+    let project = with_step(&format!(
+        "host_libraries = [\"libc.so.6\", \"libgcc_s.so.1\"]\n{library}\n[cargo.make]\nuses = [\"library\"]\nenv.ANSWER = \"{{deps}}/library\""
+    ));
+    project.write("../sys/Cargo.toml", "[package]\nname = \"answer-sys\"\nedition = \"2024\"\n");
+    project.write("../sys/src/lib.rs", "unsafe extern \"C\" { pub safe fn answer() -> i32; }");
+    let script = r#"fn main() { println!("cargo::rerun-if-env-changed=ANSWER\ncargo::rustc-link-search={}\ncargo::rustc-link-lib=static=answer", env!("ANSWER")); }"#;
+    project.write("../sys/build.rs", script);
+    let dependency = format!("answer-sys.git = \"file://{}\"", project.outside("sys").display());
+    project
+        .write("Cargo.toml", format!("[package]\nname = \"app\"\nedition = \"2024\"\n[dependencies]\n{dependency}\n"));
+    project.write("src/main.rs", "fn main() { print!(\"{}\", answer_sys::answer()); }");
+    project
+        .sh("(cd ../sys; git init -q; git add .; git commit -qm one); CARGO_HOME=$PWD/../home cargo generate-lockfile");
+    for answer in ["1", "2"] {
+        project.write("src/answer.c", format!("int answer() {{ return {answer}; }}"));
+        let run = "CARGO_HOME=$PWD/../home dunnage payload --arch cpu --out ../out.tgz >&2; tar -C .. -xzf ../out.tgz; ../app/app";
+        assert_eq!(project.sh(run), answer);
+    }
 }

@@ -102,7 +102,14 @@ fn there_is_no_gate_without_evidence_and_a_later_failure_outweighs_a_pass() {
     project.try_sh(&format!("dunnage gate {GATED}")).expect(1, &["nothing has shown"]);
     project.try_sh(SWAP).expect(1, &["has no gate"]);
     project.sh(&format!("dunnage gate {GATED} --exec 'test \"$DUNNAGE_IMAGE $DUNNAGE_DIGEST $DUNNAGE_VERSION\" = \"{GATED} {digest} 1\"'; {SWAP}"));
+    project.sh(&format!("printf two >> server; {SWAP}"));
+    project.try_sh("dunnage gate example/demo:2-cpu --exec false").expect(1, &[]);
+    project.try_sh(SWAP).expect(1, &["failed its last gate"]);
+    project.sh(&format!("VERSION=3 dunnage swap {GATED} --to oci:../three"));
     project.try_sh(&format!("dunnage gate {GATED} --exec false")).expect(1, &["failed   exec"]);
+    for later in ["verify example/demo:3-cpu", "swap oci:../three", "deploy oci:../three --dir ../opt"] {
+        project.try_sh(&format!("dunnage {later}")).expect(1, &["failed its last gate: exec"]);
+    }
     project.try_sh(SWAP).expect(1, &["failed its last gate: exec"]);
 }
 
@@ -118,6 +125,11 @@ fn a_run_counts_only_if_it_passed_finished_and_was_of_this_version() {
         ))
     };
     gate_with("1", "FAIL", "endpoint_exclusive").expect(1, &["did not pass", "version"]);
+    project.try_sh(SWAP).expect(1, &["failed its last gate: preflight runs"]);
+    project.replace("../run.json", "FAIL", "SKIP");
+    project.replace("../run.json", "PASS", "SKIP");
+    project.try_sh(&format!("dunnage gate {GATED} --run ../run.json")).expect(1, &["skipped every check"]);
+    project.try_sh(&format!("dunnage gate {GATED} --run ../run.json --stamp 0.9")).expect(2, &["stamped 1, not 0.9"]);
     gate_with("1", "PASS", "token_ladder").expect(1, &["cut short"]);
     gate_with("1.1", "PASS", "endpoint_exclusive").expect(1, &["measured on 1.1"]);
     gate_with("1", "PASS", "endpoint_exclusive").expect(0, &["passed   preflight runs"]);
@@ -126,6 +138,26 @@ fn a_run_counts_only_if_it_passed_finished_and_was_of_this_version() {
     for private in ["gpu-box", "someone", "hunter2", project.outside("").to_str().unwrap()] {
         assert!(!record.contains(private), "{private}");
     }
+}
+
+#[test]
+fn a_file_that_leaves_the_front_is_refused() {
+    let project = Project::demo();
+    project.append("payloads/server.toml", "[[files]]\nlink = \"server\"\nto = \"/usr/bin/alias\"\n");
+    project.sh(&format!(
+        "VERSION=1 dunnage image --arch cpu; dunnage gate {GATED} --exec true; sed -i '4,$d' payloads/server.toml"
+    ));
+    project.try_sh(SWAP).expect(1, &["/usr/bin/alias: removed"]);
+}
+
+#[test]
+fn a_swap_of_a_given_binary_installs_and_gates_as_the_gated_image_does() {
+    let project = Project::demo();
+    project.replace("images/demo.toml", "[config]", "install_root = \"/usr\"\n[config]");
+    project.sh("VERSION=1 dunnage image --arch cpu --to oci:../a:1; dunnage gate oci:../a:1 --exec true; rm -r ../cache; cp -r ../a ../b");
+    project.sh("printf two >> server; for from in a b; do VERSION=2 dunnage swap oci:../$from:1 --binary server; done; rm -r ../b");
+    project.sh("dunnage deploy example/demo:2-cpu --dir ../opt; cmp server ../opt/current/bin/server");
+    project.sh("dunnage gate example/demo:2-cpu --exec true; VERSION=3 dunnage swap example/demo:2-cpu");
 }
 
 #[test]
@@ -157,5 +189,6 @@ fn listed_inputs_are_compared_with_the_work_tree_through_git() {
         project.sh(&format!("git reset -q --hard HEAD~; {SWAP}"));
     }
     project.replace("images/demo.toml", "\"vendor\"", "\"vnedor\"");
+    project.try_sh(SWAP).expect(1, &["images/demo.toml [adopt]"]);
     project.try_sh(&format!("dunnage gate {GATED} --exec true --commit HEAD")).expect(2, &["`vnedor` matches nothing"]);
 }

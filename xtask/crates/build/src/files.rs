@@ -91,6 +91,14 @@ impl<'a> ProjectFiles<'a> {
         Digest::of(project.root().as_os_str().as_encoded_bytes())
     }
 
+    /// A path that exists is no pattern, whatever brackets its name holds.
+    pub(crate) fn selector(&self, text: &str) -> Result<Selector> {
+        match path::normalize(text)? {
+            fixed if disk::host_path(self.project.root(), &fixed).exists() => Ok(Selector { fixed, pattern: None }),
+            _ => Selector::parse(text),
+        }
+    }
+
     /// What lies at or under `selector`, by its path in the project. A link that the selector names is followed.
     pub(crate) fn select(&self, selector: &Selector, wanted: &(dyn Fn(&str) -> bool + Sync)) -> Result<Tree<HostFile>> {
         let (fixed, mut tree) = (&selector.fixed, Tree::new());
@@ -127,7 +135,7 @@ impl<'a> ProjectFiles<'a> {
         let excluded = Patterns::new(items.iter().filter_map(|item| item.strip_prefix('!')))?;
         let mut tree = Tree::new();
         for item in items.iter().filter(|item| !item.starts_with('!')) {
-            let found = self.select(&Selector::parse(item)?, &|name| !excluded.matches(name))?;
+            let found = self.select(&self.selector(item)?, &|name| !excluded.matches(name))?;
             if found.is_empty() {
                 return Err(bad_input!("`{item}` matches nothing in the project"));
             }

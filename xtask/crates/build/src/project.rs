@@ -39,7 +39,7 @@ impl Project {
     pub fn recipe(&self, name: Option<&str>) -> Result<Recipe> {
         let names = self.recipe_names();
         let choices = format!("name one of: {}", names.join(", "));
-        match (name, &names[..]) {
+        match (name.map(|name| name.trim_start_matches("images/").trim_end_matches(".toml")), &names[..]) {
             (_, []) => {
                 Err(bad_input!("{} has no images/*.toml", self.root.display()).hint("`dunnage init` writes one"))
             }

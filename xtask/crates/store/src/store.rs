@@ -85,6 +85,13 @@ impl Store {
         self.write_whole(&path, &[&bytes])
     }
 
+    /// [`Store::set_record`] for what must survive a power cut.
+    pub fn set_record_durably(&self, kind: &str, key: &str, value: &impl Serialize) -> Result<()> {
+        self.set_record(kind, key, value)?;
+        let path = self.record_path(kind, key);
+        path.ancestors().take(2).try_for_each(|part| File::open(part)?.sync_all()).or_failed(path.display())
+    }
+
     pub fn record<T: DeserializeOwned>(&self, kind: &str, key: &str) -> Result<Option<T>> {
         Ok(read_record(&self.record_path(kind, key))?.map(|(_, value)| value))
     }

@@ -78,7 +78,7 @@ impl Description {
             version: order.version.into(),
             install_root: order.recipe.image.install_root.clone(),
             front: None,
-            check: order.recipe.declared(order.targets, |_| true),
+            check: order.recipe.declared(order.targets),
             base: plan.base.as_ref().map(|base| base.digest),
             native: Part::with_toolchains(plan, false),
             of_front: Part::with_toolchains(plan, true),

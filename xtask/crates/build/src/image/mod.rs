@@ -55,19 +55,10 @@ pub fn build(site: Site, order: Order, mode: Mode) -> Result<Built> {
     order.platform()?;
     let files = ProjectFiles::new(order.project, site.store());
     let plan = Plan::new(site, order, &files, |_| true)?;
-    let project_trees: Vec<_> = plan.payloads.iter().map(Payload::project_tree).collect();
     if mode == Mode::Release {
-        let steps = [plan.steps(false), plan.steps(true)].concat();
-        let is_recipe = |file: &str| {
-            file == order.recipe.image.file || order.recipe.payloads.iter().any(|(_, payload)| payload.file == file)
-        };
-        let is_taken = |file: &str| project_trees.iter().any(|tree| tree.get(&format!("/{file}")).is_some());
-        let is_input =
-            |file: &str| is_recipe(file) || is_taken(file) || steps.iter().any(|step| step.inputs.contains_key(file));
-        stamp::require_tracked(order.project.root(), is_input)?;
+        stamp::require_tracked(order.project.root(), &plan.host_files())?;
     }
-    let may_be_known = project_trees.iter().flat_map(Tree::files).all(|(_, file)| files.may_be_unchanged(file));
-    drop(project_trees);
+    let may_be_known = plan.payloads.iter().flat_map(Payload::project_files).all(|file| files.may_be_unchanged(file));
     let recalled = if may_be_known && site.cache_to.is_empty() {
         recall(site, key(order, &inputs(&plan, &files)?))?
     } else {

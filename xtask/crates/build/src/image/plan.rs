@@ -1,6 +1,7 @@
 //! What an image is made from, worked out without building anything.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use dunnage_inspect::{CheckOptions, Dlopen, Target};
@@ -10,7 +11,7 @@ use serde_json::Value;
 
 use crate::files::{Inputs, ProjectFiles};
 use crate::payload::Payload;
-use crate::pins::{PinnedImage, Pins};
+use crate::pins::{LOCK_FILE, PinnedImage, Pins};
 use crate::recipe::{ImageRecipe, Recipe, digest_of};
 use crate::step::{Planner, Step, VERSION_INPUT};
 use crate::{Project, Site};
@@ -60,11 +61,10 @@ impl Order<'_> {
 }
 
 impl Recipe {
-    /// What the payloads that `wanted` accepts declare for `targets`.
-    pub fn declared(&self, targets: &[Target], wanted: impl Fn(&str) -> bool) -> CheckOptions {
+    /// What the payloads declare for `targets`.
+    pub fn declared(&self, targets: &[Target]) -> CheckOptions {
         let mut options = CheckOptions { targets: targets.into(), ..CheckOptions::default() };
-        for (_, payload) in self.payloads.iter().filter(|(name, payload)| wanted(name) && payload.arch.any_of(targets))
-        {
+        for (_, payload) in self.payloads.iter().filter(|(_, payload)| payload.arch.any_of(targets)) {
             options.library_path.extend(payload.library_path.iter().cloned());
             options.host_libraries.extend(payload.host_libraries.iter().cloned());
             let opened = payload.dlopen.iter().filter(|rule| rule.arch.any_of(targets));
@@ -110,6 +110,19 @@ impl<'a> Plan<'a> {
         payloads.flat_map(Payload::steps).flat_map(Step::with_used).collect()
     }
 
+    /// The real path of every file of the project that the image is made from.
+    pub(crate) fn host_files(&self) -> HashSet<PathBuf> {
+        let (Order { project, recipe, .. }, steps) = (self.order, [self.steps(false), self.steps(true)].concat());
+        let recipes = recipe.payloads.iter().map(|(_, payload)| &*payload.file).chain([&*recipe.image.file, LOCK_FILE]);
+        let taken = self.payloads.iter().flat_map(Payload::project_files);
+        let files = steps
+            .iter()
+            .flat_map(|step| step.files.files().map(|(_, file)| file))
+            .chain(taken)
+            .map(|file| file.path.clone());
+        files.chain(recipes.map(|file| project.root().join(file))).filter_map(|file| file.canonicalize().ok()).collect()
+    }
+
     pub(crate) fn inputs(&self, files: &ProjectFiles, of_front: bool) -> Result<GroupedInputs> {
         let mut inputs: GroupedInputs =
             self.steps(of_front).iter().map(|step| (step.label.clone(), step.inputs.clone())).collect();
@@ -120,7 +133,7 @@ impl<'a> Plan<'a> {
             let image = &self.order.recipe.image;
             let written =
                 ImageRecipe::BUILD_KEYS.iter().filter_map(|key| Some((*key, image.written.get(key)?.clone())));
-            let base = self.base.iter().map(|base| (format!("({})", base.reference), base.digest));
+            let base = self.base.iter().map(|base| ("(base)".into(), base.digest));
             inputs.insert(
                 "image".into(),
                 base.chain([(image.file.clone(), digest_of(&Value::from_iter(written)))]).collect(),

@@ -18,6 +18,7 @@ fn quoted(text: &str) -> String {
 /// Writes recipes for the Cargo or Go program in `project`, on `base` if one is given, and returns their names.
 pub fn init(project: &Project, base: Option<(&Reference, &Opened)>, store: &Store) -> Result<Vec<String>> {
     let program = Program::find(project)?;
+    program.iter().for_each(|program| dunnage_store::progress::note(format!("found the program {}", program.name)));
     let folder = project.root().file_name().unwrap_or_default().to_string_lossy().into_owned();
     let name = simple_name(program.as_ref().map_or(&folder, |program| &program.name));
     let mut files = Vec::new();

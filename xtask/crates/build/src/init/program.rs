@@ -28,6 +28,11 @@ impl Program {
 
     fn cargo(project: &Project) -> Result<Self> {
         let metadata = cargo_metadata(&project.root().join("Cargo.toml"))?;
+        if metadata.workspace_root != project.root() {
+            return Err(
+                bad_input!("this is a member of a workspace").hint(format!("run this in {}", metadata.workspace_root))
+            );
+        }
         if !metadata.workspace_root.join("Cargo.lock").exists() {
             process::output(Command::new("cargo").arg("generate-lockfile").current_dir(project.root()))?;
         }
@@ -54,15 +59,24 @@ impl Program {
             .filter(|(name, _)| name.ends_with(".go") && !name.ends_with("_test.go"))
         {
             let text = String::from_utf8_lossy(&std::fs::read(&file.path).or_bad_input(name)?).into_owned();
-            sources.push((path::parent(name).to_owned(), text));
+            if !text.contains("//go:build ignore") {
+                sources.push((path::parent(name).to_owned(), text));
+            }
         }
         let has_line = |text: &str, start: &str| text.lines().any(|line| line.starts_with(start));
+        let manifest = std::fs::read_to_string(project.root().join("go.mod")).or_bad_input("go.mod")?;
+        let module = manifest.lines().find(|line| line.starts_with("module")).unwrap_or_default().trim();
         let mains = sources.iter().filter(|(_, text)| has_line(text, "func main()")).map(|(folder, _)| folder);
         let folder = mains
-            .min_by_key(|folder| path::names(folder).count())
+            .min_by_key(|folder| {
+                (*folder != "/" && !module.ends_with(path::file_name(folder)), path::names(folder).count())
+            })
             .ok_or_else(|| bad_input!("the module has no `func main`"))?;
         let mut keys = format!("package = {}\n", quoted(format!(".{folder}").trim_end_matches('/')));
-        if sources.iter().any(|(at, text)| at == folder && has_line(text, "var version")) {
+        if sources
+            .iter()
+            .any(|(at, text)| at == folder && (has_line(text, "var version") || has_line(text, "\tversion ")))
+        {
             keys += "ldflags = \"-X main.version={version}\"\n";
         }
         if sources.iter().any(|(_, text)| has_line(text, "import \"C\"")) {

@@ -87,6 +87,11 @@ impl Run {
         failed.map(|outcome| format!("{}: {}", outcome.probe, outcome.cell())).collect()
     }
 
+    /// Whether any check passed. One that skipped them all shows nothing.
+    pub fn has_a_pass(&self) -> bool {
+        self.results.iter().any(|outcome| outcome.cell() == Cell::Green)
+    }
+
     /// The run without its free text, which may hold paths or secrets. It gives the same cells.
     pub fn to_record(&self) -> Self {
         let stripped = |outcome: &Outcome| {

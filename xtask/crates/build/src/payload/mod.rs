@@ -69,10 +69,13 @@ impl<'a> Payload<'a> {
         let mut payload = Self { name, is_front, recipe, targets, picks: Vec::new() };
         for (number, rule) in recipe.files.iter().enumerate().filter(|(_, rule)| rule.arch.any_of(targets)) {
             let from = match (&rule.step, &rule.from, &rule.link) {
-                _ if rule.mode.is_some_and(|mode| mode > 0o7777) => Err(bad_input!("`mode` is octal, as in 0o755")),
+                _ if rule.mode.is_some_and(|mode| mode > 0o7777 || mode & 0o400 == 0) => {
+                    Err(bad_input!("`mode` is octal, as in 0o755"))
+                }
+                (_, _, Some(target)) if target.is_empty() => Err(bad_input!("`link` is empty")),
                 (None, None, _) => Ok(Origin::Recipe),
                 (_, _, Some(_)) => Err(bad_input!("`link` goes with neither `from` nor `step`")),
-                (None, Some(from), None) => payload.project_files(rule, from, files).map(Origin::Project),
+                (None, Some(from), None) => payload.place_from_project(rule, from, files).map(Origin::Project),
                 (Some(step), _, None) => match planner.step(step)? {
                     Some(step) => Ok(Origin::Step(step)),
                     None => continue,
@@ -88,8 +91,8 @@ impl<'a> Payload<'a> {
         format!("{} [[files]] to {}", self.recipe.file, rule.to)
     }
 
-    fn project_files(&self, rule: &Files, from: &str, files: &ProjectFiles) -> Result<Vec<Placed<HostFile>>> {
-        let selector = Selector::parse(from)?;
+    fn place_from_project(&self, rule: &Files, from: &str, files: &ProjectFiles) -> Result<Vec<Placed<HostFile>>> {
+        let selector = files.selector(from)?;
         let around = Selector { fixed: path::parent(&selector.fixed).into(), pattern: None };
         let tree = files.select(if rule.closure { &around } else { &selector }, &|_| true)?;
         if tree.is_empty() {
@@ -112,19 +115,19 @@ impl<'a> Payload<'a> {
         self.picks.iter().filter_map(|pick| if let Origin::Step(step) = &pick.from { Some(step) } else { None })
     }
 
-    /// What it takes from the project.
-    pub(crate) fn project_tree(&self) -> Tree<HostFile> {
-        let placed = self
-            .picks
-            .iter()
-            .filter_map(|pick| if let Origin::Project(placed) = &pick.from { Some(placed) } else { None });
-        placed.flatten().map(|item| (item.from.clone(), item.entry.clone())).collect()
+    fn placed_from_project(&self) -> impl Iterator<Item = &Placed<HostFile>> {
+        self.picks.iter().flat_map(|pick| if let Origin::Project(placed) = &pick.from { &placed[..] } else { &[] })
+    }
+
+    pub(crate) fn project_files(&self) -> impl Iterator<Item = &HostFile> {
+        self.placed_from_project().filter_map(|item| item.entry.as_file())
     }
 
     /// What it is made from, apart from its steps' own inputs.
     pub(crate) fn inputs(&self, files: &ProjectFiles) -> Result<Inputs> {
         let rules = Value::from_iter(self.picks.iter().map(|pick| pick.written.clone()));
-        let mut inputs: Inputs = inputs_of(&files.contents(&self.project_tree())?).collect();
+        let taken = self.placed_from_project().map(|item| (item.from.clone(), item.entry.clone())).collect();
+        let mut inputs: Inputs = inputs_of(&files.contents(&taken)?).collect();
         inputs.insert(format!("{} [[files]]", self.recipe.file), digest_of(&rules));
         Ok(inputs)
     }

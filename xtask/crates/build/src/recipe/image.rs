@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use dunnage_oci::layer::Compression;
 use dunnage_oci::{Draft, Reference};
-use dunnage_store::Result;
+use dunnage_store::{Result, bad_input};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
@@ -88,6 +88,29 @@ impl ImageRecipe {
 }
 
 impl RunConfig {
+    /// Refuses what Docker would only refuse when a container starts, or would take literally.
+    pub(super) fn validate(&self) -> Result<()> {
+        let is_port = |port: &&String| {
+            let (number, protocol) = port.split_once('/').unwrap_or((port, "tcp"));
+            number.parse::<u16>().is_ok() && ["tcp", "udp", "sctp"].contains(&protocol)
+        };
+        if let Some(port) = self.ports.iter().find(|port| !is_port(port)) {
+            return Err(bad_input!("`{port}` is not a port such as \"8080\" or \"53/udp\""));
+        }
+        if let Some(folder) = self.volumes.iter().chain(&self.workdir).find(|folder| !folder.starts_with('/')) {
+            return Err(bad_input!("`{folder}` must begin with /"));
+        }
+        if let Some(name) = self.env.keys().find(|name| name.is_empty() || name.contains('=')) {
+            return Err(bad_input!("`{name}` cannot be the name of a variable"));
+        }
+        match self.env.iter().chain(&self.labels).find(|(_, value)| value.contains("{version}")) {
+            Some((key, _)) => {
+                Err(bad_input!("`{key}` cannot hold {{version}}: a swap changes only the stamp's own label"))
+            }
+            None => Ok(()),
+        }
+    }
+
     pub(crate) fn apply_to(&self, draft: &mut Draft) {
         self.labels.iter().for_each(|(key, value)| draft.set_label(key, value));
         let config = draft.run_config().as_object_mut().expect("a draft's run configuration is an object");

@@ -64,6 +64,12 @@ pub(crate) fn read_toml<T: DeserializeOwned>(root: &Path, file: &str) -> Result<
 impl Recipe {
     pub(crate) fn load(root: &Path, name: &str) -> Result<Self> {
         let image: Parsed<ImageRecipe> = read_toml(root, &format!("images/{name}.toml"))?;
+        image.config.validate().map_err(|error| error.within(format_args!("{} [config]", image.file)))?;
+        if image.platform.is_some() && image.base()?.is_some() {
+            return Err(
+                bad_input!("{}: an image has the platform of its base", image.file).hint("use `lock --platform`")
+            );
+        }
         let mut payloads: Vec<(String, _)> = Vec::new();
         let natives = image.payloads.iter().filter(|payload| Some(*payload) != image.front.as_ref());
         for payload in natives.chain(&image.front) {

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io::Read;
+use std::sync::Arc;
 
 use dunnage_inspect::{CheckOptions, Facts, Report, Scanner, Status, Target, check};
 use dunnage_oci::layer::{self, Changes};
 use dunnage_oci::place::Local;
-use dunnage_oci::{Cache, Descriptor, Evidence, Opened, Sink, Statement, media};
+use dunnage_oci::{Cache, Descriptor, Evidence, Image, Opened, Sink, Source, Statement, media};
 use dunnage_store::{Content, Context, Digest, Probe, Result, Scanned, Store, Tree, refused};
 use serde::{Deserialize, Serialize};
 
@@ -128,6 +129,24 @@ impl Gated {
         }
     }
 
+    /// Fails if `elsewhere` knows of a later gate of this image that failed. A proof encloses only the gate of its day.
+    pub fn require_not_overturned(&self, elsewhere: Arc<dyn Source>, trust: Trust) -> Result<()> {
+        let there = Opened { image: self.opened.image.clone(), source: elsewhere };
+        let is_later =
+            |other: &Evidence| other.manifest.annotations.get(media::ANNOTATION_CREATED) > Some(&self.gate.created);
+        let newest = there
+            .evidence(media::GATE)?
+            .into_iter()
+            .filter(is_later)
+            .find(|other| trust(&*there.source, other.manifest.digest()).is_ok());
+        newest.map_or(Ok(()), |evidence| Self::by(there, evidence).map(drop))
+    }
+
+    /// The version of the gated image or of a swap of it. An adopted image's label may be only that of its base.
+    pub fn version_of<'a>(&'a self, image: &'a Image) -> Option<&'a str> {
+        if image.digest() == self.opened.image.digest() { self.gate.version.as_deref() } else { image.version() }
+    }
+
     pub fn own(opened: &Opened, trust: Trust) -> Result<Option<Self>> {
         let newest = trusted(opened, media::GATE, trust)?.into_iter().next();
         newest.map(|evidence| Self::by(opened.clone(), evidence)).transpose()
@@ -169,5 +188,12 @@ pub(super) fn trusted(opened: &Opened, artifact_type: &str, trust: Trust) -> Res
         }
     }
     let what = if artifact_type == media::GATE { "the gate" } else { "the proof" };
-    refusal.filter(|_| kept.is_empty()).map_or(Ok(kept), |error| Err(error.within(what)))
+    match refusal {
+        Some(error) if kept.is_empty() => return Err(error.within(what)),
+        Some(error) => {
+            dunnage_store::progress::note(format!("note: {what} has another edition, which was passed over: {error}"))
+        }
+        None => {}
+    }
+    Ok(kept)
 }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use dunnage_inspect::Dlopen;
+use dunnage_inspect::CheckOptions;
 use dunnage_oci::place::Local;
 use dunnage_oci::{Descriptor, Evidence, Image, Opened, Sink, Statement, media};
 use dunnage_store::{Digest, Result, refused};
@@ -26,8 +26,8 @@ pub struct Proof {
     pub native_inputs: NativeCheck,
     pub waivers: Vec<Waiver>,
     pub front_source: FrontSource,
-    /// What the new front was declared to open, on top of the gate's declarations.
-    pub dlopen: Vec<Dlopen>,
+    /// What the recipe declared for the new front, on top of the gate's declarations.
+    pub declared: CheckOptions,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,7 +71,9 @@ impl Proof {
         let opened = Opened::sibling(enclosures, digest)?
             .ok_or_else(|| refused!("the proof does not enclose the gated image {digest}"))?;
         let gate = trusted(&opened, media::GATE, trust)?.into_iter().find(|gate| gate.manifest.digest() == self.gate);
-        Gated::by(opened, gate.ok_or_else(|| refused!("the proof does not enclose a gate {} of {digest}", self.gate))?)
+        let gate = gate.ok_or_else(|| refused!("the proof does not enclose a gate {} of {digest}", self.gate))?;
+        let gated = Gated::by(opened, gate)?;
+        gated.require_not_overturned(swapped.source.clone(), trust).map(|()| gated)
     }
 
     pub(super) fn attach(&self, local: &Local, swapped: &Image, gated: &Gated) -> Result<Evidence> {

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use dunnage_inspect::{CheckOptions, Dlopen, Facts, Report, Scanner, check};
+use dunnage_inspect::{CheckOptions, Facts, Report, Scanner, check};
 use dunnage_oci::layer::{self, Changes, Compression};
 use dunnage_oci::{Cache, Draft, Image, Opened, media};
 use dunnage_store::disk::{self, HostFile};
-use dunnage_store::{Entry, Result, Scanned, Tree, bad_input, path, refused, text};
+use dunnage_store::{Content, Entry, Result, Scanned, Tree, bad_input, path, refused, text};
 
 use super::compare::compare;
 use super::native::{changed_groups, require_waived};
@@ -22,6 +22,8 @@ use crate::step::Runner;
 use crate::{Project, Site};
 
 type Files = Tree<Scanned<Facts>>;
+
+const MORE_THAN_ONE_FILE: &str = "a swap changes the content of one file, but the front's payload also changes:";
 
 pub struct Swap<'a> {
     pub gated: &'a Gated,
@@ -43,7 +45,7 @@ pub struct Swapped {
 /// A new front, the files that were built beside it, and what it was made from.
 struct NewFront {
     files: Tree<HostFile>,
-    part: Option<Part>,
+    part: Part,
 }
 
 impl Swap<'_> {
@@ -63,7 +65,7 @@ impl Swap<'_> {
         let new = match (self.binary, self.project) {
             (Some(binary), _) => NewFront {
                 files: Tree::from_iter([(front.clone(), Entry::file(HostFile::at(binary.into())?, true))]),
-                part: None,
+                part: Part::default(),
             },
             (None, Some((project, recipe))) => self.build_front(site, self.order(project, recipe), &before, &front)?,
             (None, None) => {
@@ -76,7 +78,7 @@ impl Swap<'_> {
         let image = self.restack(site, &mut changes, &before, &front, &new.files)?;
         let after = layer::flatten(&changes)?;
         let comparison = compare((&gated.image, &before), (&image, &after), &front)?;
-        let dlopen = self.project.map_or(Vec::new(), |(_, recipe)| recipe.declared(&gate.targets, |_| true).dlopen);
+        let declared = self.project.map(|(_, recipe)| recipe.declared(&gate.targets)).unwrap_or_default();
         let front_source = if self.binary.is_some() { FrontSource::Given } else { FrontSource::Built };
         let proof = Proof {
             gate: self.gated.digest(),
@@ -84,17 +86,20 @@ impl Swap<'_> {
             native_inputs,
             waivers: self.waivers.into(),
             front_source,
-            dlopen,
+            declared,
         };
-        let options = with_new_front(&gate.options, &front, &proof.dlopen);
+        let options = with_new_front(&gate.options, &front, &proof.declared);
         let report = check(&after.map(|file| file.facts.clone()), &options_for(&image, &options));
 
         let opened = Opened { image, source: Arc::new(site.local.clone()) };
+        // This very swap may have been made before, tested, and found wanting.
+        Gated::own(&opened, &|_, _| Ok(()))?;
         // With the same front and stamp it is the gated image itself, which needs no proof.
         if report.passed() && opened.image.digest() != gated.image.digest() {
             site.local.keep_without_layers(gated)?;
             proof.attach(site.local, &opened.image, self.gated)?;
-            if let (Native::Derived(built), Some(of_front)) = (&gate.native, new.part) {
+            if let Native::Derived(built) = &gate.native {
+                let of_front = new.part;
                 let description =
                     Description { version: self.version.into(), check: options, of_front, ..(**built).clone() };
                 evidence::describe(site.local, &opened.image, &description, &changes)?;
@@ -122,10 +127,12 @@ impl Swap<'_> {
                 files.save()?;
                 changed_groups(&built.native.inputs, &now)
             }
-            (Native::Listed { patterns, inputs, .. }, Some((project, _))) => {
-                changed_inputs(inputs, &listed::in_work_tree(project.root(), patterns, site.store())?)
-                    .map(str::to_owned)
-                    .collect()
+            (Native::Listed { patterns, inputs, .. }, Some((project, recipe))) => {
+                let now = listed::in_work_tree(project.root(), patterns, site.store())?;
+                // The gate can say nothing of the files that a newer pattern names.
+                let has_other_list = recipe.image.adopt.as_ref().is_none_or(|adopt| adopt.native != *patterns);
+                let list = has_other_list.then(|| format!("{} [adopt]", recipe.image.file));
+                changed_inputs(inputs, &now).map(str::to_owned).chain(list).collect()
             }
             (Native::Unknown, _) if self.binary.is_none() => {
                 return Err(refused!(
@@ -163,10 +170,8 @@ impl Swap<'_> {
             *name != front && before.get(name).map(|old| old.map(|file| file.content)).as_ref() != Some(entry)
         };
         match &contents.iter().filter(is_changed).map(|(name, _)| name).collect::<Vec<_>>()[..] {
-            [] => Ok(NewFront { files: tree.map(|item| item.file.clone()), part: Some(part) }),
-            others => {
-                Err(refused!("a swap changes one file, but the front's payload also changes:{}", text::listing(others)))
-            }
+            [] => Ok(NewFront { files: tree.map(|item| item.file.clone()), part }),
+            others => Err(refused!("{MORE_THAN_ONE_FILE}{}", text::listing(others))),
         }
     }
 
@@ -201,6 +206,14 @@ impl Swap<'_> {
                 .collect(),
         };
 
+        if built_front.is_some() && self.binary.is_none() {
+            let shape = Content::of(b"");
+            let changes = super::differing(&entries.map(|_| shape), &new.map(|_| shape));
+            if !changes.is_empty() {
+                return Err(refused!("{MORE_THAN_ONE_FILE}{}", text::listing(changes)));
+            }
+        }
+
         // With a given binary, whatever else was in the front layer has to come out of it.
         let (scratch, mut kept) = (store.scratch()?, Tree::new());
         for (name, file) in entries.files().filter(|(name, _)| new.get(name).is_none()) {
@@ -233,9 +246,16 @@ impl Swap<'_> {
 }
 
 /// The gate's options for an image with a new front, which opens what the recipe now says that it does.
-pub(super) fn with_new_front(gated: &CheckOptions, front: &str, declared: &[Dlopen]) -> CheckOptions {
-    let mut options = gated.clone();
-    options.dlopen.extend(declared.iter().filter(|declared| !gated.dlopen.contains(declared)).cloned());
+pub(super) fn with_new_front(gated: &CheckOptions, front: &str, declared: &CheckOptions) -> CheckOptions {
+    fn union<T: Clone + PartialEq>(old: &[T], new: &[T]) -> Vec<T> {
+        old.iter().chain(new.iter().filter(|item| !old.contains(item))).cloned().collect()
+    }
+    let mut options = CheckOptions {
+        dlopen: union(&gated.dlopen, &declared.dlopen),
+        library_path: union(&gated.library_path, &declared.library_path),
+        host_libraries: union(&gated.host_libraries, &declared.host_libraries),
+        ..gated.clone()
+    };
     options.payload.iter_mut().for_each(|ours| _ = ours.insert(front.into()));
     options
 }

@@ -96,7 +96,7 @@ fn examine(
         if ![NativeCheck::NotChecked, NativeCheck::allowed_by(&gated.gate.native)].contains(&proof.native_inputs) {
             return Err(refused!("the proof claims a check of native inputs that its gate does not allow"));
         }
-        let options = options_for(image, &with_new_front(&gated.gate.options, front, &proof.dlopen));
+        let options = options_for(image, &with_new_front(&gated.gate.options, front, &proof.declared));
         let report = check(&tree.map(|file| file.facts.clone()), &options);
         if !report.passed() {
             return Err(refused!("the swapped image fails its check\n{}", report.to_text().trim_end()));

@@ -36,8 +36,14 @@ impl Action for Script {
         shell.args(["-euc", &self.table.run]).envs(target_variables(&self.targets));
         shell.env("JOBS", rayon::current_num_threads().to_string());
         if self.table.cache {
+            // A build folder in the cache would otherwise take every input for older than its own output.
+            workshop.touch_inputs()?;
             shell.env("CACHE", workshop.path("cache")).env("CCACHE_DIR", workshop.path("cache"));
         }
         workshop.isolated(&shell).map(|()| Vec::new())
+    }
+
+    fn keeps_own_cache(&self) -> bool {
+        self.table.cache
     }
 }

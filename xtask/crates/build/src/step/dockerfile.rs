@@ -34,7 +34,7 @@ pub(super) fn derive(planner: &Planner, table: &Dockerfile, targets: &[Target]) 
     let derived = Derived::new(files, stage).with("targets", command::arch_list(targets));
     Ok(images
         .iter()
-        .fold(derived, |derived, (_, image)| derived.with(&image.reference.to_string(), image.digest.hex())))
+        .fold(derived, |derived, (argument, image)| derived.with(&format!("image {argument}"), image.digest.hex())))
 }
 
 impl Action for Stage {

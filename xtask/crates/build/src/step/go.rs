@@ -18,6 +18,8 @@ use crate::{Site, process};
 /// The fields of `go list` that name a package's files.
 const FILE_LISTS: &str =
     "GoFiles,CgoFiles,CFiles,CXXFiles,MFiles,HFiles,FFiles,SFiles,SwigFiles,SwigCXXFiles,SysoFiles,EmbedFiles";
+/// Go's cache notices changes to these, but not to what cgo includes from outside a package's folder.
+const TRACKED: &[&str] = &[".go", "go.mod", "go.sum"];
 /// The work folder for downloaded modules, which `go.sum` pins.
 const MODULES: &str = "go-modules";
 
@@ -27,6 +29,7 @@ struct Build {
     module: String,
     package: String,
     ldflags: String,
+    cgo: bool,
     settings: Vec<(String, String)>,
 }
 
@@ -72,11 +75,15 @@ pub(super) fn derive(planner: &Planner, name: &str, table: &Go, targets: &[Targe
         ("GOTOOLCHAIN", "local"),
         ("GOWORK", "off"),
     ];
+    if let Some((key, _)) = fixed.iter().find(|(key, _)| table.env.contains_key(*key)) {
+        return Err(bad_input!("`env` cannot set {key}").hint("use the keys `tags`, `ldflags` and `cgo`, and --arch"));
+    }
     let build = Build {
         name: name.into(),
         module: path::normalize(table.module.as_deref().unwrap_or("/"))?,
         package: table.package.clone().unwrap_or(".".into()),
         ldflags: planner.stamped(&table.ldflags),
+        cgo: table.cgo,
         settings: fixed.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
     };
     let mut files = Tree::new();
@@ -90,7 +97,9 @@ pub(super) fn derive(planner: &Planner, name: &str, table: &Go, targets: &[Targe
 /// Changes when a file is added or removed, or one that can import or embed another is edited.
 fn fingerprint(modules: &BTreeSet<PathBuf>) -> Result<Digest> {
     let states = modules.iter().map(|module| {
-        let may_matter = |name: &str| ![".git", "target", "node_modules"].contains(&path::file_name(name));
+        let is_cargos =
+            |name: &str| name.ends_with("/target") && disk::host_path(module, name).join("CACHEDIR.TAG").exists();
+        let may_matter = |name: &str| path::file_name(name) != ".git" && !is_cargos(name);
         let tree = disk::walk(module, &may_matter)?;
         let steers = |name: &str| [".go", ".mod", ".s", ".c", ".h", ".txt"].iter().any(|ending| name.ends_with(ending));
         let stats =
@@ -125,7 +134,9 @@ impl Build {
             files: BTreeSet::new(),
             modules: BTreeSet::new(),
         };
-        let prefix = toolchain::prefix(planner.site, pins)?;
+        // Listing needs no C compiler, and a machine that finds the result in a cache should not fetch one.
+        let go: Vec<_> = pins.iter().filter(|pin| pin.name == "go").cloned().collect();
+        let prefix = toolchain::prefix(planner.site, &go)?;
         let (downloads, listed) = self.with_modules(planner.site, |downloads| {
             Ok((downloads.to_owned(), self.list(&prefix, &module, downloads)?))
         })?;
@@ -175,8 +186,14 @@ impl Action for Build {
                 self.list(&workshop.prefix, &disk::host_path(workshop.project.root(), &self.module), downloads)?;
             let mut go = workshop.command(&workshop.prefix.join("go/bin/go").to_string_lossy());
             go.current_dir(workshop.source(&self.module)).envs(self.settings.clone()).env("GOPROXY", "off");
-            go.env("GOMODCACHE", downloads.join("mod"))
-                .env("GOCACHE", workshop.path("cache").join(cache_name(workshop)));
+            go.env("GOMODCACHE", downloads.join("mod")).env(
+                "GOCACHE",
+                workshop.path("cache").join(if self.cgo {
+                    workshop.step.inputs_apart_from(TRACKED).short()
+                } else {
+                    "pure".into()
+                }),
+            );
             go.args(["build", &format!("-ldflags=-buildid= {}", self.ldflags), "-o"])
                 .arg(workshop.path("out").join(&self.name));
             workshop.isolated(go.args(["--", &self.package]))?;
@@ -190,13 +207,4 @@ impl Action for Build {
                 .collect())
         })
     }
-}
-
-/// Go's cache does not notice a change to a header outside a package's folder, so each state of those has its own.
-fn cache_name(workshop: &Workshop) -> String {
-    let inputs = workshop.step.inputs.iter();
-    let unnoticed = inputs.filter(|(name, _)| {
-        name.starts_with("(step ") || [".h", ".hpp", ".inc", ".def"].iter().any(|end| name.ends_with(end))
-    });
-    Digest::of_value(&unnoticed.collect::<Vec<_>>()).short()
 }

@@ -42,7 +42,7 @@ pub(crate) struct Step {
     name: String,
     /// Everything that can change the output. Nothing else is within the step's sight.
     pub inputs: Inputs,
-    files: Tree<HostFile>,
+    pub files: Tree<HostFile>,
     contents: Tree,
     pub toolchain: Vec<Pin>,
     pub uses: Vec<Arc<Step>>,
@@ -58,6 +58,11 @@ trait Action: Send + Sync {
 
     /// Sources are all fetched and patched before the first compiler starts.
     fn is_source(&self) -> bool {
+        false
+    }
+
+    /// Whether what it keeps from run to run is checked by tools that dunnage does not know.
+    fn keeps_own_cache(&self) -> bool {
         false
     }
 
@@ -88,18 +93,27 @@ impl Step {
         Digest::of_value(&(BEHAVIOUR, &self.inputs))
     }
 
+    /// A digest of the inputs whose changes a compiler's own cache cannot be trusted to notice: all but the stamp and the
+    /// files with one of these `endings`.
+    fn inputs_apart_from(&self, endings: &[&str]) -> Digest {
+        let is_tracked = |name: &str| name == VERSION_INPUT || endings.iter().any(|ending| name.ends_with(ending));
+        Digest::of_value(&self.inputs.iter().filter(|(name, _)| !is_tracked(name)).collect::<Vec<_>>())
+    }
+
     pub(crate) fn compiles(&self) -> bool {
         !self.action.is_source()
     }
 
     /// This step and all that it uses, each after what it uses.
     pub(crate) fn with_used(self: &Arc<Self>) -> Vec<Arc<Self>> {
-        let mut all: Vec<Arc<Self>> = Vec::new();
-        for step in self.uses.iter().flat_map(Self::with_used).chain([self.clone()]) {
+        fn add(step: &Arc<Step>, all: &mut Vec<Arc<Step>>) {
             if !all.iter().any(|earlier| earlier.label == step.label) {
-                all.push(step);
+                step.uses.iter().for_each(|used| add(used, all));
+                all.push(step.clone());
             }
         }
+        let mut all = Vec::new();
+        add(self, &mut all);
         all
     }
 }

@@ -147,7 +147,12 @@ impl<'a> Planner<'a> {
             toolchain.iter().chain(action.packages()).map(|pin| (format!("({})", pin.file), pin.content.digest)),
         );
         inputs.extend(uses.iter().map(|step| (format!("(step {})", step.label), Digest::of_value(&step.inputs))));
-        if recipe.written.to_string().contains("{version}") {
+        if recipe.written["run"].as_str().is_some_and(|script| script.replace("${version}", "").contains("{version}")) {
+            return Err(
+                bad_input!("`run` is not stamped").hint("set env = { VERSION = \"{version}\" }, and use $VERSION")
+            );
+        }
+        if ["env", "ldflags"].iter().any(|key| recipe.written[key].to_string().contains("{version}")) {
             inputs.insert(VERSION_INPUT.into(), Digest::of(self.version));
         }
         let env =

@@ -79,7 +79,9 @@ pub(super) fn write_wrappers(bin: &Path, prefix: &Path) -> Result<()> {
     }
     for tool in ["ar", "nm", "objcopy", "objdump", "ranlib", "readelf", "strip"] {
         if prefix.join(format!("bin/{TRIPLE}-{tool}")).exists() {
-            wrappers.push((tool, format!(r#"exec "$TOOLCHAIN/bin/{TRIPLE}-{tool}" "$@""#)));
+            // Without `-D` an archive holds its members' times and owners.
+            let flag = if ["ar", "objcopy", "ranlib", "strip"].contains(&tool) { "-D" } else { "" };
+            wrappers.push((tool, format!(r#"exec "$TOOLCHAIN/bin/{TRIPLE}-{tool}" {flag} "$@""#)));
         }
     }
     if prefix.join("bin/rustc").exists() {

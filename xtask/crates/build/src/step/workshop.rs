@@ -43,8 +43,9 @@ impl Workshop<'_> {
         from_nothing: bool,
     ) -> Result<Output> {
         let (store, prefix) = (site.store(), toolchain::prefix(site, &step.toolchain)?);
-        // Steps of one name and toolchain share a folder across projects: what lasts in it is checked by its tools.
-        let name = format!("{}-{}", step.label, Digest::of(prefix.as_os_str().as_encoded_bytes()).short());
+        // Steps of one name and toolchain share a folder across projects where Cargo or Go checks what lasts in it.
+        let owner = step.action.keeps_own_cache().then(|| project.root().display().to_string());
+        let name = format!("{}-{}", step.label, Digest::of_value(&(prefix.display().to_string(), owner)).short());
         store.with_work_folder(&name, |folder, _| {
             let log_path = store.root().join(format!("logs/{}-{}.log", step.label, step.key().short()));
             disk::make_folder(&store.root().join("logs"))?;

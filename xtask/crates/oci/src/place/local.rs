@@ -11,7 +11,8 @@ use crate::{MAX_DOCUMENT, split_tag};
 
 const TAGS: &str = "tag";
 const REFERRERS: &str = "referrers";
-const ORIGINS: &str = "origin";
+const ORIGINS: &str = "origins";
+const MAX_ORIGINS: usize = 16;
 
 /// Opens the place where a blob was left.
 pub type OpenOrigin = Arc<dyn Fn(&Reference) -> Result<Arc<dyn Source>> + Send + Sync>;
@@ -66,7 +67,11 @@ impl Local {
     /// Notes where a blob can be had, or takes it if the source cannot say.
     pub fn leave_at_origin(&self, blob: Content, from: &dyn Source) -> Result<()> {
         match from.origin(blob.digest) {
-            Some(origin) => self.store.set_record(ORIGINS, &blob.digest.to_string(), &origin),
+            Some(origin) => {
+                let earlier = self.origins(blob.digest).into_iter().filter(|earlier| *earlier != origin);
+                let origins: Vec<_> = [origin.clone()].into_iter().chain(earlier).take(MAX_ORIGINS).collect();
+                self.store.set_record(ORIGINS, &blob.digest.to_string(), &origins)
+            }
             None => self.put_blob(blob, from),
         }
     }
@@ -107,12 +112,20 @@ impl Local {
         Ok(pinned)
     }
 
-    fn source_of(&self, blob: Digest) -> Result<Arc<dyn Source>> {
-        let origin = self.origin(blob);
-        let origin =
-            origin.ok_or_else(|| failed!("blob {blob} is not in the store").hint("build or copy the image again"))?;
-        (self.open_origin)(&origin)
-            .map_err(|error| error.within(format_args!("blob {} was left in {origin}", blob.short())))
+    /// The places where a blob was seen, newest first.
+    pub fn origins(&self, blob: Digest) -> Vec<Reference> {
+        self.store.record(ORIGINS, &blob.to_string()).ok().flatten().unwrap_or_default()
+    }
+
+    fn read_at_origin(&self, blob: Digest, read: impl Fn(&dyn Source) -> Result<BlobReader>) -> Result<BlobReader> {
+        let mut trouble = failed!("blob {blob} is not in the store");
+        for origin in self.origins(blob) {
+            match (self.open_origin)(&origin).and_then(|source| read(&*source)) {
+                Ok(reader) => return Ok(reader),
+                Err(error) => trouble = failed!("blob {} was left in {origin}: {error}", blob.short()),
+            }
+        }
+        Err(trouble.hint("build or copy the image again"))
     }
 }
 
@@ -123,7 +136,7 @@ fn with_tag(name: &str) -> String {
 impl Source for Local {
     fn blob(&self, blob: Content) -> Result<BlobReader> {
         if !self.store.has(blob) {
-            return self.source_of(blob.digest)?.blob(blob);
+            return self.read_at_origin(blob.digest, |source| source.blob(blob));
         }
         let store = self.store.clone();
         let reader = Verified::new(self.store.open_blob(blob.digest)?, blob);
@@ -132,7 +145,11 @@ impl Source for Local {
 
     fn layer(&self, layer: &Layer) -> Result<BlobReader> {
         let blob = layer.blob.content();
-        if self.store.has(blob) { self.blob(blob) } else { self.source_of(blob.digest)?.layer(layer) }
+        if self.store.has(blob) {
+            self.blob(blob)
+        } else {
+            self.read_at_origin(blob.digest, |source| source.layer(layer))
+        }
     }
 
     fn manifest(&self, digest: Digest) -> Result<Option<Vec<u8>>> {
@@ -150,7 +167,7 @@ impl Source for Local {
     }
 
     fn origin(&self, blob: Digest) -> Option<Reference> {
-        self.store.record(ORIGINS, &blob.to_string()).ok().flatten()
+        self.origins(blob).into_iter().next()
     }
 }
 

@@ -8,6 +8,7 @@
 //! ```
 
 use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -31,8 +32,7 @@ pub struct Folder<'a> {
 
 impl<'a> Folder<'a> {
     pub fn take(root: &'a Path, restart: Option<&'a str>) -> Result<Self> {
-        disk::make_folder(root)?;
-        let lock = disk::lock(File::open(root).or_failed(root.display())?, &root.to_string_lossy())?;
+        let lock = disk::lock(File::open(root).or_bad_input(root.display())?, &root.to_string_lossy())?;
         Ok(Self { root, restart, _lock: lock })
     }
 
@@ -58,6 +58,10 @@ impl<'a> Folder<'a> {
             disk::remove_folder(&partial)?;
             disk::make_folder(&partial)?;
             fill(&partial).inspect_err(|_| _ = disk::remove_folder(&partial))?;
+            // The service seldom runs as whoever deploys it, whose umask must not lock it out.
+            for folder in [&partial, &self.root.join("versions")] {
+                fs::set_permissions(folder, fs::Permissions::from_mode(0o755)).or_failed(folder.display())?;
+            }
             fs::rename(&partial, &whole).or_failed(whole.display())?;
         }
         self.switch(release)
@@ -112,7 +116,10 @@ impl<'a> Folder<'a> {
     }
 
     fn run_restart(&self) -> Result<()> {
-        let Some(restart) = self.restart else { return Ok(()) };
+        let Some(restart) = self.restart else {
+            progress::note("note: with no --restart, whatever is running keeps running");
+            return Ok(());
+        };
         match Command::new("/bin/sh")
             .args(["-c", restart])
             .stdout(std::io::stderr())

@@ -23,6 +23,8 @@ pub struct Plan {
     /// Docker attaches only one network at creation.
     #[serde(skip)]
     pub(super) more_networks: Vec<(String, Value)>,
+    #[serde(skip)]
+    pub(super) changes_a_variable: bool,
     /// What is carried over, by kind.
     pub mirrored: BTreeMap<&'static str, Vec<String>>,
     pub drift: Vec<Drift>,
@@ -85,6 +87,13 @@ impl Plan {
         if body["Hostname"] == short_id || mode == "host" || mode.starts_with("container:") {
             body["Hostname"] = Value::Null;
         }
+        let wanted = settings
+            .declared
+            .iter()
+            .map(|(key, value)| (key, Some(value)))
+            .chain(settings.given.iter().map(|(key, value)| (key, value.as_ref())));
+        let had = variables(&body["Env"]);
+        let changes_a_variable = BTreeMap::from_iter(wanted).iter().any(|(key, value)| had.get(*key) != *value);
         let drift = set_environment(&mut body, inherited, settings);
         body["HostConfig"] = live["HostConfig"].clone();
         keep_ports(&mut body, live);
@@ -96,13 +105,20 @@ impl Plan {
         });
         body["NetworkingConfig"] =
             json!({"EndpointsConfig": BTreeMap::from_iter(first.map(|first| networks.remove(first)))});
-        Ok(Self { mirrored: account(&body["HostConfig"], live), body, more_networks: networks, drift })
+        Ok(Self {
+            mirrored: account(&body["HostConfig"], live),
+            body,
+            more_networks: networks,
+            changes_a_variable,
+            drift,
+        })
     }
 }
 
 fn refuse_what_cannot_be_replaced(live: &Value) -> Result<()> {
     let label = |name: &str| live["Config"]["Labels"][format!("com.docker.{name}")].as_str();
-    if let Some(service) = label("compose.service") {
+    // An image that Compose built hands the service's label down to any container.
+    if let Some(service) = label("compose.config-hash").and(label("compose.service")) {
         let file = label("compose.project.config_files").unwrap_or("its Compose file");
         return Err(bad_input!("Compose manages this container, and would put the old image back").hint(format!(
             "change `image:` of the service `{service}` in {file}, then run `docker compose up -d {service}`"
@@ -129,7 +145,13 @@ fn set_environment(body: &mut Value, inherited: &Value, settings: &Settings) -> 
         .collect();
     own.extend(settings.declared.iter().map(|(key, value)| (key, (Some(value), "the recipe's"))));
     own.extend(settings.given.iter().map(|(key, value)| (key, (value.as_ref(), "given"))));
-    body["Env"] = own.iter().filter_map(|(key, (value, _))| Some(format!("{key}={}", (*value)?))).collect();
+    // A name with no `=` is how Docker is told to leave out a variable that the image sets.
+    let left_out = items(&body["Env"])
+        .map(text)
+        .filter(|name| !name.contains('=') && !own.keys().any(|key| key == name))
+        .map(str::to_owned);
+    let pairs = own.iter().map(|(key, (value, _))| value.map_or(key.to_string(), |value| format!("{key}={value}")));
+    body["Env"] = Value::from_iter(pairs.chain(left_out).collect::<Vec<_>>());
     let drifting =
         own.into_iter().filter(|(key, (value, _))| live.get(*key) != *value || !settings.declared.contains_key(*key));
     let describe = |(key, (new, why)): (&String, (Option<&String>, _))| {

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Plan, Settings};
-use crate::docker::{Container, Engine};
+use crate::docker::{Container, Engine, defer_interrupts};
 
 const JOURNALS: &str = "deploy-journal";
 
@@ -86,7 +86,19 @@ impl<'a> Slot<'a> {
 
     /// Finishes or undoes a switch that was cut short. Says whether there was one.
     pub fn recover(&self) -> Result<bool> {
-        let Some(journal) = self.store.record::<Journal>(JOURNALS, &self.key)? else { return Ok(false) };
+        let Some(journal) = self.store.record::<Journal>(JOURNALS, &self.key)? else {
+            let outgoing = self.role("outgoing");
+            return match self.engine.container(&outgoing)? {
+                None => Ok(false),
+                Some(_) => {
+                    Err(refused!("a switch of {} was cut short, and its journal is in another store", self.name).hint(
+                        format!(
+                            "run this as the same user with the same DUNNAGE_CACHE; the old container is {outgoing}"
+                        ),
+                    ))
+                }
+            };
+        };
         let verb = if journal.stage == Stage::Checked { "finishing" } else { "undoing" };
         progress::note(format!("{verb} a switch of {} that was cut short", self.name));
         self.settle(&journal).map(|()| true)
@@ -119,6 +131,14 @@ impl<'a> Slot<'a> {
             }
         };
         self.switch(false, create, health)
+    }
+
+    /// The live container, if it is running and `plan` with the image `id` would only make another like it.
+    pub fn already_as(&self, plan: &Plan, id: &str) -> Result<Option<Container<'a>>> {
+        let live = self.live()?;
+        let described = live.describe()?;
+        Ok((described["Image"] == id && described["State"]["Running"] == true && !plan.changes_a_variable)
+            .then_some(live))
     }
 
     /// The ID of the image that a rollback would go back to.
@@ -156,7 +176,7 @@ impl<'a> Slot<'a> {
             is_rollback,
             stage: Stage::Prepared,
         };
-        self.store.set_record(JOURNALS, &self.key, &journal)?;
+        self.store.set_record_durably(JOURNALS, &self.key, &journal)?;
         let attempt = || {
             let incoming = incoming()?;
             // What is being fled from is no measure of what is gone back to.
@@ -164,7 +184,8 @@ impl<'a> Slot<'a> {
                 health.before(&live)?;
             }
             (journal.incoming, journal.stage) = (Some(incoming.id.clone()), Stage::Switching);
-            self.store.set_record(JOURNALS, &self.key, &journal)?;
+            self.store.set_record_durably(JOURNALS, &self.key, &journal)?;
+            defer_interrupts()?;
             self.set_restart(&live, None)?;
             let stopped = Instant::now();
             live.stop()?;
@@ -176,7 +197,7 @@ impl<'a> Slot<'a> {
             health.check(&incoming)?;
             incoming.require_running()?;
             journal.stage = Stage::Checked;
-            self.store.set_record(JOURNALS, &self.key, &journal).map(|()| without_service)
+            self.store.set_record_durably(JOURNALS, &self.key, &journal).map(|()| without_service)
         };
         let outcome = attempt();
         let disturbed = journal.stage == Stage::Switching;
@@ -193,31 +214,43 @@ impl<'a> Slot<'a> {
     fn settle(&self, journal: &Journal) -> Result<()> {
         let (outgoing, incoming) =
             (self.by_id(&journal.outgoing), journal.incoming.as_deref().map(|id| self.by_id(id)));
-        match (journal.stage, incoming) {
-            (Stage::Checked, Some(incoming)) => {
+        let exists = |container: &Container| container.inspect().map(|found| found.is_some());
+        let is_ours =
+            |holder: &Container| holder.id == journal.outgoing || Some(&holder.id) == journal.incoming.as_ref();
+        match incoming {
+            Some(incoming) if self.engine.container(self.name)?.is_some_and(|holder| !is_ours(&holder)) => {
+                progress::note(format!("someone has started another {} since, which stays", self.name));
+                incoming.stop()?;
+                self.keep_as_previous(&outgoing)?;
+            }
+            Some(incoming) if exists(&incoming)? && (journal.stage == Stage::Checked || !exists(&outgoing)?) => {
+                self.rename(&incoming, self.name)?;
                 self.set_restart(&incoming, Some(&journal.restart))?;
                 incoming.start()?;
-                if self.engine.container(&self.previous_name())?.is_some_and(|previous| previous.id != outgoing.id) {
-                    self.remove_role("previous")?;
-                }
-                self.rename(&outgoing, &self.previous_name())?;
+                self.keep_as_previous(&outgoing)?;
             }
-            (Stage::Switching, Some(incoming)) if outgoing.inspect()?.is_some() => {
-                if journal.is_rollback {
-                    incoming.stop()?;
-                    self.rename(&incoming, &self.previous_name())?;
-                } else {
-                    incoming.remove(false)?;
-                }
+            Some(incoming) if exists(&outgoing)? => {
+                // A stuck container can still be renamed, and must not keep the old one from being tried.
+                let stopped = if journal.is_rollback { incoming.stop() } else { incoming.remove(false) };
+                self.rename(&incoming, &self.role(if journal.is_rollback { "previous" } else { "next" }))?;
                 // A stop that is still under way would otherwise end it again after this start.
                 outgoing.stop()?;
                 self.rename(&outgoing, self.name)?;
                 self.set_restart(&outgoing, Some(&journal.restart))?;
                 journal.was_running.then(|| outgoing.start()).transpose()?;
+                stopped?;
             }
             _ => self.remove_role("next")?,
         }
         self.store.remove_record(JOURNALS, &self.key)
+    }
+
+    fn keep_as_previous(&self, outgoing: &Container) -> Result<()> {
+        let older = self.engine.container(&self.previous_name())?.filter(|previous| previous.id != outgoing.id);
+        if older.is_some() && outgoing.inspect()?.is_some() {
+            self.remove_role("previous")?;
+        }
+        self.rename(outgoing, &self.previous_name())
     }
 
     fn remove_role(&self, role: &str) -> Result<()> {

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use bollard::models::{ContainerCreateBody, ContainerInspectResponse};
@@ -13,6 +15,15 @@ use serde_json::{Value, json};
 use super::Engine;
 
 const MAX_ANSWER: u64 = 16 << 20;
+
+static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
+/// From now on, Ctrl-C or a lost terminal only fails the wait for a container, so that a switch can be undone.
+pub(crate) fn defer_interrupts() -> Result<()> {
+    use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+    let register = |signal| signal_hook::flag::register(signal, INTERRUPTED.clone()).map(drop);
+    [SIGHUP, SIGINT, SIGTERM].into_iter().try_for_each(register).or_failed("cannot handle signals")
+}
 
 #[derive(Clone)]
 pub struct Container<'a> {
@@ -107,6 +118,9 @@ impl Container<'_> {
             .filter_map(|(_, network)| network["IPAddress"].as_str());
         match (published["HostIp"].as_str(), published["HostPort"].as_str()) {
             (None | Some("" | "0.0.0.0" | "::"), Some(port)) => Ok(format!("{engine_host}:{port}")),
+            (Some("127.0.0.1" | "::1"), _) if !["127.0.0.1", "localhost", "[::1]"].contains(&engine_host) => {
+                Err(failed!("the port {port} is published on the loopback of {engine_host}").hint("run this there"))
+            }
             (Some(ip), Some(port)) => {
                 Ok(if ip.contains(':') { format!("[{ip}]:{port}") } else { format!("{ip}:{port}") })
             }
@@ -144,6 +158,9 @@ impl Container<'_> {
         let started = Instant::now();
         while !is_ready() {
             self.require_running()?;
+            if INTERRUPTED.load(Ordering::Relaxed) {
+                return Err(failed!("interrupted"));
+            }
             if started.elapsed() > limit {
                 return Err(refused!("the container did not answer within {} s", limit.as_secs()));
             }

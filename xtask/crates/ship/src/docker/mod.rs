@@ -10,6 +10,7 @@ use bollard::Docker;
 use bollard::errors::Error as DockerError;
 use dunnage_store::{Context, Result, failed};
 
+pub(crate) use container::defer_interrupts;
 pub use container::{Answer, Container, Setting, Trial};
 pub(crate) use source::Daemon;
 

@@ -83,7 +83,7 @@ impl Daemon {
 
 impl Source for Daemon {
     fn blob(&self, blob: Content) -> Result<BlobReader> {
-        let was_left_here = self.local.origin(blob.digest) == Some(Reference::Daemon(self.id.clone()));
+        let was_left_here = self.local.origins(blob.digest).contains(&Reference::Daemon(self.id.clone()));
         if was_left_here && !self.local.store().has(blob) {
             self.saved()?.source.blob(blob)
         } else {
@@ -93,7 +93,7 @@ impl Source for Daemon {
 
     fn layer(&self, layer: &Layer) -> Result<BlobReader> {
         if !self.diff_ids.contains(&layer.diff_id.0.to_string()) {
-            return self.local.layer(layer);
+            return self.blob(layer.blob.content());
         }
         let saved = self.saved()?;
         let same = saved.image.layers().iter().find(|saved| saved.diff_id == layer.diff_id);

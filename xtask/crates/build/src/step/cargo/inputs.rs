@@ -9,6 +9,11 @@ use dunnage_store::{Context, Result, Tree, bad_input, path};
 
 use crate::files::{ProjectFiles, Selector};
 
+/// How a build script tells Cargo what it reads.
+pub(super) const WATCH: &str = "rerun-if-changed=";
+
+const NOT_MODULES: [&str; 4] = ["target", "tests", "benches", "examples"];
+
 pub(super) struct Sources {
     pub package: String,
     /// The workspace's folder in the project.
@@ -46,6 +51,7 @@ pub(super) fn derive(files: &ProjectFiles, manifest: &Path, package: Option<&str
         files,
         sources: Sources { package, workspace: name, files: Tree::new(), stand_ins: BTreeSet::new() },
         packages: Vec::new(),
+        scanned: BTreeSet::new(),
     };
     let start: Vec<PathBuf> =
         [chosen.manifest_path.clone().into()].into_iter().chain(patched_manifests(root)?).collect();
@@ -82,6 +88,7 @@ struct Gathered<'a> {
     files: &'a ProjectFiles<'a>,
     sources: Sources,
     packages: Vec<Package>,
+    scanned: BTreeSet<String>,
 }
 
 impl Gathered<'_> {
@@ -94,8 +101,8 @@ impl Gathered<'_> {
     }
 
     fn add_workspace(&mut self, workspace: Metadata) -> Result<()> {
-        let at_root =
-            ["Cargo.toml", "Cargo.lock", ".cargo/config.toml"].map(|name| workspace.workspace_root.join(name));
+        let at_root = ["Cargo.toml", "Cargo.lock", ".cargo/config.toml", ".cargo/config"]
+            .map(|name| workspace.workspace_root.join(name));
         let manifests = workspace.packages.iter().map(|package| &package.manifest_path);
         at_root
             .iter()
@@ -126,9 +133,17 @@ impl Gathered<'_> {
         {
             let root = target.src_path.as_std_path();
             // A root beside the manifest, as `build.rs` is, does not make the whole project an input.
-            self.add(root.parent().filter(|folder| Some(*folder) != manifest.parent()).unwrap_or(root), &is_source)?;
+            let is_module = |name: &str| {
+                name.ends_with(".rs")
+                    || !path::file_name(name).contains('.') && !NOT_MODULES.contains(&path::file_name(name))
+            };
+            match root.parent() {
+                Some(folder) if Some(folder) != manifest.parent() => self.add(folder, &is_source)?,
+                Some(folder) if !target.is_custom_build() => self.add(folder, &is_module)?,
+                _ => self.add(root, &is_source)?,
+            }
         }
-        for file in self.included_files()? {
+        for file in self.named_files(path::parent(&self.files.project.name_of(manifest)?))? {
             self.add(&file, &|_| true)?;
         }
         let built_with =
@@ -136,18 +151,25 @@ impl Gathered<'_> {
         Ok(built_with.filter_map(|dependency| Some(dependency.path.as_ref()?.join("Cargo.toml").into())).collect())
     }
 
-    /// Files that `include_str!("…")` and its kin name, such as a README that is the crate's documentation.
-    fn included_files(&self) -> Result<Vec<PathBuf>> {
-        let mut included = Vec::new();
+    /// What the sources that have not been looked at yet name: with `include_str!("…")` and its kin, as they may a
+    /// README, and with `rerun-if-changed` in a build script of the package in `folder`.
+    fn named_files(&mut self, folder: &str) -> Result<Vec<PathBuf>> {
+        let mut named = Vec::new();
         for (name, file) in self.sources.files.files().filter(|(name, _)| name.ends_with(".rs")) {
+            if !self.scanned.insert(name.into()) {
+                continue;
+            }
             let text = String::from_utf8_lossy(&std::fs::read(&file.path).or_bad_input(name)?).into_owned();
             let calls =
                 ["include_str!(", "include_bytes!(", "include!("].iter().flat_map(|call| text.split(call).skip(1));
-            let literals = calls.filter_map(|rest| rest.trim_start().strip_prefix('"')?.split('"').next());
-            let names = literals.filter_map(|literal| path::normalize(&path::join(path::parent(name), literal)).ok());
-            included
-                .extend(names.map(|name| disk::host_path(self.files.project.root(), &name)).filter(|at| at.is_file()));
+            let included = calls.filter_map(|rest| Some((path::parent(name), rest.trim_start().strip_prefix('"')?)));
+            let watched = text.split(WATCH).skip(1).map(|rest| (folder, rest));
+            let names = included.chain(watched).filter_map(|(folder, rest)| {
+                let literal = rest.split('"').next().filter(|literal| path::names(literal).next().is_some())?;
+                path::normalize(&path::join(folder, literal)).ok().filter(|name| !name.contains("/.git"))
+            });
+            named.extend(names.map(|name| disk::host_path(self.files.project.root(), &name)).filter(|at| at.exists()));
         }
-        Ok(included)
+        Ok(named)
     }
 }

@@ -54,18 +54,25 @@ impl Action for Build {
             disk::replace(&stand_in, b"")?;
         }
         workshop.touch_inputs()?;
+        // A `-sys` crate may have bundled a library of a step that has changed since.
+        let untracked = workshop.step.inputs_apart_from(&[".rs", ".md", "Cargo.toml", "Cargo.lock"]);
+        when_changed(&workshop.path("cache/built-with"), untracked, || {
+            disk::remove_folder(&workshop.path("cache/target"))
+        })?;
         let (root, messages) = (workshop.source(&self.workspace), workshop.path("tmp/messages.json"));
-        let configs: Vec<_> = [root.join(".cargo/config.toml"), vendor(workshop, &self.workspace)?]
-            .into_iter()
-            .filter(|file| file.exists())
-            .collect();
+        let configs: Vec<_> =
+            [root.join(".cargo/config.toml"), root.join(".cargo/config"), vendor(workshop, &self.workspace)?]
+                .into_iter()
+                .filter(|file| file.exists())
+                .collect();
         let cargo = |verb: &[&str], stdout: &Path| {
             let mut cargo = workshop.command("/bin/sh");
             cargo.args(["-c", r#"exec cargo "$@" >"$STDOUT""#, "cargo"]).env("STDOUT", stdout).args(verb);
             // Cargo reads the configuration of every folder above its own, and those are not inputs.
             cargo.current_dir("/").args(["--frozen", "--manifest-path"]).arg(root.join("Cargo.toml"));
             cargo.args(configs.iter().flat_map(|file| ["--config".as_ref(), file.as_os_str()]));
-            cargo.env("CARGO_HOME", workshop.path("tmp")).env("CARGO_TARGET_DIR", workshop.path("cache/target"));
+            // Its search for a workspace stops at its home, and the store may lie inside someone else's.
+            cargo.env("CARGO_HOME", workshop.path("")).env("CARGO_TARGET_DIR", workshop.path("cache/target"));
             cargo.env("RUSTC", workshop.path("bin/rustc")).env("CARGO_INCREMENTAL", "0");
             cargo
         };
@@ -98,7 +105,14 @@ impl Build {
     fn collect(&self, workshop: &Workshop, metadata: &Metadata, messages: &[u8]) -> Result<Vec<Package>> {
         let mut packages = Vec::new();
         for message in Message::parse_stream(messages) {
-            let Message::CompilerArtifact(artifact) = message.or_failed("cargo's messages")? else { continue };
+            let artifact = match message.or_failed("cargo's messages")? {
+                Message::CompilerArtifact(artifact) => artifact,
+                Message::BuildScriptExecuted(script) => {
+                    require_watched_inputs(workshop, &metadata[&script.package_id], script.out_dir.as_std_path())?;
+                    continue;
+                }
+                _ => continue,
+            };
             let package = &metadata[&artifact.package_id];
             let is_ours = package.name == self.package && package.source.is_none();
             let is_library = |file: &&cargo_metadata::camino::Utf8PathBuf| {
@@ -127,25 +141,48 @@ impl Build {
     }
 }
 
+/// A build script may take a missing file for an empty list, and succeed. What it says it reads must be an input.
+fn require_watched_inputs(workshop: &Workshop, package: &cargo_metadata::Package, out_dir: &Path) -> Result<()> {
+    let said = disk::read_if_present(&out_dir.with_file_name("output"))?.unwrap_or_default();
+    for watched in String::from_utf8_lossy(&said).lines().filter_map(|line| Some(line.split_once(inputs::WATCH)?.1)) {
+        let copy = package.manifest_path.as_std_path().with_file_name("").join(watched);
+        let name = copy.strip_prefix(workshop.path("src")).ok().and_then(|name| path::normalize(name.to_str()?).ok());
+        let Some(name) = name.filter(|name| !name.contains("/.git") && !copy.exists()) else { continue };
+        if disk::host_path(workshop.project.root(), &name).exists() {
+            return Err(bad_input!(
+                "the build script of {} reads `{}`, which is not an input",
+                package.name,
+                &name[1..]
+            )
+            .hint("add it to `inputs`"));
+        }
+    }
+    Ok(())
+}
+
 /// Has the crates of `Cargo.lock` in the cache, checked against it, and returns the configuration that points at them.
 fn vendor(workshop: &Workshop, workspace: &str) -> Result<PathBuf> {
-    let root = workshop.source(workspace);
-    let lock = fs::read(root.join("Cargo.lock")).or_failed("Cargo.lock")?;
-    let (config, stamp) = (workshop.path("cache/vendor.toml"), workshop.path("cache/vendored"));
-    let wanted = Digest::of(lock).hex().into_bytes();
-    if disk::read_if_present(&stamp)?.as_ref() != Some(&wanted) {
-        disk::replace(&stamp, b"")?;
+    let lock = fs::read(workshop.source(workspace).join("Cargo.lock")).or_failed("Cargo.lock")?;
+    let config = workshop.path("cache/vendor.toml");
+    when_changed(&workshop.path("cache/vendored"), Digest::of(lock), || {
         let mut cargo = Command::new(workshop.prefix.join("bin/cargo"));
         cargo.current_dir(disk::host_path(workshop.project.root(), workspace));
         cargo
             .env("RUSTC", workshop.prefix.join("bin/rustc"))
             .env_remove("RUSTC_WRAPPER")
             .env_remove("CARGO_TERM_QUIET");
-        cargo
-            .args(["vendor", "--locked", "--versioned-dirs", "--respect-source-config", "--manifest-path"])
-            .arg(root.join("Cargo.toml"));
-        disk::replace(&config, process::output(cargo.arg(workshop.path("cache/vendor")))?.as_bytes())?;
-        disk::replace(&stamp, &wanted)?;
-    }
+        cargo.args(["vendor", "--locked", "--versioned-dirs", "--respect-source-config"]);
+        disk::replace(&config, process::output(cargo.arg(workshop.path("cache/vendor")))?.as_bytes())
+    })?;
     Ok(config)
+}
+
+/// Runs `refresh` unless it last succeeded for the same `state`.
+fn when_changed(stamp: &Path, state: Digest, refresh: impl FnOnce() -> Result<()>) -> Result<()> {
+    if disk::read_if_present(stamp)? != Some(state.hex().into_bytes()) {
+        disk::replace(stamp, b"")?;
+        refresh()?;
+        disk::replace(stamp, state.hex().as_bytes())?;
+    }
+    Ok(())
 }
