@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc;
+use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -94,28 +94,44 @@ fn deploy_swap_deploy_and_roll_back_while_a_client_keeps_asking() {
         .expect(0, &["OLLAMA_MAX_QUEUE: 1 -> 64", "API_TOKEN"]);
     assert!(!plan.stdout.contains("hunter2") && service.inspect("")["Id"] == before["Id"]);
 
-    let done = AtomicBool::new(false);
-    let mut seen = std::thread::scope(|scope| {
-        let client = scope.spawn(|| {
-            let asking = std::iter::repeat_with(|| {
-                (std::thread::sleep(Duration::from_millis(20)), Service::ask(&service.address)).1
-            });
-            asking.take_while(|_| !done.load(Ordering::Relaxed)).flatten().collect::<Vec<_>>()
+    let (done, seen) = (AtomicBool::new(false), Mutex::new(Vec::new()));
+    let await_answer = |wanted: &str| {
+        let is_seen = |_| {
+            (
+                std::thread::sleep(Duration::from_millis(20)),
+                seen.lock().unwrap().last().is_some_and(|last| last == wanted),
+            )
+                .1
+        };
+        assert!((0..500).any(is_seen), "the client never saw {wanted}");
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !done.load(Ordering::Relaxed) {
+                let answer = Service::ask(&service.address);
+                seen.lock().unwrap().extend(answer);
+                std::thread::sleep(Duration::from_millis(20));
+            }
         });
         let steps = scope.spawn(|| {
+            await_answer("old");
             project.sh(&format!("{} --env MORE=1 --wait-idle 5", service.deploy(version)));
+            await_answer(version);
             project.append("runtime/front/main.go", "\nfunc init() { println(\"edited\") }\n");
             project.sh(&format!(
-                "VERSION={swapped} dunnage swap maxusai/ollama:sync-{version}-cpu; {}; sleep 0.3",
+                "VERSION={swapped} dunnage swap maxusai/ollama:sync-{version}-cpu; {}",
                 service.deploy(&swapped)
             ));
+            await_answer(&swapped);
             project.try_sh(&service.deploy(&swapped)).expect(0, &["already runs"]);
-            project.sh(&format!("dunnage rollback --container {name}; sleep 0.3"));
+            project.sh(&format!("dunnage rollback --container {name}"));
+            await_answer(version);
         });
         let outcome = steps.join();
         done.store(true, Ordering::Relaxed);
-        outcome.and(client.join()).unwrap()
+        outcome.unwrap();
     });
+    let mut seen = seen.into_inner().unwrap();
     seen.dedup();
     assert_eq!(seen, ["old", version, &swapped, version]);
 

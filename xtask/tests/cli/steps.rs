@@ -313,10 +313,10 @@ fn a_crate_that_bundles_the_library_of_a_step_is_built_again_with_it() {
         .write("Cargo.toml", format!("[package]\nname = \"app\"\nedition = \"2024\"\n[dependencies]\n{dependency}\n"));
     project.write("src/main.rs", "fn main() { print!(\"{}\", answer_sys::answer()); }");
     project
-        .sh("(cd ../sys; git init -q; git add .; git commit -qm one); CARGO_HOME=$PWD/../home cargo generate-lockfile");
+        .sh("(cd ../sys; git init -q; git add .; git commit -qm one); CARGO_HOME=$(realpath ../home) cargo generate-lockfile");
     for answer in ["1", "2"] {
         project.write("src/answer.c", format!("int answer() {{ return {answer}; }}"));
-        let run = "CARGO_HOME=$PWD/../home dunnage payload --arch cpu --out ../out.tgz >&2; tar -C .. -xzf ../out.tgz; ../app/app";
+        let run = "CARGO_HOME=$(realpath ../home) dunnage payload --arch cpu --out ../out.tgz >&2; tar -C .. -xzf ../out.tgz; ../app/app";
         assert_eq!(project.sh(run), answer);
     }
 }
