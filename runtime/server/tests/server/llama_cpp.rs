@@ -112,8 +112,10 @@ fn assert_perplexity_within_one_percent(theirs: &Path, model: &Path, label: &str
     let text = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/server/harbour.txt");
     let [expected, found]: [f64; 2] = [(theirs, "-f"), (OURS.as_ref(), "--perplexity")].map(|(program, flag)| {
         let flags = [flag, text, "-c", "400", "-t", "1", "-ngl", "0", "--no-warmup", "-m"];
-        let report = output(Command::new(program).args(flags).arg(model));
-        report.split_once("Final estimate: PPL = ").expect(&report).1.split(' ').next().unwrap().parse().unwrap()
+        // llama.cpp does not flush its log at exit, so on a busy machine a run can succeed and lose its last line.
+        let mut reports = (0..5).map(|_| output(Command::new(program).args(flags).arg(model)));
+        let estimate = |report: String| report.split_once("Final estimate: PPL = ")?.1.split(' ').next()?.parse().ok();
+        reports.find_map(estimate).unwrap_or_else(|| panic!("{} printed no estimate", program.display()))
     });
     println!("{label}: {found} against {expected}");
     assert!((found / expected - 1.0).abs() < 0.01, "{label}");
