@@ -85,8 +85,14 @@ impl Naming<'_> {
 
 impl Destinations {
     /// Called before the work, so that a misspelt destination costs no build.
-    pub fn resolve(&self, naming: &Naming) -> Result<Vec<Reference>> {
-        self.to.iter().map(|to| naming.expand(to).parse()).collect()
+    pub fn resolve(&self, context: &Context, naming: &Naming) -> Result<Vec<Reference>> {
+        let resolved = self.to.iter().map(|to| naming.expand(to).parse()).collect::<Result<Vec<_>>>()?;
+        for to in &resolved {
+            if let Reference::Layout(folder, _) = to {
+                context.store()?.make_spares_for(folder);
+            }
+        }
+        Ok(resolved)
     }
 }
 

@@ -104,7 +104,7 @@ pub fn rejected(report: &Report) -> Outcome {
 impl Args {
     pub fn run(&self, context: &Context) -> Result<Outcome> {
         let (ready, keys) = (self.build.read(context)?, Keys::private(self.key.as_deref())?);
-        let destinations = self.destinations.resolve(&ready.naming())?;
+        let destinations = self.destinations.resolve(context, &ready.naming())?;
         context.store()?.despite_damage(|| {
             let Built { opened, report, reused } = ready.build(context)?;
             if !report.passed() {

@@ -70,8 +70,9 @@ impl Args {
                 dunnage_build::image::expand(&format!("{}:{{version}}", self.repository(&gated.gate)), &version, &[])
             }
         };
-        let destinations =
-            self.destinations.resolve(&Naming { name: &name, version: &version, targets: &gated.gate.targets })?;
+        let destinations = self
+            .destinations
+            .resolve(context, &Naming { name: &name, version: &version, targets: &gated.gate.targets })?;
 
         context.store()?.despite_damage(|| {
             let Swapped { opened, report, proof } = self.caches.with_site(context, |site| swap.run(site))?;

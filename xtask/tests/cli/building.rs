@@ -97,7 +97,9 @@ fn docker_loads_an_archive_and_a_stream_of_many_gzip_members() {
     ));
 
     project.replace("images/demo.toml", "[config]", "compression = \"zstd\"\n[config]");
-    let zstd = project.try_sh(&format!("{BUILD} --to docker-daemon:{name}; docker rmi {name}"));
+    project.sh(&format!("{BUILD} --to oci:../zstd:t"));
+    let zstd = project
+        .try_sh(&format!("DUNNAGE_CACHE=../other dunnage copy oci:../zstd:t docker-daemon:{name}; docker rmi {name}"));
     assert!(zstd.status == 0 || zstd.stderr.contains("zstd layers need Docker 23"), "{}", zstd.stderr);
 }
 

@@ -146,6 +146,13 @@ fn a_file_that_changes_during_the_build_never_gives_a_mixture() {
 }
 
 #[test]
+fn a_layer_far_larger_than_the_memory_allowed_is_built_and_read() {
+    let project = Project::demo();
+    let limited = "truncate -s 600M vendor/libs/large; ulimit -d 200000; export RAYON_NUM_THREADS=2";
+    project.sh(&format!("{limited}; dunnage image --arch cpu --to oci:../out:t; dunnage verify oci:../out:t"));
+}
+
+#[test]
 fn a_trim_keeps_what_is_tagged_or_gated_and_drops_the_rest() {
     let project = heavy_demo();
     let gated = project.digest(&format!("dunnage verify {GATED}"));

@@ -19,7 +19,8 @@ build() { dunnage image --arch "$ARCH" "$@"; }
 cold() { rm -rf "$DUNNAGE_CACHE" out unpacked ./*.tar; }
 forget_images() { docker images -q 'dunnage-benchmark*' | sort -u | xargs -r docker rmi -f; }
 new_front() { { cat front; date +%N; } > swap/opt/bin/front; chmod +x swap/opt/bin/front; }
-umoci_insert() { umoci init --layout out; umoci new --image out:t; umoci insert --rootless --image out:t payload /opt/payload; }
+umoci_insert() { umoci init --layout out; umoci new --image out:t; umoci insert --rootless --image out:t payload /opt/payload
+    umoci insert --rootless --image out:t front /opt/bin/front; }
 buildah() { command buildah --root "$PWD/buildah" "$@"; }
 hash_in() { docker run --rm --network none -v /usr:/usr:ro -v /lib:/lib:ro -v /lib64:/lib64:ro --entrypoint /usr/bin/find "$1" \
     /opt/payload -type f -exec /usr/bin/sha256sum '{}' + | sort; }
@@ -107,7 +108,7 @@ pub const JOBS: [Job; 11] = [
         ours: "dunnage check payload --arch $ARCH --host-library libc.so.6 --host-library libstdc++.so.6 --host-library libgcc_s.so.1",
         peer_name: "`lddtree`, `cuobjdump --list-elf`",
         peer: "find payload -type f -name '*.so*' > libraries; xargs /usr/bin/python3 /usr/bin/lddtree < libraries
-            xargs -n1 cuobjdump --list-elf < libraries || true",
+            while read -r library; do cuobjdump --list-elf $library || true; done < libraries",
         goal: 5,
         ..COLD
     },

@@ -5,6 +5,7 @@
 mod inputs;
 mod jobs;
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
@@ -26,7 +27,7 @@ struct Lap {
     seconds: f64,
     /// Of the largest process.
     resident_mb: u64,
-    /// Of the layout `out`, for the jobs that write one.
+    /// Of the layers in the layout `out`, for the jobs that write one.
     written: u64,
 }
 
@@ -55,7 +56,10 @@ impl Track {
         Lap {
             seconds,
             resident_mb: kilobytes / 1000,
-            written: blobs.filter_map(|blob| Some(blob.metadata().ok()?.len())).sum(),
+            written: blobs
+                .filter(|blob| !is_json(&blob.path()))
+                .filter_map(|blob| Some(blob.metadata().ok()?.len()))
+                .sum(),
         }
     }
 
@@ -77,6 +81,11 @@ impl Track {
             laps[laps.len() / 2]
         })
     }
+}
+
+fn is_json(file: &Path) -> bool {
+    let mut start = [0];
+    fs::File::open(file).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == *b"{"
 }
 
 fn main() {

@@ -156,7 +156,7 @@ impl Places {
 
     /// Has an image in Docker, and returns its ID there.
     pub fn load(&self, opened: &Opened, name: Option<&str>) -> Result<String> {
-        let id = self.engine()?.load(opened, name)?;
+        let id = self.engine()?.load(opened, name, self.local.store())?;
         Daemon::remember(&self.local, &id, opened).map(|()| id)
     }
 

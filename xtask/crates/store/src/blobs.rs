@@ -14,13 +14,18 @@ use crate::{Content, Context, Digest, Error, Hashing, Result, Store, disk, faile
 
 /// A blob being written. It has no name until it is whole, and then only the one that its bytes give it.
 pub struct BlobWriter<'a> {
-    store: &'a Store,
-    file: Hashing<NamedTempFile>,
+    pub(crate) store: &'a Store,
+    pub(crate) file: Hashing<NamedTempFile>,
+    pub(crate) spare: Option<NamedTempFile>,
 }
 
 impl Write for BlobWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(self.file.write(bytes).or_failed("cannot write to the store")?)
+        let written = self
+            .file
+            .write_all(bytes)
+            .and_then(|()| self.spare.iter_mut().try_for_each(|spare| spare.write_all(bytes)));
+        Ok(written.map(|()| bytes.len()).or_failed("cannot write to the store")?)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -38,6 +43,7 @@ impl BlobWriter<'_> {
         let content = self.content();
         let path = self.store.blob_path(content.digest);
         disk::seal(self.file.inner.as_file()).or_failed(path.display())?;
+        self.spare.into_iter().for_each(|spare| self.store.spares.keep(content, spare));
         // A whole blob is never replaced, since another process may be reading it and watching for changes.
         if let Err(taken) = self.file.inner.persist_noclobber(&path)
             && !self.store.has(content)
@@ -54,7 +60,7 @@ impl Store {
     }
 
     pub fn blob_writer(&self) -> Result<BlobWriter<'_>> {
-        Ok(BlobWriter { store: self, file: Hashing::new(disk::temporary_in(&self.root().join("tmp"))?) })
+        Ok(BlobWriter { store: self, spare: None, file: Hashing::new(disk::temporary_in(&self.root().join("tmp"))?) })
     }
 
     pub fn has(&self, content: Content) -> bool {

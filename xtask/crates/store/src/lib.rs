@@ -9,6 +9,7 @@ mod memo;
 pub mod path;
 mod probe;
 pub mod progress;
+mod spares;
 mod store;
 pub mod text;
 mod tree;

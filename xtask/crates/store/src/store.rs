@@ -15,6 +15,7 @@ use std::sync::atomic::AtomicBool;
 
 use serde::{Serialize, de::DeserializeOwned};
 
+use crate::spares::Spares;
 use crate::{Context, Digest, Result, disk, failed};
 
 /// A change to the layout or to a record needs a new version, and a migration from this one.
@@ -26,6 +27,7 @@ pub struct Store {
     root: PathBuf,
     pub(crate) in_use: Arc<File>,
     pub(crate) evicted: Arc<AtomicBool>,
+    pub(crate) spares: Arc<Spares>,
 }
 
 impl Store {
@@ -36,7 +38,7 @@ impl Store {
         let root = root.canonicalize().or_failed(root.display())?;
         let in_use = File::open(&root).or_failed(root.display())?;
         in_use.lock_shared().or_failed(format_args!("cannot lock {}", root.display()))?;
-        Ok(Self { root, in_use: Arc::new(in_use), evicted: Arc::default() })
+        Ok(Self { root, in_use: Arc::new(in_use), evicted: Arc::default(), spares: Arc::default() })
     }
 
     pub fn root(&self) -> &Path {

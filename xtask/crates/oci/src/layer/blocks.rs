@@ -12,7 +12,7 @@ use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
 
-use dunnage_store::{Context, DiffId, Hasher, Result};
+use dunnage_store::{Content, Context, Hasher, Result};
 
 use super::compression::{Compression, Encoder};
 
@@ -70,12 +70,12 @@ impl Write for Blocks {
     }
 }
 
-/// Compresses what `produce` writes into `blob`.
+/// Compresses what `produce` writes into `blob`, and says what that was.
 pub(super) fn compress<T>(
     compression: Compression,
     blob: &mut (impl Write + Send),
     produce: impl FnOnce(&mut Blocks) -> Result<T>,
-) -> Result<(T, DiffId)> {
+) -> Result<(T, Content)> {
     let compressors = rayon::current_num_threads().min(MAX_COMPRESSORS);
     let ((full, to_hash), (hashed, to_compress)) = (channel::<Block>(), channel());
     let ((compressed, to_write), (written, returned)) = (channel(), channel());
@@ -87,7 +87,7 @@ pub(super) fn compress<T>(
                 hasher.update(&block.plain[..block.filled]);
                 let _ = hashed.send(block);
             }
-            DiffId(hasher.content().digest)
+            hasher.content()
         });
         for compressed in vec![compressed; compressors] {
             scope.spawn(|| compress_blocks(compression, &to_compress, compressed));

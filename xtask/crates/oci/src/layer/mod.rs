@@ -16,7 +16,7 @@ pub use compression::{Compression, decompress};
 pub use flatten::{apply, flatten};
 pub use split::split;
 pub use unpack::{store_files, unpack};
-pub use write::write;
+pub use write::{tar_size, write};
 
 use crate::{Cache, Layer, Source};
 

@@ -6,12 +6,21 @@ use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStringExt;
 
 use dunnage_store::disk::{self, HostFile, Stat};
-use dunnage_store::{Context, Entry, Hasher, Kind, Probe, Result, Scanned, Store, Tree, bad_input, path, progress};
+use dunnage_store::{
+    Context, DiffId, Entry, Hasher, Kind, Probe, Result, Scanned, Store, Tree, bad_input, path, progress,
+};
 use tar::{Builder, EntryType, Header};
 
 use super::blocks::{self, Blocks};
 use super::{Change, Changes, Compression, entries};
 use crate::{Descriptor, Layer};
+
+const TAR_SIZES: &str = "tar-size";
+
+/// How large a layer is when it is not compressed, if it was written here.
+pub fn tar_size(store: &Store, layer: &Layer) -> Option<u64> {
+    store.recall(TAR_SIZES, layer.diff_id.0)
+}
 
 /// Writes exactly the entries of `tree` to the store, reading each file once.
 pub fn write<P: Probe>(
@@ -21,8 +30,8 @@ pub fn write<P: Probe>(
     label: &str,
 ) -> Result<(Layer, Changes<P::Facts>)> {
     let bar = progress::bytes(label, tree.files().map(|(_, file)| file.stat.size).sum());
-    let mut blob = store.blob_writer()?;
-    let (changes, diff_id) = blocks::compress(compression, &mut blob, |blocks| {
+    let mut blob = store.layer_writer()?;
+    let (changes, tar) = blocks::compress(compression, &mut blob, |blocks| {
         let mut tar = Builder::new(blocks);
         let mut changes = Vec::with_capacity(tree.len());
         for (name, entry) in tree.iter() {
@@ -33,6 +42,8 @@ pub fn write<P: Probe>(
         tar.finish().or_failed(label)?;
         Ok(changes)
     })?;
+    let diff_id = DiffId(tar.digest);
+    store.remember(TAR_SIZES, diff_id.0, &tar.size, &[])?;
     Ok((Layer { blob: Descriptor::new(compression.media_type(), blob.finish()?), diff_id }, changes))
 }
 

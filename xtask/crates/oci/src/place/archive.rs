@@ -13,7 +13,7 @@ use serde_json::json;
 use super::layout::{ARCHIVED_REFERRERS, INDEX, MARKER, blob_name};
 use crate::layer::{Compression, decompress};
 use crate::media::{ANNOTATION_REF_NAME, CONTAINERD_NAME_ANNOTATION};
-use crate::{BlobReader, Evidence, Index, Opened, canonical_json, split_tag};
+use crate::{BlobReader, Evidence, Index, Layer, Opened, canonical_json, split_tag};
 
 #[derive(Clone)]
 pub(super) enum Member {
@@ -88,13 +88,22 @@ impl Read for ReadAt {
     }
 }
 
+/// How one layer goes into an archive that Docker is about to load.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Loading {
+    AsItIs,
+    /// Docker has it.
+    LeftOut,
+    /// As a tar of this size. Docker takes several times as long to inflate it as we do.
+    Expanded(u64),
+}
+
 /// Writes one archive that serves as both kinds: Docker's classic store reads `manifest.json`, all else `index.json`.
 ///
-/// `name` is a tag or `NAME:TAG`. For a load, `layers_present` says how many of the lowest layers Docker has; those and
-/// the evidence are left out.
-pub fn write_archive(opened: &Opened, name: Option<&str>, layers_present: Option<usize>, to: impl Write) -> Result<()> {
+/// `name` is a tag or `NAME:TAG`. An archive for a `load` has no evidence.
+pub fn write_archive(opened: &Opened, name: Option<&str>, load: Option<&[Loading]>, to: impl Write) -> Result<()> {
     let image = &opened.image;
-    let evidence = match layers_present {
+    let evidence = match load {
         Some(_) => Vec::new(),
         None => Evidence::all_about(&*opened.source, image.digest())?,
     };
@@ -106,10 +115,15 @@ pub fn write_archive(opened: &Opened, name: Option<&str>, layers_present: Option
     if let Some(name) = full_name {
         entry = entry.annotated(CONTAINERD_NAME_ANNOTATION, name);
     }
+    let loading = load.into_iter().flatten().copied().chain(std::iter::repeat(Loading::AsItIs));
+    let layers: Vec<_> = image.layers().iter().zip(loading).collect();
+    let member = |layer: &Layer, how: Loading| {
+        blob_name(if let Loading::Expanded(_) = how { layer.diff_id.0 } else { layer.blob.digest })
+    };
     let classic = json!([{
         "Config": blob_name(image.manifest().config.digest),
         "RepoTags": Vec::from_iter(full_name),
-        "Layers": Vec::from_iter(image.layers().iter().map(|layer| blob_name(layer.blob.digest))),
+        "Layers": Vec::from_iter(layers.iter().map(|(layer, how)| member(layer, *how))),
     }]);
     let mut documents = vec![
         (MARKER.0.to_owned(), MARKER.1.to_vec()),
@@ -123,10 +137,16 @@ pub fn write_archive(opened: &Opened, name: Option<&str>, layers_present: Option
     let manifests = || [image.manifest()].into_iter().chain(evidence.iter().map(|evidence| &evidence.manifest));
     documents.extend(manifests().map(|manifest| (blob_name(manifest.digest()), manifest.bytes().to_vec())));
 
-    let layers = image.layers().iter().skip(layers_present.unwrap_or(0)).map(|layer| layer.blob.content());
+    let whole = layers.iter().filter(|(_, how)| *how == Loading::AsItIs).map(|(layer, _)| layer.blob.content());
+    let expanded = layers
+        .iter()
+        .filter_map(|(layer, how)| if let Loading::Expanded(size) = *how { Some((*layer, size)) } else { None });
     let of_evidence = evidence.iter().flat_map(|evidence| evidence.manifest.blobs());
-    let blobs: BTreeSet<Content> = layers.chain(of_evidence).chain([image.manifest().config.content()]).collect();
-    let bar = progress::bytes("writing the archive", blobs.iter().map(|blob| blob.size).sum());
+    let blobs: BTreeSet<Content> = whole.chain(of_evidence).chain([image.manifest().config.content()]).collect();
+    let bar = progress::bytes(
+        "writing the archive",
+        blobs.iter().map(|blob| blob.size).chain(expanded.clone().map(|(_, size)| size)).sum(),
+    );
     let mut tar = tar::Builder::new(io::BufWriter::with_capacity(disk::BUFFER, bar.wrap_write(to)));
     let mut append = |name: &str, size: u64, data: &mut dyn Read| {
         let mut header = tar::Header::new_gnu();
@@ -134,9 +154,17 @@ pub fn write_archive(opened: &Opened, name: Option<&str>, layers_present: Option
         header.set_uid(0);
         header.set_gid(0);
         header.set_size(size);
-        tar.append_data(&mut header, name, data).or_failed("cannot write the archive")
+        // The tar crate would copy 8 KiB at a time.
+        let padding = &[0; 512][..(size.wrapping_neg() % 512) as usize];
+        tar.append_data(&mut header, name, io::empty())
+            .and_then(|()| disk::copy(data.chain(padding), tar.get_mut()))
+            .or_failed("cannot write the archive")
     };
     documents.iter().try_for_each(|(name, bytes)| append(name, bytes.len() as u64, &mut &bytes[..]))?;
     blobs.iter().try_for_each(|blob| append(&blob_name(blob.digest), blob.size, &mut opened.source.blob(*blob)?))?;
+    for (layer, size) in expanded {
+        let mut plain = decompress(opened.source.layer(layer)?).or_bad_input(layer.blob.digest)?;
+        append(&blob_name(layer.diff_id.0), size, &mut plain)?;
+    }
     tar.into_inner().and_then(|mut buffered| buffered.flush()).or_failed("cannot write the archive")
 }

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use dunnage_store::{Content, Context, Digest, Result, bad_input, disk, progress};
+use tempfile::NamedTempFile;
 
 use super::{Archive, docker_save, note_moved_tag};
 use crate::media::{ANNOTATION_REF_NAME, CONTAINERD_NAME_ANNOTATION};
@@ -168,9 +169,18 @@ impl LayoutSink {
         Ok(folder)
     }
 
-    fn write_blob(&self, blob: Content, open: impl FnOnce() -> Result<BlobReader>) -> Result<()> {
+    fn write_blob(
+        &self,
+        blob: Content,
+        spare: Option<NamedTempFile>,
+        open: impl FnOnce() -> Result<BlobReader>,
+    ) -> Result<()> {
         let path = self.0.join(blob_name(blob.digest));
         if disk::has_sealed(&path, blob) {
+            return Ok(());
+        }
+        disk::make_folder(path.parent().unwrap_or(&self.0))?;
+        if spare.is_some_and(|spare| disk::seal(spare.as_file()).is_ok() && spare.persist(&path).is_ok()) {
             return Ok(());
         }
         disk::require_space(&self.0, blob.size)?;
@@ -178,7 +188,7 @@ impl LayoutSink {
         // Made beside `blobs`, where a file that a kill leaves behind is not taken for a blob.
         let mut file = disk::temporary_in(&self.0)?;
         disk::copy(bar.wrap_read(open()?), &mut file).or_bad_input(format_args!("blob {}", blob.digest.short()))?;
-        disk::make_folder(path.parent().unwrap_or(&self.0))?;
+
         disk::seal(file.as_file()).or_failed(path.display())?;
         file.persist(&path).map(drop).or_failed(path.display())
     }
@@ -186,12 +196,12 @@ impl LayoutSink {
 
 impl Sink for LayoutSink {
     fn put_blob(&self, blob: Content, from: &dyn Source) -> Result<()> {
-        self.write_blob(blob, || from.blob(blob))
+        self.write_blob(blob, from.spare(blob), || from.blob(blob))
     }
 
     fn put_manifest(&self, manifest: &Manifest, tag: Option<&str>) -> Result<()> {
         let mut entry = manifest.descriptor();
-        self.write_blob(entry.content(), || Ok(Box::new(std::io::Cursor::new(manifest.bytes().to_vec()))))?;
+        self.write_blob(entry.content(), None, || Ok(Box::new(std::io::Cursor::new(manifest.bytes().to_vec()))))?;
         let _lock = self.lock()?;
         let before = disk::read_if_present(&self.0.join(INDEX))?;
         let mut index = before.as_deref().map_or(Ok(Index::new(Vec::new())), Index::parse)?;

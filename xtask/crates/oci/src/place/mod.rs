@@ -5,7 +5,7 @@ mod docker_save;
 mod layout;
 mod local;
 
-pub use archive::{Archive, write_archive};
+pub use archive::{Archive, Loading, write_archive};
 pub use layout::{Layout, LayoutSink};
 pub use local::{Local, OpenOrigin};
 

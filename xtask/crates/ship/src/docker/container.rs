@@ -12,7 +12,7 @@ use dunnage_store::{Context, Result, failed, refused};
 use futures_util::TryStreamExt;
 use serde_json::{Value, json};
 
-use super::Engine;
+use super::{Engine, remote_host};
 
 const MAX_ANSWER: u64 = 16 << 20;
 
@@ -105,9 +105,7 @@ impl Container<'_> {
     /// Where `port` of this very container is reached, so that no other server can answer in its place.
     pub fn address(&self, port: u16) -> Result<String> {
         let described = self.describe()?;
-        let remote = std::env::var("DOCKER_HOST")
-            .ok()
-            .and_then(|host| Some(reqwest::Url::parse(&host).ok()?.host_str()?.to_owned()));
+        let remote = remote_host();
         let engine_host = remote.as_deref().unwrap_or("127.0.0.1");
         let (settings, published) =
             (&described["NetworkSettings"], &described["NetworkSettings"]["Ports"][format!("{port}/tcp")][0]);

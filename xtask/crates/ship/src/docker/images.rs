@@ -6,13 +6,13 @@ use std::io::{self, Write};
 use bollard::models::ImageInspect;
 use bollard::query_parameters as query;
 use bytes::Bytes;
-use dunnage_oci::place::{note_moved_tag, write_archive};
-use dunnage_oci::{Image, Opened, media, split_tag};
-use dunnage_store::{Result, bad_input, failed, progress};
+use dunnage_oci::place::{Loading, note_moved_tag, write_archive};
+use dunnage_oci::{Image, Opened, layer, media, split_tag};
+use dunnage_store::{Result, Store, bad_input, failed, progress};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
 
-use super::Engine;
+use super::{Engine, remote_host};
 
 struct ToEngine(mpsc::Sender<io::Result<Bytes>>);
 
@@ -45,12 +45,13 @@ impl Engine {
     }
 
     /// Has the image in Docker, under `name` if one is given, and returns its ID.
-    pub(crate) fn load(&self, opened: &Opened, name: Option<&str>) -> Result<String> {
+    pub(crate) fn load(&self, opened: &Opened, name: Option<&str>, store: &Store) -> Result<String> {
         let id = match self.id_of(&opened.image)? {
             Some(id) => id,
             None => {
-                self.require_loadable(&opened.image)?;
-                self.send(opened, self.layers_present(&opened.image)?)?;
+                let plan = self.plan_load(&opened.image, store)?;
+                self.require_loadable(&opened.image, &plan)?;
+                self.send(opened, &plan)?;
                 self.id_of(&opened.image)?.ok_or_else(|| failed!("Docker accepted the image, but does not have it"))?
             }
         };
@@ -64,12 +65,17 @@ impl Engine {
         Ok(id)
     }
 
-    fn require_loadable(&self, image: &Image) -> Result<()> {
+    fn require_loadable(&self, image: &Image, plan: &[Loading]) -> Result<()> {
         if image.platform().os != "linux" {
             return Err(bad_input!("Docker cannot run a {} image", image.platform())
                 .hint("`dunnage payload` exports it for a native install"));
         }
-        if image.layers().iter().any(|layer| layer.blob.media_type == media::OCI_ZSTD) {
+        if image
+            .layers()
+            .iter()
+            .zip(plan)
+            .any(|(layer, how)| layer.blob.media_type == media::OCI_ZSTD && *how == Loading::AsItIs)
+        {
             let version = self.wait("say its version", self.docker.version())?;
             let (api, version) = (self.docker.client_version(), version.version.unwrap_or_default());
             if (api.major_version, api.minor_version) < (1, 42)
@@ -82,9 +88,20 @@ impl Engine {
         Ok(())
     }
 
-    /// How many of the lowest layers can be left out. The classic store never opens a layer whose chain it has;
-    /// containerd's wants every blob.
-    fn layers_present(&self, image: &Image) -> Result<usize> {
+    fn plan_load(&self, image: &Image, store: &Store) -> Result<Vec<Loading>> {
+        let Some(present) = self.layers_present(image)? else { return Ok(vec![Loading::AsItIs; image.layers().len()]) };
+        let is_near = remote_host().is_none();
+        let how = |(position, layer)| match layer::tar_size(store, layer) {
+            _ if position < present => Loading::LeftOut,
+            Some(size) if is_near => Loading::Expanded(size),
+            _ => Loading::AsItIs,
+        };
+        Ok(image.layers().iter().enumerate().map(how).collect())
+    }
+
+    /// How many of the lowest layers the classic store has, which it will not open. `None` is containerd's store, which
+    /// wants every blob as the manifest names it.
+    fn layers_present(&self, image: &Image) -> Result<Option<usize>> {
         let count = async {
             let (info, listed) = futures_util::future::try_join(
                 self.docker.info(),
@@ -92,7 +109,7 @@ impl Engine {
             )
             .await?;
             if info.driver_status.iter().flatten().flatten().any(|word| word.contains("containerd.snapshotter")) {
-                return Ok(0);
+                return Ok(None);
             }
             let wanted: Vec<_> = image.layers().iter().map(|layer| layer.diff_id.0.to_string()).collect();
             let inspected = stream::iter(&listed)
@@ -102,16 +119,16 @@ impl Engine {
                 let layers = other.ok().and_then(|other| other.root_fs?.layers).unwrap_or_default();
                 layers.iter().zip(&wanted).take_while(|(has, wanted)| has == wanted).count()
             });
-            Ok(shared.fold(0, async |most, shared| most.max(shared)).await)
+            Ok(Some(shared.fold(0, async |most, shared| most.max(shared)).await))
         };
         self.wait("list its images", count)
     }
 
-    fn send(&self, opened: &Opened, layers_present: usize) -> Result<()> {
+    fn send(&self, opened: &Opened, plan: &[Loading]) -> Result<()> {
         let (sender, mut receiver) = mpsc::channel(8);
         std::thread::scope(|scope| {
             let writer = scope.spawn(move || {
-                let written = write_archive(opened, None, Some(layers_present), ToEngine(sender.clone()));
+                let written = write_archive(opened, None, Some(plan), ToEngine(sender.clone()));
                 // Breaks the request, so that Docker does not take half an archive for a whole one.
                 let _ = written.as_ref().map_err(|error| sender.blocking_send(Err(error.clone().into())));
                 written.or_else(|error| {

@@ -17,6 +17,11 @@ pub(crate) use source::Daemon;
 /// Loading or saving an image of many gigabytes is one request.
 const PATIENCE: Duration = Duration::from_secs(2 * 3600);
 
+/// The machine of an engine that is reached over TCP.
+fn remote_host() -> Option<String> {
+    Some(reqwest::Url::parse(&std::env::var("DOCKER_HOST").ok()?).ok()?.host_str()?.to_owned())
+}
+
 pub struct Engine {
     runtime: tokio::runtime::Runtime,
     pub(crate) docker: Docker,
