@@ -93,6 +93,26 @@ fn the_vendor_dockerfiles_get_their_targets_and_give_normalised_files() {
 }
 
 #[test]
+fn the_builder_image_builds_a_mounted_project_as_any_user() {
+    if !have_docker() {
+        return;
+    }
+    let (project, sweep) = (Project::demo(), Sweep::new());
+    let (name, root) = (&sweep.0, repository().display());
+    // A stand-in for Rust's image: its `cargo` sees that the sources arrived, and installs the binary under test.
+    let cargo = "#!/bin/sh -e\ntest -f /source/Cargo.lock -a -f \"$4/src/main.rs\"; mkdir -p \"$6/bin\"; cp /built \"$6/bin/dunnage\"\n";
+    project.write_program("../base/usr/bin/cargo", cargo);
+    project.sh(&format!(
+        "{WITH_LIBRARIES}; with_libraries ../base /bin/sh /bin/mkdir /bin/cp /bin/rm $(command -v dunnage); mv ../base$(command -v dunnage) ../base/built
+        tar -C ../base -c . | docker import - {name}:base
+        docker build -q --build-arg BASE={name}:base -f '{root}/Dockerfiles/builder' -t {name}:builder '{root}'; chmod 777 .; chmod -R a+rX ."
+    ));
+    let run =
+        format!("docker run --rm --network none -u $(id -u | sed s/^0$/65534/) -v \"$PWD:/project\" {name}:builder");
+    assert_eq!(project.digest(&format!("{run} image --arch cpu")), project.digest("dunnage image --arch cpu"));
+}
+
+#[test]
 fn the_example_goes_from_image_to_verify_and_a_second_cache_compiles_nothing() {
     let Some(registry) = Registry::crane() else { return };
     let (project, version) = (Project::with_toolchains(), unique());
