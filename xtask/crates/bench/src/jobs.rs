@@ -17,7 +17,7 @@ pub struct Job {
 pub const PRELUDE: &str = r#"
 build() { dunnage image --arch "$ARCH" "$@"; }
 cold() { rm -rf "$DUNNAGE_CACHE" out unpacked ./*.tar; }
-forget_images() { docker images -q 'dunnage-benchmark*' | sort -u | xargs -r docker rmi -f; }
+forget_images() { docker images --format '{{.Repository}}:{{.Tag}}' dunnage-benchmark | xargs -r docker rmi; }
 new_front() { { cat front; date +%N; } > swap/opt/bin/front; chmod +x swap/opt/bin/front; }
 umoci_insert() { umoci init --layout out; umoci new --image out:t; umoci insert --rootless --image out:t payload /opt/payload
     umoci insert --rootless --image out:t front /opt/bin/front; }

@@ -66,7 +66,12 @@ impl Track {
     /// The two sides take turns, and the median of each counts.
     fn race(&self, job: &Job, runs: usize) -> [Lap; 2] {
         let registry = Registry::distribution().expect("docker-registry is installed");
-        self.run(&format!("cold; {}", job.prepare), &registry.host, 0);
+        // Whoever goes first must not be the one to fill the page cache.
+        self.run(
+            &format!("cold; find payload -type f -exec cat {{}} + > /dev/null; {}", job.prepare),
+            &registry.host,
+            0,
+        );
         let mut laps = [Vec::new(), Vec::new()];
         for number in 0..2 * runs {
             // A job with nothing prepared gets an empty registry, which cannot already have its blobs.
