@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
+use dunnage_testkit::registry::Registry;
 use dunnage_testkit::{have, require};
 use serde_json::Value;
 
@@ -137,4 +138,16 @@ fn the_gfx1151_image_loads_its_own_hip_and_finds_no_device() {
     );
     let ran = project.try_sh(&format!("dunnage image --arch gfx1151 --to docker-daemon:{name}:1; {list}"));
     ran.expect(0, &["calling init: /usr/lib/ollama/rocm/libamdhip64.so.6", "no device"]);
+}
+
+#[test]
+fn docker_pulls_and_runs_what_was_pushed() {
+    let Some(registry) = Registry::distribution().filter(|_| have_docker()) else { return };
+    let (project, version) = (built_checkout(), unique());
+    let repository = format!("{}/maxusai/ollama", registry.host);
+    let image = format!("{repository}:sync-{version}-cpu");
+    let digest = project.digest(&format!("VERSION={version} dunnage image --arch cpu --to docker://{repository}"));
+    let pulled = project
+        .try_sh(&format!("docker pull {image}; docker run --rm --network none {image} --version; docker rmi {image}"));
+    pulled.expect(0, &[&format!("Digest: {digest}"), &format!("version is {version}")]);
 }
