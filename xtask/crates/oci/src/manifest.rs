@@ -110,6 +110,11 @@ impl Manifest {
         Descriptor { artifact_type: Some(self.artifact_type().into()), annotations: self.annotations.clone(), ..plain }
     }
 
+    /// All that a store must hold for it: its blobs, and its own bytes.
+    pub fn with_blobs(&self) -> impl Iterator<Item = Content> {
+        self.blobs().chain([Content::of(&self.bytes)])
+    }
+
     /// The config and the layers.
     pub fn blobs(&self) -> impl Iterator<Item = Content> {
         std::iter::once(&self.config).chain(&self.layers).map(Descriptor::content)

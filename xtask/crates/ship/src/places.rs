@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use dunnage_oci::place::{Archive, Layout, LayoutSink, Local, write_archive};
 use dunnage_oci::{BlobReader, Descriptor, Manifest, Opened, Platform, Reference, Sink, Source, split_tag};
-use dunnage_store::{Content, Context, Digest, Result, Store, bad_input, disk, failed};
+use dunnage_store::{Content, Context, Digest, Error, Result, Store, bad_input, disk, failed};
 
 use crate::docker::{Daemon, Engine};
 use crate::registry::Registries;
@@ -20,6 +20,10 @@ pub struct Places {
 fn selectors(name: &str) -> Result<(Option<&str>, Option<Digest>)> {
     let (named, digest) = name.split_once('@').map_or((name, None), |(named, digest)| (named, Some(digest)));
     Ok((split_tag(named).1, digest.map(str::parse).transpose()?))
+}
+
+fn no_image(folder: &Reference) -> Error {
+    bad_input!("a plain folder is no image").hint(format!("for an OCI layout, write oci:{folder}"))
 }
 
 impl Places {
@@ -52,9 +56,7 @@ impl Places {
                 Layout::in_archive(Archive::at(file, self.local.store())?, origin)
             }
             Reference::Layout(folder, _) => Layout::in_folder(folder),
-            _ => {
-                Err(bad_input!("a plain folder is no image").hint(format!("for an OCI layout, write oci:{reference}")))
-            }
+            _ => Err(no_image(reference)),
         }
     }
 
@@ -94,7 +96,7 @@ impl Places {
                 let document = archive.select(tag.as_deref())?;
                 (Arc::new(WithStoredEvidence { archive, local: self.local.clone() }), document)
             }
-            Reference::Folder(_) => return self.layout(reference).and(Err(bad_input!("a plain folder is no image"))),
+            Reference::Folder(_) => return Err(no_image(reference)),
         };
         Opened::new(source, document, self.platform.as_ref())
     }
@@ -150,7 +152,7 @@ impl Places {
                 disk::require_space(&folder, opened.image.manifest().blobs().map(|blob| blob.size).sum())?;
                 disk::replace_with(file, |archive| write_archive(opened, name.as_deref(), None, archive))
             }
-            Reference::Folder(_) => self.layout(to).map(drop),
+            Reference::Folder(_) => Err(no_image(to)),
         }
     }
 

@@ -180,6 +180,11 @@ impl<F> Tree<F> {
         self.0.get_key_value(&self.locate(path)?).map(|(path, entry)| (path.as_str(), entry))
     }
 
+    /// Every entry [normalized](Entry::normalized).
+    pub fn normalized(self) -> Self {
+        self.into_iter().map(|(path, entry)| (path, entry.normalized())).collect()
+    }
+
     /// The same tree, with something else known of each file.
     pub fn map<G>(&self, mut convert: impl FnMut(&F) -> G) -> Tree<G> {
         self.iter().map(|(path, entry)| (path.to_owned(), entry.map(&mut convert))).collect()

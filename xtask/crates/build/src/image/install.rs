@@ -5,7 +5,7 @@ use std::path::Path;
 use dunnage_inspect::{Facts, Scanner};
 use dunnage_oci::layer::{self, Changes, Compression};
 use dunnage_oci::{Cache, Opened};
-use dunnage_store::{Content, Entry, Result, Store, Tree, bad_input, disk, path, refused, text};
+use dunnage_store::{Content, Result, Store, Tree, bad_input, disk, path, refused, text};
 
 use crate::evidence::Description;
 
@@ -53,8 +53,7 @@ impl<'a> Install<'a> {
 
     /// Fails, naming the entries that differ, unless `folder` holds exactly this install.
     pub fn verify(&self, folder: &Path) -> Result<()> {
-        let found = disk::walk(folder, &|_| true)?.par_try_map(|_, file| file.hash())?;
-        let found: Tree = found.into_iter().map(|(name, entry)| (name, Entry::normalized(entry))).collect();
+        let found = disk::walk(folder, &|_| true)?.par_try_map(|_, file| file.hash())?.normalized();
         match &crate::release::differing(&self.tree, &found)[..] {
             [] => Ok(()),
             names => Err(refused!("{} differs from the image:{}", folder.display(), text::listing(names))),
@@ -65,8 +64,7 @@ impl<'a> Install<'a> {
     pub fn write_archive(&self, file: &Path, store: &Store) -> Result<Content> {
         let folder = store.scratch()?;
         self.unpack(folder.path())?;
-        let files =
-            disk::walk(folder.path(), &|_| true)?.into_iter().map(|(name, entry)| (name, entry.normalized())).collect();
+        let files = disk::walk(folder.path(), &|_| true)?.normalized();
         let name = file.file_name().unwrap_or_default().to_string_lossy();
         let archive = layer::write::<()>(store, &files, archive_compression(file)?, &name)?.0.blob.content();
         disk::replace_with(file, |to| store.copy_blob(archive, to))?;

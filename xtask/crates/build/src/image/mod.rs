@@ -145,9 +145,7 @@ fn assemble(site: Site, order: Order, plan: &Plan, files: &ProjectFiles, mode: M
         let key = key(order, &inputs);
         [description.native.inputs, description.of_front.inputs] = inputs;
         let evidence = evidence::describe(site.local, &opened.image, &description, &changes)?;
-        let manifests = || evidence.iter().chain([opened.image.manifest()]);
-        let needs: Vec<_> =
-            manifests().flat_map(|manifest| manifest.blobs().chain([Content::of(manifest.bytes())])).collect();
+        let needs: Vec<_> = evidence.iter().chain([opened.image.manifest()]).flat_map(Manifest::with_blobs).collect();
         let evidence = evidence.iter().map(|manifest| Content::of(manifest.bytes())).collect();
         store.remember(
             "image",
@@ -166,12 +164,7 @@ fn open_base(site: Site, order: Order, base: &PinnedImage) -> Result<Opened> {
         site.local.keep_without_layers(&remote)?;
         let blobs: Vec<_> = remote.image.manifest().blobs().collect();
         dunnage_oci::in_parallel(&blobs, |blob| site.local.put_blob(*blob, &*remote.source))?;
-        site.store().remember(
-            "base",
-            base.digest,
-            &(),
-            &[blobs, vec![Content::of(remote.image.manifest().bytes())]].concat(),
-        )?;
+        site.store().remember("base", base.digest, &(), &Vec::from_iter(remote.image.manifest().with_blobs()))?;
     }
     site.local.open(&base.digest.to_string())
 }

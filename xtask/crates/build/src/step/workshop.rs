@@ -126,8 +126,7 @@ impl Workshop<'_> {
     /// Moves a folder's files into the store.
     fn ingest(&self, name: &str) -> Result<Tree> {
         let folder = self.path(name);
-        let found: Tree<_> =
-            disk::walk(&folder, &|_| true)?.into_iter().map(|(name, entry)| (name, entry.normalized())).collect();
+        let found = disk::walk(&folder, &|_| true)?.normalized();
         for (name, entry) in found.iter() {
             if matches!(&entry.kind, Kind::Link(target) if Path::new(target).starts_with(self.site.store().root())) {
                 return Err(bad_input!("{name} is a link into the build folder").hint("make it relative, or a copy"));

@@ -106,7 +106,7 @@ impl Local {
             let image = self.manifest(digest)?.map(|bytes| Manifest::parse(&bytes)).transpose()?;
             let evidence = Evidence::all_about(self, digest)?.into_iter().map(|evidence| evidence.manifest);
             for manifest in image.into_iter().chain(evidence) {
-                pinned.extend(manifest.blobs().chain([Content::of(manifest.bytes())]));
+                pinned.extend(manifest.with_blobs());
             }
         }
         Ok(pinned)
