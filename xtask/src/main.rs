@@ -14,6 +14,10 @@ use clap::Parser;
 use commands::Verb;
 use context::{Context, Global};
 
+/// An image of many files is mostly small strings, made on one thread and freed on another.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Builds GPU inference images that come out bit-identical, checks that they will load, and proves that a re-release
 /// carries the payload that was tested.
 #[derive(Parser)]

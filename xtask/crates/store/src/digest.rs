@@ -35,9 +35,9 @@ impl Digest {
     }
 
     pub fn from_hex(text: &str) -> Result<Self, Error> {
-        let mut bytes = [0; 32];
-        hex::decode_to_slice(text, &mut bytes).map_err(|_| bad_input!("`{text}` is not 64 hexadecimal digits"))?;
-        Ok(Self(bytes))
+        // The decoder would let a `0x` pass.
+        let bytes = hex::decode_to_array(text).ok().filter(|_| text.len() == 64);
+        bytes.map(Self).ok_or_else(|| bad_input!("`{text}` is not 64 hexadecimal digits"))
     }
 
     pub fn hex(&self) -> String {
@@ -123,6 +123,15 @@ impl Hasher {
         self.size += bytes.len() as u64;
     }
 
+    /// Gives both hashers the bytes. SHA instructions wait on each other, so two streams that take turns of this length
+    /// overlap in the processor, and cost half as much again as one.
+    pub fn update_both(&mut self, other: &mut Self, bytes: &[u8]) {
+        for turn in bytes.chunks(128) {
+            self.update(turn);
+            other.update(turn);
+        }
+    }
+
     pub fn content(&self) -> Content {
         Content { size: self.size, digest: Digest(self.state.clone().finalize().into()) }
     }
@@ -178,7 +187,7 @@ mod tests {
 
     #[test]
     fn a_digest_can_never_be_a_path() {
-        for text in ["sha256:../../etc/passwd", "sha512:00", "", "sha256:"] {
+        for text in ["sha256:../../etc/passwd", "sha512:00", "", "sha256:", &format!("sha256:0x{:064}", 0)] {
             assert!(text.parse::<Digest>().is_err(), "{text}");
         }
     }
