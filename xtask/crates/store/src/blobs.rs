@@ -10,13 +10,14 @@ use std::sync::atomic::Ordering;
 
 use tempfile::NamedTempFile;
 
+use crate::spares::Spare;
 use crate::{Content, Context, Digest, Error, Hashing, Result, Store, disk, failed, progress};
 
 /// A blob being written. It has no name until it is whole, and then only the one that its bytes give it.
 pub struct BlobWriter<'a> {
     pub(crate) store: &'a Store,
     pub(crate) file: Hashing<NamedTempFile>,
-    pub(crate) spare: Option<NamedTempFile>,
+    pub(crate) spare: Option<Spare>,
 }
 
 impl Write for BlobWriter<'_> {

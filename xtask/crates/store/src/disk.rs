@@ -61,7 +61,7 @@ impl HostFile {
         let mut buffer = vec![0; BUFFER.min(self.stat.size as usize + 1)];
         copy_through(&mut reader, &mut buffer, writer).or_bad_input(self.path.display())?;
         let after = reader.inner.metadata().or_bad_input(self.path.display())?;
-        self.must_be_unchanged((&after).into(), reader.content())?;
+        self.must_be_unchanged((&after).into(), reader.content().size)?;
         Ok(reader.content())
     }
 
@@ -69,9 +69,9 @@ impl HostFile {
         self.copy_to(io::sink())
     }
 
-    /// Fails if what was `read` may be a mixture of two versions of the file.
-    pub fn must_be_unchanged(&self, after: Stat, read: Content) -> Result<()> {
-        if after == self.stat && read.size == after.size {
+    /// Fails if the bytes that were read may be a mixture of two versions of the file.
+    pub fn must_be_unchanged(&self, after: Stat, bytes_read: u64) -> Result<()> {
+        if after == self.stat && bytes_read == after.size {
             return Ok(());
         }
         Err(failed!("{} changed while it was being read", self.path.display()).hint("run the command again"))
@@ -128,22 +128,27 @@ fn describe(at: PathBuf, meta: &Metadata) -> Result<Entry<HostFile>> {
 /// Everything inside `root` whose path in the tree `wanted` accepts. A folder that it refuses is not entered.
 pub fn walk(root: &Path, wanted: &(dyn Fn(&str) -> bool + Sync)) -> Result<Tree<HostFile>> {
     type Entries = Vec<(String, Entry<HostFile>)>;
-    fn below(folder: &Path, prefix: &str, wanted: &(dyn Fn(&str) -> bool + Sync)) -> Result<Entries> {
+    /// Nearly in the tree's order, which leaves little to sort.
+    fn below(folder: &Path, prefix: &str, wanted: &(dyn Fn(&str) -> bool + Sync)) -> Result<Vec<Entries>> {
         let children = fs::read_dir(folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
-        let found = children.or_bad_input(folder.display())?.into_par_iter().map(|child| {
-            let name = format!("{prefix}/{}", path::from_bytes(child.file_name().as_bytes()));
-            if !wanted(&name) {
-                return Ok(Vec::new());
-            }
+        let named = children
+            .or_bad_input(folder.display())?
+            .into_iter()
+            .map(|child| ([prefix, "/", &path::from_bytes(child.file_name().as_bytes())].concat(), child));
+        let mut named: Vec<_> = named.filter(|(name, _)| wanted(name)).collect();
+        named.sort_unstable_by(|(a, _), (b, _)| a.cmp(b));
+        let described = named.into_par_iter().with_min_len(256).map(|(name, child)| {
             let at = child.path();
             let meta = child.metadata().or_bad_input(at.display())?;
-            let mut entries = if meta.is_dir() { below(&at, &name, wanted)? } else { Vec::with_capacity(1) };
-            entries.push((name, describe(at, &meta)?));
-            Ok(entries)
+            Ok((name, describe(at, &meta)?))
         });
-        Ok(found.collect::<Result<Vec<Entries>>>()?.into_iter().flatten().collect())
+        let here: Entries = described.collect::<Result<_>>()?;
+        let folders: Vec<_> = here.iter().filter(|(_, entry)| entry.is_folder()).map(|(name, _)| name).collect();
+        let deeper = folders.par_iter().map(|name| below(&host_path(folder, path::file_name(name)), name, wanted));
+        let deeper: Vec<_> = deeper.collect::<Result<_>>()?;
+        Ok([here].into_iter().chain(deeper.into_iter().flatten()).collect())
     }
-    Ok(below(root, "", wanted)?.into_iter().collect())
+    Ok(below(root, "", wanted)?.into_iter().flatten().collect())
 }
 
 /// Changes whenever anything inside `folder` does, without reading a file.

@@ -13,7 +13,7 @@ use crate::step::{Reuse, Reused};
 use crate::{Site, shared_cache};
 
 /// Change this when the same tree would give another layer.
-const LAYER_FORMAT: u32 = 1;
+pub(super) const LAYER_FORMAT: u32 = 2;
 
 pub(super) struct Stack<'a> {
     pub site: Site<'a>,
@@ -78,17 +78,23 @@ impl<'a> Stack<'a> {
         }
         let (layer, changes) =
             layer::write::<Scanner>(store, &tree.map(|item| item.file.clone()), self.compression, payload)?;
+        let (key, remembered) =
+            rayon::join(|| self.key_of_written(tree, &changes), || layer::remember::<Scanner>(store, &layer, &changes));
+        self.keep(remembered.and(key)?, layer, changes)
+    }
+
+    /// Also learns what the project's files held, and fails if one of the store's was damaged.
+    fn key_of_written(&self, tree: &Tree<Item>, changes: &Changes<Facts>) -> Result<Digest> {
         let written: Tree =
-            put_entries(&changes).map(|(name, entry)| (name.clone(), entry.map(|file| file.content))).collect();
+            put_entries(changes).map(|(name, entry)| (name.clone(), entry.map(|file| file.content))).collect();
         for ((_, item), (_, found)) in tree.files().zip(written.files()) {
             match item.stored {
-                Some(expected) if expected != *found => return Err(store.evict_damaged(expected.digest)),
+                Some(expected) if expected != *found => return Err(self.site.store().evict_damaged(expected.digest)),
                 Some(_) => {}
                 None => self.files.learn(&item.file, *found),
             }
         }
-        layer::remember::<Scanner>(store, &layer, &changes)?;
-        self.keep(self.key(&written), layer, changes)
+        Ok(self.key(&written))
     }
 
     fn keep(&self, key: Digest, layer: Layer, changes: Changes<Facts>) -> Result<(Layer, Changes<Facts>)> {

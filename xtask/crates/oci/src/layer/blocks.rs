@@ -1,8 +1,8 @@
 //! The assembly line that turns a tar stream into a blob.
 //!
 //! ```text
-//! producer -> diff ID -> compressors -> writer, in order -+
-//!    ^----------------------------------------------------+
+//! producer -> hash the tar and its files -> compressors -> writer, in order -+
+//!    ^-----------------------------------------------------------------------+
 //! ```
 //! A fixed number of blocks go round, which is all the memory that a layer of any size needs.
 
@@ -26,6 +26,8 @@ struct Block {
     number: u64,
     plain: Vec<u8>,
     filled: usize,
+    /// Where the data of a file begins or ends.
+    edges: Vec<usize>,
     packed: Vec<u8>,
 }
 
@@ -56,6 +58,14 @@ impl Blocks {
     pub(super) fn advance(&mut self, count: usize) {
         self.current.filled += count;
     }
+
+    /// Has what `fill` writes hashed by itself too, as the data of one file.
+    pub(super) fn file<T>(&mut self, fill: impl FnOnce(&mut Self) -> T) -> T {
+        self.current.edges.push(self.current.filled);
+        let filled = fill(self);
+        self.current.edges.push(self.current.filled);
+        filled
+    }
 }
 
 impl Write for Blocks {
@@ -70,25 +80,24 @@ impl Write for Blocks {
     }
 }
 
+/// What a tar was, and each [file](Blocks::file) in it.
+pub(super) struct Hashed {
+    pub tar: Content,
+    pub files: Vec<Content>,
+}
+
 /// Compresses what `produce` writes into `blob`, and says what that was.
 pub(super) fn compress<T>(
     compression: Compression,
     blob: &mut (impl Write + Send),
     produce: impl FnOnce(&mut Blocks) -> Result<T>,
-) -> Result<(T, Content)> {
+) -> Result<(T, Hashed)> {
     let compressors = rayon::current_num_threads().min(MAX_COMPRESSORS);
     let ((full, to_hash), (hashed, to_compress)) = (channel::<Block>(), channel());
     let ((compressed, to_write), (written, returned)) = (channel(), channel());
     let to_compress = Mutex::new(to_compress);
     thread::scope(|scope| {
-        let hasher = scope.spawn(move || {
-            let mut hasher = Hasher::default();
-            for block in to_hash {
-                hasher.update(&block.plain[..block.filled]);
-                let _ = hashed.send(block);
-            }
-            hasher.content()
-        });
+        let hasher = scope.spawn(move || hash_blocks(&to_hash, &hashed));
         for compressed in vec![compressed; compressors] {
             scope.spawn(|| compress_blocks(compression, &to_compress, compressed));
         }
@@ -103,6 +112,28 @@ pub(super) fn compress<T>(
         writer.join().expect("the writer does not panic").or_failed("cannot write a layer")?;
         Ok((produced?, hasher.join().expect("hashing does not panic")))
     })
+}
+
+fn hash_blocks(blocks: &Receiver<Block>, hashed: &Sender<Block>) -> Hashed {
+    let (mut tar, mut open_file, mut files) = (Hasher::default(), None, Vec::new());
+    for mut block in blocks {
+        let mut start = 0;
+        for edge in block.edges.drain(..).map(Some).chain([None]) {
+            let end = edge.unwrap_or(block.filled);
+            match &mut open_file {
+                Some(file) => tar.update_both(file, &block.plain[start..end]),
+                None => tar.update(&block.plain[start..end]),
+            }
+            start = end;
+            match open_file.take_if(|_| edge.is_some()) {
+                Some(file) => files.push(file.content()),
+                None if edge.is_some() => open_file = Some(Hasher::default()),
+                None => {}
+            }
+        }
+        let _ = hashed.send(block);
+    }
+    Hashed { tar: tar.content(), files }
 }
 
 type Compressed = io::Result<(Block, usize)>;

@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::media;
 
-/// The unit in which gzip decides whether to try.
+/// The unit in which gzip decides how hard to try.
 const PIECE: usize = 128 << 10;
+/// A member this short has few earlier bytes to search in vain: deflate takes a third less time, for 3% more bytes.
+const DENSE_MEMBER: usize = 16 << 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -75,26 +77,50 @@ impl Encoder {
             Self::Zstd(zstd) => return zstd.compress_to_buffer(block, output),
             Self::Gzip { deflate, store } => (deflate, store),
         };
-        let verdicts: Vec<bool> = block.chunks(PIECE).map(looks_random).collect();
+        let textures: Vec<Texture> = block.chunks(PIECE).map(Texture::of).collect();
         let (mut rest, mut written) = (block, 0);
-        for run in verdicts.chunk_by(|a, b| a == b) {
-            let (member, after) = rest.split_at(rest.len().min(run.len() * PIECE));
-            let compressor = if run[0] { &mut *store } else { &mut *deflate };
-            written += compressor.gzip_compress(member, &mut output[written..]).map_err(io::Error::other)?;
+        for alike in textures.chunk_by(|a, b| a == b) {
+            let (run, after) = rest.split_at(rest.len().min(alike.len() * PIECE));
+            let (compressor, member_size) = match alike[0] {
+                Texture::Plain => (&mut *deflate, run.len()),
+                Texture::Dense => (&mut *deflate, DENSE_MEMBER),
+                Texture::Random => (&mut *store, run.len()),
+            };
+            for member in run.chunks(member_size) {
+                written += compressor.gzip_compress(member, &mut output[written..]).map_err(io::Error::other)?;
+            }
             rest = after;
         }
         Ok(written)
     }
 }
 
-/// Much of a GPU library is compressed already, and deflate is slowest there. Two bytes of noise are equal once in
-/// 256 draws; this counts how often two sampled bytes are, in integers, so that every machine decides alike.
-fn looks_random(piece: &[u8]) -> bool {
-    const RARER_THAN_ONE_IN: u64 = 128;
-    let mut counts = [0_u32; 256];
-    for byte in piece.chunks(2048).flat_map(|stretch| stretch.iter().take(64)) {
-        counts[usize::from(*byte)] += 1;
+/// Much of a GPU library is compressed already, and deflate is slowest there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Texture {
+    Plain,
+    /// Such as LZ4's output or a model's weights: some bytes are commoner than others, but little repeats.
+    Dense,
+    Random,
+}
+
+impl Texture {
+    /// Two bytes of noise are equal once in 256 draws. This counts how often two sampled bytes are, in integers, so that
+    /// every machine decides alike.
+    fn of(piece: &[u8]) -> Self {
+        let mut counts = [0_u32; 256];
+        for byte in piece.chunks(2048).flat_map(|stretch| stretch.iter().take(64)) {
+            counts[usize::from(*byte)] += 1;
+        }
+        let pairs = |count: u32| u64::from(count) * u64::from(count.saturating_sub(1));
+        let (equal, all) = (counts.into_iter().map(pairs).sum::<u64>(), pairs(counts.iter().sum()));
+        let rarer_than_one_in = |draws: u64| equal * draws < all;
+        if rarer_than_one_in(128) {
+            Self::Random
+        } else if rarer_than_one_in(32) {
+            Self::Dense
+        } else {
+            Self::Plain
+        }
     }
-    let pairs = |count: u32| u64::from(count) * u64::from(count.saturating_sub(1));
-    counts.into_iter().map(pairs).sum::<u64>() * RARER_THAN_ONE_IN < pairs(counts.iter().sum())
 }

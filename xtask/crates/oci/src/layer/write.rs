@@ -6,12 +6,10 @@ use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStringExt;
 
 use dunnage_store::disk::{self, HostFile, Stat};
-use dunnage_store::{
-    Context, DiffId, Entry, Hasher, Kind, Probe, Result, Scanned, Store, Tree, bad_input, path, progress,
-};
+use dunnage_store::{Context, DiffId, Entry, Kind, Probe, Result, Scanned, Store, Tree, bad_input, path, progress};
 use tar::{Builder, EntryType, Header};
 
-use super::blocks::{self, Blocks};
+use super::blocks::{self, Blocks, Hashed};
 use super::{Change, Changes, Compression, entries};
 use crate::{Descriptor, Layer};
 
@@ -31,17 +29,20 @@ pub fn write<P: Probe>(
 ) -> Result<(Layer, Changes<P::Facts>)> {
     let bar = progress::bytes(label, tree.files().map(|(_, file)| file.stat.size).sum());
     let mut blob = store.layer_writer()?;
-    let (changes, tar) = blocks::compress(compression, &mut blob, |blocks| {
-        let mut tar = Builder::new(blocks);
-        let mut changes = Vec::with_capacity(tree.len());
+    let (facts, Hashed { tar, files }) = blocks::compress(compression, &mut blob, |blocks| {
+        let (mut tar, mut facts) = (Builder::new(blocks), Vec::new());
         for (name, entry) in tree.iter() {
             write_header(&mut tar, name, entry).or_bad_input(name)?;
-            let scanned = entry.try_map(|file| write_file::<P>(tar.get_mut(), name, file, &bar))?;
-            changes.push((name.to_owned(), Change::Put(scanned)));
+            facts.extend(entry.as_file().map(|file| write_file::<P>(tar.get_mut(), name, file, &bar)).transpose()?);
         }
         tar.finish().or_failed(label)?;
-        Ok(changes)
+        Ok(facts)
     })?;
+    let mut scanned = files.into_iter().zip(facts).map(|(content, facts)| Scanned { content, facts });
+    let changes = tree.iter().map(|(name, entry)| {
+        (name.to_owned(), Change::Put(entry.map(|_| scanned.next().expect("each file was hashed"))))
+    });
+    let changes = changes.collect();
     let diff_id = DiffId(tar.digest);
     store.remember(TAR_SIZES, diff_id.0, &tar.size, &[])?;
     Ok((Layer { blob: Descriptor::new(compression.media_type(), blob.finish()?), diff_id }, changes))
@@ -89,10 +90,10 @@ fn write_file<P: Probe>(
     name: &str,
     file: &HostFile,
     bar: &progress::ProgressBar,
-) -> Result<Scanned<P::Facts>> {
-    let (mut hasher, mut probe) = (Hasher::default(), P::begin(name, file.stat.size));
-    let mut copy = || -> io::Result<Stat> {
-        let mut reader = File::open(&file.path)?.take(file.stat.size);
+) -> Result<P::Facts> {
+    let (size, mut probe) = (file.stat.size, P::begin(name, file.stat.size));
+    let copy = |blocks: &mut Blocks| -> io::Result<(Stat, u64)> {
+        let mut reader = File::open(&file.path)?.take(size);
         while reader.limit() > 0 {
             let room = blocks.room()?;
             let wanted = room.len().min(disk::BUFFER);
@@ -100,15 +101,14 @@ fn write_file<P: Probe>(
             if count == 0 {
                 break;
             }
-            hasher.update(&room[..count]);
             probe.feed(&room[..count]);
             blocks.advance(count);
             bar.inc(count as u64);
         }
-        blocks.write_all(&[0; 512][..(file.stat.size.wrapping_neg() % 512) as usize])?;
-        Ok(Stat::from(&reader.get_ref().metadata()?))
+        Ok((Stat::from(&reader.get_ref().metadata()?), size - reader.limit()))
     };
-    let after = copy().or_bad_input(file.path.display())?;
-    file.must_be_unchanged(after, hasher.content())?;
-    Ok(Scanned { content: hasher.content(), facts: probe.finish() })
+    let (after, bytes_read) = blocks.file(copy).or_bad_input(file.path.display())?;
+    file.must_be_unchanged(after, bytes_read)?;
+    blocks.write_all(&[0; 512][..(size.wrapping_neg() % 512) as usize]).or_failed(name)?;
+    Ok(probe.finish())
 }

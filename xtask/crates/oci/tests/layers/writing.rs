@@ -7,14 +7,16 @@ use dunnage_store::{Entry, Kind};
 
 use super::*;
 
+fn noise(length: u32) -> Vec<u8> {
+    (0..length / 32).flat_map(|n| hex::decode(Digest::of(n.to_le_bytes()).hex()).unwrap()).collect()
+}
+
 /// Noise, text, a long name, a long link and a name that is not UTF-8, over several blocks.
 fn sample(bench: &Bench) -> Tree<HostFile> {
     let root = bench.folder.path().join("files");
     let deep = root.join("d".repeat(90)).join("e".repeat(90));
     fs::create_dir_all(&deep).unwrap();
-    let noise: Vec<u8> =
-        (0..40_000_u32).flat_map(|n| hex::decode(Digest::of(n.to_le_bytes()).hex()).unwrap()).collect();
-    fs::write(deep.join("mixed"), [noise, "text ".repeat(300_000).into_bytes()].concat()).unwrap();
+    fs::write(deep.join("mixed"), [noise(1_280_000), "text ".repeat(300_000).into_bytes()].concat()).unwrap();
     fs::write(disk::host_path(&root, "/caf\0e9"), "").unwrap();
     std::os::unix::fs::symlink("./x//y", root.join("short")).unwrap();
     std::os::unix::fs::symlink("t".repeat(300), root.join("long")).unwrap();
@@ -57,6 +59,45 @@ fn the_system_tar_and_our_own_unpacking_give_back_the_folder() {
         let found = disk::walk(&folder, &|_| true).unwrap().into_iter().map(|(name, entry)| (name, entry.normalized()));
         assert_eq!(hashed(&found.collect()), hashed(&tree));
     }
+}
+
+#[test]
+fn files_that_begin_or_end_at_the_edge_of_a_block_are_hashed_rightly() {
+    const BLOCK: usize = 1 << 20;
+    let (bench, bytes) = (Bench::new(), noise(2 << 20));
+    for sizes in [[BLOCK - 512, 0, 1], [BLOCK - 1024, 0, 0], [BLOCK - 1024, BLOCK, 129], [BLOCK - 511, 2 * BLOCK, 0]] {
+        let root = tempfile::tempdir().unwrap();
+        for (name, size) in ["a", "b", "c"].into_iter().zip(sizes) {
+            fs::write(root.path().join(name), &bytes[..size]).unwrap();
+        }
+        let tree = disk::walk(root.path(), &|_| true).unwrap().normalized();
+        let (layer, changes) = layer::write::<()>(&bench.store, &tree, Compression::Zstd, "test").unwrap();
+        assert_eq!(layer::flatten(&[changes]).unwrap().map(|file| file.content), hashed(&tree), "{sizes:?}");
+        assert_eq!(contents(&bench.image([layer])).unwrap(), hashed(&tree), "{sizes:?}");
+    }
+}
+
+#[test]
+fn bytes_that_are_uneven_but_never_repeat_are_still_compressed() {
+    let (bench, root) = (Bench::new(), tempfile::tempdir().unwrap());
+    let six_bits_each: Vec<u8> = noise(2 << 20).iter().map(|byte| b'0' + byte % 64).collect();
+    fs::write(root.path().join("dense"), &six_bits_each).unwrap();
+    let tree = disk::walk(root.path(), &|_| true).unwrap().normalized();
+    let (layer, _) = layer::write::<()>(&bench.store, &tree, Compression::Gzip, "test").unwrap();
+    assert!(layer.blob.size < six_bits_each.len() as u64 * 77 / 100, "{}", layer.blob.size);
+    assert_eq!(layer.blob.digest.short(), "0a85f9894675", "other bytes need a new LAYER_FORMAT");
+    assert_eq!(contents(&bench.image([layer])).unwrap(), hashed(&tree));
+}
+
+#[test]
+fn a_large_layer_and_its_spare_are_both_whole() {
+    let (bench, root) = (Bench::new(), tempfile::tempdir().unwrap());
+    fs::write(root.path().join("large"), noise(1 << 20).repeat(20)).unwrap();
+    bench.store.make_spares_for(bench.folder.path());
+    let tree = disk::walk(root.path(), &|_| true).unwrap();
+    let blob = layer::write::<()>(&bench.store, &tree, Compression::Gzip, "test").unwrap().0.blob.content();
+    let spare = fs::read(bench.store.take_spare(blob).unwrap()).unwrap();
+    assert!(spare.len() > 20 << 20 && spare == bench.store.read_blob(blob).unwrap());
 }
 
 #[test]
