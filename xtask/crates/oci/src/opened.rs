@@ -67,7 +67,7 @@ impl Opened {
         let blobs: BTreeSet<Content> = manifests.iter().flat_map(|manifest| manifest.blobs()).collect();
         let largest_first: Vec<_> = blobs.into_iter().rev().collect();
         in_parallel(&largest_first, |blob| sink.put_blob(*blob, &*self.source))?;
-        manifests.iter().try_for_each(|manifest| sink.put_manifest(manifest, None))?;
+        sink.put_manifests(&manifests)?;
         tag.map_or(Ok(()), |tag| sink.put_manifest(self.image.manifest(), Some(tag)))
     }
 

@@ -55,6 +55,11 @@ pub trait Sink: Sync {
     /// Stores a manifest whose blobs are here, and lists it among its subject's referrers. A tag that named another
     /// digest is moved, with a note.
     fn put_manifest(&self, manifest: &Manifest, tag: Option<&str>) -> Result<()>;
+
+    /// [`Sink::put_manifest`] for several in order, with no tag.
+    fn put_manifests(&self, manifests: &[&Manifest]) -> Result<()> {
+        manifests.iter().try_for_each(|manifest| self.put_manifest(manifest, None))
+    }
 }
 
 /// A stream that withholds its last bytes unless all of them were right.

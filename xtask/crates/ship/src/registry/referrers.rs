@@ -60,14 +60,16 @@ impl Repository {
     }
 
     /// A tag cannot be changed atomically, so the list is read back, in case another writer has replaced it.
-    pub(super) fn add_to_fallback_tag(&self, subject: Digest, entry: Descriptor) -> Result<()> {
+    pub(super) fn add_to_fallback_tag(&self, subject: Digest, entries: &[Descriptor]) -> Result<()> {
         let _listing = lock(&self.listing);
         for _ in 0..MAX_REWRITES {
             let mut index = self.fallback_index(subject, &Access::Push)?;
-            if index.manifests.iter().any(|listed| listed.digest == entry.digest) {
+            let is_missing = |entry: &&Descriptor| index.manifests.iter().all(|listed| listed.digest != entry.digest);
+            let missing: Vec<_> = entries.iter().filter(is_missing).cloned().collect();
+            if missing.is_empty() {
                 return Ok(());
             }
-            index.manifests.push(entry.clone());
+            index.manifests.extend(missing);
             self.send_manifest(&fallback_tag(subject), media::OCI_INDEX, &canonical_json(&index))?;
         }
         let error = failed!("{}:{} does not keep what is added to it", self.session.name, fallback_tag(subject));

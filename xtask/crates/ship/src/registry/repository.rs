@@ -1,6 +1,6 @@
 //! A repository as a place that holds images.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use dunnage_oci::place::note_moved_tag;
@@ -109,6 +109,30 @@ impl Repository {
         seen.or_else(|| Some(origin()?.path)).filter(|path| *path != name.path)
     }
 
+    /// Gives the subject under which it has yet to be listed, where the registry keeps no such lists itself.
+    fn store_manifest(&self, manifest: &Manifest, tag: Option<&str>) -> Result<Option<Digest>> {
+        let digest = manifest.digest();
+        let send = |name: &str| self.send_manifest(name, manifest.media_type(), manifest.bytes());
+        let response = match tag {
+            None if self.has_manifest(manifest)? => None,
+            None => Some(send(&digest.to_string())?),
+            Some(tag) => {
+                let old = self.resolve(self.checked(tag)?)?;
+                let response = (old != Some(digest)).then(|| send(tag)).transpose()?;
+                note_moved_tag(&format!("{}:{tag}", self.session.name), old, digest);
+                response
+            }
+        };
+        lock(&self.known).insert(digest, Presence::Found);
+        match (&manifest.subject, response) {
+            (None, _) => Ok(None),
+            (Some(_), Some(response)) if response.header("oci-subject").is_some() => Ok(None),
+            // It may be here from a run that was cut short before it was listed.
+            (Some(subject), None) if self.referrers_by_api(subject.digest, &Access::Push)?.is_some() => Ok(None),
+            (Some(subject), _) => Ok(Some(subject.digest)),
+        }
+    }
+
     fn checked<'a>(&self, tag: &'a str) -> Result<&'a str> {
         validate_name(&format!("name:{tag}"))?;
         if tag.contains(['/', '@', ':']) { Err(bad_input!("`{tag}` is not a tag")) } else { Ok(tag) }
@@ -167,26 +191,19 @@ impl Sink for Repository {
     }
 
     fn put_manifest(&self, manifest: &Manifest, tag: Option<&str>) -> Result<()> {
-        let digest = manifest.digest();
-        let send = |name: &str| self.send_manifest(name, manifest.media_type(), manifest.bytes());
-        let response = match tag {
-            None if self.has_manifest(manifest)? => None,
-            None => Some(send(&digest.to_string())?),
-            Some(tag) => {
-                let old = self.resolve(self.checked(tag)?)?;
-                let response = (old != Some(digest)).then(|| send(tag)).transpose()?;
-                note_moved_tag(&format!("{}:{tag}", self.session.name), old, digest);
-                response
+        let unlisted_under = self.store_manifest(manifest, tag)?;
+        unlisted_under.map_or(Ok(()), |subject| self.add_to_fallback_tag(subject, &[manifest.descriptor()]))
+    }
+
+    /// Rewrites each subject's list once, since that takes three requests.
+    fn put_manifests(&self, manifests: &[&Manifest]) -> Result<()> {
+        let mut unlisted: BTreeMap<Digest, Vec<Descriptor>> = BTreeMap::new();
+        for manifest in manifests {
+            if let Some(subject) = self.store_manifest(manifest, None)? {
+                unlisted.entry(subject).or_default().push(manifest.descriptor());
             }
-        };
-        lock(&self.known).insert(digest, Presence::Found);
-        match (&manifest.subject, response) {
-            (None, _) => Ok(()),
-            (Some(_), Some(response)) if response.header("oci-subject").is_some() => Ok(()),
-            // It may be here from a run that was cut short before it was listed.
-            (Some(subject), None) if self.referrers_by_api(subject.digest, &Access::Push)?.is_some() => Ok(()),
-            (Some(subject), _) => self.add_to_fallback_tag(subject.digest, manifest.descriptor()),
         }
+        unlisted.iter().try_for_each(|(subject, entries)| self.add_to_fallback_tag(*subject, entries))
     }
 }
 

@@ -33,6 +33,18 @@ fn what_is_attached_is_listed_once_with_the_api_and_without() {
 }
 
 #[test]
+fn a_copy_lists_all_its_evidence_in_one_write() {
+    let (server, bench) = (well_behaved(), Bench::new());
+    let opened = bench.image(&[1]);
+    for text in ["one", "two", "three"] {
+        bench.note(opened.image.manifest(), text);
+    }
+    opened.copy_to(&*repository(&server.host, "app"), Some("tag")).unwrap();
+    assert_eq!(notes(&server, opened.image.digest()), ["one", "three", "two"]);
+    assert_eq!(server.count("PUT", "/manifests/sha256-"), 1);
+}
+
+#[test]
 fn threads_that_attach_together_lose_nothing() {
     let (server, bench) = (well_behaved(), Bench::new());
     let (image, repository) = (bench.image(&[1]).image, repository(&server.host, "app"));
