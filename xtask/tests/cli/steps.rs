@@ -270,6 +270,24 @@ fn init_gives_a_running_image_of_cargo_new() {
 }
 
 #[test]
+fn a_path_dependency_outside_the_workspace_is_reproducible() {
+    let project = Project::with_toolchains();
+    project.sh("cargo init --quiet --name hello --vcs none; cargo new --quiet --lib --vcs none common");
+    project.write("Cargo.toml", "[package]\nname = 'hello'\nedition = '2024'\n");
+    project.sh("dunnage init; mkdir app; mv Cargo.toml src app");
+    project.append("app/Cargo.toml", "[dependencies]\ncommon.path = '../common'\n");
+    project.write("app/src/main.rs", "fn main() { common::greet() }");
+    project.write("common/src/lib.rs", r#"include!(concat!(env!("OUT_DIR"), "/made.rs"));"#);
+    let made = "pub fn greet() { std::env::args().next().unwrap(); }";
+    project.write(
+        "common/build.rs",
+        format!(r#"fn main() {{ std::fs::write(std::env::var("OUT_DIR").unwrap() + "/made.rs", "{made}").unwrap() }}"#),
+    );
+    project.sh(r#"sed -i '/^\[cargo\./a manifest = "app/Cargo.toml"' payloads/*.toml; cd app; cargo generate-lockfile --quiet"#);
+    project.try_sh(&format!("{BUILD} --repro")).expect(0, &["has the same digest"]);
+}
+
+#[test]
 fn a_go_step_follows_imports_and_embedded_files() {
     let project = Project::with_toolchains();
     project.write("go.mod", "module example.com/tool\n\ngo 1.26\n");

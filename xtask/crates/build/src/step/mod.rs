@@ -33,7 +33,7 @@ use crate::pins::Pin;
 
 /// Change this when the same inputs would give another output, as a new compiler flag does. It is no input itself,
 /// so that upgrading dunnage empties the cache but does not invalidate a gate.
-pub(crate) const BEHAVIOUR: u32 = 1;
+pub(crate) const BEHAVIOUR: u32 = 2;
 
 pub(crate) struct Step {
     /// Such as `cargo.runtime`.

@@ -85,9 +85,7 @@ pub(super) fn write_wrappers(bin: &Path, prefix: &Path) -> Result<()> {
         }
     }
     if prefix.join("bin/rustc").exists() {
-        // A wrapper reaches build scripts and macros too, which RUSTFLAGS does not.
-        let remap = r#"--remap-path-prefix="$WORK"=/ --remap-path-prefix="$TOOLCHAIN"=/toolchain"#;
-        wrappers.push(("rustc", format!(r#"exec "$TOOLCHAIN/bin/rustc" "$@" {remap}"#)));
+        wrappers.push(("rustc", RUSTC.into()));
     }
     if prefix.join("nvvm").exists() {
         wrappers.push(("nvcc", NVCC.into()));
@@ -99,6 +97,20 @@ pub(super) fn write_wrappers(bin: &Path, prefix: &Path) -> Result<()> {
             .or_failed(file.display())
     })
 }
+
+/// A wrapper reaches build scripts and macros too, which RUSTFLAGS does not.
+///
+/// Cargo hashes the absolute path of a crate outside the workspace into its symbols and its `OUT_DIR`, and into those of
+/// all that depend on it. A `cargo` step sets `CARGO_STEP`; within its one build, a crate's folder is name enough.
+const RUSTC: &str = r#"if [ -n "$CARGO_STEP" ]; then
+    for argument; do
+        shift
+        case $argument in metadata=*) argument="metadata=$CARGO_STEP${CARGO_MANIFEST_DIR#"$WORK"}" ;; esac
+        set -- "$@" "$argument"
+    done
+fi
+exec "$TOOLCHAIN/bin/rustc" "$@" --remap-path-prefix="$WORK"=/ --remap-path-prefix="$TOOLCHAIN"=/toolchain \
+    ${OUT_DIR:+"--remap-path-prefix=$OUT_DIR=/generated/$CARGO_PKG_NAME"}"#;
 
 /// nvcc hashes the source's absolute path into the names of static symbols, unless it is given another to hash.
 const NVCC: &str = r#"name=

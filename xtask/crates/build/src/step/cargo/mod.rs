@@ -14,7 +14,7 @@ use dunnage_store::{Context, Digest, Result, bad_input, disk, path};
 pub(crate) use inputs::metadata;
 
 use super::plan::{Derived, Planner};
-use super::{Action, Workshop};
+use super::{Action, BEHAVIOUR, Workshop};
 use crate::evidence::Package;
 use crate::process;
 use crate::recipe::Cargo;
@@ -56,7 +56,7 @@ impl Action for Build {
         workshop.touch_inputs()?;
         // A `-sys` crate may have bundled a library of a step that has changed since.
         let untracked = workshop.step.inputs_apart_from(&[".rs", ".md", "Cargo.toml", "Cargo.lock"]);
-        when_changed(&workshop.path("cache/built-with"), untracked, || {
+        when_changed(&workshop.path("cache/built-with"), Digest::of_value(&(BEHAVIOUR, untracked)), || {
             disk::remove_folder(&workshop.path("cache/target"))
         })?;
         let (root, messages) = (workshop.source(&self.workspace), workshop.path("tmp/messages.json"));
@@ -74,6 +74,7 @@ impl Action for Build {
             // Its search for a workspace stops at its home, and the store may lie inside someone else's.
             cargo.env("CARGO_HOME", workshop.path("")).env("CARGO_TARGET_DIR", workshop.path("cache/target"));
             cargo.env("RUSTC", workshop.path("bin/rustc")).env("CARGO_INCREMENTAL", "0");
+            cargo.env("CARGO_STEP", &workshop.step.label);
             cargo
         };
 
