@@ -101,7 +101,7 @@ impl<'a> ProjectFiles<'a> {
 
     /// What lies at or under `selector`, by its path in the project. A link that the selector names is followed.
     pub(crate) fn select(&self, selector: &Selector, wanted: &(dyn Fn(&str) -> bool + Sync)) -> Result<Tree<HostFile>> {
-        let (fixed, mut tree) = (&selector.fixed, Tree::new());
+        let fixed = &selector.fixed;
         let at = disk::host_path(self.project.root(), fixed);
         if !at.exists() {
             return Err(
@@ -110,8 +110,7 @@ impl<'a> ProjectFiles<'a> {
         }
         if !at.is_dir() {
             let real = at.canonicalize().or_bad_input(at.display())?;
-            tree.insert(fixed.clone(), disk::entry(&real)?.normalized());
-            return Ok(tree);
+            return Ok(Tree::from_iter([(fixed.clone(), disk::entry(&real)?.normalized())]).with_folders());
         }
         // Neither git's own files nor the cache can be inputs: they change with every build.
         let cache = self.project.name_of(self.store.root().parent().unwrap_or(self.store.root())).ok();
@@ -119,15 +118,12 @@ impl<'a> ProjectFiles<'a> {
             let name = path::join(fixed, inner);
             path::file_name(inner) != ".git" && Some(&name) != cache.as_ref() && wanted(&name)
         };
-        for (inner, entry) in disk::walk(&at, &enters)? {
-            if selector.pattern.as_ref().is_none_or(|pattern| pattern.matches(&inner)) {
-                tree.insert(path::join(fixed, &inner), entry.normalized());
-            }
-        }
-        if selector.pattern.is_none() && fixed != "/" {
-            tree.insert(fixed.clone(), Entry::folder());
-        }
-        Ok(tree)
+        let found = disk::walk(&at, &enters)?.into_iter();
+        let matching =
+            found.filter(|(inner, _)| selector.pattern.as_ref().is_none_or(|pattern| pattern.matches(inner)));
+        let itself = (selector.pattern.is_none() && fixed != "/").then(|| (fixed.clone(), Entry::folder()));
+        let entries = matching.map(|(inner, entry)| (path::join(fixed, &inner), entry.normalized()));
+        Ok(itself.into_iter().chain(entries).collect::<Tree<_>>().with_folders())
     }
 
     /// Everything that a list of inputs names. An item that begins with `!` excludes, and one that names nothing is an error.
@@ -182,7 +178,7 @@ impl<'a> ProjectFiles<'a> {
             let tick = if is_coarse { Duration::from_secs(2) } else { Duration::from_millis(20) };
             SystemTime::UNIX_EPOCH + Duration::from_nanos(stat.changed.max(0) as u64) + tick < self.started
         };
-        if !self.has_learnt.load(Ordering::Relaxed) {
+        if !self.has_learnt.swap(false, Ordering::Relaxed) {
             return Ok(());
         }
         let settled: HashMap<_, _> = known.iter().filter(|(_, (stat, _))| is_settled(stat)).collect();

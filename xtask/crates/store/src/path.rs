@@ -47,7 +47,7 @@ pub fn ancestors(path: &str) -> impl Iterator<Item = &str> {
 pub fn join(folder: &str, below: &str) -> String {
     match below.trim_start_matches('/') {
         "" => folder.into(),
-        below => format!("{}/{below}", folder.trim_end_matches('/')),
+        below => [folder.trim_end_matches('/'), "/", below].concat(),
     }
 }
 

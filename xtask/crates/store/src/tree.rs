@@ -116,13 +116,40 @@ impl<F> Tree<F> {
 
     /// Sets an entry, and makes the folders above it that are missing.
     pub fn insert(&mut self, path: String, entry: Entry<F>) {
-        for folder in path::ancestors(&path) {
+        self.make_folders_above(&path);
+        self.0.insert(path, entry);
+    }
+
+    fn make_folders_above(&mut self, path: &str) {
+        for folder in path::ancestors(path) {
             if self.0.contains_key(folder) {
                 break;
             }
             self.0.insert(folder.into(), Entry::folder());
         }
-        self.0.insert(path, entry);
+    }
+
+    /// Sets an entry in a folder that is known to be there. A folder that it replaces goes with all that was inside.
+    pub fn replace(&mut self, path: String, entry: Entry<F>) {
+        match self.0.entry(path) {
+            btree_map::Entry::Vacant(place) => _ = place.insert(entry),
+            btree_map::Entry::Occupied(mut place) => {
+                let was_folder = place.insert(entry).is_folder();
+                if was_folder && !place.get().is_folder() {
+                    let inside = Self::range_inside(place.key());
+                    self.0.extract_if(inside, |_, _| true).for_each(drop);
+                }
+            }
+        }
+    }
+
+    /// The same tree with the folders that its entries lack, for one that was collected and not inserted into.
+    pub fn with_folders(mut self) -> Self {
+        let mut one_in_each: Vec<&String> = self.0.keys().collect();
+        one_in_each.dedup_by_key(|path| path::parent(path));
+        let one_in_each: Vec<String> = one_in_each.into_iter().cloned().collect();
+        one_in_each.iter().for_each(|path| self.make_folders_above(path));
+        self
     }
 
     /// Removes an entry and everything inside it.
@@ -133,6 +160,15 @@ impl<F> Tree<F> {
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Entry<F>)> {
         self.0.iter().map(|(path, entry)| (path.as_str(), entry))
+    }
+
+    /// Every path of either tree, in order, with what each has there.
+    pub fn beside<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (&'a str, [Option<&'a Entry<F>>; 2])> {
+        let mut sides = [self, other].map(|tree| tree.iter().peekable());
+        std::iter::from_fn(move || {
+            let first = sides.iter_mut().filter_map(|side| Some(side.peek()?.0)).min()?;
+            Some((first, sides.each_mut().map(|side| Some(side.next_if(|(path, _)| *path == first)?.1))))
+        })
     }
 
     /// The regular files.
@@ -196,8 +232,10 @@ impl<F> Tree<F> {
         F: Sync,
     {
         use rayon::prelude::*;
-        let converted = self.0.par_iter().map(|(path, entry)| Ok((path.clone(), entry.try_map(|f| convert(path, f))?)));
-        converted.collect::<Result<_, E>>().map(Tree)
+        let files: Vec<_> = self.files().collect();
+        let converted = files.into_par_iter().map(|(path, file)| convert(path, file));
+        let mut converted = converted.collect::<Result<Vec<G>, E>>()?.into_iter();
+        Ok(self.map(|_| converted.next().expect("one for each file")))
     }
 }
 
@@ -244,6 +282,23 @@ mod tests {
         assert_eq!(tree.resolve("/up/bin/app").unwrap().0, "/usr/bin/app");
         assert_eq!(tree.locate("/bin/../lib/new").unwrap(), "/usr/lib/new");
         assert_eq!(tree.locate("/loop"), None);
+    }
+
+    #[test]
+    fn collecting_and_adding_folders_is_the_same_as_inserting() {
+        let leaves = merged_usr().into_iter().filter(|(_, entry)| !entry.is_folder());
+        assert_eq!(leaves.collect::<Tree<()>>().with_folders(), merged_usr());
+    }
+
+    #[test]
+    fn a_folder_that_is_replaced_by_a_link_loses_its_files() {
+        let (old, mut new) = (merged_usr(), merged_usr());
+        new.replace("/usr".into(), Entry::folder());
+        new.replace("/usr/bin".into(), Entry::link("."));
+        new.replace("/zzz".into(), Entry::folder());
+        let differing = old.beside(&new).filter(|(_, [old, new])| old != new);
+        let sides: Vec<_> = differing.map(|(path, [old, new])| (path, old.is_some(), new.is_some())).collect();
+        assert_eq!(sides, [("/usr/bin", true, true), ("/usr/bin/app", true, false), ("/zzz", false, true)]);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use dunnage_inspect::Facts;
 use dunnage_oci::{Image, media};
-use dunnage_store::{Digest, Entry, Kind, Result, Scanned, Tree, refused, text};
+use dunnage_store::{Content, Digest, Entry, Kind, Result, Scanned, Tree, refused, text};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -41,11 +41,15 @@ pub(super) type Whole<'a> = (&'a Image, &'a Tree<Scanned<Facts>>);
 
 /// Each path at which two trees differ, with how.
 pub(crate) fn differing(old: &Tree, new: &Tree) -> Vec<String> {
-    differences(old, new).map(|(name, how)| format!("{name}: {how}")).collect()
+    differences(old, new, |content| *content).map(|(name, how)| format!("{name}: {how}")).collect()
 }
 
-fn differences<'a>(old: &'a Tree, new: &'a Tree) -> impl Iterator<Item = (&'a str, &'static str)> {
-    let how = |old: &Entry, new: &Entry| match (&old.kind, &new.kind) {
+fn differences<'a, F>(
+    old: &'a Tree<F>,
+    new: &'a Tree<F>,
+    content: fn(&F) -> Content,
+) -> impl Iterator<Item = (&'a str, &'static str)> {
+    let how = |old: Entry, new: Entry| match (&old.kind, &new.kind) {
         (Kind::File(old), Kind::File(new)) if old != new => Some("content differs"),
         (Kind::Link(old), Kind::Link(new)) if old != new => Some("link target differs"),
         _ if old.kind != new.kind => Some("type differs"),
@@ -53,10 +57,11 @@ fn differences<'a>(old: &'a Tree, new: &'a Tree) -> impl Iterator<Item = (&'a st
         _ if old.owner != new.owner => Some("owner differs"),
         _ => (old != new).then_some("extended attributes differ"),
     };
-    let changed = old
-        .iter()
-        .filter_map(move |(name, old)| Some((name, new.get(name).map_or(Some("removed"), |new| how(old, new))?)));
-    changed.chain(new.iter().filter(|(name, _)| old.get(name).is_none()).map(|(name, _)| (name, "added")))
+    old.beside(new).filter_map(move |(name, sides)| match sides {
+        [Some(old), Some(new)] => Some((name, how(old.map(content), new.map(content))?)),
+        [Some(_), None] => Some((name, "removed")),
+        [None, _] => Some((name, "added")),
+    })
 }
 
 /// Go writes an unset field as nothing, null, false or empty.
@@ -110,8 +115,7 @@ fn config_changes(gated: &Image, swapped: &Image) -> (Vec<ConfigChange>, Vec<Str
 /// Fails, naming every difference, unless `swapped` is `gated` with another program at `front`.
 pub(super) fn compare((gated, old): Whole, (swapped, new): Whole, front: &str) -> Result<Comparison> {
     let (config_changes, mut problems) = config_changes(gated, swapped);
-    let [old_contents, new_contents] = [old, new].map(|tree| tree.map(|file| file.content));
-    let others = differences(&old_contents, &new_contents).filter(|(name, _)| *name != front);
+    let others = differences(old, new, |file| file.content).filter(|(name, _)| *name != front);
     problems.extend(others.map(|(name, how)| format!("{name}: {how}")));
     // A front may be other code, but not have other powers.
     let powers = |entry: &Entry<_>| (entry.as_file().is_some(), entry.owner, entry.mode & 0o7113, entry.xattrs.clone());

@@ -77,19 +77,21 @@ impl Swap<'_> {
 
         let image = self.restack(site, &mut changes, &before, &front, &new.files)?;
         let after = layer::flatten(&changes)?;
-        let comparison = compare((&gated.image, &before), (&image, &after), &front)?;
         let declared = self.project.map(|(_, recipe)| recipe.declared(&gate.targets)).unwrap_or_default();
+        let options = with_new_front(&gate.options, &front, &declared);
+        let (comparison, report) = rayon::join(
+            || compare((&gated.image, &before), (&image, &after), &front),
+            || check(&after.map(|file| file.facts.clone()), &options_for(&image, &options)),
+        );
         let front_source = if self.binary.is_some() { FrontSource::Given } else { FrontSource::Built };
         let proof = Proof {
             gate: self.gated.digest(),
-            comparison,
+            comparison: comparison?,
             native_inputs,
             waivers: self.waivers.into(),
             front_source,
             declared,
         };
-        let options = with_new_front(&gate.options, &front, &proof.declared);
-        let report = check(&after.map(|file| file.facts.clone()), &options_for(&image, &options));
 
         let opened = Opened { image, source: Arc::new(site.local.clone()) };
         // This very swap may have been made before, tested, and found wanting.
@@ -97,13 +99,18 @@ impl Swap<'_> {
         // With the same front and stamp it is the gated image itself, which needs no proof.
         if report.passed() && opened.image.digest() != gated.image.digest() {
             site.local.keep_without_layers(gated)?;
-            proof.attach(site.local, &opened.image, self.gated)?;
-            if let Native::Derived(built) = &gate.native {
-                let of_front = new.part;
-                let description =
-                    Description { version: self.version.into(), check: options, of_front, ..(**built).clone() };
-                evidence::describe(site.local, &opened.image, &description, &changes)?;
-            }
+            let describe = || {
+                let Native::Derived(built) = &gate.native else { return Ok(Vec::new()) };
+                let description = Description {
+                    version: self.version.into(),
+                    check: options,
+                    of_front: new.part,
+                    ..(**built).clone()
+                };
+                evidence::describe(site.local, &opened.image, &description, &changes)
+            };
+            let (attached, described) = rayon::join(|| proof.attach(site.local, &opened.image, self.gated), describe);
+            attached.and(described)?;
         }
         Ok(Swapped { opened, report, proof })
     }

@@ -16,7 +16,11 @@ pub fn apply<F: Clone>(tree: &mut Tree<F>, changes: &[(String, Change<F>)]) -> R
     // A whiteout hides only what lower layers put there, wherever it stands in its own.
     let has_whiteouts = changes.iter().any(|(_, change)| matches!(change, Change::Remove | Change::Empty));
     let mut ours = HashSet::new();
+    // Most entries lie in the same real folder as the one before, which then need not be looked for.
+    let mut last_folder = None;
     for (name, change) in changes {
+        let folder = path::parent(name);
+        let is_in_place = last_folder.take() == Some(folder) || is_folder(tree, folder);
         let entry = match change {
             Change::Put(entry) => entry.clone(),
             Change::Alias(target) => {
@@ -39,20 +43,26 @@ pub fn apply<F: Clone>(tree: &mut Tree<F>, changes: &[(String, Change<F>)]) -> R
                 continue;
             }
         };
-        let at = place(tree, name)?;
+        let at = if is_in_place { name.clone() } else { place(tree, name)? };
         if has_whiteouts {
             ours.extend(path::ancestors(&at).chain([&*at]).map(str::to_owned));
         }
-        put(tree, at, entry);
+        if is_in_place {
+            last_folder = Some(folder);
+        } else {
+            make_folder_for(tree, &at);
+        }
+        tree.replace(at, entry);
     }
     Ok(())
 }
 
+/// Only a folder that is really there, and not reached through a link, has an entry under its own name.
+fn is_folder<F>(tree: &Tree<F>, path: &str) -> bool {
+    path == "/" || tree.get(path).is_some_and(Entry::is_folder)
+}
+
 fn locate<F>(tree: &Tree<F>, folder: &str) -> Result<String> {
-    // Only a folder that is really there has an entry under its own name.
-    if tree.get(folder).is_some_and(Entry::is_folder) {
-        return Ok(folder.into());
-    }
     tree.locate(folder).ok_or_else(|| bad_input!("`{folder}` is a loop of links"))
 }
 
@@ -61,15 +71,14 @@ fn place<F>(tree: &Tree<F>, name: &str) -> Result<String> {
     Ok(path::join(&locate(tree, path::parent(name))?, path::file_name(name)))
 }
 
-fn put<F>(tree: &mut Tree<F>, at: String, entry: Entry<F>) {
-    let nearest = path::ancestors(&at).find_map(|above| Some((above, tree.get(above)?.is_folder())));
+fn make_folder_for<F>(tree: &mut Tree<F>, at: &str) {
+    let nearest = path::ancestors(at).find_map(|above| Some((above, tree.get(above)?.is_folder())));
     if let Some((file, false)) = nearest {
         tree.remove(file);
     }
-    if !entry.is_folder() && tree.get(&at).is_some_and(Entry::is_folder) {
-        tree.remove(&at);
+    if !is_folder(tree, path::parent(at)) {
+        tree.insert(path::parent(at).into(), Entry::folder());
     }
-    tree.insert(at, entry);
 }
 
 fn hide_inside<F>(tree: &mut Tree<F>, folder: &str, ours: &HashSet<String>) {

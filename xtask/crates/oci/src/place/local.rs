@@ -90,6 +90,8 @@ impl Local {
         if !referrers.contains(&entry) {
             referrers.push(entry);
         }
+        // Only the order within a type means anything. Between types it must not follow which thread came first.
+        referrers.sort_by(|a, b| a.artifact_type.cmp(&b.artifact_type));
         self.store.set_record(REFERRERS, &subject.digest.to_string(), &referrers)
     }
 
