@@ -66,18 +66,18 @@ impl Track {
     /// The two sides take turns, and the median of each counts.
     fn race(&self, job: &Job, runs: usize) -> [Lap; 2] {
         let registry = Registry::distribution().expect("docker-registry is installed");
-        // Whoever goes first must not be the one to fill the page cache.
-        self.run(
-            &format!("cold; find payload -type f -exec cat {{}} + > /dev/null; {}", job.prepare),
-            &registry.host,
-            0,
-        );
+        self.run(&format!("cold; {}", job.prepare), &registry.host, 0);
         let mut laps = [Vec::new(), Vec::new()];
         for number in 0..2 * runs {
             // A job with nothing prepared gets an empty registry, which cannot already have its blobs.
             let empty = job.prepare.is_empty().then(Registry::distribution).flatten();
             let host = &empty.as_ref().unwrap_or(&registry).host;
-            self.run(&format!("{}\nsync", job.reset), host, number);
+            // Neither side pays for the other's writes, or for inputs that have left the page cache.
+            self.run(
+                &format!("{}\nsync; find payload front -type f -exec cat {{}} + > /dev/null", job.reset),
+                host,
+                number,
+            );
             laps[number % 2].push(self.run([job.ours, job.peer][number % 2], host, number));
         }
         self.run("cold; forget_images; buildah rmi --all; rm -rf pair", &registry.host, 0);
