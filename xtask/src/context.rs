@@ -77,6 +77,10 @@ impl Context {
         self.places.get_or_init(open).as_deref().map_err(Clone::clone)
     }
 
+    pub fn platform(&self) -> Option<&Platform> {
+        self.global.platform.as_ref()
+    }
+
     pub fn store(&self) -> Result<&Store> {
         Ok(self.places()?.local().store())
     }

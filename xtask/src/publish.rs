@@ -115,6 +115,10 @@ pub struct SharedCaches {
 }
 
 impl SharedCaches {
+    pub fn written_on_disk(&self) -> impl Iterator<Item = &Path> {
+        self.cache_to.iter().filter_map(Reference::on_disk)
+    }
+
     pub fn with_site<T>(&self, context: &Context, work: impl FnOnce(Site) -> Result<T>) -> Result<T> {
         let places = context.places()?;
         if let Some(local) =

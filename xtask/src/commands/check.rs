@@ -3,7 +3,7 @@ use dunnage_build::evidence::Description;
 use dunnage_build::image::options_for;
 use dunnage_inspect::{CheckOptions, Scanner, check, scan_file};
 use dunnage_oci::{Cache, Reference};
-use dunnage_store::{Result, disk};
+use dunnage_store::{Result, disk, progress};
 
 use crate::context::{Context, Targets, reference};
 use crate::output::Outcome;
@@ -50,7 +50,10 @@ impl Declared {
 impl Args {
     pub fn run(&self, context: &Context) -> Result<Outcome> {
         let (tree, options) = match &self.image {
-            Reference::Folder(root) => (disk::walk(root, &|_| true)?.par_try_map(scan_file)?, CheckOptions::default()),
+            Reference::Folder(root) => {
+                let _spinner = progress::waiting(&format!("reading {}", root.display()));
+                (disk::walk(root, &|_| true)?.par_try_map(scan_file)?, CheckOptions::default())
+            }
             image => {
                 let opened = context.open(image)?;
                 let tree = opened.tree::<Scanner>(Cache::Use(context.store()?))?.map(|file| file.facts.clone());

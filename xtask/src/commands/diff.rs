@@ -6,7 +6,7 @@ use dunnage_build::evidence::Description;
 use dunnage_inspect::{Facts, Scanner, Side, diff};
 use dunnage_oci::layer::{self, Changes};
 use dunnage_oci::{Cache, Layer, Opened, Reference};
-use dunnage_store::{DiffId, Digest, Probe, Result, Scanned, Tree, bad_input, disk, text};
+use dunnage_store::{DiffId, Digest, Probe, Result, Scanned, Tree, bad_input, disk, progress, text};
 use rayon::prelude::*;
 use serde_json::Value;
 
@@ -87,6 +87,7 @@ impl<'a> Input<'a> {
     fn read(&self, layers: &Layers) -> Result<Read> {
         match self {
             Self::Folder(root) => {
+                let _spinner = progress::waiting(&format!("reading {}", root.display()));
                 let tree = disk::walk(root, &|_| true)?.par_try_map(|name, file| {
                     let mut scanner = Scanner::begin(name, file.stat.size);
                     file.copy_to(&mut scanner).map(|content| Scanned { content, facts: scanner.finish() })

@@ -1,11 +1,11 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use dunnage_build::image::{self, Built, Mode, Order};
 use dunnage_build::recipe::Recipe;
 use dunnage_build::{Project, Reuse};
 use dunnage_inspect::Report;
-use dunnage_oci::media;
-use dunnage_store::{Result, progress, text};
+use dunnage_oci::{Reference, media};
+use dunnage_store::{Result, bad_input, progress, text};
 use serde_json::json;
 
 use crate::context::{Context, Targets};
@@ -72,10 +72,16 @@ impl Ready<'_> {
         Naming { name: &self.name, version: &self.version, targets: &self.build.arch.0 }
     }
 
-    pub fn build(&self, context: &Context) -> Result<Built> {
+    pub fn build<'a>(&'a self, context: &Context, outputs: impl Iterator<Item = &'a Path>) -> Result<Built> {
         let Build { release, repro, caches, .. } = self.build;
+        let outputs: Vec<_> = outputs.chain(caches.written_on_disk()).collect();
         caches.with_site(context, |site| {
-            let built = image::build(site, self.order(), if *release { Mode::Release } else { Mode::Usual })?;
+            let built = image::build(site, self.order(), if *release { Mode::Release } else { Mode::Usual }, &outputs)?;
+            let platform = built.opened.image.platform();
+            if let Some(wanted) = context.platform().filter(|wanted| !platform.serves(wanted)) {
+                return Err(bad_input!("the recipe makes an image for {platform}, not {wanted}")
+                    .hint("a build takes its platform from the recipe's `platform` or its base"));
+            }
             if *release || *repro {
                 for (from, cache) in [(Reuse::LocalCache, "local"), (Reuse::SharedCache, "shared")] {
                     let taken: Vec<_> =
@@ -106,7 +112,7 @@ impl Args {
         let (ready, keys) = (self.build.read(context)?, Keys::private(self.key.as_deref())?);
         let destinations = self.destinations.resolve(context, &ready.naming())?;
         context.store()?.despite_damage(|| {
-            let Built { opened, report, reused } = ready.build(context)?;
+            let Built { opened, report, reused } = ready.build(context, destinations.iter().filter_map(Reference::on_disk))?;
             if !report.passed() {
                 return Ok(rejected(&report));
             }

@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use dunnage_build::image::{Install, archive_compression};
+use dunnage_build::image::{Install, archive_compression, checksum_file};
 use dunnage_store::{Result, text};
 use serde_json::json;
 
@@ -22,8 +22,9 @@ impl Args {
         let (ready, store) = (self.build.read(context)?, context.store()?);
         let file = ready.naming().expand(&self.out);
         archive_compression(Path::new(&file))?;
+        let checksum = checksum_file(Path::new(&file));
         store.despite_damage(|| {
-            let built = ready.build(context)?;
+            let built = ready.build(context, [Path::new(&file), &checksum].into_iter())?;
             if !built.report.passed() {
                 return Ok(rejected(&built.report));
             }

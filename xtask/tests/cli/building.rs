@@ -51,6 +51,27 @@ fn an_edit_that_keeps_size_and_modification_time_is_seen() {
 }
 
 #[test]
+fn a_build_never_takes_in_its_own_output() {
+    let project = Project::demo();
+    let clean = project.digest(BUILD);
+    for command in
+        ["image --to oci:vendor/libs/out", "image --cache-to oci:vendor/libs/out", "payload --out vendor/libs/out.tgz"]
+    {
+        let twice = format!("rm -rf vendor/libs/out*; for _ in 1 2; do dunnage {command} --arch cpu; done");
+        project.try_sh(&twice).expect(2, &["vendor/libs/out", "among its inputs"]);
+    }
+    project.append("payloads/libs.toml", "exclude = [\"out*\"]\n");
+    assert_eq!(project.digest("dunnage payload --out vendor/libs/out.tgz --arch cpu"), clean);
+}
+
+#[test]
+fn a_platform_that_the_recipe_does_not_make_is_refused() {
+    let project = Project::demo();
+    project.try_sh(&format!("{BUILD} --platform linux/arm64")).expect(2, &["linux/amd64, not linux/arm64"]);
+    project.sh(&format!("{BUILD} --platform linux/amd64"));
+}
+
+#[test]
 fn every_transport_is_read_by_skopeo_and_the_layout_by_umoci() {
     if !(have("skopeo") && have("umoci")) {
         return;

@@ -67,6 +67,18 @@ impl Reference {
     }
 }
 
+impl Reference {
+    /// The file or folder that it names on this machine.
+    pub fn on_disk(&self) -> Option<&Path> {
+        match self {
+            Self::Layout(path, _) | Self::OciArchive(path, _) | Self::DockerArchive(path, _) | Self::Folder(path) => {
+                Some(path)
+            }
+            Self::Local(_) | Self::Daemon(_) | Self::Registry(_) => None,
+        }
+    }
+}
+
 impl FromStr for Reference {
     type Err = Error;
 

@@ -10,7 +10,7 @@ use dunnage_inspect::Facts;
 use dunnage_oci::layer::Changes;
 use dunnage_oci::place::Local;
 use dunnage_oci::{Descriptor, Evidence, Image, Manifest, media};
-use dunnage_store::{Context, Digest, Result, Store};
+use dunnage_store::{Context, Digest, Result, Store, progress};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use files::{FileRecord, PayloadManifests};
@@ -51,6 +51,7 @@ pub(crate) fn describe(
     description: &Description,
     changes: &[Changes<Facts>],
 ) -> Result<Vec<Manifest>> {
+    let _spinner = progress::waiting("writing the evidence");
     let (store, payloads) = (local.store(), PayloadManifests::of(image, changes));
     let (files, (sbom, provenance)) = rayon::join(
         || store_json(store, media::FILES, &payloads),

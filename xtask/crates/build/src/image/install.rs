@@ -1,11 +1,11 @@
 //! An image's payloads as a native install: front and libraries as one unit, without the base.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use dunnage_inspect::{Facts, Scanner};
 use dunnage_oci::layer::{self, Changes, Compression};
 use dunnage_oci::{Cache, Opened};
-use dunnage_store::{Content, Result, Store, Tree, bad_input, disk, path, refused, text};
+use dunnage_store::{Content, Result, Store, Tree, bad_input, disk, path, progress, refused, text};
 
 use crate::evidence::Description;
 
@@ -22,6 +22,10 @@ pub fn archive_compression(file: &Path) -> Result<Compression> {
         name if name.ends_with(".tar.zst") => Ok(Compression::Zstd),
         name => Err(bad_input!("`{name}` must end in .tar.zst, .tgz or .tar.gz")),
     }
+}
+
+pub fn checksum_file(archive: &Path) -> PathBuf {
+    archive.with_added_extension("sha256")
 }
 
 impl<'a> Install<'a> {
@@ -53,6 +57,7 @@ impl<'a> Install<'a> {
 
     /// Fails, naming the entries that differ, unless `folder` holds exactly this install.
     pub fn verify(&self, folder: &Path) -> Result<()> {
+        let _spinner = progress::waiting(&format!("hashing {}", folder.display()));
         let found = disk::walk(folder, &|_| true)?.par_try_map(|_, file| file.hash())?.normalized();
         match &crate::release::differing(&self.tree, &found)[..] {
             [] => Ok(()),
@@ -68,7 +73,7 @@ impl<'a> Install<'a> {
         let name = file.file_name().unwrap_or_default().to_string_lossy();
         let archive = layer::write::<()>(store, &files, archive_compression(file)?, &name)?.0.blob.content();
         disk::replace_with(file, |to| store.copy_blob(archive, to))?;
-        disk::replace(&file.with_added_extension("sha256"), format!("{}  {name}\n", archive.digest.hex()).as_bytes())?;
+        disk::replace(&checksum_file(file), format!("{}  {name}\n", archive.digest.hex()).as_bytes())?;
         Ok(archive)
     }
 }

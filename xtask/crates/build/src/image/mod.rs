@@ -5,6 +5,7 @@ mod plan;
 mod repro;
 mod stack;
 
+use std::path::Path;
 use std::sync::Arc;
 
 use dunnage_inspect::{CheckOptions, Report, Scanner, check};
@@ -12,7 +13,7 @@ use dunnage_oci::{Cache, Draft, Image, Manifest, Opened, Sink, layer, media};
 use dunnage_store::{Content, Digest, Probe, Result, Tree, bad_input, path};
 use serde::{Deserialize, Serialize};
 
-pub use install::{Install, archive_compression};
+pub use install::{Install, archive_compression, checksum_file};
 pub(crate) use plan::Plan;
 pub use plan::{GroupedInputs, Order, expand};
 pub use repro::reproduce;
@@ -50,11 +51,13 @@ struct Finished {
     report: Report,
 }
 
-pub fn build(site: Site, order: Order, mode: Mode) -> Result<Built> {
+/// `outputs` are the files and folders that the caller will write the image to.
+pub fn build(site: Site, order: Order, mode: Mode, outputs: &[&Path]) -> Result<Built> {
     order.name()?;
     order.platform()?;
     let files = ProjectFiles::new(order.project, site.store());
     let plan = Plan::new(site, order, &files, |_| true)?;
+    outputs.iter().try_for_each(|output| plan.require_not_an_input(output))?;
     if mode == Mode::Release {
         stamp::require_tracked(order.project.root(), &plan.host_files())?;
     }
@@ -82,7 +85,7 @@ fn key(order: Order, inputs: &[GroupedInputs; 2]) -> Digest {
         .map(|(_, payload)| &payload.written)
         .chain([&order.recipe.image.written])
         .collect();
-    let builder = (env!("CARGO_PKG_VERSION"), Scanner::VERSION, crate::step::BEHAVIOUR);
+    let builder = (env!("CARGO_PKG_VERSION"), Scanner::VERSION, crate::step::BEHAVIOUR, stack::LAYER_FORMAT);
     Digest::of_value(&(builder, &order.recipe.name, recipes, order.targets, order.version, inputs))
 }
 
@@ -138,10 +141,13 @@ fn assemble(site: Site, order: Order, plan: &Plan, files: &ProjectFiles, mode: M
     }
     description.check.built = built;
     description.check.payload = base.is_some().then(|| owners.into_keys().collect());
-    let report = check(&tree.map(|file| file.facts.clone()), &options_for(&image, &description.check));
+    let (report, (inputs, saved)) = rayon::join(
+        || check(&tree.map(|file| file.facts.clone()), &options_for(&image, &description.check)),
+        || rayon::join(|| inputs(plan, files), || files.save()),
+    );
+    let inputs = saved.and(inputs)?;
     let opened = Opened { image, source: Arc::new(site.local.clone()) };
     if report.passed() {
-        let inputs = inputs(plan, files)?;
         let key = key(order, &inputs);
         [description.native.inputs, description.of_front.inputs] = inputs;
         let evidence = evidence::describe(site.local, &opened.image, &description, &changes)?;

@@ -1,12 +1,12 @@
 //! What an image is made from, worked out without building anything.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use dunnage_inspect::{CheckOptions, Dlopen, Target};
 use dunnage_oci::{Platform, validate_name};
-use dunnage_store::{Result, bad_input};
+use dunnage_store::{Result, bad_input, progress};
 use serde_json::Value;
 
 use crate::files::{Inputs, ProjectFiles};
@@ -87,6 +87,7 @@ impl<'a> Plan<'a> {
         wanted: impl Fn(&str) -> bool,
     ) -> Result<Self> {
         let Order { project, recipe, targets, version } = order;
+        let _spinner = progress::waiting("finding the inputs");
         let pins = Pins::load(project)?;
         let base =
             recipe.image.base()?.filter(|_| targets != [Target::Metal]).map(|base| pins.image(&base)).transpose()?;
@@ -110,17 +111,32 @@ impl<'a> Plan<'a> {
         payloads.flat_map(Payload::steps).flat_map(Step::with_used).collect()
     }
 
+    /// The files of the project that steps and payloads take.
+    fn taken_files(&self) -> impl Iterator<Item = PathBuf> {
+        let steps = [self.steps(false), self.steps(true)].concat();
+        let of_steps: Vec<_> =
+            steps.iter().flat_map(|step| step.files.files()).map(|(_, file)| file.path.clone()).collect();
+        of_steps.into_iter().chain(self.payloads.iter().flat_map(Payload::project_files).map(|file| file.path.clone()))
+    }
+
+    /// Otherwise every build would take in the one before it.
+    pub(crate) fn require_not_an_input(&self, output: &Path) -> Result<()> {
+        let Ok(real) = output.canonicalize() else { return Ok(()) };
+        if self.taken_files().any(|file| file.starts_with(&real)) {
+            return Err(bad_input!("{} is where the image goes, and also among its inputs", output.display())
+                .hint("write it outside the project, or leave it out with `exclude` or a `!` in `inputs`"));
+        }
+        Ok(())
+    }
+
     /// The real path of every file of the project that the image is made from.
     pub(crate) fn host_files(&self) -> HashSet<PathBuf> {
-        let (Order { project, recipe, .. }, steps) = (self.order, [self.steps(false), self.steps(true)].concat());
+        let Order { project, recipe, .. } = self.order;
         let recipes = recipe.payloads.iter().map(|(_, payload)| &*payload.file).chain([&*recipe.image.file, LOCK_FILE]);
-        let taken = self.payloads.iter().flat_map(Payload::project_files);
-        let files = steps
-            .iter()
-            .flat_map(|step| step.files.files().map(|(_, file)| file))
-            .chain(taken)
-            .map(|file| file.path.clone());
-        files.chain(recipes.map(|file| project.root().join(file))).filter_map(|file| file.canonicalize().ok()).collect()
+        self.taken_files()
+            .chain(recipes.map(|file| project.root().join(file)))
+            .filter_map(|file| file.canonicalize().ok())
+            .collect()
     }
 
     pub(crate) fn inputs(&self, files: &ProjectFiles, of_front: bool) -> Result<GroupedInputs> {

@@ -39,7 +39,7 @@ pub fn reproduce(site: Site, order: Order, first: &Built) -> Result<()> {
         Arc::new(|origin| Err(failed!("a second build must not need {origin}"))),
     );
     let elsewhere = Site { local: &local, outside: &Lender(site), cache_from: &[], cache_to: &[], ..site };
-    let outcome = build(elsewhere, order, Mode::FromNothing).and_then(|second| {
+    let outcome = build(elsewhere, order, Mode::FromNothing, &[]).and_then(|second| {
         let (one, other) = (&first.opened, &second.opened);
         if one.image.digest() == other.image.digest() {
             return Ok(());
