@@ -12,10 +12,21 @@ pub(super) type Address = u64;
 pub(super) trait Driver: Send {
     /// Multiprocessors, or what the vendor calls them.
     fn cores(&self) -> usize;
-    fn zeroed(&mut self, bytes: usize) -> Result<Address>;
-    fn upload(&mut self, words: &[u32]) -> Result<Address>;
     /// Memory that both the host and kernels can use, aligned to 16 bytes.
     fn map(&mut self, bytes: usize) -> Result<(Address, NonNull<u8>)>;
+
+    /// This and `upload` are written for a device that shares the host's memory, and maps it zeroed.
+    fn zeroed(&mut self, bytes: usize) -> Result<Address> {
+        Ok(self.map(bytes)?.0)
+    }
+
+    fn upload(&mut self, words: &[u32]) -> Result<Address> {
+        let (address, host) = self.map(size_of_val(words))?;
+        // SAFETY: the new buffer is aligned and at least as large as `words`.
+        unsafe { host.cast::<u32>().copy_from_nonoverlapping(NonNull::from(words).cast(), words.len()) };
+        Ok(address)
+    }
+
     /// Runs the launches in order and waits for them. A list that is `repeated` will come again unchanged.
     fn run(&mut self, launches: &[Launch], repeated: bool) -> Result<()>;
 }

@@ -53,17 +53,6 @@ impl Driver for Emulator {
         5
     }
 
-    fn zeroed(&mut self, bytes: usize) -> Result<Address> {
-        Ok(self.map(bytes)?.0)
-    }
-
-    fn upload(&mut self, words: &[u32]) -> Result<Address> {
-        let (address, host) = self.map(size_of_val(words))?;
-        // SAFETY: the new buffer is aligned and at least as large as `words`.
-        unsafe { host.cast::<u32>().copy_from_nonoverlapping(NonNull::from(words).cast(), words.len()) };
-        Ok(address)
-    }
-
     fn map(&mut self, bytes: usize) -> Result<(Address, NonNull<u8>)> {
         let mut buffer = [&vec![Unit([0; 4]); bytes.div_ceil(16)][..], &GUARD].concat();
         let host = NonNull::new(buffer.as_mut_ptr().cast::<u8>()).unwrap();

@@ -113,17 +113,6 @@ impl Driver for Session {
     }
 
     /// Metal clears new buffers.
-    fn zeroed(&mut self, bytes: usize) -> Result<Address> {
-        Ok(self.map(bytes)?.0)
-    }
-
-    fn upload(&mut self, words: &[u32]) -> Result<Address> {
-        let (address, host) = self.map(size_of_val(words))?;
-        // SAFETY: the new buffer is aligned and has the size of `words`.
-        unsafe { host.cast::<u32>().copy_from_nonoverlapping(NonNull::from(words).cast(), words.len()) };
-        Ok(address)
-    }
-
     fn map(&mut self, bytes: usize) -> Result<(Address, NonNull<u8>)> {
         let buffer = self.device.newBufferWithLength_options(bytes, MTLResourceOptions::StorageModeShared);
         let buffer =
