@@ -34,7 +34,7 @@ pub(crate) fn archive(file: File, folder: &Path, wanted: Wanted) -> Result<()> {
     }
 }
 
-fn tar(mut stream: impl BufRead, folder: &Path, wanted: Wanted) -> io::Result<()> {
+fn tar(mut stream: impl BufRead + Send, folder: &Path, wanted: Wanted) -> io::Result<()> {
     let plain: Box<dyn Read> = match stream.fill_buf()? {
         start if start.starts_with(b"BZh") => Box::new(bzip2::bufread::MultiBzDecoder::new(stream)),
         start if start.starts_with(b"\xfd7zXZ") => Box::new(lzma_rust2::XzReader::new(stream, true)),

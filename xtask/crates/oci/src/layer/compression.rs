@@ -40,11 +40,12 @@ impl Compression {
 }
 
 /// The plain bytes of a gzip, zstd or uncompressed stream.
-pub fn decompress<'a>(mut raw: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+pub fn decompress<'a>(mut raw: impl Read + Send + 'a) -> io::Result<Box<dyn Read + Send + 'a>> {
     let mut start = Vec::new();
     raw.by_ref().take(4).read_to_end(&mut start)?;
     let compression = Compression::sniff(&start);
-    let whole: Box<dyn BufRead> = Box::new(BufReader::with_capacity(disk::BUFFER, io::Cursor::new(start).chain(raw)));
+    let whole: Box<dyn BufRead + Send> =
+        Box::new(BufReader::with_capacity(disk::BUFFER, io::Cursor::new(start).chain(raw)));
     Ok(match compression {
         Some(Compression::Gzip) => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
         Some(Compression::Zstd) => Box::new(zstd::Decoder::with_buffer(whole)?),

@@ -1,5 +1,6 @@
 //! Layers: each is written or read in one streamed pass that also hashes and probes every file.
 
+mod ahead;
 mod blocks;
 mod compression;
 mod entries;
@@ -12,6 +13,7 @@ mod write;
 use dunnage_store::{Digest, Entry, Probe, Result, Scanned, Store};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use ahead::decompress_ahead;
 pub use compression::{Compression, decompress};
 pub use flatten::{apply, flatten};
 pub use split::split;

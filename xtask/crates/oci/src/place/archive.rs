@@ -11,7 +11,7 @@ use dunnage_store::{Content, Context, Entry, Result, Store, Tree, disk, path, pr
 use serde_json::json;
 
 use super::layout::{ARCHIVED_REFERRERS, INDEX, MARKER, blob_name};
-use crate::layer::{Compression, decompress};
+use crate::layer::{Compression, decompress, decompress_ahead};
 use crate::media::{ANNOTATION_REF_NAME, CONTAINERD_NAME_ANNOTATION};
 use crate::{BlobReader, Evidence, Index, Layer, Opened, canonical_json, split_tag};
 
@@ -163,8 +163,10 @@ pub fn write_archive(opened: &Opened, name: Option<&str>, load: Option<&[Loading
     documents.iter().try_for_each(|(name, bytes)| append(name, bytes.len() as u64, &mut &bytes[..]))?;
     blobs.iter().try_for_each(|blob| append(&blob_name(blob.digest), blob.size, &mut opened.source.blob(*blob)?))?;
     for (layer, size) in expanded {
-        let mut plain = decompress(opened.source.layer(layer)?).or_bad_input(layer.blob.digest)?;
-        append(&blob_name(layer.diff_id.0), size, &mut plain)?;
+        std::thread::scope(|scope| {
+            let mut plain = decompress_ahead(scope, opened.source.layer(layer)?).or_bad_input(layer.blob.digest)?;
+            append(&blob_name(layer.diff_id.0), size, &mut plain)
+        })?;
     }
     tar.into_inner().and_then(|mut buffered| buffered.flush()).or_failed("cannot write the archive")
 }
