@@ -18,7 +18,7 @@ use super::compression::{Compression, Encoder};
 
 /// Part of the format: another size gives other digests.
 const BLOCK: usize = 1 << 20;
-/// More compressors than this wait for the one thread that hashes.
+/// More compressors than this wait for the threads that hash.
 const MAX_COMPRESSORS: usize = 16;
 
 #[derive(Default)]
@@ -97,7 +97,7 @@ pub(super) fn compress<T>(
     let ((compressed, to_write), (written, returned)) = (channel(), channel());
     let to_compress = Mutex::new(to_compress);
     thread::scope(|scope| {
-        let hasher = scope.spawn(move || hash_blocks(&to_hash, &hashed));
+        let hasher = scope.spawn(move || hash_blocks(to_hash, &hashed, compressors > 3));
         for compressed in vec![compressed; compressors] {
             scope.spawn(|| compress_blocks(compression, &to_compress, compressed));
         }
@@ -114,25 +114,47 @@ pub(super) fn compress<T>(
     })
 }
 
-fn hash_blocks(blocks: &Receiver<Block>, hashed: &Sender<Block>) -> Hashed {
-    let (mut tar, mut open_file, mut files) = (Hasher::default(), None, Vec::new());
+/// Hashes the files, and with them the `tar` if it is given.
+fn hash_files(blocks: &Receiver<Block>, hashed: &Sender<Block>, mut tar: Option<&mut Hasher>) -> Vec<Content> {
+    let (mut open_file, mut files) = (None::<Hasher>, Vec::new());
     for mut block in blocks {
         let mut start = 0;
         for edge in block.edges.drain(..).map(Some).chain([None]) {
             let end = edge.unwrap_or(block.filled);
-            match &mut open_file {
-                Some(file) => tar.update_both(file, &block.plain[start..end]),
-                None => tar.update(&block.plain[start..end]),
+            let bytes = &block.plain[std::mem::replace(&mut start, end)..end];
+            match (&mut open_file, tar.as_deref_mut()) {
+                (Some(file), Some(tar)) => file.update_both(tar, bytes),
+                (Some(only), None) | (None, Some(only)) => only.update(bytes),
+                (None, None) => {}
             }
-            start = end;
-            match open_file.take_if(|_| edge.is_some()) {
-                Some(file) => files.push(file.content()),
-                None if edge.is_some() => open_file = Some(Hasher::default()),
-                None => {}
+            if edge.is_some() {
+                match open_file.take() {
+                    Some(file) => files.push(file.content()),
+                    None => open_file = Some(Hasher::default()),
+                }
             }
         }
         let _ = hashed.send(block);
     }
+    files
+}
+
+/// One thread takes the least work to hash both the tar and its files, and two take the least time.
+fn hash_blocks(blocks: Receiver<Block>, hashed: &Sender<Block>, has_core_to_spare: bool) -> Hashed {
+    let mut tar = Hasher::default();
+    let files = if has_core_to_spare {
+        let (half_hashed, to_finish) = channel();
+        thread::scope(|scope| {
+            let files = scope.spawn(move || hash_files(&blocks, &half_hashed, None));
+            for block in to_finish {
+                tar.update(&block.plain[..block.filled]);
+                let _ = hashed.send(block);
+            }
+            files.join().expect("hashing does not panic")
+        })
+    } else {
+        hash_files(&blocks, hashed, Some(&mut tar))
+    };
     Hashed { tar: tar.content(), files }
 }
 

@@ -37,7 +37,9 @@ fn one_digest_on_any_number_of_threads_and_it_reads_back() {
             pool.install(|| layer::write::<()>(&bench.store, &tree, compression, "test").unwrap())
         };
         let (layer, changes) = on_threads(1);
-        assert_eq!([on_threads(2).0, on_threads(8).0], [layer.clone(), layer.clone()]);
+        for threads in [2, 8] {
+            assert_eq!(on_threads(threads), (layer.clone(), changes.clone()));
+        }
         assert!(layer.blob.size < 1_500_000, "the text was compressed");
         let opened = bench.image([layer]);
         assert_eq!(opened.all_changes::<()>(Cache::Distrust).unwrap(), [changes]);
