@@ -22,6 +22,7 @@ new_front() { { cat front; date +%N; } > swap/opt/bin/front; chmod +x swap/opt/b
 umoci_insert() { umoci init --layout out; umoci new --image out:t; umoci insert --rootless --image out:t payload /opt/payload
     umoci insert --rootless --image out:t front /opt/bin/front; }
 buildah() { command buildah --root "$PWD/buildah" "$@"; }
+clean_up() { cold; forget_images; buildah rm --all; buildah rmi --all; rm -rf pair; }
 hash_in() { docker run --rm --network none -v /usr:/usr:ro -v /lib:/lib:ro -v /lib64:/lib64:ro --entrypoint /usr/bin/find "$1" \
     /opt/payload -type f -exec /usr/bin/sha256sum '{}' + | sort; }
 "#;

@@ -66,7 +66,8 @@ impl Track {
     /// The two sides take turns, and the median of each counts.
     fn race(&self, job: &Job, runs: usize) -> [Lap; 2] {
         let registry = Registry::distribution().expect("docker-registry is installed");
-        self.run(&format!("cold; {}", job.prepare), &registry.host, 0);
+        // A race that failed has left its gigabytes behind.
+        self.run(&format!("clean_up; {}", job.prepare), &registry.host, 0);
         let mut laps = [Vec::new(), Vec::new()];
         for number in 0..2 * runs {
             // A job with nothing prepared gets an empty registry, which cannot already have its blobs.
@@ -80,7 +81,7 @@ impl Track {
             );
             laps[number % 2].push(self.run([job.ours, job.peer][number % 2], host, number));
         }
-        self.run("cold; forget_images; buildah rmi --all; rm -rf pair", &registry.host, 0);
+        self.run("clean_up", &registry.host, 0);
         laps.map(|mut laps| {
             laps.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
             laps[laps.len() / 2]
