@@ -136,8 +136,8 @@ impl<F> Tree<F> {
             btree_map::Entry::Occupied(mut place) => {
                 let was_folder = place.insert(entry).is_folder();
                 if was_folder && !place.get().is_folder() {
-                    let inside = Self::range_inside(place.key());
-                    self.0.extract_if(inside, |_, _| true).for_each(drop);
+                    let folder = place.key().clone();
+                    self.remove_inside(&folder);
                 }
             }
         }
@@ -154,8 +154,12 @@ impl<F> Tree<F> {
 
     /// Removes an entry and everything inside it.
     pub fn remove(&mut self, path: &str) {
-        self.0.extract_if(Self::range_inside(path), |_, _| true).for_each(drop);
+        self.remove_inside(path);
         self.0.remove(path);
+    }
+
+    fn remove_inside(&mut self, folder: &str) {
+        self.0.extract_if(Self::range_inside(folder), |_, _| true).for_each(drop);
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Entry<F>)> {

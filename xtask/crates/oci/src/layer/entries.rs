@@ -16,6 +16,11 @@ const MAX_ENTRIES: usize = 2_000_000;
 /// For the headers of one entry, which are held in memory, and for the padding after the last.
 const MAX_OVERHEAD: usize = 4 << 20;
 
+/// The zeros that fill the last tar block of an entry with `size` bytes of data.
+pub(crate) fn padding(size: u64) -> &'static [u8] {
+    &[0; 512][..(size.wrapping_neg() % 512) as usize]
+}
+
 /// How far a layer may expand: room for a large file of zeros, and beyond that far more than real data shrinks.
 fn max_expanded(compressed: u64) -> u64 {
     compressed.saturating_mul(100).saturating_add(10 << 30)

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use ahead::decompress_ahead;
 pub use compression::{Compression, decompress};
+pub(crate) use entries::padding;
 pub use flatten::{apply, flatten};
 pub use split::split;
 pub use unpack::{store_files, unpack};

@@ -109,6 +109,6 @@ fn write_file<P: Probe>(
     };
     let (after, bytes_read) = blocks.file(copy).or_bad_input(file.path.display())?;
     file.must_be_unchanged(after, bytes_read)?;
-    blocks.write_all(&[0; 512][..(size.wrapping_neg() % 512) as usize]).or_failed(name)?;
+    blocks.write_all(entries::padding(size)).or_failed(name)?;
     Ok(probe.finish())
 }

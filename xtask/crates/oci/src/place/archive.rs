@@ -11,7 +11,7 @@ use dunnage_store::{Content, Context, Entry, Result, Store, Tree, disk, path, pr
 use serde_json::json;
 
 use super::layout::{ARCHIVED_REFERRERS, INDEX, MARKER, blob_name};
-use crate::layer::{Compression, decompress, decompress_ahead};
+use crate::layer::{Compression, decompress, decompress_ahead, padding};
 use crate::media::{ANNOTATION_REF_NAME, CONTAINERD_NAME_ANNOTATION};
 use crate::{BlobReader, Evidence, Index, Layer, Opened, canonical_json, split_tag};
 
@@ -155,9 +155,8 @@ pub fn write_archive(opened: &Opened, name: Option<&str>, load: Option<&[Loading
         header.set_gid(0);
         header.set_size(size);
         // The tar crate would copy 8 KiB at a time.
-        let padding = &[0; 512][..(size.wrapping_neg() % 512) as usize];
         tar.append_data(&mut header, name, io::empty())
-            .and_then(|()| disk::copy(data.chain(padding), tar.get_mut()))
+            .and_then(|()| disk::copy(data.chain(padding(size)), tar.get_mut()))
             .or_failed("cannot write the archive")
     };
     documents.iter().try_for_each(|(name, bytes)| append(name, bytes.len() as u64, &mut &bytes[..]))?;

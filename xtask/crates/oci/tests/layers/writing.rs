@@ -20,7 +20,7 @@ fn sample(bench: &Bench) -> Tree<HostFile> {
     fs::write(disk::host_path(&root, "/caf\0e9"), "").unwrap();
     std::os::unix::fs::symlink("./x//y", root.join("short")).unwrap();
     std::os::unix::fs::symlink("t".repeat(300), root.join("long")).unwrap();
-    disk::walk(&root, &|_| true).unwrap().into_iter().map(|(name, entry)| (name, entry.normalized())).collect()
+    disk::walk(&root, &|_| true).unwrap().normalized()
 }
 
 fn hashed(tree: &Tree<HostFile>) -> Tree {
@@ -58,8 +58,8 @@ fn the_system_tar_and_our_own_unpacking_give_back_the_folder() {
     assert!(Command::new("tar").arg("-xzf").arg(blob).current_dir(&by_tar).status().unwrap().success());
     layer::unpack(&bench.image([layer]), &[changes], &hashed(&tree), &by_us).unwrap();
     for folder in [by_tar, by_us] {
-        let found = disk::walk(&folder, &|_| true).unwrap().into_iter().map(|(name, entry)| (name, entry.normalized()));
-        assert_eq!(hashed(&found.collect()), hashed(&tree));
+        let found = disk::walk(&folder, &|_| true).unwrap().normalized();
+        assert_eq!(hashed(&found), hashed(&tree));
     }
 }
 
