@@ -151,8 +151,9 @@ fn architectures_that_were_built_apart_are_assembled_without_compiling() {
     project.write("images/app.toml", "name = \"app\"\npayloads = [\"app\"]\n");
     project.write("payloads/app.toml", "[kernels.k]\nsource = \"k/k.cu\"\n[[files]]\nstep = \"k\"\nto = \"/app\"\n");
     project.write("k/k.cu", "extern \"C\" __attribute__((global)) void nothing() {}\n");
-    project
-        .sh("dunnage lock; for arch in gfx1100 gfx1151; do dunnage image --arch $arch --cache-to oci:../shared; done");
+    // One of the two is already in the local cache, and must be shared all the same.
+    project.sh("dunnage lock; dunnage image --arch gfx1100");
+    project.sh("for arch in gfx1100 gfx1151; do dunnage image --arch $arch --cache-to oci:../shared; done");
     let both = "dunnage image --arch gfx1100,gfx1151";
     let assembled = project
         .try_sh(&format!("DUNNAGE_CACHE=../assembler {both} --cache-from oci:../shared"))

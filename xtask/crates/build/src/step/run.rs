@@ -87,8 +87,22 @@ impl<'a> Runner<'a> {
             self.remember(step, &output)?;
         }
         shared_cache::put_step(self.site, step, &output)?;
+        self.share_used_by(step)?;
         self.reused.push(Reused { what: step.label.clone(), from });
         self.outputs.insert(step.label.clone(), output);
+        Ok(())
+    }
+
+    /// A step that is in a cache needs none of those that it uses, but a build for other architectures may.
+    fn share_used_by(&self, step: &Step) -> Result<()> {
+        if self.site.cache_to.is_empty() {
+            return Ok(());
+        }
+        for used in step.uses.iter().flat_map(Step::with_used) {
+            if let Some(output) = self.site.store().recall("step", used.key()) {
+                shared_cache::put_step(self.site, &used, &output)?;
+            }
+        }
         Ok(())
     }
 
