@@ -40,9 +40,9 @@ impl std::str::FromStr for Targets {
 }
 
 fn with_hint(error: dunnage_store::Error) -> String {
-    dunnage_store::text::printable_lines(
-        &error.hint.iter().fold(error.message, |message, hint| format!("{message}\nhint: {hint}")),
-    )
+    dunnage_store::text::printable_lines(&error.hint.iter().fold(error.message, |message, hint| {
+        format!("{message}\nhint: {hint}")
+    }))
 }
 
 /// Parses a reference for clap, which would drop the hint.
@@ -62,19 +62,35 @@ pub struct Context {
 
 impl Context {
     pub fn new(global: Global) -> Self {
-        Self { global, conda_mirror: variable("CONDA_CHANNEL_ALIAS"), places: OnceLock::new() }
+        Self {
+            global,
+            conda_mirror: variable("CONDA_CHANNEL_ALIAS"),
+            places: OnceLock::new(),
+        }
     }
 
     pub fn places(&self) -> Result<&Places> {
         let open = || {
-            let caches =
-                variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")));
-            let folder = variable("DUNNAGE_CACHE").map(PathBuf::from).or(caches.map(|caches| caches.join("dunnage")));
+            let caches = variable("XDG_CACHE_HOME")
+                .map(PathBuf::from)
+                .or_else(|| Some(std::env::home_dir()?.join(".cache")));
+            let folder = variable("DUNNAGE_CACHE")
+                .map(PathBuf::from)
+                .or(caches.map(|caches| caches.join("dunnage")));
             let store =
-                Store::open(&folder.ok_or_else(|| bad_input!("there is no home folder").hint("set DUNNAGE_CACHE"))?)?;
-            Ok(Places::new(store, Registries::new(self.global.plain_http.clone()), self.global.platform.clone()))
+                Store::open(&folder.ok_or_else(|| {
+                    bad_input!("there is no home folder").hint("set DUNNAGE_CACHE")
+                })?)?;
+            Ok(Places::new(
+                store,
+                Registries::new(self.global.plain_http.clone()),
+                self.global.platform.clone(),
+            ))
         };
-        self.places.get_or_init(open).as_deref().map_err(Clone::clone)
+        self.places
+            .get_or_init(open)
+            .as_deref()
+            .map_err(Clone::clone)
     }
 
     pub fn platform(&self) -> Option<&Platform> {
@@ -102,17 +118,25 @@ impl Context {
 
     pub fn project_if_any(&self) -> Result<Option<Project>> {
         let folder = self.folder()?;
-        Ok(if self.global.project.is_some() { Some(folder) } else { Project::around(folder.root()) })
+        Ok(if self.global.project.is_some() {
+            Some(folder)
+        } else {
+            Project::around(folder.root())
+        })
     }
 
     pub fn project(&self) -> Result<Project> {
         let hint = "name one with -C DIR, or start one with `dunnage init`";
-        self.project_if_any()?.ok_or_else(|| bad_input!("no folder from here up has images/*.toml").hint(hint))
+        self.project_if_any()?
+            .ok_or_else(|| bad_input!("no folder from here up has images/*.toml").hint(hint))
     }
 
     /// The version stamp.
     pub fn version(&self) -> Result<String> {
-        stamp::version(self.project_if_any()?.unwrap_or(self.folder()?).root(), variable("VERSION").as_deref())
+        stamp::version(
+            self.project_if_any()?.unwrap_or(self.folder()?).root(),
+            variable("VERSION").as_deref(),
+        )
     }
 }
 

@@ -16,7 +16,11 @@ pub struct Outcome {
 
 impl Outcome {
     pub fn new(text: impl Into<String>, json: impl Serialize) -> Self {
-        Self { text: text.into(), json: json!(json), passed: true }
+        Self {
+            text: text.into(),
+            json: json!(json),
+            passed: true,
+        }
     }
 
     /// Exits with status 1 unless `passed`.
@@ -28,18 +32,37 @@ impl Outcome {
 pub fn finish(outcome: Result<Outcome>, as_json: bool) -> ExitCode {
     let (printed, status) = match outcome {
         Ok(Outcome { text, json, passed }) => (
-            if as_json { format!("{json:#}") } else { text::printable_lines(&text) },
+            if as_json {
+                format!("{json:#}")
+            } else {
+                text::printable_lines(&text)
+            },
             if passed { 0 } else { Fault::Refused as u8 },
         ),
         Err(error) => {
             progress::note(format!("error: {}", error.message));
-            error.hint.iter().for_each(|hint| progress::note(format!("hint: {hint}")));
-            let json = json!({"error": error.message, "hint": error.hint, "status": error.fault as u8});
-            (if as_json { format!("{json:#}") } else { String::new() }, error.fault as u8)
+            error
+                .hint
+                .iter()
+                .for_each(|hint| progress::note(format!("hint: {hint}")));
+            let json =
+                json!({"error": error.message, "hint": error.hint, "status": error.fault as u8});
+            (
+                if as_json {
+                    format!("{json:#}")
+                } else {
+                    String::new()
+                },
+                error.fault as u8,
+            )
         }
     };
     let mut stdout = std::io::BufWriter::new(std::io::stdout());
-    match printed.lines().try_for_each(|line| writeln!(stdout, "{line}")).and_then(|()| stdout.flush()) {
+    match printed
+        .lines()
+        .try_for_each(|line| writeln!(stdout, "{line}"))
+        .and_then(|()| stdout.flush())
+    {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
             progress::note(format!("error: cannot print the result: {error}"));
             ExitCode::from(Fault::Environment as u8)

@@ -22,23 +22,38 @@ impl Keys {
     /// For a verb that signs.
     pub fn private(file: Option<&Path>) -> Result<Self> {
         let signing = file.map(SigningKey::load).transpose()?;
-        Ok(Self { verifying: signing.as_ref().map(SigningKey::verifying_key), signing })
+        Ok(Self {
+            verifying: signing.as_ref().map(SigningKey::verifying_key),
+            signing,
+        })
     }
 
     /// For a verb that checks signatures, and also signs if it can.
     pub fn either(file: Option<&Path>) -> Result<Self> {
-        let (verifying, signing) = file.map(VerifyingKey::load_with_private).transpose()?.unzip();
-        Ok(Self { signing: signing.flatten(), verifying })
+        let (verifying, signing) = file
+            .map(VerifyingKey::load_with_private)
+            .transpose()?
+            .unzip();
+        Ok(Self {
+            signing: signing.flatten(),
+            verifying,
+        })
     }
 
     /// Passes everything if there is no key.
     pub fn trust(&self) -> impl Fn(&dyn Source, Digest) -> Result<()> {
-        |source, digest| self.verifying.as_ref().map_or(Ok(()), |key| signing::verify(source, digest, key))
+        |source, digest| {
+            self.verifying
+                .as_ref()
+                .map_or(Ok(()), |key| signing::verify(source, digest, key))
+        }
     }
 
     /// Signs a manifest in the store, unless this key already has, and returns its signatures there.
     pub fn sign(&self, local: &Local, subject: &Manifest) -> Result<Vec<Evidence>> {
-        let Some(key) = &self.signing else { return Ok(Vec::new()) };
+        let Some(key) = &self.signing else {
+            return Ok(Vec::new());
+        };
         if self.trust()(local, subject.digest()).is_err() {
             local.put_manifest(&signing::sign(local.store(), key, subject)?.manifest, None)?;
         }
@@ -76,7 +91,9 @@ impl Naming<'_> {
     pub fn expand(&self, text: &str) -> String {
         let (name, tag) = split_tag(self.name);
         dunnage_build::image::expand(
-            &text.replace("{name}", name).replace("{tag}", tag.unwrap_or("latest")),
+            &text
+                .replace("{name}", name)
+                .replace("{tag}", tag.unwrap_or("latest")),
             self.version,
             self.targets,
         )
@@ -86,7 +103,11 @@ impl Naming<'_> {
 impl Destinations {
     /// Called before the work, so that a misspelt destination costs no build.
     pub fn resolve(&self, context: &Context, naming: &Naming) -> Result<Vec<Reference>> {
-        let resolved = self.to.iter().map(|to| naming.expand(to).parse()).collect::<Result<Vec<_>>>()?;
+        let resolved = self
+            .to
+            .iter()
+            .map(|to| naming.expand(to).parse())
+            .collect::<Result<Vec<_>>>()?;
         for to in &resolved {
             if let Reference::Layout(folder, _) = to {
                 context.store()?.make_spares_for(folder);
@@ -97,10 +118,19 @@ impl Destinations {
 }
 
 /// Tags an image that has passed its checks, then sends it, and returns every name that it now has.
-pub fn publish(context: &Context, opened: &Opened, name: &str, destinations: &[Reference]) -> Result<Vec<String>> {
+pub fn publish(
+    context: &Context,
+    opened: &Opened,
+    name: &str,
+    destinations: &[Reference],
+) -> Result<Vec<String>> {
     let places = context.places()?;
-    places.local().put_manifest(opened.image.manifest(), Some(name))?;
-    let sent = destinations.iter().map(|to| places.send(opened, to, Some(name)).map(|to| to.to_string()));
+    places
+        .local()
+        .put_manifest(opened.image.manifest(), Some(name))?;
+    let sent = destinations
+        .iter()
+        .map(|to| places.send(opened, to, Some(name)).map(|to| to.to_string()));
     [Ok(name.to_owned())].into_iter().chain(sent).collect()
 }
 
@@ -119,24 +149,39 @@ impl SharedCaches {
         self.cache_to.iter().filter_map(Reference::on_disk)
     }
 
-    pub fn with_site<T>(&self, context: &Context, work: impl FnOnce(Site) -> Result<T>) -> Result<T> {
+    pub fn with_site<T>(
+        &self,
+        context: &Context,
+        work: impl FnOnce(Site) -> Result<T>,
+    ) -> Result<T> {
         let places = context.places()?;
-        if let Some(local) =
-            self.cache_from.iter().chain(&self.cache_to).find(|cache| matches!(cache, Reference::Local(_)))
+        if let Some(local) = self
+            .cache_from
+            .iter()
+            .chain(&self.cache_to)
+            .find(|cache| matches!(cache, Reference::Local(_)))
         {
-            return Err(bad_input!("`{local}` is no shared cache").hint(format!("write docker://{local} or oci:DIR")));
+            return Err(bad_input!("`{local}` is no shared cache")
+                .hint(format!("write docker://{local} or oci:DIR")));
         }
-        let is_unwritten =
-            |from: &&Reference| matches!(from, Reference::Layout(folder, _) if !folder.join("index.json").exists());
+        let is_unwritten = |from: &&Reference| matches!(from, Reference::Layout(folder, _) if !folder.join("index.json").exists());
         let sources = self
             .cache_from
             .iter()
             .filter(|from| !is_unwritten(from))
             .map(|from| places.source(from))
             .collect::<Result<Vec<_>>>()?;
-        let sinks = self.cache_to.iter().map(|to| places.sink(to)).collect::<Result<Vec<_>>>()?;
+        let sinks = self
+            .cache_to
+            .iter()
+            .map(|to| places.sink(to))
+            .collect::<Result<Vec<_>>>()?;
         let cache_from: Vec<&dyn Source> = sources.iter().map(|source| &**source).collect();
         let cache_to: Vec<&dyn Sink> = sinks.iter().map(|sink| &**sink as &dyn Sink).collect();
-        work(Site { cache_from: &cache_from, cache_to: &cache_to, ..context.site()? })
+        work(Site {
+            cache_from: &cache_from,
+            cache_to: &cache_to,
+            ..context.site()?
+        })
     }
 }

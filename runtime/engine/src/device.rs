@@ -70,7 +70,13 @@ pub(crate) trait Device: Send + Sized {
     fn embed(&mut self, table: &Self::Matrix);
     /// `query, key, value = qkv × rms_norm(stream)`; rotates adjacent pairs of query and key by
     /// `rope [position][head_size / 2][cos, sin]`, and caches key and value.
-    fn project_qkv(&mut self, norm: &Self::Vector, qkv: &Self::Qkv, rope: &Self::Vector, cache: &mut Self::Cache);
+    fn project_qkv(
+        &mut self,
+        norm: &Self::Vector,
+        qkv: &Self::Qkv,
+        rope: &Self::Vector,
+        cache: &mut Self::Cache,
+    );
     /// `attended = softmax(query × keys / √head_size) × values`, over each token's own and earlier positions.
     fn attend(&mut self, cache: &Self::Cache);
     /// `hidden = silu(gate × rms_norm(stream)) * (up × rms_norm(stream))`
@@ -85,13 +91,19 @@ pub(crate) trait Device: Send + Sized {
 
     /// The `count` likeliest tokens, best first, after a run with [`Logits::Last`].
     fn best(&mut self, count: usize) -> Result<Vec<Candidate>> {
-        Ok(best_of((0..).zip(self.logits()?).map(|(token, &logit)| Candidate { token, logit }), count))
+        Ok(best_of(
+            (0..)
+                .zip(self.logits()?)
+                .map(|(token, &logit)| Candidate { token, logit }),
+            count,
+        ))
     }
 }
 
 /// The `count` highest logits, best first. Of equals, the lowest token wins; candidates come in token order.
 pub(crate) fn best_of(candidates: impl Iterator<Item = Candidate>, count: usize) -> Vec<Candidate> {
-    let order = |a: &Candidate, b: &Candidate| b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token));
+    let order =
+        |a: &Candidate, b: &Candidate| b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token));
     let (mut best, mut floor) = (Vec::new(), None);
     for candidate in candidates {
         if floor.is_none_or(|floor| candidate.logit > floor) {

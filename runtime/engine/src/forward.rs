@@ -49,7 +49,11 @@ impl<D: Device> Llama<D> {
             rope: device.vector(weights.rope_table(context))?,
             layers,
             output_norm: device.vector(weights.output_norm.to_f32())?,
-            output: weights.output.as_ref().map(|tensor| device.matrix(tensor)).transpose()?,
+            output: weights
+                .output
+                .as_ref()
+                .map(|tensor| device.matrix(tensor))
+                .transpose()?,
             device,
         })
     }
@@ -57,7 +61,14 @@ impl<D: Device> Llama<D> {
 
 impl<D: Device> Model for Llama<D> {
     fn run(&mut self, batch: Batch) -> Result<()> {
-        let Self { embedding, rope, layers, output_norm, output, device } = self;
+        let Self {
+            embedding,
+            rope,
+            layers,
+            output_norm,
+            output,
+            device,
+        } = self;
         device.run(batch, move |device| {
             device.embed(embedding);
             for layer in layers {

@@ -44,7 +44,12 @@ pub struct Engine {
 
 impl Engine {
     pub fn load(file: &Gguf, options: &Options) -> Result<Self> {
-        let &Options { context, batch, threads, .. } = options;
+        let &Options {
+            context,
+            batch,
+            threads,
+            ..
+        } = options;
         match &options.gpu {
             Some(gpu) => gpu::load(file, gpu, context, batch),
             None => Self::load_on(file, context, batch, |plan, _| cpu::Cpu::new(plan, threads)),
@@ -61,11 +66,22 @@ impl Engine {
         let shape = Shape::read(file)?;
         let weights = Weights::read(file, &shape)?;
         if !(1..=MAX_CONTEXT).contains(&context) {
-            return Err(Error::Input(format!("the context must be from 1 to {MAX_CONTEXT} tokens, not {context}")));
+            return Err(Error::Input(format!(
+                "the context must be from 1 to {MAX_CONTEXT} tokens, not {context}"
+            )));
         }
-        let plan = Plan { shape, context, batch: batch.clamp(1, context) };
+        let plan = Plan {
+            shape,
+            context,
+            batch: batch.clamp(1, context),
+        };
         let model = Box::new(Llama::load(open(plan, &weights)?, &weights, context)?);
-        Ok(Self { model, plan, tokens: Vec::new(), has_logits: false })
+        Ok(Self {
+            model,
+            plan,
+            tokens: Vec::new(),
+            has_logits: false,
+        })
     }
 
     pub fn shape(&self) -> &Shape {
@@ -94,7 +110,12 @@ impl Engine {
     /// Keeps what the sequence shares with the start of `prompt`, and returns how many tokens that is. The
     /// prompt's last token is never kept, since evaluating it yields the logits.
     pub fn reuse_prefix(&mut self, prompt: &[u32]) -> usize {
-        let shared = self.tokens.iter().zip(prompt).take_while(|(a, b)| a == b).count();
+        let shared = self
+            .tokens
+            .iter()
+            .zip(prompt)
+            .take_while(|(a, b)| a == b)
+            .count();
         self.truncate(shared.min(prompt.len().saturating_sub(1)));
         self.tokens.len()
     }
@@ -103,14 +124,18 @@ impl Engine {
     pub fn eval(&mut self, tokens: &[u32]) -> Result<()> {
         self.admit(tokens)?;
         let (early, last) = tokens.split_at((tokens.len() - 1) / self.plan.batch * self.plan.batch);
-        early.chunks(self.plan.batch).try_for_each(|batch| self.run(batch, Logits::None))?;
+        early
+            .chunks(self.plan.batch)
+            .try_for_each(|batch| self.run(batch, Logits::None))?;
         self.run(last, Logits::Last)
     }
 
     /// Appends `tokens` without computing logits: for a caller that may stop between parts of a prompt.
     pub fn feed(&mut self, tokens: &[u32]) -> Result<()> {
         self.admit(tokens)?;
-        tokens.chunks(self.plan.batch).try_for_each(|batch| self.run(batch, Logits::None))
+        tokens
+            .chunks(self.plan.batch)
+            .try_for_each(|batch| self.run(batch, Logits::None))
     }
 
     /// Appends `tokens`, and calls `visit` with the logits that follow each of them, in order.
@@ -118,7 +143,10 @@ impl Engine {
         self.admit(tokens)?;
         for batch in tokens.chunks(self.plan.batch) {
             self.run(batch, Logits::All)?;
-            self.model.logits()?.chunks(self.plan.shape.vocabulary).for_each(&mut visit);
+            self.model
+                .logits()?
+                .chunks(self.plan.shape.vocabulary)
+                .for_each(&mut visit);
         }
         Ok(())
     }
@@ -136,7 +164,11 @@ impl Engine {
     }
 
     fn require_logits(&self) -> Result<()> {
-        if self.has_logits { Ok(()) } else { Err(Error::Input("there are no logits before `eval`".into())) }
+        if self.has_logits {
+            Ok(())
+        } else {
+            Err(Error::Input("there are no logits before `eval`".into()))
+        }
     }
 
     fn admit(&self, tokens: &[u32]) -> Result<()> {
@@ -145,7 +177,9 @@ impl Engine {
         let problem = if tokens.is_empty() {
             "there are no tokens to evaluate".into()
         } else if total > context {
-            format!("{total} tokens do not fit the context of {context}; shorten the prompt or raise the context")
+            format!(
+                "{total} tokens do not fit the context of {context}; shorten the prompt or raise the context"
+            )
         } else if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
             format!("token {token} is outside the vocabulary of {vocabulary}")
         } else {
@@ -156,7 +190,11 @@ impl Engine {
 
     fn run(&mut self, tokens: &[u32], logits: Logits) -> Result<()> {
         self.has_logits = false;
-        self.model.run(Batch { tokens, position: self.tokens.len(), logits })?;
+        self.model.run(Batch {
+            tokens,
+            position: self.tokens.len(),
+            logits,
+        })?;
         self.tokens.extend(tokens);
         self.has_logits = logits == Logits::Last;
         Ok(())

@@ -30,12 +30,24 @@ impl Reference {
     pub fn new(plan: Plan) -> Self {
         let [stream, query, attended, hidden, logits] = Default::default();
         let (shape, tokens) = (plan.shape, Vec::new());
-        Self { shape, tokens, position: 0, wanted: Logits::None, stream, query, attended, hidden, logits }
+        Self {
+            shape,
+            tokens,
+            position: 0,
+            wanted: Logits::None,
+            stream,
+            query,
+            attended,
+            hidden,
+            logits,
+        }
     }
 
     fn normed(&self, gains: &[f32]) -> Vec<f32> {
         let rows = self.stream.chunks(gains.len()).flat_map(|row| {
-            let scale = (dot(row, row) / row.len() as f32 + self.shape.norm_epsilon).sqrt().recip();
+            let scale = (dot(row, row) / row.len() as f32 + self.shape.norm_epsilon)
+                .sqrt()
+                .recip();
             row.iter().zip(gains).map(move |(x, gain)| x * scale * gain)
         });
         rows.collect()
@@ -43,8 +55,16 @@ impl Reference {
 
     fn rotate(&self, rows: &mut [f32], rope: &[f32]) {
         let (size, width) = (self.shape.head_size, rows.len() / self.tokens.len());
-        for (row, angles) in rows.chunks_mut(width).zip(rope.chunks(size).skip(self.position)) {
-            for ([x, y], [cos, sin]) in row.as_chunks_mut().0.iter_mut().zip(angles.as_chunks().0.iter().cycle()) {
+        for (row, angles) in rows
+            .chunks_mut(width)
+            .zip(rope.chunks(size).skip(self.position))
+        {
+            for ([x, y], [cos, sin]) in row
+                .as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(angles.as_chunks().0.iter().cycle())
+            {
                 (*x, *y) = (*x * cos - *y * sin, *x * sin + *y * cos);
             }
         }
@@ -64,10 +84,15 @@ fn multiply(matrix: &Tensor, inputs: &[f32]) -> Vec<f32> {
     let products = |row| {
         let mut weights = vec![0.0; matrix.columns];
         matrix.format.dequantize(matrix.row(row), &mut weights);
-        inputs.chunks(matrix.columns).map(|input| dot(&weights, input)).collect()
+        inputs
+            .chunks(matrix.columns)
+            .map(|input| dot(&weights, input))
+            .collect()
     };
     let by_row: Vec<Vec<f32>> = (0..matrix.rows).into_par_iter().map(products).collect();
-    (0..inputs.len() / matrix.columns).flat_map(|token| by_row.iter().map(move |row| row[token])).collect()
+    (0..inputs.len() / matrix.columns)
+        .flat_map(|token| by_row.iter().map(move |row| row[token]))
+        .collect()
 }
 
 impl Device for Reference {
@@ -98,7 +123,8 @@ impl Device for Reference {
     }
 
     fn run(&mut self, batch: Batch, pass: impl FnOnce(&mut Self) + Send) -> Result<()> {
-        (self.tokens, self.position, self.wanted) = (batch.tokens.to_vec(), batch.position, batch.logits);
+        (self.tokens, self.position, self.wanted) =
+            (batch.tokens.to_vec(), batch.position, batch.logits);
         pass(self);
         Ok(())
     }
@@ -110,30 +136,59 @@ impl Device for Reference {
         }
     }
 
-    fn project_qkv(&mut self, norm: &Vec<f32>, qkv: &Self::Qkv, rope: &Vec<f32>, cache: &mut Cache) {
+    fn project_qkv(
+        &mut self,
+        norm: &Vec<f32>,
+        qkv: &Self::Qkv,
+        rope: &Vec<f32>,
+        cache: &mut Cache,
+    ) {
         let input = self.normed(norm);
         let [mut query, mut keys, values] = qkv.each_ref().map(|matrix| multiply(matrix, &input));
         self.rotate(&mut query, rope);
         self.rotate(&mut keys, rope);
         self.query = query;
-        cache.keys.splice(self.position * self.shape.kv_width().., keys);
-        cache.values.splice(self.position * self.shape.kv_width().., values);
+        cache
+            .keys
+            .splice(self.position * self.shape.kv_width().., keys);
+        cache
+            .values
+            .splice(self.position * self.shape.kv_width().., values);
     }
 
     fn attend(&mut self, cache: &Cache) {
-        let Shape { heads, kv_heads, head_size, .. } = self.shape;
+        let Shape {
+            heads,
+            kv_heads,
+            head_size,
+            ..
+        } = self.shape;
         self.attended = vec![0.0; self.query.len()];
-        let rows = self.attended.par_chunks_mut(head_size).zip(self.query.par_chunks(head_size));
+        let rows = self
+            .attended
+            .par_chunks_mut(head_size)
+            .zip(self.query.par_chunks(head_size));
         rows.enumerate().for_each(|(index, (out, query))| {
-            let (length, kv_head) = (self.position + index / heads + 1, index % heads / (heads / kv_heads));
-            let [keys, values] = [&cache.keys, &cache.values]
-                .map(|all| all.chunks(head_size).skip(kv_head).step_by(kv_heads).take(length));
-            let scores: Vec<f32> = keys.map(|key| dot(query, key) / (head_size as f32).sqrt()).collect();
+            let (length, kv_head) = (
+                self.position + index / heads + 1,
+                index % heads / (heads / kv_heads),
+            );
+            let [keys, values] = [&cache.keys, &cache.values].map(|all| {
+                all.chunks(head_size)
+                    .skip(kv_head)
+                    .step_by(kv_heads)
+                    .take(length)
+            });
+            let scores: Vec<f32> = keys
+                .map(|key| dot(query, key) / (head_size as f32).sqrt())
+                .collect();
             let peak = scores.iter().copied().fold(f32::MIN, f32::max);
             let total: f32 = scores.iter().map(|score| (score - peak).exp()).sum();
             for (score, value) in scores.iter().zip(values) {
                 let weight = (score - peak).exp() / total;
-                out.iter_mut().zip(value).for_each(|(sum, x)| *sum += weight * x);
+                out.iter_mut()
+                    .zip(value)
+                    .for_each(|(sum, x)| *sum += weight * x);
             }
         });
     }
@@ -141,16 +196,34 @@ impl Device for Reference {
     fn project_gated(&mut self, norm: &Vec<f32>, gate_up: &Self::GateUp) {
         let input = self.normed(norm);
         let [gate, up] = gate_up.each_ref().map(|matrix| multiply(matrix, &input));
-        self.hidden = gate.iter().zip(up).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect();
+        self.hidden = gate
+            .iter()
+            .zip(up)
+            .map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up)
+            .collect();
     }
 
     fn add_projection(&mut self, matrix: &Tensor, input: Input) {
-        let products = multiply(matrix, if input == Input::Attended { &self.attended } else { &self.hidden });
-        self.stream.iter_mut().zip(products).for_each(|(x, product)| *x += product);
+        let products = multiply(
+            matrix,
+            if input == Input::Attended {
+                &self.attended
+            } else {
+                &self.hidden
+            },
+        );
+        self.stream
+            .iter_mut()
+            .zip(products)
+            .for_each(|(x, product)| *x += product);
     }
 
     fn project_logits(&mut self, norm: &Vec<f32>, matrix: &Tensor) {
-        let first = if self.wanted == Logits::All { 0 } else { self.tokens.len() - 1 };
+        let first = if self.wanted == Logits::All {
+            0
+        } else {
+            self.tokens.len() - 1
+        };
         self.logits = multiply(matrix, &self.normed(norm)[first * matrix.columns..]);
     }
 

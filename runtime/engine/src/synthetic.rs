@@ -35,7 +35,9 @@ impl Random {
     }
 
     pub fn tokens(&mut self, count: usize, vocabulary: usize) -> Vec<u32> {
-        (0..count).map(|_| (self.bits() % vocabulary as u64) as u32).collect()
+        (0..count)
+            .map(|_| (self.bits() % vocabulary as u64) as u32)
+            .collect()
     }
 
     /// A matrix that roughly keeps the size of the vectors that it multiplies.
@@ -58,8 +60,12 @@ impl Random {
             let draw = self.signed_unit();
             match format {
                 Format::F32 => block.copy_from_slice(&(1.7 * spread * draw).to_le_bytes()),
-                Format::F16 => block.copy_from_slice(&f16::from_f32(1.7 * spread * draw).to_le_bytes()),
-                Format::BF16 => block.copy_from_slice(&bf16::from_f32(1.7 * spread * draw).to_le_bytes()),
+                Format::F16 => {
+                    block.copy_from_slice(&f16::from_f32(1.7 * spread * draw).to_le_bytes())
+                }
+                Format::BF16 => {
+                    block.copy_from_slice(&bf16::from_f32(1.7 * spread * draw).to_le_bytes())
+                }
                 _ => block.fill_with(|| self.bits() as u8),
             }
             for &(at, factor) in factors {
@@ -72,16 +78,24 @@ impl Random {
 
     /// Values from 0.5 to 1.5.
     fn gains(&mut self, count: usize) -> Tensor {
-        let bytes = (0..count).flat_map(|_| (1.0 + self.signed_unit() / 2.0).to_le_bytes()).collect();
+        let bytes = (0..count)
+            .flat_map(|_| (1.0 + self.signed_unit() / 2.0).to_le_bytes())
+            .collect();
         Tensor::new(Format::F32, count, bytes)
     }
 }
 
 /// A model without a tokenizer, whose matrices take `formats` in turn. A `tied` one has no output matrix.
 pub fn model(shape: &Shape, formats: &[Format], tied: bool) -> Writer {
-    let &Shape { width, hidden, vocabulary, .. } = shape;
+    let &Shape {
+        width,
+        hidden,
+        vocabulary,
+        ..
+    } = shape;
     let mut file = Writer::default();
-    file.set("general.architecture", "llama").set("tokenizer.ggml.model", "none");
+    file.set("general.architecture", "llama")
+        .set("tokenizer.ggml.model", "none");
     file.set("llama.attention.layer_norm_rms_epsilon", shape.norm_epsilon);
     for (key, value) in [
         ("block_count", shape.layers),
@@ -97,7 +111,10 @@ pub fn model(shape: &Shape, formats: &[Format], tied: bool) -> Writer {
         file.set(&format!("llama.{key}"), value as u32);
     }
 
-    let mut tensors = vec![("token_embd".to_owned(), width, vocabulary), ("output_norm".to_owned(), width, 1)];
+    let mut tensors = vec![
+        ("token_embd".to_owned(), width, vocabulary),
+        ("output_norm".to_owned(), width, 1),
+    ];
     tensors.extend((!tied).then(|| ("output".to_owned(), width, vocabulary)));
     for layer in 0..shape.layers {
         let parts = [
@@ -111,7 +128,9 @@ pub fn model(shape: &Shape, formats: &[Format], tied: bool) -> Writer {
             ("ffn_up", width, hidden),
             ("ffn_down", hidden, width),
         ];
-        tensors.extend(parts.map(|(name, columns, rows)| (format!("blk.{layer}.{name}"), columns, rows)));
+        tensors.extend(
+            parts.map(|(name, columns, rows)| (format!("blk.{layer}.{name}"), columns, rows)),
+        );
     }
     let (mut random, mut formats) = (Random(1), formats.iter().cycle());
     for (name, columns, rows) in tensors {

@@ -38,7 +38,9 @@ pub struct Group {
 }
 
 impl Format {
-    pub const ALL: [Self; 11] = [F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K];
+    pub const ALL: [Self; 11] = [
+        F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K,
+    ];
 
     pub fn from_id(id: u32) -> Option<Self> {
         Self::ALL.into_iter().find(|&format| format as u32 == id)
@@ -86,12 +88,25 @@ impl Format {
     pub fn dequantize(self, bytes: &[u8], out: &mut [f32]) {
         assert_eq!(bytes.len(), self.bytes(out.len()));
         match self {
-            F32 => out.iter_mut().zip(bytes.as_chunks().0).for_each(|(x, b)| *x = f32::from_le_bytes(*b)),
-            F16 => out.iter_mut().zip(bytes.as_chunks().0).for_each(|(x, b)| *x = f16::from_le_bytes(*b).into()),
-            BF16 => out.iter_mut().zip(bytes.as_chunks().0).for_each(|(x, b)| *x = bf16::from_le_bytes(*b).into()),
+            F32 => out
+                .iter_mut()
+                .zip(bytes.as_chunks().0)
+                .for_each(|(x, b)| *x = f32::from_le_bytes(*b)),
+            F16 => out
+                .iter_mut()
+                .zip(bytes.as_chunks().0)
+                .for_each(|(x, b)| *x = f16::from_le_bytes(*b).into()),
+            BF16 => out
+                .iter_mut()
+                .zip(bytes.as_chunks().0)
+                .for_each(|(x, b)| *x = bf16::from_le_bytes(*b).into()),
             _ => {
                 for (index, out) in out.as_chunks_mut::<GROUP>().0.iter_mut().enumerate() {
-                    let Group { quants, scales, offset } = self.group(bytes, index);
+                    let Group {
+                        quants,
+                        scales,
+                        offset,
+                    } = self.group(bytes, index);
                     *out = from_fn(|i| scales[i / 16] * f32::from(quants[i]) + offset);
                 }
             }
@@ -102,38 +117,65 @@ impl Format {
     #[inline]
     pub fn group(self, bytes: &[u8], index: usize) -> Group {
         let per_block = self.block_weights() / GROUP;
-        let (block, part) = (&bytes[index / per_block * self.block_bytes()..][..self.block_bytes()], index % per_block);
+        let (block, part) = (
+            &bytes[index / per_block * self.block_bytes()..][..self.block_bytes()],
+            index % per_block,
+        );
         let half_at = |at: usize| f16::from_le_bytes([block[at], block[at + 1]]).to_f32();
-        let run = |at: usize| -> &[u8; GROUP] { block[at..].first_chunk().expect("inside the block") };
+        let run =
+            |at: usize| -> &[u8; GROUP] { block[at..].first_chunk().expect("inside the block") };
         let small = |low_at: usize, high_at: Option<usize>, zero: i8, offset: f32| {
             let low: &[u8; 16] = block[low_at..].first_chunk().expect("inside the block");
             let high = high_at.map_or(0, |at| u32::from_le_bytes(from_fn(|i| block[at + i])));
-            let quant = |i: usize| (low[i % 16] >> (i / 16 * 4) & 15 | ((high >> i & 1) as u8) << 4) as i8 - zero;
-            Group { quants: from_fn(quant), scales: [half_at(0); 2], offset }
+            let quant = |i: usize| {
+                (low[i % 16] >> (i / 16 * 4) & 15 | ((high >> i & 1) as u8) << 4) as i8 - zero
+            };
+            Group {
+                quants: from_fn(quant),
+                scales: [half_at(0); 2],
+                offset,
+            }
         };
         match self {
             Q4_0 => small(2, None, 8, 0.0),
             Q4_1 => small(4, None, 0, half_at(2)),
             Q5_0 => small(6, Some(2), 16, 0.0),
             Q5_1 => small(8, Some(4), 0, half_at(2)),
-            Q8_0 => Group { quants: run(2).map(u8::cast_signed), scales: [half_at(0); 2], offset: 0.0 },
+            Q8_0 => Group {
+                quants: run(2).map(u8::cast_signed),
+                scales: [half_at(0); 2],
+                offset: 0.0,
+            },
             Q4_K | Q5_K => {
-                let (low_at, high) = if self == Q5_K { (48, run(16)) } else { (16, &[0; GROUP]) };
+                let (low_at, high) = if self == Q5_K {
+                    (48, run(16))
+                } else {
+                    (16, &[0; GROUP])
+                };
                 let low = run(low_at + part / 2 * GROUP);
                 let (scale, minimum) = six_bit_pair(&block[4..16], part);
                 Group {
-                    quants: from_fn(|i| (low[i] >> (part % 2 * 4) & 15 | (high[i] >> part & 1) << 4) as i8),
+                    quants: from_fn(|i| {
+                        (low[i] >> (part % 2 * 4) & 15 | (high[i] >> part & 1) << 4) as i8
+                    }),
                     scales: [half_at(0) * f32::from(scale); 2],
                     offset: -half_at(2) * f32::from(minimum),
                 }
             }
             Q6_K => {
                 let (side, quarter) = (part / 4, part % 4);
-                let (low, high) = (run(side * 64 + quarter % 2 * GROUP), run(128 + side * GROUP));
-                let quant = |i: usize| low[i] >> (quarter / 2 * 4) & 15 | (high[i] >> (quarter * 2) & 3) << 4;
+                let (low, high) = (
+                    run(side * 64 + quarter % 2 * GROUP),
+                    run(128 + side * GROUP),
+                );
+                let quant = |i: usize| {
+                    low[i] >> (quarter / 2 * 4) & 15 | (high[i] >> (quarter * 2) & 3) << 4
+                };
                 Group {
                     quants: from_fn(|i| quant(i) as i8 - 32),
-                    scales: from_fn(|i| half_at(208) * f32::from(block[192 + part * 2 + i].cast_signed())),
+                    scales: from_fn(|i| {
+                        half_at(208) * f32::from(block[192 + part * 2 + i].cast_signed())
+                    }),
                     offset: 0.0,
                 }
             }
@@ -147,7 +189,10 @@ fn six_bit_pair(packed: &[u8], group: usize) -> (u8, u8) {
     if group < 4 {
         (packed[group] & 63, packed[group + 4] & 63)
     } else {
-        (packed[group + 4] & 15 | packed[group - 4] >> 6 << 4, packed[group + 4] >> 4 | packed[group] >> 6 << 4)
+        (
+            packed[group + 4] & 15 | packed[group - 4] >> 6 << 4,
+            packed[group + 4] >> 4 | packed[group] >> 6 << 4,
+        )
     }
 }
 

@@ -57,13 +57,16 @@ impl Gguf {
 
     /// The value of `key`, if the file has it. A value of another type is an error.
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
-        let convert =
-            |value| T::from_value(value).ok_or_else(|| Error(format!("the model's {key} is not {}", T::DESCRIPTION)));
+        let convert = |value| {
+            T::from_value(value)
+                .ok_or_else(|| Error(format!("the model's {key} is not {}", T::DESCRIPTION)))
+        };
         self.metadata.get(key).map(convert).transpose()
     }
 
     pub fn require<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T> {
-        self.get(key)?.ok_or_else(|| Error(format!("the model's metadata lacks {key}")))
+        self.get(key)?
+            .ok_or_else(|| Error(format!("the model's metadata lacks {key}")))
     }
 
     pub fn metadata(&self) -> &BTreeMap<String, Value> {
@@ -91,8 +94,16 @@ impl Tensor {
     /// A tensor over `bytes`, which must be whole rows.
     pub fn new(format: Format, columns: usize, bytes: Vec<u8>) -> Self {
         let row_bytes = format.bytes(columns);
-        assert!(columns.is_multiple_of(format.block_weights()) && bytes.len().is_multiple_of(row_bytes));
-        Self { format, columns, rows: bytes.len() / row_bytes, range: 0..bytes.len(), file: Arc::new(bytes) }
+        assert!(
+            columns.is_multiple_of(format.block_weights()) && bytes.len().is_multiple_of(row_bytes)
+        );
+        Self {
+            format,
+            columns,
+            rows: bytes.len() / row_bytes,
+            range: 0..bytes.len(),
+            file: Arc::new(bytes),
+        }
     }
 
     pub fn bytes(&self) -> &[u8] {

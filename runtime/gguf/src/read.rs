@@ -12,36 +12,65 @@ const MAX_TEXT_BYTES: usize = 1 << 26;
 const MAX_DIMENSIONS: usize = 4;
 
 fn damaged(what: impl std::fmt::Display) -> Error {
-    Error(format!("{what}; the file is damaged or incomplete, so download or convert it again"))
+    Error(format!(
+        "{what}; the file is damaged or incomplete, so download or convert it again"
+    ))
 }
 
 pub(crate) fn parse(file: Bytes) -> Result<Gguf> {
     let Some(rest) = file.strip_prefix(b"GGUF") else {
-        return Err(Error("not a GGUF file: it does not start with \"GGUF\"; convert the model first".into()));
+        return Err(Error(
+            "not a GGUF file: it does not start with \"GGUF\"; convert the model first".into(),
+        ));
     };
-    let mut header = Header { rest, items_left: MAX_ARRAY_ITEMS };
+    let mut header = Header {
+        rest,
+        items_left: MAX_ARRAY_ITEMS,
+    };
     let version = header.u32()?;
     if !matches!(version, 2 | 3) {
-        return Err(Error(format!("GGUF version {version} is not supported; use a little-endian version 2 or 3 file")));
+        return Err(Error(format!(
+            "GGUF version {version} is not supported; use a little-endian version 2 or 3 file"
+        )));
     }
     let tensor_count = header.count("tensors", MAX_ENTRIES)?;
     let key_count = header.count("metadata keys", MAX_ENTRIES)?;
 
-    let mut model = Gguf { metadata: BTreeMap::new(), tensors: BTreeMap::new() };
+    let mut model = Gguf {
+        metadata: BTreeMap::new(),
+        tensors: BTreeMap::new(),
+    };
     for _ in 0..key_count {
         let (key, kind) = (header.text()?, header.u32()?);
-        if model.metadata.insert(key.clone(), header.value(kind)?).is_some() {
+        if model
+            .metadata
+            .insert(key.clone(), header.value(kind)?)
+            .is_some()
+        {
             return Err(damaged(format_args!("the key {key:?} appears twice")));
         }
     }
-    let entries = (0..tensor_count).map(|_| header.entry()).collect::<Result<Vec<_>>>()?;
+    let entries = (0..tensor_count)
+        .map(|_| header.entry())
+        .collect::<Result<Vec<_>>>()?;
 
-    let alignment = model.get::<u32>("general.alignment")?.map_or(DEFAULT_ALIGNMENT, |a| a as usize);
+    let alignment = model
+        .get::<u32>("general.alignment")?
+        .map_or(DEFAULT_ALIGNMENT, |a| a as usize);
     if !alignment.is_power_of_two() {
-        return Err(damaged(format_args!("the alignment {alignment} is not a power of two")));
+        return Err(damaged(format_args!(
+            "the alignment {alignment} is not a power of two"
+        )));
     }
     let data_start = (file.len() - header.rest.len()).next_multiple_of(alignment);
-    for Entry { name, format, columns, rows, offset } in entries {
+    for Entry {
+        name,
+        format,
+        columns,
+        rows,
+        offset,
+    } in entries
+    {
         if !offset.is_multiple_of(alignment) {
             return Err(damaged(format_args!("the tensor {name:?} is not aligned")));
         }
@@ -50,8 +79,22 @@ pub(crate) fn parse(file: Bytes) -> Result<Gguf> {
             let end = start.checked_add(format.bytes(columns).checked_mul(rows)?)?;
             (end <= file.len()).then_some(start..end)
         };
-        let range = range().ok_or_else(|| damaged(format_args!("the tensor {name:?} ends past the file's end")))?;
-        if model.tensors.insert(name.clone(), Tensor { format, columns, rows, file: file.clone(), range }).is_some() {
+        let range = range()
+            .ok_or_else(|| damaged(format_args!("the tensor {name:?} ends past the file's end")))?;
+        if model
+            .tensors
+            .insert(
+                name.clone(),
+                Tensor {
+                    format,
+                    columns,
+                    rows,
+                    file: file.clone(),
+                    range,
+                },
+            )
+            .is_some()
+        {
             return Err(damaged(format_args!("the tensor {name:?} appears twice")));
         }
     }
@@ -73,7 +116,9 @@ struct Header<'a> {
 
 impl<'a> Header<'a> {
     fn take(&mut self, count: usize) -> Result<&'a [u8]> {
-        self.rest.split_off(..count).ok_or_else(|| damaged("the header ends early"))
+        self.rest
+            .split_off(..count)
+            .ok_or_else(|| damaged("the header ends early"))
     }
 
     fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
@@ -87,7 +132,9 @@ impl<'a> Header<'a> {
     fn count(&mut self, what: &str, limit: usize) -> Result<usize> {
         match u64::from_le_bytes(self.array()?) {
             count if count <= limit as u64 => Ok(count as usize),
-            count => Err(damaged(format_args!("the header claims {count} {what}, over the limit of {limit}"))),
+            count => Err(damaged(format_args!(
+                "the header claims {count} {what}, over the limit of {limit}"
+            ))),
         }
     }
 
@@ -110,16 +157,26 @@ impl<'a> Header<'a> {
             9 => {
                 let item_kind = self.u32()?;
                 if item_kind == 9 {
-                    return Err(Error("the metadata has an array of arrays, which is not supported".into()));
+                    return Err(Error(
+                        "the metadata has an array of arrays, which is not supported".into(),
+                    ));
                 }
                 let count = self.count("array items", self.items_left)?;
                 self.items_left -= count;
-                Value::Array((0..count).map(|_| self.value(item_kind)).collect::<Result<_>>()?)
+                Value::Array(
+                    (0..count)
+                        .map(|_| self.value(item_kind))
+                        .collect::<Result<_>>()?,
+                )
             }
             10 => Value::Unsigned(u64::from_le_bytes(self.array()?)),
             11 => Value::Signed(i64::from_le_bytes(self.array()?)),
             12 => Value::Float(f64::from_le_bytes(self.array()?)),
-            _ => return Err(damaged(format_args!("a metadata value has the unknown type {kind}"))),
+            _ => {
+                return Err(damaged(format_args!(
+                    "a metadata value has the unknown type {kind}"
+                )));
+            }
         })
     }
 
@@ -127,7 +184,9 @@ impl<'a> Header<'a> {
         let name = self.text()?;
         let rank = self.u32()? as usize;
         if !(1..=MAX_DIMENSIONS).contains(&rank) {
-            return Err(damaged(format_args!("the tensor {name:?} has {rank} dimensions")));
+            return Err(damaged(format_args!(
+                "the tensor {name:?} has {rank} dimensions"
+            )));
         }
         let columns = self.count("weights in a row", i32::MAX as usize)?;
         let mut rows = 1usize;
@@ -140,8 +199,16 @@ impl<'a> Header<'a> {
             Error(format!("the tensor {name:?} has ggml type {id}, which is not supported; use a file in {known}"))
         })?;
         if columns == 0 || !columns.is_multiple_of(format.block_weights()) {
-            return Err(damaged(format_args!("rows of {name:?} are not whole {format} blocks")));
+            return Err(damaged(format_args!(
+                "rows of {name:?} are not whole {format} blocks"
+            )));
         }
-        Ok(Entry { name, format, columns, rows, offset: self.count("bytes of offset", isize::MAX as usize)? })
+        Ok(Entry {
+            name,
+            format,
+            columns,
+            rows,
+            offset: self.count("bytes of offset", isize::MAX as usize)?,
+        })
     }
 }

@@ -37,28 +37,44 @@ integers!(i32 u32 usize);
 impl FromValue<'_> for f32 {
     const DESCRIPTION: &'static str = "a floating-point number";
     fn from_value(value: &Value) -> Option<Self> {
-        if let Value::Float(x) = *value { Some(x as f32) } else { None }
+        if let Value::Float(x) = *value {
+            Some(x as f32)
+        } else {
+            None
+        }
     }
 }
 
 impl FromValue<'_> for bool {
     const DESCRIPTION: &'static str = "true or false";
     fn from_value(value: &Value) -> Option<Self> {
-        if let Value::Bool(b) = *value { Some(b) } else { None }
+        if let Value::Bool(b) = *value {
+            Some(b)
+        } else {
+            None
+        }
     }
 }
 
 impl<'a> FromValue<'a> for &'a str {
     const DESCRIPTION: &'static str = "text";
     fn from_value(value: &'a Value) -> Option<Self> {
-        if let Value::Text(text) = value { Some(text) } else { None }
+        if let Value::Text(text) = value {
+            Some(text)
+        } else {
+            None
+        }
     }
 }
 
 impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
     const DESCRIPTION: &'static str = "an array of the expected type";
     fn from_value(value: &'a Value) -> Option<Self> {
-        if let Value::Array(items) = value { items.iter().map(T::from_value).collect() } else { None }
+        if let Value::Array(items) = value {
+            items.iter().map(T::from_value).collect()
+        } else {
+            None
+        }
     }
 }
 

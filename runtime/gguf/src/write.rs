@@ -38,7 +38,9 @@ impl Writer {
             put_text(&mut out, name);
             let dimensions = &[tensor.columns, tensor.rows][..if tensor.rows == 1 { 1 } else { 2 }];
             out.extend((dimensions.len() as u32).to_le_bytes());
-            dimensions.iter().for_each(|&size| put_count(&mut out, size));
+            dimensions
+                .iter()
+                .for_each(|&size| put_count(&mut out, size));
             out.extend((tensor.format as u32).to_le_bytes());
             put_count(&mut out, offset);
             offset += tensor.bytes().len().next_multiple_of(DEFAULT_ALIGNMENT);

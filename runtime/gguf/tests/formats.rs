@@ -5,7 +5,12 @@ fn random_blocks(format: Format) -> Vec<u8> {
     let mut state = 1u32;
     let byte = |index: usize| {
         state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
-        (state >> 24) as u8 & if matches!(index % format.block_bytes(), 1 | 3 | 209) { 0xbf } else { 0xff }
+        (state >> 24) as u8
+            & if matches!(index % format.block_bytes(), 1 | 3 | 209) {
+                0xbf
+            } else {
+                0xff
+            }
     };
     (0..format.bytes(1024)).map(byte).collect()
 }
@@ -30,7 +35,12 @@ fn dequantisation_agrees_with_ggml_bit_for_bit() {
         let mut weights = [0.0; 1024];
         format.dequantize(&random_blocks(format), &mut weights);
         // Adding zero gives the two zeros one sign.
-        (format, weights.iter().fold(0u32, |hash, x| hash.wrapping_mul(31).wrapping_add((x + 0.0).to_bits())))
+        (
+            format,
+            weights.iter().fold(0u32, |hash, x| {
+                hash.wrapping_mul(31).wrapping_add((x + 0.0).to_bits())
+            }),
+        )
     };
     assert_eq!(Format::ALL.map(hash), expected);
 }

@@ -2,21 +2,42 @@ use gguf::{Format, Gguf, Tensor, Writer};
 
 fn sample() -> Vec<u8> {
     let mut file = Writer::default();
-    file.set("name", "smol").set("count", 7u32).set("offset", -3).set("scale", 0.5).set("flag", true);
+    file.set("name", "smol")
+        .set("count", 7u32)
+        .set("offset", -3)
+        .set("scale", 0.5)
+        .set("flag", true);
     file.set("words", vec!["a", "bé"]);
-    file.tensor("norm", Tensor::new(Format::F32, 2, [1f32, -2.0].iter().flat_map(|x| x.to_le_bytes()).collect()));
-    file.tensor("matrix", Tensor::new(Format::Q4_K, 256, (0..288).map(|i| i as u8).collect()));
+    file.tensor(
+        "norm",
+        Tensor::new(
+            Format::F32,
+            2,
+            [1f32, -2.0].iter().flat_map(|x| x.to_le_bytes()).collect(),
+        ),
+    );
+    file.tensor(
+        "matrix",
+        Tensor::new(Format::Q4_K, 256, (0..288).map(|i| i as u8).collect()),
+    );
     file.to_bytes()
 }
 
 fn refusal(bytes: Vec<u8>) -> String {
-    Gguf::from_bytes(bytes).err().expect("a refusal").to_string()
+    Gguf::from_bytes(bytes)
+        .err()
+        .expect("a refusal")
+        .to_string()
 }
 
 /// The sample with `new` written `skip` bytes after the end of `marker`.
 fn patched(marker: &str, skip: usize, new: &[u8]) -> Vec<u8> {
     let mut bytes = sample();
-    let at = bytes.windows(marker.len()).position(|window| window == marker.as_bytes()).unwrap() + marker.len();
+    let at = bytes
+        .windows(marker.len())
+        .position(|window| window == marker.as_bytes())
+        .unwrap()
+        + marker.len();
     bytes[at + skip..][..new.len()].copy_from_slice(new);
     bytes
 }
@@ -32,22 +53,34 @@ fn reads_what_was_written() {
     assert_eq!(file.require::<Vec<&str>>("words").unwrap(), ["a", "bé"]);
     assert_eq!(file.tensors()["norm"].to_f32(), [1.0, -2.0]);
     let matrix = &file.tensors()["matrix"];
-    assert_eq!((matrix.format, matrix.columns, matrix.rows, matrix.row(1)[0]), (Format::Q4_K, 256, 2, 144));
+    assert_eq!(
+        (matrix.format, matrix.columns, matrix.rows, matrix.row(1)[0]),
+        (Format::Q4_K, 256, 2, 144)
+    );
 }
 
 #[test]
 fn a_missing_or_mistyped_key_is_named() {
     let file = Gguf::from_bytes(sample()).unwrap();
     assert_eq!(file.get::<u32>("absent").unwrap(), None);
-    assert_eq!(file.require::<u32>("absent").unwrap_err().to_string(), "the model's metadata lacks absent");
-    assert_eq!(file.get::<u32>("offset").unwrap_err().to_string(), "the model's offset is not an integer in range");
+    assert_eq!(
+        file.require::<u32>("absent").unwrap_err().to_string(),
+        "the model's metadata lacks absent"
+    );
+    assert_eq!(
+        file.get::<u32>("offset").unwrap_err().to_string(),
+        "the model's offset is not an integer in range"
+    );
 }
 
 #[test]
 fn every_truncation_is_refused() {
     let bytes = sample();
     for length in 4..bytes.len() {
-        assert!(refusal(bytes[..length].to_vec()).contains("damaged or incomplete"), "cut at {length}");
+        assert!(
+            refusal(bytes[..length].to_vec()).contains("damaged or incomplete"),
+            "cut at {length}"
+        );
     }
 }
 
@@ -65,8 +98,14 @@ fn each_kind_of_damage_is_named() {
         (patched("count", 0, &[99]), "unknown type 99"),
         (patched("matrix", 0, &[5]), "has 5 dimensions"),
         (patched("matrix", 4, &[100, 0]), "not whole Q4_K blocks"),
-        (patched("matrix", 12, &[255, 255, 255, 127]), "ends past the file's end"),
-        (patched("matrix", 20, &[10]), "ggml type 10, which is not supported"),
+        (
+            patched("matrix", 12, &[255, 255, 255, 127]),
+            "ends past the file's end",
+        ),
+        (
+            patched("matrix", 20, &[10]),
+            "ggml type 10, which is not supported",
+        ),
         (patched("matrix", 24, &[33]), "not aligned"),
     ] {
         let message = refusal(bytes);
@@ -77,10 +116,15 @@ fn each_kind_of_damage_is_named() {
 #[test]
 fn whatever_byte_is_changed_the_accepted_tensors_can_be_read() {
     let (bytes, mut accepted) = (sample(), 0);
-    for (at, value) in (0..bytes.len()).flat_map(|at| [0, 1, 0x20, 0x7f, 0xff].map(|value| (at, value))) {
+    for (at, value) in
+        (0..bytes.len()).flat_map(|at| [0, 1, 0x20, 0x7f, 0xff].map(|value| (at, value)))
+    {
         let mut changed = bytes.clone();
         changed[at] = value;
-        for tensor in Gguf::from_bytes(changed).iter().flat_map(|file| file.tensors().values()) {
+        for tensor in Gguf::from_bytes(changed)
+            .iter()
+            .flat_map(|file| file.tensors().values())
+        {
             assert_eq!(tensor.to_f32().len(), tensor.rows * tensor.columns);
             accepted += 1;
         }

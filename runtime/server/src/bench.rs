@@ -10,10 +10,16 @@ use crate::flags::Flags;
 
 pub fn run(flags: &Flags) -> Result<()> {
     let work = &flags.workload;
-    let [prompt, generated, depth] = [work.n_prompt, work.n_gen, work.n_depth].map(|count| count as usize);
+    let [prompt, generated, depth] =
+        [work.n_prompt, work.n_gen, work.n_depth].map(|count| count as usize);
     let mut engine = devices::load(flags, &flags.open_model()?, depth + prompt.max(generated))?;
-    let (mut random, vocabulary) = (fastrand::Rng::with_seed(0), engine.shape().vocabulary as u32);
-    let tokens: Vec<u32> = (0..engine.context()).map(|_| random.u32(..vocabulary)).collect();
+    let (mut random, vocabulary) = (
+        fastrand::Rng::with_seed(0),
+        engine.shape().vocabulary as u32,
+    );
+    let tokens: Vec<u32> = (0..engine.context())
+        .map(|_| random.u32(..vocabulary))
+        .collect();
     let (earlier, tokens) = tokens.split_at(depth);
     if depth > 0 {
         engine.feed(earlier)?;
@@ -24,9 +30,14 @@ pub fn run(flags: &Flags) -> Result<()> {
             continue;
         }
         speed(&mut engine, depth, &tokens[..step], step)?;
-        let speeds = (0..work.repetitions.get()).map(|_| speed(&mut engine, depth, &tokens[..count], step));
+        let speeds =
+            (0..work.repetitions.get()).map(|_| speed(&mut engine, depth, &tokens[..count], step));
         let (mean, deviation) = mean_and_deviation(&speeds.collect::<Result<Vec<_>>>()?);
-        let name = if depth == 0 { format!("{test}{count}") } else { format!("{test}{count}@d{depth}") };
+        let name = if depth == 0 {
+            format!("{test}{count}")
+        } else {
+            format!("{test}{count}@d{depth}")
+        };
         println!("{name:<16} {mean:>12.2} {deviation:>10.2}");
     }
     Ok(())
@@ -47,5 +58,13 @@ fn speed(engine: &mut Engine, depth: usize, tokens: &[u32], step: usize) -> Resu
 pub fn mean_and_deviation(values: &[f64]) -> (f64, f64) {
     let count = values.len() as f64;
     let mean = values.iter().sum::<f64>() / count;
-    (mean, (values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / (count - 1.0).max(1.0)).sqrt())
+    (
+        mean,
+        (values
+            .iter()
+            .map(|value| (value - mean).powi(2))
+            .sum::<f64>()
+            / (count - 1.0).max(1.0))
+        .sqrt(),
+    )
 }

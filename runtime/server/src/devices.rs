@@ -15,13 +15,30 @@ pub fn load(flags: &Flags, file: &Gguf, context: usize) -> Result<Engine> {
     let layers = shape.layers;
     let (gpu, why) = choose(flags)?;
     if let (Some(_), GpuLayers::Count(count)) = (&gpu, flags.n_gpu_layers) {
-        ensure!(count >= layers, "a model cannot be split between GPU and CPU; give -ngl all or 0, not {count}");
+        ensure!(
+            count >= layers,
+            "a model cannot be split between GPU and CPU; give -ngl all or 0, not {count}"
+        );
     }
-    let batch = if gpu.is_some() { flags.batch() } else { flags.batch().min(CPU_BATCH) };
-    let options = Options { gpu, context, batch, threads: flags.threads() };
+    let batch = if gpu.is_some() {
+        flags.batch()
+    } else {
+        flags.batch().min(CPU_BATCH)
+    };
+    let options = Options {
+        gpu,
+        context,
+        batch,
+        threads: flags.threads(),
+    };
     match &options.gpu {
         Some(gpu) => {
-            log::info!("using device {} ({}) - {} MiB free: {why}", gpu.name, gpu.description, gpu.free_bytes >> 20)
+            log::info!(
+                "using device {} ({}) - {} MiB free: {why}",
+                gpu.name,
+                gpu.description,
+                gpu.free_bytes >> 20
+            )
         }
         None => log::info!("using the CPU: {why}"),
     }
@@ -49,17 +66,26 @@ pub fn choose(flags: &Flags) -> Result<(Option<GpuInfo>, String)> {
     };
     let mut gpus = survey.gpus.into_iter();
     let (found, wanted) = match (&flags.device, flags.main_gpu, flags.n_gpu_layers) {
-        (Some(name), _, _) => (gpus.find(|gpu| gpu.name.eq_ignore_ascii_case(name)), format!("device {name:?}")),
+        (Some(name), _, _) => (
+            gpus.find(|gpu| gpu.name.eq_ignore_ascii_case(name)),
+            format!("device {name:?}"),
+        ),
         (_, Some(index), _) => (gpus.nth(index), format!("GPU {index}")),
         (_, _, GpuLayers::Count(_)) => (gpus.next(), "a GPU".into()),
         (_, _, GpuLayers::Auto) => {
             let found = gpus.next();
-            let why = if found.is_some() { "it is the first GPU found".into() } else { absence };
+            let why = if found.is_some() {
+                "it is the first GPU found".into()
+            } else {
+                absence
+            };
             return Ok((found, why));
         }
     };
     if found.is_none() {
-        bail!("{wanted} was asked for and is not available: {absence}\nhint: -ngl 0 runs on the CPU");
+        bail!(
+            "{wanted} was asked for and is not available: {absence}\nhint: -ngl 0 runs on the CPU"
+        );
     }
     Ok((found, "it was asked for".into()))
 }

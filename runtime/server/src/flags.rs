@@ -99,13 +99,31 @@ pub struct Flags {
 #[command(next_help_heading = "With --bench")]
 pub struct Workload {
     /// Tokens of the prompt test; 0 skips it
-    #[arg(short = 'p', long, value_name = "N", default_value_t = 512, requires = "bench")]
+    #[arg(
+        short = 'p',
+        long,
+        value_name = "N",
+        default_value_t = 512,
+        requires = "bench"
+    )]
     pub n_prompt: u32,
     /// Tokens of the decode test; 0 skips it
-    #[arg(short = 'n', long, value_name = "N", default_value_t = 128, requires = "bench")]
+    #[arg(
+        short = 'n',
+        long,
+        value_name = "N",
+        default_value_t = 128,
+        requires = "bench"
+    )]
     pub n_gen: u32,
     /// Tokens already in the context
-    #[arg(short = 'd', long, value_name = "N", default_value_t = 0, requires = "bench")]
+    #[arg(
+        short = 'd',
+        long,
+        value_name = "N",
+        default_value_t = 0,
+        requires = "bench"
+    )]
     pub n_depth: u32,
     #[arg(short, long, value_name = "N", default_value = "5", requires = "bench")]
     pub repetitions: NonZeroUsize,
@@ -148,17 +166,21 @@ impl GpuLayers {
         match text {
             "auto" | "-1" => Ok(Self::Auto),
             "all" | "-2" => Ok(Self::Count(usize::MAX)),
-            _ => text.parse().map(Self::Count).map_err(|_| "expected a number, auto or all"),
+            _ => text
+                .parse()
+                .map(Self::Count)
+                .map_err(|_| "expected a number, auto or all"),
         }
     }
 }
 
 impl Flags {
     pub fn from_command_line() -> Self {
-        let spelt_out = |word: OsString| match LONG_SHORT_FLAGS.iter().find(|(short, _)| word == *short) {
-            Some((_, long)) => long.into(),
-            None => word,
-        };
+        let spelt_out =
+            |word: OsString| match LONG_SHORT_FLAGS.iter().find(|(short, _)| word == *short) {
+                Some((_, long)) => long.into(),
+                None => word,
+            };
         Self::parse_from(std::env::args_os().map(spelt_out))
     }
 
@@ -172,11 +194,21 @@ impl Flags {
     }
 
     pub fn open_model(&self) -> Result<Gguf> {
-        Ok(Gguf::open(self.model.as_ref().context("name a model with --model")?)?)
+        Ok(Gguf::open(
+            self.model.as_ref().context("name a model with --model")?,
+        )?)
     }
 
     pub fn model_name(&self) -> String {
-        let file_name = || Some(self.model.as_ref()?.file_name()?.to_string_lossy().into_owned());
+        let file_name = || {
+            Some(
+                self.model
+                    .as_ref()?
+                    .file_name()?
+                    .to_string_lossy()
+                    .into_owned(),
+            )
+        };
         self.alias.clone().or_else(file_name).unwrap_or_default()
     }
 
@@ -187,7 +219,10 @@ impl Flags {
             Some(0) => shape.trained_context,
             Some(total) => total / self.parallel,
         };
-        ensure!(context >= 2, "a context of {context} tokens leaves no room for an answer; raise --ctx-size");
+        ensure!(
+            context >= 2,
+            "a context of {context} tokens leaves no room for an answer; raise --ctx-size"
+        );
         if context > shape.trained_context {
             log::warn!(
                 "the model was trained for {} tokens, less than the context of {context}",

@@ -65,7 +65,14 @@ impl Queue {
             }
             Ok(())
         };
-        (Self { places: Arc::new(Semaphore::new(capacity)), engine: Arc::new(Semaphore::new(1)), turns }, work)
+        (
+            Self {
+                places: Arc::new(Semaphore::new(capacity)),
+                engine: Arc::new(Semaphore::new(1)),
+                turns,
+            },
+            work,
+        )
     }
 
     /// A place in the line, or `None` if it is full.
@@ -75,10 +82,19 @@ impl Queue {
 
     /// Waits for the engine and starts the job. Dropping the future or the receiver cancels it.
     pub async fn start(&self, place: OwnedSemaphorePermit, job: Job) -> UnboundedReceiver<Event> {
-        let engine = self.engine.clone().acquire_owned().await.expect("the semaphore is never closed");
+        let engine = self
+            .engine
+            .clone()
+            .acquire_owned()
+            .await
+            .expect("the semaphore is never closed");
         let (events, receiver) = unbounded_channel();
         // If the engine's thread has ended, the receiver finds its channel closed.
-        let _ = self.turns.send(Turn { job, events, _permits: [place, engine] });
+        let _ = self.turns.send(Turn {
+            job,
+            events,
+            _permits: [place, engine],
+        });
         receiver
     }
 }
@@ -92,17 +108,33 @@ fn run(engine: &mut Engine, job: Job, events: &UnboundedSender<Event>) -> engine
     let mut batches = job.prompt[reused..].chunks(engine.batch()).peekable();
     while let Some(batch) = batches.next() {
         if events.is_closed() {
-            log::info!("cancelled after {} of {} prompt tokens", engine.tokens().len(), job.prompt.len());
+            log::info!(
+                "cancelled after {} of {} prompt tokens",
+                engine.tokens().len(),
+                job.prompt.len()
+            );
             return Ok(());
         }
-        if batches.peek().is_some() { engine.feed(batch)? } else { engine.eval(batch)? }
+        if batches.peek().is_some() {
+            engine.feed(batch)?
+        } else {
+            engine.eval(batch)?
+        }
     }
-    let _ = events.send(Event::Prompt { reused, elapsed: started.elapsed() });
+    let _ = events.send(Event::Prompt {
+        reused,
+        elapsed: started.elapsed(),
+    });
 
     let (started, mut sampler) = (Instant::now(), Sampler::new(job.sampling));
     for count in 1..=job.limit {
         let token = sampler.next(engine)?;
-        let heard = events.send(Event::Token { token, elapsed: started.elapsed() }).is_ok();
+        let heard = events
+            .send(Event::Token {
+                token,
+                elapsed: started.elapsed(),
+            })
+            .is_ok();
         if !heard || count == job.limit || job.ends.contains(&token) {
             break;
         }

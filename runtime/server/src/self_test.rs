@@ -32,20 +32,51 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
     let mut checks = engine::self_test(&gpu)?;
     if flags.model.is_some() {
         let file = flags.open_model()?;
-        checks.extend(engine::compare_model(&file, &gpu, &passage(&file)?, flags.threads())?);
+        checks.extend(engine::compare_model(
+            &file,
+            &gpu,
+            &passage(&file)?,
+            flags.threads(),
+        )?);
     }
     for check in &checks {
         let verdict = if check.passed() { "ok" } else { "FAILED" };
-        println!("{verdict:<6} {}: error {:.1e}, tolerance {:.1e}", check.name, check.error, check.tolerance);
+        println!(
+            "{verdict:<6} {}: error {:.1e}, tolerance {:.1e}",
+            check.name, check.error, check.tolerance
+        );
     }
     let failed = checks.iter().filter(|check| !check.passed()).count();
-    println!("{} ({}): {} passed, {failed} failed", gpu.name, gpu.description, checks.len() - failed);
-    Ok(if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    println!(
+        "{} ({}): {} passed, {failed} failed",
+        gpu.name,
+        gpu.description,
+        checks.len() - failed
+    );
+    Ok(if failed == 0 {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }
 
 /// A model without a vocabulary, the one kind that cannot encode, gets the passage's bytes as token ids.
 fn passage(file: &Gguf) -> Result<Vec<u32>> {
     let tokenizer = Tokenizer::read(file)?;
-    let bytes = |_| PASSAGE.bytes().take(200).map(|byte| u32::from(byte) % tokenizer.size() as u32).collect();
-    Ok(tokenizer.encode(PASSAGE, Encoding { add_special: true, parse_special: false }).unwrap_or_else(bytes))
+    let bytes = |_| {
+        PASSAGE
+            .bytes()
+            .take(200)
+            .map(|byte| u32::from(byte) % tokenizer.size() as u32)
+            .collect()
+    };
+    Ok(tokenizer
+        .encode(
+            PASSAGE,
+            Encoding {
+                add_special: true,
+                parse_special: false,
+            },
+        )
+        .unwrap_or_else(bytes))
 }

@@ -10,24 +10,45 @@ pub struct TextStream {
 impl TextStream {
     pub fn new(mut stops: Vec<String>) -> Self {
         stops.retain(|stop| !stop.is_empty());
-        Self { stops, partial: Vec::new(), held: String::new() }
+        Self {
+            stops,
+            partial: Vec::new(),
+            held: String::new(),
+        }
     }
 
     /// The text that can be sent now, and the stop sequence that follows it, if one does.
     pub fn push(&mut self, bytes: &[u8]) -> (String, Option<String>) {
         self.partial.extend(bytes);
-        let tail = self.partial.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let tail = self
+            .partial
+            .utf8_chunks()
+            .last()
+            .map_or(&[][..], |chunk| chunk.invalid());
         let may_complete = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
         let whole = self.partial.len() - if may_complete { tail.len() } else { 0 };
         self.held += &String::from_utf8_lossy(self.partial.drain(..whole).as_slice());
 
-        let found = self.stops.iter().filter_map(|stop| Some((self.held.find(stop)?, stop))).min();
+        let found = self
+            .stops
+            .iter()
+            .filter_map(|stop| Some((self.held.find(stop)?, stop)))
+            .min();
         if let Some((at, stop)) = found {
             self.held.truncate(at);
             return (std::mem::take(&mut self.held), Some(stop.clone()));
         }
-        let may_begin_stop = |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
-        let safe = self.held.char_indices().map(|(at, _)| at).find(may_begin_stop).unwrap_or(self.held.len());
+        let may_begin_stop = |&at: &usize| {
+            self.stops
+                .iter()
+                .any(|stop| stop.starts_with(&self.held[at..]))
+        };
+        let safe = self
+            .held
+            .char_indices()
+            .map(|(at, _)| at)
+            .find(may_begin_stop)
+            .unwrap_or(self.held.len());
         (self.held.drain(..safe).collect(), None)
     }
 
@@ -44,10 +65,17 @@ mod tests {
     #[test]
     fn any_cutting_gives_the_text_before_the_stop() {
         let mut random = fastrand::Rng::with_seed(3);
-        let mut word = |length| (0..length).map(|_| ['a', 'b', 'é', '🦀'][random.usize(..4)]).collect::<String>();
+        let mut word = |length| {
+            (0..length)
+                .map(|_| ['a', 'b', 'é', '🦀'][random.usize(..4)])
+                .collect::<String>()
+        };
         for round in 0..2000 {
             let (text, stop) = (word(20), word(round % 4 + 1));
-            let (mut stream, mut sent) = (TextStream::new(vec![String::new(), stop.clone()]), String::new());
+            let (mut stream, mut sent) = (
+                TextStream::new(vec![String::new(), stop.clone()]),
+                String::new(),
+            );
             let stopped = text.as_bytes().chunks(round % 5 + 1).find_map(|bytes| {
                 let (text, stopped) = stream.push(bytes);
                 sent += &text;

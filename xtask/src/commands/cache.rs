@@ -41,20 +41,29 @@ impl Args {
         match &self.action {
             None => show(local),
             Some(Action::Verify) => verify(local),
-            Some(Action::Untag { name }) => {
-                local.untag(name).map(|()| Outcome::new(format!("untagged {name}"), json!({"untagged": name})))
-            }
+            Some(Action::Untag { name }) => local
+                .untag(name)
+                .map(|()| Outcome::new(format!("untagged {name}"), json!({"untagged": name}))),
             Some(Action::Trim { older_than, max_gb }) => {
                 if max_gb.is_some_and(|gb| gb.is_nan() || gb < 0.0) {
                     return Err(bad_input!("--max-gb takes a number of gigabytes"));
                 }
-                let max_age =
-                    older_than.or(max_gb.is_none().then_some(30)).map(|days| Duration::from_secs(86_400) * days);
-                let trimmed = local
-                    .store()
-                    .trim(&TrimPolicy { max_age, max_size: max_gb.map(|gb| (gb * 1e9) as u64) }, || local.pinned())?;
+                let max_age = older_than
+                    .or(max_gb.is_none().then_some(30))
+                    .map(|days| Duration::from_secs(86_400) * days);
+                let trimmed = local.store().trim(
+                    &TrimPolicy {
+                        max_age,
+                        max_size: max_gb.map(|gb| (gb * 1e9) as u64),
+                    },
+                    || local.pinned(),
+                )?;
                 Ok(Outcome::new(
-                    format!("freed {}; {} left", text::bytes(trimmed.freed), text::bytes(trimmed.left)),
+                    format!(
+                        "freed {}; {} left",
+                        text::bytes(trimmed.freed),
+                        text::bytes(trimmed.left)
+                    ),
                     trimmed,
                 ))
             }
@@ -69,18 +78,51 @@ fn show(local: &Local) -> Result<Outcome> {
         ("toolchains and compiler caches", usage.work),
         ("records and logs", usage.other),
     ];
-    let mut lines = vec![format!("{} in {}", text::bytes(usage.total()), root.display())];
-    lines.extend(sizes.iter().map(|(what, size)| format!("{:>10}  {what}", text::bytes(*size))));
-    lines.extend(tags.iter().map(|(name, image)| format!("{}  {name}", image.digest.short())));
-    let images: serde_json::Map<_, _> = tags.into_iter().map(|(name, image)| (name, json!(image.digest))).collect();
-    Ok(Outcome::new(lines.join("\n"), json!({"folder": root, "bytes": usage, "images": images})))
+    let mut lines = vec![format!(
+        "{} in {}",
+        text::bytes(usage.total()),
+        root.display()
+    )];
+    lines.extend(
+        sizes
+            .iter()
+            .map(|(what, size)| format!("{:>10}  {what}", text::bytes(*size))),
+    );
+    lines.extend(
+        tags.iter()
+            .map(|(name, image)| format!("{}  {name}", image.digest.short())),
+    );
+    let images: serde_json::Map<_, _> = tags
+        .into_iter()
+        .map(|(name, image)| (name, json!(image.digest)))
+        .collect();
+    Ok(Outcome::new(
+        lines.join("\n"),
+        json!({"folder": root, "bytes": usage, "images": images}),
+    ))
 }
 
 fn verify(local: &Local) -> Result<Outcome> {
-    let (blobs, _spinner) = (local.store().blobs()?, progress::waiting("rehashing the store"));
-    let checked = blobs.par_iter().map(|blob| Ok((!local.store().verify_blob(*blob)?).then(|| blob.to_string())));
-    let damaged: Vec<_> = checked.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
-    let text =
-        format!("{} blobs rehashed; {} damaged and removed{}", blobs.len(), damaged.len(), text::listing(&damaged));
-    Ok(Outcome::new(text, json!({"blobs": blobs.len(), "damaged": damaged})).passed_if(damaged.is_empty()))
+    let (blobs, _spinner) = (
+        local.store().blobs()?,
+        progress::waiting("rehashing the store"),
+    );
+    let checked = blobs
+        .par_iter()
+        .map(|blob| Ok((!local.store().verify_blob(*blob)?).then(|| blob.to_string())));
+    let damaged: Vec<_> = checked
+        .collect::<Result<Vec<_>>>()?
+        .into_iter()
+        .flatten()
+        .collect();
+    let text = format!(
+        "{} blobs rehashed; {} damaged and removed{}",
+        blobs.len(),
+        damaged.len(),
+        text::listing(&damaged)
+    );
+    Ok(
+        Outcome::new(text, json!({"blobs": blobs.len(), "damaged": damaged}))
+            .passed_if(damaged.is_empty()),
+    )
 }

@@ -41,8 +41,12 @@ impl Declared {
 
     pub fn on_top_of(&self, mut options: CheckOptions) -> CheckOptions {
         options.targets = self.targets().map_or(options.targets, Vec::from);
-        options.library_path.extend(self.library_path.iter().cloned());
-        options.host_libraries.extend(self.host_library.iter().cloned());
+        options
+            .library_path
+            .extend(self.library_path.iter().cloned());
+        options
+            .host_libraries
+            .extend(self.host_library.iter().cloned());
         options
     }
 }
@@ -52,17 +56,40 @@ impl Args {
         let (tree, options) = match &self.image {
             Reference::Folder(root) => {
                 let _spinner = progress::waiting(&format!("reading {}", root.display()));
-                (disk::walk(root, &|_| true)?.par_try_map(scan_file)?, CheckOptions::default())
+                (
+                    disk::walk(root, &|_| true)?.par_try_map(scan_file)?,
+                    CheckOptions::default(),
+                )
             }
             image => {
                 let opened = context.open(image)?;
-                let tree = opened.tree::<Scanner>(Cache::Use(context.store()?))?.map(|file| file.facts.clone());
-                let declared = Description::of(&opened)?.map(|built| built.check).unwrap_or_default();
-                (tree, options_for(&opened.image, &CheckOptions { targets: Vec::new(), ..declared }))
+                let tree = opened
+                    .tree::<Scanner>(Cache::Use(context.store()?))?
+                    .map(|file| file.facts.clone());
+                let declared = Description::of(&opened)?
+                    .map(|built| built.check)
+                    .unwrap_or_default();
+                (
+                    tree,
+                    options_for(
+                        &opened.image,
+                        &CheckOptions {
+                            targets: Vec::new(),
+                            ..declared
+                        },
+                    ),
+                )
             }
         };
         let report = check(&tree, &self.declared.on_top_of(options));
-        Ok(Outcome::new(if self.markdown { report.to_markdown() } else { report.to_text() }, &report)
-            .passed_if(report.passed()))
+        Ok(Outcome::new(
+            if self.markdown {
+                report.to_markdown()
+            } else {
+                report.to_text()
+            },
+            &report,
+        )
+        .passed_if(report.passed()))
     }
 }

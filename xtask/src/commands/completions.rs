@@ -11,7 +11,12 @@ pub struct Args {
 impl Args {
     pub fn run(&self) -> Outcome {
         let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut crate::Cli::command(), "dunnage", &mut script);
+        clap_complete::generate(
+            self.shell,
+            &mut crate::Cli::command(),
+            "dunnage",
+            &mut script,
+        );
         let script = String::from_utf8_lossy(&script);
         Outcome::new(&*script, json!({"script": script}))
     }

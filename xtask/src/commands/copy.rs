@@ -24,15 +24,24 @@ impl Args {
                 name.split('@').next().map(str::to_owned)
             }
             Reference::DockerArchive(_, name) => name.clone(),
-            Reference::Layout(folder, None) => Layout::in_folder(folder)?.only_tag().map(str::to_owned),
+            Reference::Layout(folder, None) => {
+                Layout::in_folder(folder)?.only_tag().map(str::to_owned)
+            }
             Reference::Layout(_, tag) | Reference::OciArchive(_, tag) => tag.clone(),
             Reference::Folder(_) => None,
         };
         let is_tag = |name: &String| {
-            matches!(self.from, Reference::Layout(..) | Reference::OciArchive(..)) || split_tag(name).1.is_some()
+            matches!(self.from, Reference::Layout(..) | Reference::OciArchive(..))
+                || split_tag(name).1.is_some()
         };
         let name = name.filter(|name| is_tag(name) && !name.starts_with("sha256:"));
-        let (written, digest) = (context.places()?.send(&opened, &self.to, name.as_deref())?, opened.image.digest());
-        Ok(Outcome::new(format!("{written}\n{digest}"), json!({"digest": digest, "written": [written]})))
+        let (written, digest) = (
+            context.places()?.send(&opened, &self.to, name.as_deref())?,
+            opened.image.digest(),
+        );
+        Ok(Outcome::new(
+            format!("{written}\n{digest}"),
+            json!({"digest": digest, "written": [written]}),
+        ))
     }
 }

@@ -48,7 +48,12 @@ pub struct Args {
 #[derive(clap::Args)]
 pub struct Place {
     /// The container to replace
-    #[arg(long, value_name = "NAME", required_unless_present = "dir", conflicts_with = "dir")]
+    #[arg(
+        long,
+        value_name = "NAME",
+        required_unless_present = "dir",
+        conflicts_with = "dir"
+    )]
     pub container: Option<String>,
     /// How long a container may take to answer
     #[arg(long, value_name = "SECONDS", default_value = "60")]
@@ -74,7 +79,10 @@ impl Args {
 
     /// The image, once it is known to be gated or a verified swap, with the gate behind it.
     fn admit(&self, context: &Context) -> Result<(Opened, Gated)> {
-        let (opened, keys) = (context.open(&self.image)?, Keys::either(self.key.as_deref())?);
+        let (opened, keys) = (
+            context.open(&self.image)?,
+            Keys::either(self.key.as_deref())?,
+        );
         let gated = Gated::behind(&opened, &keys.trust())?;
         gated.require_not_overturned(Arc::new(context.places()?.local().clone()), &keys.trust())?;
         // Layers that were read before are known by digest, and whatever installs them checks that digest again.
@@ -84,20 +92,37 @@ impl Args {
 
     fn in_folder(&self, context: &Context, dir: &Path) -> Result<Outcome> {
         let (opened, gated) = self.admit(context)?;
-        let (install, digest) = (Install::of(&opened, self.root.as_deref(), context.store()?)?, opened.image.digest());
-        let name = expand(&format!("{{version}}-{}", digest.short()), stamp_of(&opened, &gated), &[]);
+        let (install, digest) = (
+            Install::of(&opened, self.root.as_deref(), context.store()?)?,
+            opened.image.digest(),
+        );
+        let name = expand(
+            &format!("{{version}}-{}", digest.short()),
+            stamp_of(&opened, &gated),
+            &[],
+        );
         if self.dry_run {
             let text = format!(
                 "would unpack {} files as versions/{name}, and make that current",
                 install.tree.files().count()
             );
-            return Ok(Outcome::new(text, json!({"digest": digest, "release": name})));
+            return Ok(Outcome::new(
+                text,
+                json!({"digest": digest, "release": name}),
+            ));
         }
         disk::make_folder(dir)?;
         let folder = Folder::take(dir, self.place.restart.as_deref())?;
         folder.recover()?;
-        let current = folder.deploy(&name, |empty| install.unpack(empty), |existing| install.verify(existing))?;
-        Ok(Outcome::new(format!("current is {}", current.display()), json!({"digest": digest, "current": current})))
+        let current = folder.deploy(
+            &name,
+            |empty| install.unpack(empty),
+            |existing| install.verify(existing),
+        )?;
+        Ok(Outcome::new(
+            format!("current is {}", current.display()),
+            json!({"digest": digest, "current": current}),
+        ))
     }
 
     fn in_container(&self, context: &Context, container: &str) -> Result<Outcome> {
@@ -107,24 +132,45 @@ impl Args {
             slot.recover()?;
         }
         let (opened, gated) = self.admit(context)?;
-        let recipe = if self.place.no_recipe { None } else { recipe_of(context, &gated)? };
-        let service = recipe.as_ref().and_then(|recipe| recipe.image.service.as_ref());
+        let recipe = if self.place.no_recipe {
+            None
+        } else {
+            recipe_of(context, &gated)?
+        };
+        let service = recipe
+            .as_ref()
+            .and_then(|recipe| recipe.image.service.as_ref());
         if self.wait_idle.is_some() && service.is_none_or(|service| service.idle.is_none()) {
-            return Err(bad_input!("--wait-idle needs `idle` under the recipe's [service]"));
+            return Err(bad_input!(
+                "--wait-idle needs `idle` under the recipe's [service]"
+            ));
         }
         let mut settings = Settings {
-            declared: service.map(|service| service.env.clone()).unwrap_or_default(),
+            declared: service
+                .map(|service| service.env.clone())
+                .unwrap_or_default(),
             ..Settings::default()
         };
         for pair in &self.env {
-            let (key, value) = pair.split_once('=').ok_or_else(|| bad_input!("--env takes KEY=VALUE"))?;
+            let (key, value) = pair
+                .split_once('=')
+                .ok_or_else(|| bad_input!("--env takes KEY=VALUE"))?;
             settings.given.insert(key.into(), Some(value.into()));
         }
-        settings.given.extend(self.unset.iter().map(|key| (key.clone(), None)));
-        let (plan, digest, version) = (slot.plan(&settings)?, opened.image.digest(), stamp_of(&opened, &gated));
+        settings
+            .given
+            .extend(self.unset.iter().map(|key| (key.clone(), None)));
+        let (plan, digest, version) = (
+            slot.plan(&settings)?,
+            opened.image.digest(),
+            stamp_of(&opened, &gated),
+        );
         if self.dry_run {
             return Ok(Outcome::new(
-                format!("would replace {container} with {digest}\n{}", describe(&plan)),
+                format!(
+                    "would replace {container} with {digest}\n{}",
+                    describe(&plan)
+                ),
                 json!({"digest": digest, "plan": plan}),
             ));
         }
@@ -132,23 +178,41 @@ impl Args {
 
         // A name of its own keeps the image through `docker image prune`, and says in `docker ps` what runs.
         let name = expand(
-            &format!("{}:{{version}}-{}", container.to_lowercase().trim_matches(['_', '.', '-']), digest.short()),
+            &format!(
+                "{}:{{version}}-{}",
+                container.to_lowercase().trim_matches(['_', '.', '-']),
+                digest.short()
+            ),
             version,
             &[],
         );
         let id = places.load(&opened, Some(&name))?;
-        let (start_limit, idle_limit) =
-            (Duration::from_secs(self.place.start_limit), self.wait_idle.map(Duration::from_secs));
-        let mut prober = Prober { service, version, start_limit, idle_limit, counts_before: Default::default() };
+        let (start_limit, idle_limit) = (
+            Duration::from_secs(self.place.start_limit),
+            self.wait_idle.map(Duration::from_secs),
+        );
+        let mut prober = Prober {
+            service,
+            version,
+            start_limit,
+            idle_limit,
+            counts_before: Default::default(),
+        };
         // Switching to its like would gain nothing, and would cost the container that `rollback` goes back to.
         if let Some(live) = slot.already_as(&plan, &id)? {
-            prober.await_service(&live).and_then(|()| prober.check(&live))?;
+            prober
+                .await_service(&live)
+                .and_then(|()| prober.check(&live))?;
             let json = json!({"digest": digest, "version": version, "seconds_without_service": 0, "plan": plan});
-            return Ok(Outcome::new(format!("{container} already runs {version} ({digest})"), json));
+            return Ok(Outcome::new(
+                format!("{container} already runs {version} ({digest})"),
+                json,
+            ));
         }
         let seconds = slot.deploy(&plan, (&id, &name), &mut prober)?.as_secs_f64();
-        let probes =
-            service.map_or("probes: not run".into(), |service| format!("{} probes passed", service.probes.len()));
+        let probes = service.map_or("probes: not run".into(), |service| {
+            format!("{} probes passed", service.probes.len())
+        });
         let text = format!(
             "{container} runs {version} ({digest}); {probes}\n{seconds:.2} s without service\nthe old container is kept as {}",
             slot.previous_name()
@@ -166,21 +230,32 @@ fn stamp_of<'a>(opened: &'a Opened, gated: &'a Gated) -> &'a str {
 
 /// The recipe that the gate names. Going on without it would leave out its settings in silence.
 pub fn recipe_of(context: &Context, gated: &Gated) -> Result<Option<Recipe>> {
-    let Some(name) = &gated.gate.recipe else { return Ok(None) };
+    let Some(name) = &gated.gate.recipe else {
+        return Ok(None);
+    };
     let hint = "run this in its project, name that with -C DIR, or say --no-recipe";
-    let project = context.project_if_any()?.filter(|project| project.recipe_names().contains(name));
+    let project = context
+        .project_if_any()?
+        .filter(|project| project.recipe_names().contains(name));
     project
         .ok_or_else(|| {
-            bad_input!("the image's settings and probes are in images/{name}.toml, which is not here").hint(hint)
+            bad_input!(
+                "the image's settings and probes are in images/{name}.toml, which is not here"
+            )
+            .hint(hint)
         })?
         .recipe(Some(name))
         .map(Some)
 }
 
 fn describe(plan: &Plan) -> String {
-    let mirrored = plan.mirrored.iter().map(|(kind, items)| format!("keeps {kind}: {}", items.join(", ")));
+    let mirrored = plan
+        .mirrored
+        .iter()
+        .map(|(kind, items)| format!("keeps {kind}: {}", items.join(", ")));
     let drift = plan.drift.iter().map(|drift| {
-        let [live, new] = [&drift.live, &drift.new].map(|value| value.as_deref().unwrap_or("(unset)"));
+        let [live, new] =
+            [&drift.live, &drift.new].map(|value| value.as_deref().unwrap_or("(unset)"));
         format!("drift {}: {live} -> {new} ({})", drift.variable, drift.why)
     });
     mirrored.chain(drift).collect::<Vec<_>>().join("\n")

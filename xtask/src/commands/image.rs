@@ -57,7 +57,13 @@ impl Build {
             dunnage_build::stamp::require_release(project.root(), &context.version()?)?;
         }
         let recipe = project.recipe(self.name.as_deref())?;
-        let mut ready = Ready { build: self, project, recipe, version: context.version()?, name: String::new() };
+        let mut ready = Ready {
+            build: self,
+            project,
+            recipe,
+            version: context.version()?,
+            name: String::new(),
+        };
         ready.name = ready.order().name()?;
         Ok(ready)
     }
@@ -65,30 +71,65 @@ impl Build {
 
 impl Ready<'_> {
     fn order(&self) -> Order<'_> {
-        Order { project: &self.project, recipe: &self.recipe, targets: &self.build.arch.0, version: &self.version }
+        Order {
+            project: &self.project,
+            recipe: &self.recipe,
+            targets: &self.build.arch.0,
+            version: &self.version,
+        }
     }
 
     pub fn naming(&self) -> Naming<'_> {
-        Naming { name: &self.name, version: &self.version, targets: &self.build.arch.0 }
+        Naming {
+            name: &self.name,
+            version: &self.version,
+            targets: &self.build.arch.0,
+        }
     }
 
-    pub fn build<'a>(&'a self, context: &Context, outputs: impl Iterator<Item = &'a Path>) -> Result<Built> {
-        let Build { release, repro, caches, .. } = self.build;
+    pub fn build<'a>(
+        &'a self,
+        context: &Context,
+        outputs: impl Iterator<Item = &'a Path>,
+    ) -> Result<Built> {
+        let Build {
+            release,
+            repro,
+            caches,
+            ..
+        } = self.build;
         let outputs: Vec<_> = outputs.chain(caches.written_on_disk()).collect();
         caches.with_site(context, |site| {
-            let built = image::build(site, self.order(), if *release { Mode::Release } else { Mode::Usual }, &outputs)?;
+            let built = image::build(
+                site,
+                self.order(),
+                if *release { Mode::Release } else { Mode::Usual },
+                &outputs,
+            )?;
             let platform = built.opened.image.platform();
             if let Some(wanted) = context.platform().filter(|wanted| !platform.serves(wanted)) {
-                return Err(bad_input!("the recipe makes an image for {platform}, not {wanted}")
-                    .hint("a build takes its platform from the recipe's `platform` or its base"));
+                return Err(
+                    bad_input!("the recipe makes an image for {platform}, not {wanted}").hint(
+                        "a build takes its platform from the recipe's `platform` or its base",
+                    ),
+                );
             }
             if *release || *repro {
-                for (from, cache) in [(Reuse::LocalCache, "local"), (Reuse::SharedCache, "shared")] {
-                    let taken: Vec<_> =
-                        built.reused.iter().filter(|reused| reused.from == from).map(|reused| &*reused.what).collect();
+                for (from, cache) in [(Reuse::LocalCache, "local"), (Reuse::SharedCache, "shared")]
+                {
+                    let taken: Vec<_> = built
+                        .reused
+                        .iter()
+                        .filter(|reused| reused.from == from)
+                        .map(|reused| &*reused.what)
+                        .collect();
                     progress::note(format!(
                         "taken from the {cache} cache: {}",
-                        if taken.is_empty() { "nothing".into() } else { taken.join(", ") }
+                        if taken.is_empty() {
+                            "nothing".into()
+                        } else {
+                            taken.join(", ")
+                        }
                     ));
                 }
             }
@@ -103,13 +144,19 @@ impl Ready<'_> {
 
 /// The outcome for an image that failed its check.
 pub fn rejected(report: &Report) -> Outcome {
-    Outcome::new(format!("{}\nThe image was not tagged.", report.to_text().trim_end()), json!({"check": report}))
-        .passed_if(false)
+    Outcome::new(
+        format!("{}\nThe image was not tagged.", report.to_text().trim_end()),
+        json!({"check": report}),
+    )
+    .passed_if(false)
 }
 
 impl Args {
     pub fn run(&self, context: &Context) -> Result<Outcome> {
-        let (ready, keys) = (self.build.read(context)?, Keys::private(self.key.as_deref())?);
+        let (ready, keys) = (
+            self.build.read(context)?,
+            Keys::private(self.key.as_deref())?,
+        );
         let destinations = self.destinations.resolve(context, &ready.naming())?;
         context.store()?.despite_damage(|| {
             let Built { opened, report, reused } = ready.build(context, destinations.iter().filter_map(Reference::on_disk))?;

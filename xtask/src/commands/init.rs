@@ -16,12 +16,23 @@ pub struct Args {
 impl Args {
     pub fn run(&self, context: &Context) -> Result<Outcome> {
         let project = context.folder()?;
-        let opened = self.image.as_ref().map(|image| context.open(&image.relative_to(project.root()))).transpose()?;
-        let mut written = init(&project, self.image.as_ref().zip(opened.as_ref()), context.store()?)?;
+        let opened = self
+            .image
+            .as_ref()
+            .map(|image| context.open(&image.relative_to(project.root())))
+            .transpose()?;
+        let mut written = init(
+            &project,
+            self.image.as_ref().zip(opened.as_ref()),
+            context.store()?,
+        )?;
         pins::lock(&project, context.site()?, false)?;
         written.push(pins::LOCK_FILE.into());
         Ok(Outcome::new(
-            format!("wrote {}\nnext: dunnage image --arch cpu", written.join(", ")),
+            format!(
+                "wrote {}\nnext: dunnage image --arch cpu",
+                written.join(", ")
+            ),
             json!({"written": written}),
         ))
     }

@@ -14,7 +14,13 @@ pub struct Args {
 impl Args {
     pub fn run(&self, context: &Context) -> Result<Outcome> {
         let pins = lock(&context.project()?, context.site()?, self.update)?;
-        let (packages, archives, images) = (pins.packages.len(), pins.archives.len(), pins.images.len());
-        Ok(Outcome::new(format!("{LOCK_FILE} pins {packages} packages, {archives} archives and {images} images"), pins))
+        let (packages, archives, images) =
+            (pins.packages.len(), pins.archives.len(), pins.images.len());
+        Ok(Outcome::new(
+            format!(
+                "{LOCK_FILE} pins {packages} packages, {archives} archives and {images} images"
+            ),
+            pins,
+        ))
     }
 }

@@ -30,18 +30,35 @@ impl Args {
     pub fn run(&self, context: &Context) -> Result<Outcome> {
         let rules = match &self.rules {
             Some(file) => Rules::read(file)?,
-            None => Rules::load(Some(context.project_if_any()?.unwrap_or(context.folder()?).root()))?,
+            None => Rules::load(Some(
+                context
+                    .project_if_any()?
+                    .unwrap_or(context.folder()?)
+                    .root(),
+            ))?,
         };
         let matrix = Matrix::new(&rules, Records::read(&self.files)?, &self.version);
-        matrix.left_out.iter().for_each(|reason| progress::note(format!("left out: {reason}")));
-        let Some(file) = &self.update else { return Ok(Outcome::new(matrix.to_string(), &matrix)) };
+        matrix
+            .left_out
+            .iter()
+            .for_each(|reason| progress::note(format!("left out: {reason}")));
+        let Some(file) = &self.update else {
+            return Ok(Outcome::new(matrix.to_string(), &matrix));
+        };
 
         let block = Block::find(file)?;
-        let freshness = if self.check { block.check(&matrix) } else { block.update(&matrix)? };
+        let freshness = if self.check {
+            block.check(&matrix)
+        } else {
+            block.update(&matrix)?
+        };
         let text = match freshness {
             Freshness::Current => format!("{} is current", file.display()),
             Freshness::Updated => format!("updated {}", file.display()),
-            Freshness::Stale => format!("{matrix}\n{} is stale: without --check, it gets the above", file.display()),
+            Freshness::Stale => format!(
+                "{matrix}\n{} is stale: without --check, it gets the above",
+                file.display()
+            ),
         };
         let mut json = json!(matrix);
         json["block"] = json!(freshness);

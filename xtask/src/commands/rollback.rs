@@ -34,7 +34,10 @@ impl Args {
                 return Ok(settled());
             }
             let current = folder.roll_back()?;
-            return Ok(Outcome::new(format!("current is {}", current.display()), json!({"current": current})));
+            return Ok(Outcome::new(
+                format!("current is {}", current.display()),
+                json!({"current": current}),
+            ));
         }
         let container = self.place.container.as_deref().unwrap_or_default();
         let slot = Slot::take(context.places()?.engine()?, context.store()?, container)?;
@@ -48,19 +51,43 @@ impl Args {
             .known_in_docker(&image)?
             .then(|| context.open(&Reference::Daemon(image.clone())))
             .transpose()?;
-        let gated = opened.as_ref().and_then(|opened| Gated::behind(opened, &|_, _| Ok(())).ok());
-        let recipe =
-            gated.as_ref().filter(|_| !self.place.no_recipe).and_then(|gated| recipe_of(context, gated).ok().flatten());
-        let service = recipe.as_ref().and_then(|recipe| recipe.image.service.as_ref());
+        let gated = opened
+            .as_ref()
+            .and_then(|opened| Gated::behind(opened, &|_, _| Ok(())).ok());
+        let recipe = gated
+            .as_ref()
+            .filter(|_| !self.place.no_recipe)
+            .and_then(|gated| recipe_of(context, gated).ok().flatten());
+        let service = recipe
+            .as_ref()
+            .and_then(|recipe| recipe.image.service.as_ref());
         let version = opened
             .as_ref()
-            .and_then(|opened| gated.as_ref().map_or(opened.image.version(), |gated| gated.version_of(&opened.image)))
+            .and_then(|opened| {
+                gated.as_ref().map_or(opened.image.version(), |gated| {
+                    gated.version_of(&opened.image)
+                })
+            })
             .unwrap_or(&image);
         let start_limit = Duration::from_secs(self.place.start_limit);
-        let mut prober = Prober { service, version, start_limit, idle_limit: None, counts_before: Default::default() };
+        let mut prober = Prober {
+            service,
+            version,
+            start_limit,
+            idle_limit: None,
+            counts_before: Default::default(),
+        };
         let seconds = slot.roll_back(&mut prober)?.as_secs_f64();
-        let probes = if service.is_some() { "probes passed" } else { "probes: not run" };
-        let text = format!("{container} runs {version} again; {probes}\n{seconds:.2} s without service");
-        Ok(Outcome::new(text, json!({"image": image, "version": version, "seconds_without_service": seconds})))
+        let probes = if service.is_some() {
+            "probes passed"
+        } else {
+            "probes: not run"
+        };
+        let text =
+            format!("{container} runs {version} again; {probes}\n{seconds:.2} s without service");
+        Ok(Outcome::new(
+            text,
+            json!({"image": image, "version": version, "seconds_without_service": seconds}),
+        ))
     }
 }

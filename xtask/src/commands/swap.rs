@@ -44,10 +44,16 @@ pub struct Args {
 
 impl Args {
     pub fn run(&self, context: &Context) -> Result<Outcome> {
-        let (keys, waivers, version) = (Keys::either(self.key.as_deref())?, self.waivers()?, context.version()?);
+        let (keys, waivers, version) = (
+            Keys::either(self.key.as_deref())?,
+            self.waivers()?,
+            context.version()?,
+        );
         let project = context.project_if_any()?;
         if version == stamp::UNKNOWN {
-            progress::note(format!("note: this is no git checkout and VERSION is not set, so the stamp is {version}"));
+            progress::note(format!(
+                "note: this is no git checkout and VERSION is not set, so the stamp is {version}"
+            ));
         }
         if self.release {
             stamp::require_release(context.project()?.root(), &version)?;
@@ -66,13 +72,20 @@ impl Args {
         };
         let name = match project {
             Some((project, recipe)) => swap.order(project, recipe).name()?,
-            None => {
-                dunnage_build::image::expand(&format!("{}:{{version}}", self.repository(&gated.gate)), &version, &[])
-            }
+            None => dunnage_build::image::expand(
+                &format!("{}:{{version}}", self.repository(&gated.gate)),
+                &version,
+                &[],
+            ),
         };
-        let destinations = self
-            .destinations
-            .resolve(context, &Naming { name: &name, version: &version, targets: &gated.gate.targets })?;
+        let destinations = self.destinations.resolve(
+            context,
+            &Naming {
+                name: &name,
+                version: &version,
+                targets: &gated.gate.targets,
+            },
+        )?;
 
         context.store()?.despite_damage(|| {
             let Swapped { opened, report, proof } = self.caches.with_site(context, |site| swap.run(site))?;
@@ -90,19 +103,29 @@ impl Args {
         if self.reason.len() > 1 && self.reason.len() != self.waive.len()
             || self.reason.iter().any(|reason| reason.trim().is_empty())
         {
-            return Err(bad_input!("give one --reason for all waivers or one for each, and none empty"));
+            return Err(bad_input!(
+                "give one --reason for all waivers or one for each, and none empty"
+            ));
         }
         let waiver = |(path, reason): (&String, &String)| Waiver {
             path: path.trim_start_matches("./").into(),
             reason: reason.clone(),
         };
-        Ok(self.waive.iter().zip(self.reason.iter().cycle()).map(waiver).collect())
+        Ok(self
+            .waive
+            .iter()
+            .zip(self.reason.iter().cycle())
+            .map(waiver)
+            .collect())
     }
 
     /// With a given binary, a project that lacks the gate's recipe is some other project.
     fn recipe(&self, project: Option<&Project>, gate: &Gate) -> Result<Option<Recipe>> {
-        let has_it =
-            |project: &&Project| gate.recipe.as_ref().is_some_and(|name| project.recipe_names().contains(name));
+        let has_it = |project: &&Project| {
+            gate.recipe
+                .as_ref()
+                .is_some_and(|name| project.recipe_names().contains(name))
+        };
         project
             .filter(|project| self.binary.is_none() || has_it(project))
             .map(|project| project.recipe(gate.recipe.as_deref()))

@@ -34,7 +34,11 @@ impl Args {
             }
             error
         })?;
-        let against = self.against.as_ref().map(|gated| context.open(gated)).transpose()?;
+        let against = self
+            .against
+            .as_ref()
+            .map(|gated| context.open(gated))
+            .transpose()?;
         let verified = verify(
             &opened,
             against.as_ref().map(|gated| (gated, self.front.as_deref())),
@@ -42,16 +46,37 @@ impl Args {
             Cache::Distrust,
         )?;
 
-        let mut lines = vec![format!("{} layers and {} files match their digests", verified.layers, verified.files)];
+        let mut lines = vec![format!(
+            "{} layers and {} files match their digests",
+            verified.layers, verified.files
+        )];
         lines.push(
-            if verified.payload_manifests { "the payload manifests match" } else { "it has no payload manifest" }
-                .into(),
+            if verified.payload_manifests {
+                "the payload manifests match"
+            } else {
+                "it has no payload manifest"
+            }
+            .into(),
         );
-        lines.push(verified.gate.map_or("it has no gate of its own".into(), |gate| {
-            format!("its gate {} passed, and matches it", gate.short())
-        }));
-        lines.extend(verified.proofs.is_empty().then(|| "it has no proof of a swap".into()));
-        lines.extend(verified.proofs.iter().map(|proof| format!("the proof holds: {}", proof.sentence())));
+        lines.push(
+            verified
+                .gate
+                .map_or("it has no gate of its own".into(), |gate| {
+                    format!("its gate {} passed, and matches it", gate.short())
+                }),
+        );
+        lines.extend(
+            verified
+                .proofs
+                .is_empty()
+                .then(|| "it has no proof of a swap".into()),
+        );
+        lines.extend(
+            verified
+                .proofs
+                .iter()
+                .map(|proof| format!("the proof holds: {}", proof.sentence())),
+        );
         lines.extend(verified.against.iter().map(|found| {
             format!(
                 "against {}: only {} differs; all {} other files are hash-identical",
@@ -60,7 +85,17 @@ impl Args {
                 found.identical_files
             )
         }));
-        lines.push(if self.key.is_some() { "signatures: valid" } else { "signatures: not checked" }.into());
-        Ok(Outcome::new(format!("{}\nverified {}", lines.join("\n"), verified.digest), verified))
+        lines.push(
+            if self.key.is_some() {
+                "signatures: valid"
+            } else {
+                "signatures: not checked"
+            }
+            .into(),
+        );
+        Ok(Outcome::new(
+            format!("{}\nverified {}", lines.join("\n"), verified.digest),
+            verified,
+        ))
     }
 }

@@ -19,7 +19,10 @@ fn the_real_ollama_from_docker_build_is_adopted_swapped_and_verified() {
     let name = &sweep.0;
     // The installed program, and not a script that stands for it.
     let prefix = project.sh("dirname $(dirname $(for one in $(which -a ollama); do head -c4 $one | grep -q ELF && readlink -f $one; done | head -1))");
-    project.write("Dockerfile", "FROM scratch\nCOPY root /\nENV HOME=/tmp\nENTRYPOINT [\"/bin/ollama\"]\n");
+    project.write(
+        "Dockerfile",
+        "FROM scratch\nCOPY root /\nENV HOME=/tmp\nENTRYPOINT [\"/bin/ollama\"]\n",
+    );
     project.sh(&format!(
         "{WITH_LIBRARIES}; with_libraries root /bin/true; mkdir -p root/usr/bin root/usr/lib; rm -r root/bin; ln -s usr/bin root/bin
         cp {prefix}/bin/ollama root/usr/bin; cp -a {prefix}/lib/ollama {prefix}/lib/libstdc++.so.6* {prefix}/lib/libgcc_s.so.1 root/usr/lib
@@ -27,25 +30,46 @@ fn the_real_ollama_from_docker_build_is_adopted_swapped_and_verified() {
         docker build -q -t {name}:gated .; rm -r root"
     ));
     project.write("go.mod", "module example.com/ollama\n\ngo 1.26\n");
-    project.write("main.go", "package main\n\nvar version string\n\nfunc main() { print(\"new front \", version) }\n");
+    project.write(
+        "main.go",
+        "package main\n\nvar version string\n\nfunc main() { print(\"new front \", version) }\n",
+    );
     project.write("llama/ggml.c", "int native;\n");
-    project.sh(&format!("git init -q; git add .; git commit -qm one; dunnage init docker-daemon:{name}:gated"));
+    project.sh(&format!(
+        "git init -q; git add .; git commit -qm one; dunnage init docker-daemon:{name}:gated"
+    ));
 
     let gate = format!(
         "dunnage gate docker-daemon:{name}:gated --library-path /usr/lib/ollama --exec 'docker run --rm --network none ${{DUNNAGE_IMAGE#*:}} --version | grep 0.24.0'"
     );
-    let swap = format!("VERSION=2 dunnage swap docker-daemon:{name}:gated --to docker-daemon:{name}:swapped");
-    project.try_sh(&format!("{gate}; {swap}")).expect(1, &["--commit"]);
+    let swap = format!(
+        "VERSION=2 dunnage swap docker-daemon:{name}:gated --to docker-daemon:{name}:swapped"
+    );
+    project
+        .try_sh(&format!("{gate}; {swap}"))
+        .expect(1, &["--commit"]);
     project
         .try_sh(&format!("{gate} --commit HEAD; {swap}"))
         .expect(0, &["/usr/bin/ollama alone", "listed, not derived"]);
-    assert_eq!(project.sh(&format!("docker run --rm --network none {name}:swapped 2>&1")), "new front 2");
-    project.try_sh(&format!("dunnage verify docker-daemon:{name}:swapped")).expect(0, &["2 layers", "the proof holds"]);
-    project.try_sh(&format!("echo >> llama/ggml.c; {swap}")).expect(1, &["llama/ggml.c"]);
+    assert_eq!(
+        project.sh(&format!(
+            "docker run --rm --network none {name}:swapped 2>&1"
+        )),
+        "new front 2"
+    );
+    project
+        .try_sh(&format!("dunnage verify docker-daemon:{name}:swapped"))
+        .expect(0, &["2 layers", "the proof holds"]);
+    project
+        .try_sh(&format!("echo >> llama/ggml.c; {swap}"))
+        .expect(1, &["llama/ggml.c"]);
 
     // The same swap by hand, and one that also leaves something behind.
     let by_hand = |tag: &str, more: &str| {
-        project.write("../hand/Dockerfile", format!("FROM {name}:gated\nCOPY ollama /usr/bin/ollama\n{more}"));
+        project.write(
+            "../hand/Dockerfile",
+            format!("FROM {name}:gated\nCOPY ollama /usr/bin/ollama\n{more}"),
+        );
         project.try_sh(&format!("cp /bin/true ../hand/ollama; docker build -q -t {name}:{tag} ../hand; dunnage verify docker-daemon:{name}:{tag} --against docker-daemon:{name}:gated"))
     };
     by_hand("clean", "").expect(0, &["only /usr/bin/ollama differs"]);
@@ -70,26 +94,43 @@ fn the_vendor_dockerfiles_get_their_targets_and_give_normalised_files() {
     project.write("native/left-out.txt", "undeclared");
     project.write("images/app.toml", "name = \"app\"\npayloads = [\"app\"]\n");
     for (vendor, arch, flag) in [
-        ("cuda", "sm_90,sm_120", "-DCMAKE_CUDA_ARCHITECTURES=90-real;120-real"),
+        (
+            "cuda",
+            "sm_90,sm_120",
+            "-DCMAKE_CUDA_ARCHITECTURES=90-real;120-real",
+        ),
         ("rocm", "gfx1151", "-DAMDGPU_TARGETS=gfx1151"),
     ] {
-        project.write("Dockerfile", std::fs::read(repository().join("Dockerfiles").join(vendor)).unwrap());
+        project.write(
+            "Dockerfile",
+            std::fs::read(repository().join("Dockerfiles").join(vendor)).unwrap(),
+        );
         let step = format!(
             "[dockerfile.make]\nstage = \"build\"\ninputs = [\"native/CMakeLists.txt\"]\nimages.BASE = \"docker-daemon:{name}:base\"\nenv.SOURCE = \"native\"\ntake = [\"/out\"]\n"
         );
         let code = "[kernels.code]\nsource = \"native/k/k.cu\"\n[[files]]\nstep = \"code\"\nto = \"/app\"\n";
-        project.write("native/k/k.cu", "extern \"C\" __attribute__((global)) void nothing() {}\n");
+        project.write(
+            "native/k/k.cu",
+            "extern \"C\" __attribute__((global)) void nothing() {}\n",
+        );
         project.write(
             "payloads/app.toml",
             format!("{step}[[files]]\nstep = \"make\"\nfrom = \"out\"\nto = \"/app\"\n{code}"),
         );
         let cache = Project::with_toolchains().cache;
         project.sh(&format!("export DUNNAGE_CACHE={}; dunnage lock; dunnage payload --arch {arch} --out ../out.tgz; tar -C .. -xpzf ../out.tgz", cache.display()));
-        assert!(project.read("../app/calls").contains(flag) && project.read("../app/calls").contains("-S /src/native"));
-        assert_eq!(project.sh("stat -c %a ../app/source; cat ../app/source"), "644\ndeclared");
+        assert!(
+            project.read("../app/calls").contains(flag)
+                && project.read("../app/calls").contains("-S /src/native")
+        );
+        assert_eq!(
+            project.sh("stat -c %a ../app/source; cat ../app/source"),
+            "644\ndeclared"
+        );
     }
-    project
-        .try_sh(&format!("docker images -q --filter dangling=true --filter since={name}:base | xargs -r docker rmi"));
+    project.try_sh(&format!(
+        "docker images -q --filter dangling=true --filter since={name}:base | xargs -r docker rmi"
+    ));
 }
 
 #[test]
@@ -107,61 +148,127 @@ fn the_builder_image_builds_a_mounted_project_as_any_user() {
         tar -C ../base -c . | docker import - {name}:base
         docker build -q --build-arg BASE={name}:base -f '{root}/Dockerfiles/builder' -t {name}:builder '{root}'; chmod 777 .; chmod -R a+rX ."
     ));
-    let run =
-        format!("docker run --rm --network none -u $(id -u | sed s/^0$/65534/) -v \"$PWD:/project\" {name}:builder");
-    assert_eq!(project.digest(&format!("{run} image --arch cpu")), project.digest("dunnage image --arch cpu"));
+    let run = format!(
+        "docker run --rm --network none -u $(id -u | sed s/^0$/65534/) -v \"$PWD:/project\" {name}:builder"
+    );
+    assert_eq!(
+        project.digest(&format!("{run} image --arch cpu")),
+        project.digest("dunnage image --arch cpu")
+    );
 }
 
 #[test]
 fn the_example_goes_from_image_to_verify_and_a_second_cache_compiles_nothing() {
-    let Some(registry) = Registry::crane() else { return };
+    let Some(registry) = Registry::crane() else {
+        return;
+    };
     let (project, version) = (Project::with_toolchains(), unique());
-    project.sh(&format!("cp -r '{}/examples/cmake-cuda/.' .", repository().display()));
-    let (cache, gated) = (format!("docker://{}/cache", registry.host), format!("example/scale:{version}-sm_90"));
+    project.sh(&format!(
+        "cp -r '{}/examples/cmake-cuda/.' .",
+        repository().display()
+    ));
+    let (cache, gated) = (
+        format!("docker://{}/cache", registry.host),
+        format!("example/scale:{version}-sm_90"),
+    );
     let build = format!("VERSION={version} dunnage image --arch sm_90");
     let digest = project.digest(&format!("{build} --cache-to {cache}"));
-    let second = project.try_sh(&format!("DUNNAGE_CACHE=../second {build} --cache-from {cache}; rm -r ../second"));
-    let second = second
-        .expect(0, &[&digest, "command.library: taken from the shared cache", "go.scale: taken from the shared cache"]);
+    let second = project.try_sh(&format!(
+        "DUNNAGE_CACHE=../second {build} --cache-from {cache}; rm -r ../second"
+    ));
+    let second = second.expect(
+        0,
+        &[
+            &digest,
+            "command.library: taken from the shared cache",
+            "go.scale: taken from the shared cache",
+        ],
+    );
     assert!(
-        !["command.library: running", "go.scale: running", "fetching libllvm", "fetching cuda-nvcc"]
-            .iter()
-            .any(|sign| second.stderr.contains(sign)),
+        ![
+            "command.library: running",
+            "go.scale: running",
+            "fetching libllvm",
+            "fetching cuda-nvcc"
+        ]
+        .iter()
+        .any(|sign| second.stderr.contains(sign)),
         "{}",
         second.stderr
     );
 
-    let evidence = if have_docker() { "" } else { "--no-smoke --exec true" };
+    let evidence = if have_docker() {
+        ""
+    } else {
+        "--no-smoke --exec true"
+    };
     project.sh(&format!("dunnage gate {gated} {evidence}"));
-    project.append("front/main.go", "\nfunc init() { fmt.Println(\"edited\") }\n");
+    project.append(
+        "front/main.go",
+        "\nfunc init() { fmt.Println(\"edited\") }\n",
+    );
     let swap = format!("VERSION={version}.1 dunnage swap {gated}");
-    project.try_sh(&format!("{swap}; dunnage verify example/scale:{version}.1-sm_90")).expect(0, &["the proof holds"]);
+    project
+        .try_sh(&format!(
+            "{swap}; dunnage verify example/scale:{version}.1-sm_90"
+        ))
+        .expect(0, &["the proof holds"]);
 
     // The new Go looks up what only a newer library has. No native file changed, so no list of paths would notice.
-    project.append("front/main.go", "\nfunc init() { lookUp(\"scale_warm_up\") }\n");
-    project.replace("payloads/front.toml", "symbols = [", "symbols = [\"scale_warm_up\", ");
-    project.try_sh(&swap).expect(1, &["scale_warm_up", "libscale.so.1", "not tagged"]);
-    project.replace("native/patches/0001-say-patched.patch", "\"patched\"", "\"other\"");
-    project.try_sh(&swap).expect(1, &["native/patches/0001-say-patched.patch"]);
+    project.append(
+        "front/main.go",
+        "\nfunc init() { lookUp(\"scale_warm_up\") }\n",
+    );
+    project.replace(
+        "payloads/front.toml",
+        "symbols = [",
+        "symbols = [\"scale_warm_up\", ",
+    );
+    project
+        .try_sh(&swap)
+        .expect(1, &["scale_warm_up", "libscale.so.1", "not tagged"]);
+    project.replace(
+        "native/patches/0001-say-patched.patch",
+        "\"patched\"",
+        "\"other\"",
+    );
+    project
+        .try_sh(&swap)
+        .expect(1, &["native/patches/0001-say-patched.patch"]);
 }
 
 #[test]
 fn architectures_that_were_built_apart_are_assembled_without_compiling() {
     let project = Project::with_toolchains();
     project.write("images/app.toml", "name = \"app\"\npayloads = [\"app\"]\n");
-    project.write("payloads/app.toml", "[kernels.k]\nsource = \"k/k.cu\"\n[[files]]\nstep = \"k\"\nto = \"/app\"\n");
-    project.write("k/k.cu", "extern \"C\" __attribute__((global)) void nothing() {}\n");
+    project.write(
+        "payloads/app.toml",
+        "[kernels.k]\nsource = \"k/k.cu\"\n[[files]]\nstep = \"k\"\nto = \"/app\"\n",
+    );
+    project.write(
+        "k/k.cu",
+        "extern \"C\" __attribute__((global)) void nothing() {}\n",
+    );
     // One of the two is already in the local cache, and must be shared all the same.
     project.sh("dunnage lock; dunnage image --arch gfx1100");
-    project.sh("for arch in gfx1100 gfx1151; do dunnage image --arch $arch --cache-to oci:../shared; done");
+    project.sh(
+        "for arch in gfx1100 gfx1151; do dunnage image --arch $arch --cache-to oci:../shared; done",
+    );
     let both = "dunnage image --arch gfx1100,gfx1151";
     let assembled = project
-        .try_sh(&format!("DUNNAGE_CACHE=../assembler {both} --cache-from oci:../shared"))
+        .try_sh(&format!(
+            "DUNNAGE_CACHE=../assembler {both} --cache-from oci:../shared"
+        ))
         .expect(0, &[&project.digest(both)]);
-    assert!(!assembled.stderr.contains("k.gfx1100: running") && !assembled.stderr.contains("k.gfx1151: running"));
+    assert!(
+        !assembled.stderr.contains("k.gfx1100: running")
+            && !assembled.stderr.contains("k.gfx1151: running")
+    );
 
     project.sh("for blob in ../shared/blobs/sha256/*; do head -c1 $blob | grep -q '{' || printf X | dd of=$blob seek=20 bs=1 conv=notrunc; done");
     project
-        .try_sh(&format!("DUNNAGE_CACHE=../third {both} --cache-from oci:../shared"))
+        .try_sh(&format!(
+            "DUNNAGE_CACHE=../third {both} --cache-from oci:../shared"
+        ))
         .expect(2, &["digest mismatch"]);
 }

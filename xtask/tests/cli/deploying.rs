@@ -26,7 +26,11 @@ impl Service {
     fn start(options: &str) -> Self {
         let (project, sweep, version) = (built_checkout(), Sweep::new(), unique());
         let (name, options) = (&sweep.0, options.replace("NAME", &sweep.0));
-        project.replace("images/ollama.toml", "[config.env]", "[config.env]\nONLY_IN_OLD = \"1\"");
+        project.replace(
+            "images/ollama.toml",
+            "[config.env]",
+            "[config.env]\nONLY_IN_OLD = \"1\"",
+        );
         project.sh(&format!(
             "VERSION=old dunnage image --arch cpu --to docker-daemon:{name}:old; docker network create {name}"
         ));
@@ -34,13 +38,21 @@ impl Service {
         project
             .sh(&format!("VERSION={version} dunnage image --arch cpu; dunnage gate maxusai/ollama:sync-{version}-cpu"));
         let address = project.sh(&format!("docker run -d --name {name} -p 127.0.0.1::11434 --restart always {options} {name}:old >&2; docker port {name} 11434"));
-        let service = Self { project, sweep, version, address };
+        let service = Self {
+            project,
+            sweep,
+            version,
+            address,
+        };
         assert_eq!(service.answer(), "old");
         service
     }
 
     fn deploy(&self, version: &str) -> String {
-        format!("dunnage deploy maxusai/ollama:sync-{version}-cpu --container {}", self.sweep.0)
+        format!(
+            "dunnage deploy maxusai/ollama:sync-{version}-cpu --container {}",
+            self.sweep.0
+        )
     }
 
     fn ask(address: &str) -> Option<String> {
@@ -50,7 +62,11 @@ impl Service {
             .write_all(b"GET /api/version HTTP/1.0\r\nHost: localhost\r\n\r\n")
             .and_then(|()| stream.read_to_string(&mut answer))
             .ok()?;
-        Some(serde_json::from_str::<Value>(answer.split("\r\n\r\n").nth(1)?).ok()?["version"].as_str()?.into())
+        Some(
+            serde_json::from_str::<Value>(answer.split("\r\n\r\n").nth(1)?).ok()?["version"]
+                .as_str()?
+                .into(),
+        )
     }
 
     #[track_caller]
@@ -61,18 +77,27 @@ impl Service {
     #[track_caller]
     fn answer_at(address: &str) -> String {
         (0..400)
-            .find_map(|_| Self::ask(address).or_else(|| (std::thread::sleep(Duration::from_millis(25)), None).1))
+            .find_map(|_| {
+                Self::ask(address)
+                    .or_else(|| (std::thread::sleep(Duration::from_millis(25)), None).1)
+            })
             .expect("no service")
     }
 
     fn inspect(&self, suffix: &str) -> Value {
-        serde_json::from_str::<Value>(&self.project.sh(&format!("docker container inspect {}{suffix}", self.sweep.0)))
-            .unwrap()[0]
+        serde_json::from_str::<Value>(&self.project.sh(&format!(
+            "docker container inspect {}{suffix}",
+            self.sweep.0
+        )))
+        .unwrap()[0]
             .take()
     }
 
     fn running(&self) -> String {
-        self.project.sh(&format!("docker ps --format '{{{{.Names}}}}' --filter name={}", self.sweep.0))
+        self.project.sh(&format!(
+            "docker ps --format '{{{{.Names}}}}' --filter name={}",
+            self.sweep.0
+        ))
     }
 }
 
@@ -84,13 +109,22 @@ fn deploy_swap_deploy_and_roll_back_while_a_client_keeps_asking() {
     let service = Service::start(
         "-v /data --group-add 44 --device /dev/null:/dev/gpu --shm-size 70m -e OLLAMA_MAX_QUEUE=1 -e API_TOKEN=hunter2 -l team=x",
     );
-    let Service { project, version, .. } = &service;
+    let Service {
+        project, version, ..
+    } = &service;
     let (name, swapped) = (&service.sweep.0, format!("{version}.1"));
     project.sh(&format!("docker network connect --alias llm {name} {name}"));
-    project.replace("images/ollama.toml", "[service]", "[service]\nenv = { OLLAMA_MAX_QUEUE = \"64\" }");
+    project.replace(
+        "images/ollama.toml",
+        "[service]",
+        "[service]\nenv = { OLLAMA_MAX_QUEUE = \"64\" }",
+    );
     let before = service.inspect("");
     let plan = project
-        .try_sh(&format!("{} --dry-run; {0} --dry-run --json", service.deploy(version)))
+        .try_sh(&format!(
+            "{} --dry-run; {0} --dry-run --json",
+            service.deploy(version)
+        ))
         .expect(0, &["OLLAMA_MAX_QUEUE: 1 -> 64", "API_TOKEN"]);
     assert!(!plan.stdout.contains("hunter2") && service.inspect("")["Id"] == before["Id"]);
 
@@ -99,7 +133,10 @@ fn deploy_swap_deploy_and_roll_back_while_a_client_keeps_asking() {
         let is_seen = |_| {
             (
                 std::thread::sleep(Duration::from_millis(20)),
-                seen.lock().unwrap().last().is_some_and(|last| last == wanted),
+                seen.lock()
+                    .unwrap()
+                    .last()
+                    .is_some_and(|last| last == wanted),
             )
                 .1
         };
@@ -115,15 +152,23 @@ fn deploy_swap_deploy_and_roll_back_while_a_client_keeps_asking() {
         });
         let steps = scope.spawn(|| {
             await_answer("old");
-            project.sh(&format!("{} --env MORE=1 --wait-idle 5", service.deploy(version)));
+            project.sh(&format!(
+                "{} --env MORE=1 --wait-idle 5",
+                service.deploy(version)
+            ));
             await_answer(version);
-            project.append("runtime/front/main.go", "\nfunc init() { println(\"edited\") }\n");
+            project.append(
+                "runtime/front/main.go",
+                "\nfunc init() { println(\"edited\") }\n",
+            );
             project.sh(&format!(
                 "VERSION={swapped} dunnage swap maxusai/ollama:sync-{version}-cpu; {}",
                 service.deploy(&swapped)
             ));
             await_answer(&swapped);
-            project.try_sh(&service.deploy(&swapped)).expect(0, &["already runs"]);
+            project
+                .try_sh(&service.deploy(&swapped))
+                .expect(0, &["already runs"]);
             project.sh(&format!("dunnage rollback --container {name}"));
             await_answer(version);
         });
@@ -140,18 +185,31 @@ fn deploy_swap_deploy_and_roll_back_while_a_client_keeps_asking() {
         assert_eq!(after["HostConfig"][key], before["HostConfig"][key], "{key}");
     }
     assert_eq!(
-        [&after["Mounts"][0]["Name"], &after["Config"]["Labels"]["team"]],
+        [
+            &after["Mounts"][0]["Name"],
+            &after["Config"]["Labels"]["team"]
+        ],
         [&before["Mounts"][0]["Name"], &json!("x")]
     );
-    assert!(after["NetworkSettings"]["Networks"][name]["Aliases"].as_array().unwrap().contains(&json!("llm")));
+    assert!(
+        after["NetworkSettings"]["Networks"][name]["Aliases"]
+            .as_array()
+            .unwrap()
+            .contains(&json!("llm"))
+    );
     let env = after["Config"]["Env"].to_string();
     assert!(
-        ["OLLAMA_MAX_QUEUE=64", "API_TOKEN=hunter2", "MORE=1"].iter().all(|pair| env.contains(pair))
+        ["OLLAMA_MAX_QUEUE=64", "API_TOKEN=hunter2", "MORE=1"]
+            .iter()
+            .all(|pair| env.contains(pair))
             && !env.contains("ONLY_IN_OLD"),
         "{env}"
     );
     assert_eq!(
-        [&kept["State"]["Running"], &kept["HostConfig"]["RestartPolicy"]["Name"]],
+        [
+            &kept["State"]["Running"],
+            &kept["HostConfig"]["RestartPolicy"]["Name"]
+        ],
         [&json!(false), &json!("no")]
     );
 }
@@ -162,9 +220,13 @@ fn a_bad_image_rolls_itself_back_and_an_ungated_one_is_not_tried() {
         return;
     }
     let service = Service::start("");
-    let Service { project, version, .. } = &service;
+    let Service {
+        project, version, ..
+    } = &service;
     let (name, before) = (&service.sweep.0, service.inspect(""));
-    project.try_sh(&service.deploy("old")).expect(1, &["has no gate"]);
+    project
+        .try_sh(&service.deploy("old"))
+        .expect(1, &["has no gate"]);
 
     let swap = |stamp: &str| {
         format!(
@@ -172,39 +234,69 @@ fn a_bad_image_rolls_itself_back_and_an_ungated_one_is_not_tried() {
             service.deploy(&format!("{version}.{stamp}"))
         )
     };
-    project.append("runtime/front/main.go", "\nfunc init() { version = \"another\" }\n");
-    project.try_sh(&swap("liar")).expect(1, &["gave `another`", "the old container is back in service"]);
-    project
-        .write("runtime/front/hang.go", "package main\n\nimport \"time\"\n\nfunc init() { time.Sleep(time.Hour) }\n");
+    project.append(
+        "runtime/front/main.go",
+        "\nfunc init() { version = \"another\" }\n",
+    );
+    project.try_sh(&swap("liar")).expect(
+        1,
+        &["gave `another`", "the old container is back in service"],
+    );
+    project.write(
+        "runtime/front/hang.go",
+        "package main\n\nimport \"time\"\n\nfunc init() { time.Sleep(time.Hour) }\n",
+    );
     let is_trying = format!("docker ps --format '{{{{.Image}}}}' | grep -q {version}.hang");
-    let interrupted = format!("{} & until {is_trying}; do sleep 0.1; done; kill $!; wait $!", swap("hang"));
-    project.try_sh(&interrupted).expect(3, &["interrupted", "the old container is back in service"]);
+    let interrupted = format!(
+        "{} & until {is_trying}; do sleep 0.1; done; kill $!; wait $!",
+        swap("hang")
+    );
+    project
+        .try_sh(&interrupted)
+        .expect(3, &["interrupted", "the old container is back in service"]);
     project.sh("rm runtime/front/hang.go");
-    project.append("runtime/front/main.go", "\nfunc init() { panic(\"broken\") }\n");
-    project.try_sh(&swap("crash")).expect(1, &["panic: broken", "the old container is back in service"]);
+    project.append(
+        "runtime/front/main.go",
+        "\nfunc init() { panic(\"broken\") }\n",
+    );
+    project.try_sh(&swap("crash")).expect(
+        1,
+        &["panic: broken", "the old container is back in service"],
+    );
     let after = service.inspect("");
     assert_eq!(
         (&after["Id"], &after["HostConfig"]["RestartPolicy"]),
         (&before["Id"], &before["HostConfig"]["RestartPolicy"])
     );
-    assert_eq!(project.sh(&format!("docker ps -a --format '{{{{.Names}}}}' --filter name={name}")), *name);
+    assert_eq!(
+        project.sh(&format!(
+            "docker ps -a --format '{{{{.Names}}}}' --filter name={name}"
+        )),
+        *name
+    );
     let address = project.sh(&format!("docker port {name} 11434"));
     assert_eq!(Service::answer_at(&address), "old");
 
     project.sh(&format!(
         "docker create --name {name}-c -l com.docker.compose.service=llm -l com.docker.compose.config-hash=1 {name}:old"
     ));
-    project.try_sh(&format!("{}-c", service.deploy(version))).expect(2, &["Compose", "service `llm`"]);
+    project
+        .try_sh(&format!("{}-c", service.deploy(version)))
+        .expect(2, &["Compose", "service `llm`"]);
 }
 
 /// Passes requests on to Docker, and reports each one that changes something.
 fn relay(listener: UnixListener, changes: mpsc::Sender<()>) {
-    let engine = std::env::var("DOCKER_HOST").unwrap_or("unix:///var/run/docker.sock".into()).replace("unix://", "");
+    let engine = std::env::var("DOCKER_HOST")
+        .unwrap_or("unix:///var/run/docker.sock".into())
+        .replace("unix://", "");
     for mut client in listener.incoming().flatten() {
         let (mut engine, changes) = (UnixStream::connect(&engine).unwrap(), changes.clone());
-        let (mut replies, mut to_client) = (engine.try_clone().unwrap(), client.try_clone().unwrap());
+        let (mut replies, mut to_client) =
+            (engine.try_clone().unwrap(), client.try_clone().unwrap());
         std::thread::spawn(move || {
-            std::io::copy(&mut replies, &mut to_client).and(to_client.shutdown(std::net::Shutdown::Both))
+            std::io::copy(&mut replies, &mut to_client)
+                .and(to_client.shutdown(std::net::Shutdown::Both))
         });
         std::thread::spawn(move || {
             let mut buffer = [0; 65536];
@@ -224,7 +316,9 @@ fn a_kill_at_every_step_leaves_one_working_container_after_the_next_run() {
         return;
     }
     let service = Service::start("");
-    let Service { project, version, .. } = &service;
+    let Service {
+        project, version, ..
+    } = &service;
     let (socket, (changed, changes)) = (project.outside("docker.sock"), mpsc::channel());
     let listener = UnixListener::bind(&socket).unwrap();
     std::thread::spawn(move || relay(listener, changed));
@@ -236,14 +330,21 @@ fn a_kill_at_every_step_leaves_one_working_container_after_the_next_run() {
     assert!(steps >= 9, "{steps}");
 
     for step in 1..=steps {
-        let mut deploy = project.shell(&relayed).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        let mut deploy = project
+            .shell(&relayed)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
         (0..step).for_each(|_| changes.recv_timeout(Duration::from_secs(120)).unwrap());
         deploy.kill().and(deploy.wait()).unwrap();
         // Every other time, the next run is refused, so that what it leaves is the recovery's own work.
         let next = if step % 2 == 0 {
             project.try_sh(&service.deploy(version)).expect(0, &[])
         } else {
-            project.try_sh(&service.deploy("old")).expect(1, &["no gate"])
+            project
+                .try_sh(&service.deploy("old"))
+                .expect(1, &["no gate"])
         };
         assert_eq!(
             (service.running(), &service.answer()),
@@ -251,12 +352,18 @@ fn a_kill_at_every_step_leaves_one_working_container_after_the_next_run() {
             "step {step}: {}",
             next.stderr
         );
-        assert_eq!(service.inspect("")["HostConfig"]["RestartPolicy"]["Name"], "always", "step {step}");
+        assert_eq!(
+            service.inspect("")["HostConfig"]["RestartPolicy"]["Name"],
+            "always",
+            "step {step}"
+        );
         changes.try_iter().for_each(drop);
     }
 
     let both = format!("{0} & one=$!; {0}; wait $one", anew);
-    project.try_sh(&both).expect(0, &["waiting for another process"]);
+    project
+        .try_sh(&both)
+        .expect(0, &["waiting for another process"]);
     assert_eq!(service.running(), service.sweep.0);
 }
 
@@ -264,9 +371,12 @@ fn a_kill_at_every_step_leaves_one_working_container_after_the_next_run() {
 fn a_native_install_changes_as_one_and_goes_back() {
     let project = gated_demo();
     let deploy = |image: &str, restart: &str| {
-        project.try_sh(&format!("dunnage deploy {image} --dir ../opt --root /usr --restart '{restart}'"))
+        project.try_sh(&format!(
+            "dunnage deploy {image} --dir ../opt --root /usr --restart '{restart}'"
+        ))
     };
-    let current = || project.sh("tail -c3 ../opt/current/bin/server; cat ../opt/current/lib/demo/link");
+    let current =
+        || project.sh("tail -c3 ../opt/current/bin/server; cat ../opt/current/lib/demo/link");
     project.sh("VERSION=2 dunnage image --arch cpu");
     deploy("example/demo:2-cpu", "true").expect(1, &["has no gate"]);
     project.sh(&format!("VERSION=2 dunnage swap {GATED}"));
@@ -276,10 +386,15 @@ fn a_native_install_changes_as_one_and_goes_back() {
         "tail -c3 ../opt/current/bin/server >> ../restarts; ! grep -q two ../opt/current/bin/server",
     )
     .expect(1, &["as it was"]);
-    assert_eq!((&*current(), &*project.read("../restarts")), ("onea", "onetwoone"));
+    assert_eq!(
+        (&*current(), &*project.read("../restarts")),
+        ("onea", "onetwoone")
+    );
 
     assert_ne!(deploy("example/demo:2-cpu", "kill -9 $PPID").status, 0);
-    project.try_sh("dunnage rollback --dir ../opt").expect(0, &["cut short"]);
+    project
+        .try_sh("dunnage rollback --dir ../opt")
+        .expect(0, &["cut short"]);
     assert_eq!(current(), "onea");
     deploy("example/demo:2-cpu", "true").expect(0, &[]);
     assert_eq!(current(), "twoa");

@@ -9,7 +9,8 @@ use crate::support::Project;
 /// label and a hard link.
 fn with_two_layerings() -> Project {
     let project = Project::new();
-    project.sh("mkdir -p root/lib; echo same > root/lib/a; echo same > root/lib/b; ln -s a root/lib/link
+    project.sh(
+        "mkdir -p root/lib; echo same > root/lib/a; echo same > root/lib/b; ln -s a root/lib/link
         umoci init --layout layout
         umoci new --image layout:one
         umoci insert --rootless --image layout:one root /
@@ -19,7 +20,8 @@ fn with_two_layerings() -> Project {
         umoci insert --rootless --image layout:two first /
         umoci insert --rootless --image layout:two --whiteout /gone
         umoci insert --rootless --image layout:two last /
-        umoci config --image layout:two --config.label version=2");
+        umoci config --image layout:two --config.label version=2",
+    );
     project
 }
 
@@ -38,9 +40,13 @@ fn the_run_configuration_is_a_difference_unless_a_path_is_given() {
     }
     let project = with_two_layerings();
     project.sh("umoci config --image layout:two --config.env MODE=fast");
-    project.try_sh("dunnage diff oci:layout:one oci:layout:two").expect(1, &["Env MODE: (none) → fast"]);
+    project
+        .try_sh("dunnage diff oci:layout:one oci:layout:two")
+        .expect(1, &["Env MODE: (none) → fast"]);
     project.sh("dunnage diff oci:layout:one oci:layout:two --path /lib");
-    project.try_sh("dunnage diff oci:layout:one oci:layout:two --path /lbi").expect(2, &["neither side has /lbi"]);
+    project
+        .try_sh("dunnage diff oci:layout:one oci:layout:two --path /lbi")
+        .expect(2, &["neither side has /lbi"]);
 }
 
 #[test]
@@ -60,7 +66,15 @@ fn folders_differ_by_content_mode_and_link() {
     project.sh("mkdir old; echo 1 > old/a; echo 1 > old/b; ln -s a old/link; cp -a old new; dunnage diff ./old ./new");
     project.sh("echo 2 > new/a; chmod +x new/b; ln -sf b new/link; touch 'new/*x*'");
     let summary = "3 → 4 entries (1 added, 3 changed), 0 SONAME changes, 1 symlink change";
-    project.try_sh("dunnage diff ./old ./new --markdown").expect(1, &[r"- /\*x\*", "link target: a → b", summary]);
-    let printed = project.try_sh("dunnage diff ./old ./new --json").expect(1, &[]).stdout;
-    assert_eq!(serde_json::from_str::<serde_json::Value>(&printed).unwrap()["added"], json!(["/*x*"]));
+    project
+        .try_sh("dunnage diff ./old ./new --markdown")
+        .expect(1, &[r"- /\*x\*", "link target: a → b", summary]);
+    let printed = project
+        .try_sh("dunnage diff ./old ./new --json")
+        .expect(1, &[])
+        .stdout;
+    assert_eq!(
+        serde_json::from_str::<serde_json::Value>(&printed).unwrap()["added"],
+        json!(["/*x*"])
+    );
 }

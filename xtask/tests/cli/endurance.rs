@@ -26,7 +26,9 @@ fn heavy_demo() -> Project {
 
 fn require_nothing_lost(project: &Project) {
     project.sh("dunnage cache verify; dunnage verify oci:../layout:1");
-    project.try_sh(&format!("dunnage verify {GATED}")).expect(0, &["passed, and matches it"]);
+    project
+        .try_sh(&format!("dunnage verify {GATED}"))
+        .expect(0, &["passed, and matches it"]);
 }
 
 #[test]
@@ -43,9 +45,16 @@ fn a_kill_at_any_moment_loses_nothing() {
     for round in 0.. {
         let job = format!("VERSION=r{} exec dunnage {}", round / 4, jobs[round % 4]);
         let edition = round / 4 * 2 + usize::from(round % 4 > 0);
-        project.sh(&format!("truncate -s 132 server; seq {edition} 500000 >> server"));
+        project.sh(&format!(
+            "truncate -s 132 server; seq {edition} 500000 >> server"
+        ));
         if let Some(duration) = durations[round % 4] {
-            let mut child = project.shell(&job).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+            let mut child = project
+                .shell(&job)
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()
+                .unwrap();
             std::thread::sleep(duration / 1000 * random(round, 1000) as u32);
             child.kill().unwrap();
             interrupted += usize::from(!child.wait().unwrap().success());
@@ -57,10 +66,15 @@ fn a_kill_at_any_moment_loses_nothing() {
         let took: std::time::Duration = started.elapsed();
         durations[round % 4] = Some(took);
         if round % 4 < 2 {
-            let clean =
-                format!("rm -rf ../clean; DUNNAGE_CACHE=../clean VERSION=r{} dunnage image --arch cpu", round / 4);
+            let clean = format!(
+                "rm -rf ../clean; DUNNAGE_CACHE=../clean VERSION=r{} dunnage image --arch cpu",
+                round / 4
+            );
             assert_eq!(result["digest"], project.digest(&clean), "{job}");
-            assert_eq!(result["digest"], project.digest("dunnage verify oci:../layout:new"));
+            assert_eq!(
+                result["digest"],
+                project.digest("dunnage verify oci:../layout:new")
+            );
         }
         if interrupted >= kills {
             break;
@@ -72,7 +86,10 @@ fn a_kill_at_any_moment_loses_nothing() {
 fn a_full_disk_is_an_error_and_the_next_run_succeeds() {
     let project = heavy_demo();
     let in_namespace = "unshare --user --map-root-user --mount sh -e";
-    if !require("user namespaces", project.try_sh(&format!("{in_namespace} -c true")).status == 0) {
+    if !require(
+        "user namespaces",
+        project.try_sh(&format!("{in_namespace} -c true")).status == 0,
+    ) {
         return;
     }
     project.sh("seq 2 900000 >> server");
@@ -101,14 +118,25 @@ fn eight_builds_at_once_share_a_cache_and_a_layout() {
         let project = &project;
         let threads: Vec<_> = (0..8)
             .map(|number| {
-                scope.spawn(move || project.digest(&format!("{} --to oci:../layout:n{number}", build(number))))
+                scope.spawn(move || {
+                    project.digest(&format!("{} --to oci:../layout:n{number}", build(number)))
+                })
             })
             .collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
     });
     for (number, digest) in digests.iter().enumerate() {
-        assert_eq!(*digest, project.digest(&format!("DUNNAGE_CACHE=../clean {}", build(number))));
-        assert_eq!(*digest, project.digest(&format!("dunnage verify oci:../layout:n{number}")));
+        assert_eq!(
+            *digest,
+            project.digest(&format!("DUNNAGE_CACHE=../clean {}", build(number)))
+        );
+        assert_eq!(
+            *digest,
+            project.digest(&format!("dunnage verify oci:../layout:n{number}"))
+        );
     }
     require_nothing_lost(&project);
 }
@@ -119,22 +147,37 @@ fn any_one_file_of_the_cache_can_be_damaged() {
     let build = "rm -rf ../out; dunnage image --arch cpu --to oci:../out:v1";
     let right = project.digest(&format!("sleep 0.1; {build}"));
     project.sh("cp -a ../cache ../whole");
-    for (number, name) in project.sh("cd ../cache; find . -type f -size +0").lines().enumerate() {
+    for (number, name) in project
+        .sh("cd ../cache; find . -type f -size +0")
+        .lines()
+        .enumerate()
+    {
         project.sh("rm -rf ../cache; cp -a ../whole ../cache");
         // As a failing disk would, this leaves the size and the time as they were.
-        let file = std::fs::File::options().write(true).open(project.cache.join(name)).unwrap();
+        let file = std::fs::File::options()
+            .write(true)
+            .open(project.cache.join(name))
+            .unwrap();
         let meta = file.metadata().unwrap();
-        file.write_all_at(b"\x01", random(number, meta.len())).unwrap();
+        file.write_all_at(b"\x01", random(number, meta.len()))
+            .unwrap();
         file.set_modified(meta.modified().unwrap()).unwrap();
         assert_eq!(project.digest(build), right, "{name}");
-        assert_eq!(project.digest("dunnage verify oci:../out:v1"), right, "{name}");
+        assert_eq!(
+            project.digest("dunnage verify oci:../out:v1"),
+            right,
+            "{name}"
+        );
     }
 }
 
 #[test]
 fn a_file_that_changes_during_the_build_never_gives_a_mixture() {
     let project = heavy_demo();
-    let mut writer = project.shell("while :; do echo more >> vendor/libs/numbers; done").spawn().unwrap();
+    let mut writer = project
+        .shell("while :; do echo more >> vendor/libs/numbers; done")
+        .spawn()
+        .unwrap();
     let ran = project.try_sh("sleep 0.2; dunnage image --arch cpu");
     writer.kill().and(writer.wait()).unwrap();
     ran.expect(3, &["vendor/libs/numbers changed while it was being read"]);
@@ -148,8 +191,11 @@ fn a_file_that_changes_during_the_build_never_gives_a_mixture() {
 #[test]
 fn a_layer_far_larger_than_the_memory_allowed_is_built_and_read() {
     let project = Project::demo();
-    let limited = "truncate -s 600M vendor/libs/large; ulimit -d 200000; export RAYON_NUM_THREADS=2";
-    project.sh(&format!("{limited}; dunnage image --arch cpu --to oci:../out:t; dunnage verify oci:../out:t"));
+    let limited =
+        "truncate -s 600M vendor/libs/large; ulimit -d 200000; export RAYON_NUM_THREADS=2";
+    project.sh(&format!(
+        "{limited}; dunnage image --arch cpu --to oci:../out:t; dunnage verify oci:../out:t"
+    ));
 }
 
 #[test]
@@ -159,7 +205,16 @@ fn a_trim_keeps_what_is_tagged_or_gated_and_drops_the_rest() {
     let untagged = project.digest("seq 5 900000 >> server; VERSION=2 dunnage image --arch cpu");
     project.sh(&format!("truncate -s 132 server; printf three >> server; VERSION=3 dunnage image --arch cpu; dunnage cache untag {GATED}; dunnage cache untag example/demo:2-cpu"));
     project.sh(&format!("dunnage cache trim; dunnage verify {untagged}"));
-    assert!(project.json("dunnage cache trim --older-than 0")["freed"].as_u64().unwrap() > 1_000_000);
-    project.try_sh(&format!("dunnage verify {untagged}")).expect(2, &["no such image"]);
-    project.sh(&format!("dunnage verify example/demo:3-cpu; dunnage swap {gated}"));
+    assert!(
+        project.json("dunnage cache trim --older-than 0")["freed"]
+            .as_u64()
+            .unwrap()
+            > 1_000_000
+    );
+    project
+        .try_sh(&format!("dunnage verify {untagged}"))
+        .expect(2, &["no such image"]);
+    project.sh(&format!(
+        "dunnage verify example/demo:3-cpu; dunnage swap {gated}"
+    ));
 }

@@ -15,14 +15,26 @@ fn workflow(name: &str) -> String {
 fn run(project: &Project, name: &str, variables: &[(&str, &str)]) -> Ran {
     let workflow = workflow(name);
     let steps: Vec<_> = workflow.split("\n      - ").collect();
-    let shared: String =
-        workflow.lines().filter(|line| !line.starts_with("        ")).map(|line| format!("{line}\n")).collect();
+    let shared: String = workflow
+        .lines()
+        .filter(|line| !line.starts_with("        "))
+        .map(|line| format!("{line}\n"))
+        .collect();
     project.sh("rm -rf ../cache; git clean -qfdx");
     let mut last = None;
-    for (step, command) in steps.iter().filter_map(|step| Some((step, step.split_once("run: cargo xtask ")?.1))) {
-        let is_declared =
-            |(name, _): &&(&str, &str)| [*step, &shared].iter().any(|text| text.contains(&format!(" {name}: ")));
-        let mut shell = project.shell(&format!("set -u; dunnage {}", command.lines().next().unwrap()));
+    for (step, command) in steps
+        .iter()
+        .filter_map(|step| Some((step, step.split_once("run: cargo xtask ")?.1)))
+    {
+        let is_declared = |(name, _): &&(&str, &str)| {
+            [*step, &shared]
+                .iter()
+                .any(|text| text.contains(&format!(" {name}: ")))
+        };
+        let mut shell = project.shell(&format!(
+            "set -u; dunnage {}",
+            command.lines().next().unwrap()
+        ));
         shell
             .envs(variables.iter().filter(is_declared).copied())
             .env("GITHUB_STEP_SUMMARY", project.outside("summary"));
@@ -35,13 +47,23 @@ fn run(project: &Project, name: &str, variables: &[(&str, &str)]) -> Ran {
 
 #[test]
 fn a_release_and_then_a_swap_publish_what_passed_and_nothing_else() {
-    let (Some(registry), Some(cosign)) = (Registry::distribution(), Cosign::new()) else { return };
+    let (Some(registry), Some(cosign)) = (Registry::distribution(), Cosign::new()) else {
+        return;
+    };
     let project = Project::demo();
-    project.replace("images/demo.toml", "payloads", "tag = \"sync-{version}-{arch}\"\npayloads");
-    project.write(".gitignore", fs::read(repository().join(".gitignore")).unwrap());
+    project.replace(
+        "images/demo.toml",
+        "payloads",
+        "tag = \"sync-{version}-{arch}\"\npayloads",
+    );
+    project.write(
+        ".gitignore",
+        fs::read(repository().join(".gitignore")).unwrap(),
+    );
     let tag = |version: &str| {
-        let commit = project
-            .sh(&format!("git add .; git commit -qm {version}; git tag v{version}; git rev-parse --short=7 HEAD"));
+        let commit = project.sh(&format!(
+            "git add .; git commit -qm {version}; git tag v{version}; git rev-parse --short=7 HEAD"
+        ));
         format!("sync-{version}-0-g{commit}-cpu")
     };
     project.sh("git init -q");
@@ -50,10 +72,22 @@ fn a_release_and_then_a_swap_publish_what_passed_and_nothing_else() {
     let run = |workflow: &str, tests: &str| {
         let secrets = [("SIGNING_KEY", &*key), ("COSIGN_PASSWORD", PASSWORD)];
         let target = [("NAME", "cpu"), ("ARCH", "cpu"), ("TESTS", tests)];
-        run(&project, workflow, &[&secrets[..], &target, &[("REPOSITORY", &name), ("GATED", &gated)]].concat())
+        run(
+            &project,
+            workflow,
+            &[
+                &secrets[..],
+                &target,
+                &[("REPOSITORY", &name), ("GATED", &gated)],
+            ]
+            .concat(),
+        )
     };
     let verify = |tag: &str| {
-        project.try_sh(&format!("dunnage verify docker://{name}:{tag} --key {}", cosign.public_key().display()))
+        project.try_sh(&format!(
+            "dunnage verify docker://{name}:{tag} --key {}",
+            cosign.public_key().display()
+        ))
     };
 
     run("release", "").expect(1, &["nothing has shown"]);
@@ -62,7 +96,11 @@ fn a_release_and_then_a_swap_publish_what_passed_and_nothing_else() {
     run("release", "test -s dist/*.tar.zst").expect(0, &[&gated]);
     verify(&gated).expect(0, &["passed, and matches it", "signatures: valid"]);
     cosign.verify(&format!("{name}:{gated}")).unwrap();
-    assert_eq!(project.sh("ls dist | wc -l"), "3", "the archive, its checksums and the gate record");
+    assert_eq!(
+        project.sh("ls dist | wc -l"),
+        "3",
+        "the archive, its checksums and the gate record"
+    );
     assert!(project.read("../summary").contains("| gated for |"));
 
     project.sh("echo two >> server");
@@ -71,7 +109,10 @@ fn a_release_and_then_a_swap_publish_what_passed_and_nothing_else() {
     run("swap", "").expect(0, &[&swapped]);
     verify(&swapped).expect(0, &["the proof holds", "signatures: valid"]);
     let signed = cosign.verify(&format!("{name}:{swapped}")).unwrap();
-    assert!(signed.contains(&project.digest("DUNNAGE_CACHE=../cold dunnage image --arch cpu")), "{signed}");
+    assert!(
+        signed.contains(&project.digest("DUNNAGE_CACHE=../cold dunnage image --arch cpu")),
+        "{signed}"
+    );
 
     project.write("vendor/libs/a.dat", "native");
     let refused = tag("1.2");
@@ -82,17 +123,29 @@ fn a_release_and_then_a_swap_publish_what_passed_and_nothing_else() {
 #[test]
 fn actions_are_pinned_no_expression_becomes_shell_and_the_targets_exist() {
     let all = ["ci", "release", "swap"].map(workflow).concat();
-    let after = |key: &'static str| all.lines().filter_map(move |line| Some(line.split_once(key)?.1));
+    let after = |key: &'static str| {
+        all.lines()
+            .filter_map(move |line| Some(line.split_once(key)?.1))
+    };
     for action in after("uses: ").filter(|action| !action.starts_with("./")) {
         let commit = action.split(['@', ' ']).nth(1).unwrap();
-        assert!(commit.len() == 40 && commit.chars().all(|c| c.is_ascii_hexdigit()), "{action}");
+        assert!(
+            commit.len() == 40 && commit.chars().all(|c| c.is_ascii_hexdigit()),
+            "{action}"
+        );
     }
-    after(" run: ").for_each(|command| assert!(!command.contains("${{") && command != "|", "{command}"));
-    let targets = after("arch: \"").flat_map(|rest| Target::parse_list(rest.split('"').next().unwrap()).unwrap());
+    after(" run: ")
+        .for_each(|command| assert!(!command.contains("${{") && command != "|", "{command}"));
+    let targets = after("arch: \"")
+        .flat_map(|rest| Target::parse_list(rest.split('"').next().unwrap()).unwrap());
     assert_eq!(
         targets.map(|target| target.to_string()).collect::<Vec<_>>(),
         ["cpu", "sm_90", "sm_120", "gfx1151", "metal"]
     );
     let setup = fs::read_to_string(repository().join(".github/actions/setup/action.yml")).unwrap();
-    assert_eq!(setup.matches(env!("CARGO_PKG_RUST_VERSION")).count(), 2, "the oldest Rust that Cargo.toml allows");
+    assert_eq!(
+        setup.matches(env!("CARGO_PKG_RUST_VERSION")).count(),
+        2,
+        "the oldest Rust that Cargo.toml allows"
+    );
 }

@@ -6,16 +6,32 @@ use crate::support::{Project, repository};
 
 #[test]
 fn the_crates_depend_on_each_other_as_the_architecture_page_says() {
-    let metadata = cargo_metadata::MetadataCommand::new().current_dir(repository()).no_deps().exec().unwrap();
+    let metadata = cargo_metadata::MetadataCommand::new()
+        .current_dir(repository())
+        .no_deps()
+        .exec()
+        .unwrap();
     let arrows = |name: &str| -> BTreeSet<String> {
-        let package = metadata.packages.iter().find(|package| package.name == format!("dunnage-{name}")).unwrap();
-        let normal =
-            package.dependencies.iter().filter(|dependency| dependency.kind == cargo_metadata::DependencyKind::Normal);
-        normal.filter_map(|dependency| Some(dependency.name.strip_prefix("dunnage-")?.to_owned())).collect()
+        let package = metadata
+            .packages
+            .iter()
+            .find(|package| package.name == format!("dunnage-{name}"))
+            .unwrap();
+        let normal = package
+            .dependencies
+            .iter()
+            .filter(|dependency| dependency.kind == cargo_metadata::DependencyKind::Normal);
+        normal
+            .filter_map(|dependency| Some(dependency.name.strip_prefix("dunnage-")?.to_owned()))
+            .collect()
     };
-    for (name, wanted) in
-        [("store", ""), ("oci", "store"), ("inspect", "store"), ("build", "inspect oci store"), ("ship", "oci store")]
-    {
+    for (name, wanted) in [
+        ("store", ""),
+        ("oci", "store"),
+        ("inspect", "store"),
+        ("build", "inspect oci store"),
+        ("ship", "oci store"),
+    ] {
         assert_eq!(Vec::from_iter(arrows(name)).join(" "), wanted, "{name}");
     }
 }
@@ -40,7 +56,9 @@ fn the_published_schemas_and_the_pins_are_current() {
     for folder in [".", "examples/cmake-cuda", "xtask/crates/ci/micromamba"] {
         project.sh(&format!("rm -rf ./*; for part in images payloads checksums; do cp -r '{root}/{folder}'/$part .; done; dunnage lock; diff -r checksums '{root}/{folder}/checksums'"));
     }
-    project.sh(&format!("cmp '{root}/payloads/glibc.toml' '{root}/xtask/crates/build/src/init/glibc.toml'"));
+    project.sh(&format!(
+        "cmp '{root}/payloads/glibc.toml' '{root}/xtask/crates/build/src/init/glibc.toml'"
+    ));
     project.sh("dunnage completions bash > completions; bash -n completions; grep -q -e --cache-from completions");
 }
 
@@ -48,8 +66,12 @@ fn the_published_schemas_and_the_pins_are_current() {
 #[test]
 fn what_the_first_release_stored_still_opens() {
     let project = Project::demo();
+    project.sh(&format!(
+        "mkdir ../cache; tar -C ../cache -xzf '{}/xtask/tests/cli/store-v1.tgz'",
+        repository().display()
+    ));
     project
-        .sh(&format!("mkdir ../cache; tar -C ../cache -xzf '{}/xtask/tests/cli/store-v1.tgz'", repository().display()));
-    project.try_sh("dunnage verify example/demo:2-cpu").expect(0, &["the proof holds"]);
+        .try_sh("dunnage verify example/demo:2-cpu")
+        .expect(0, &["the proof holds"]);
     project.sh("printf three >> server; VERSION=3 dunnage swap example/demo:2-cpu; dunnage cache trim --max-gb 0; dunnage verify example/demo:1-cpu");
 }

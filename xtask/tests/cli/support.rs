@@ -22,8 +22,13 @@ pub struct Ran {
 impl Ran {
     pub fn of(command: &mut Command) -> Self {
         let output = command.output().unwrap();
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        Self { status: output.status.code().unwrap_or(-1), stdout, stderr }
+        let [stdout, stderr] = [output.stdout, output.stderr]
+            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        Self {
+            status: output.status.code().unwrap_or(-1),
+            stdout,
+            stderr,
+        }
     }
 
     /// Asserts the exit status, and that the output holds each of `words`.
@@ -31,7 +36,9 @@ impl Ran {
     pub fn expect(self, status: i32, words: &[&str]) -> Self {
         let all = format!("{}{}", self.stdout, self.stderr);
         assert_eq!(self.status, status, "{all}");
-        words.iter().for_each(|word| assert!(all.contains(word), "no `{word}` in:\n{all}"));
+        words
+            .iter()
+            .for_each(|word| assert!(all.contains(word), "no `{word}` in:\n{all}"));
         self
     }
 }
@@ -50,11 +57,25 @@ pub fn unique() -> String {
 fn smallest_program() -> Vec<u8> {
     const AT: u64 = 0x40_0000;
     let code = b"\xb8\x3c\0\0\0\x31\xff\x0f\x05";
-    let words = |values: &[u64]| values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
-    let (identity, sizes) =
-        (b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x02\0\x3e\0\x01\0\0\0", b"\0\0\0\0\x40\0\x38\0\x01\0\0\0\0\0\0\0");
+    let words = |values: &[u64]| {
+        values
+            .iter()
+            .flat_map(|value| value.to_le_bytes())
+            .collect::<Vec<_>>()
+    };
+    let (identity, sizes) = (
+        b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x02\0\x3e\0\x01\0\0\0",
+        b"\0\0\0\0\x40\0\x38\0\x01\0\0\0\0\0\0\0",
+    );
     let readable_code_segment = words(&[5 << 32 | 1, 0, AT, AT, 129, 129, 0x1000]);
-    [&identity[..], &words(&[AT + 120, 64, 0]), sizes, &readable_code_segment, code].concat()
+    [
+        &identity[..],
+        &words(&[AT + 120, 64, 0]),
+        sizes,
+        &readable_code_segment,
+        code,
+    ]
+    .concat()
 }
 
 impl Project {
@@ -62,12 +83,18 @@ impl Project {
     pub fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         fs::create_dir(folder.path().join("project")).unwrap();
-        Self { cache: folder.path().join("cache"), folder }
+        Self {
+            cache: folder.path().join("cache"),
+            folder,
+        }
     }
 
     /// An empty project whose cache is shared with other tests, so that each toolchain is fetched once.
     pub fn with_toolchains() -> Self {
-        Self { cache: Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"), ..Self::new() }
+        Self {
+            cache: Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"),
+            ..Self::new()
+        }
     }
 
     /// `example/demo`: some data, and a front that a test edits by appending to it. It needs no toolchain.
@@ -80,8 +107,14 @@ impl Project {
     pub fn write_demo(&self) {
         let image = "name = \"example/demo\"\npayloads = [\"libs\"]\nfront = \"server\"\n\n[config]\nentrypoint = [\"/usr/bin/server\"]\n";
         self.write("images/demo.toml", image);
-        self.write("payloads/libs.toml", "[[files]]\nfrom = \"vendor/libs\"\nto = \"/usr/lib/demo\"\n");
-        self.write("payloads/server.toml", "[[files]]\nfrom = \"server\"\nto = \"/usr/bin/\"\n");
+        self.write(
+            "payloads/libs.toml",
+            "[[files]]\nfrom = \"vendor/libs\"\nto = \"/usr/lib/demo\"\n",
+        );
+        self.write(
+            "payloads/server.toml",
+            "[[files]]\nfrom = \"server\"\nto = \"/usr/bin/\"\n",
+        );
         self.write("vendor/libs/a.dat", "a");
         self.write("vendor/libs/more/b.dat", "b");
         std::os::unix::fs::symlink("a.dat", self.path("vendor/libs/link")).unwrap();
@@ -127,10 +160,16 @@ impl Project {
 
     /// A shell in the project, in which `dunnage` is the binary under test.
     pub fn shell(&self, script: &str) -> Command {
-        let bin = Path::new(env!("CARGO_BIN_EXE_dunnage")).parent().unwrap().to_owned();
-        let path =
-            std::env::join_paths([bin].into_iter().chain(std::env::split_paths(&std::env::var_os("PATH").unwrap())))
-                .unwrap();
+        let bin = Path::new(env!("CARGO_BIN_EXE_dunnage"))
+            .parent()
+            .unwrap()
+            .to_owned();
+        let path = std::env::join_paths(
+            [bin]
+                .into_iter()
+                .chain(std::env::split_paths(&std::env::var_os("PATH").unwrap())),
+        )
+        .unwrap();
         let mut shell = Command::new("sh");
         shell
             .args(["-ec", script])
@@ -139,7 +178,9 @@ impl Project {
             .env("DUNNAGE_CACHE", &self.cache)
             .env_remove("VERSION");
         for role in ["AUTHOR", "COMMITTER"] {
-            shell.env(format!("GIT_{role}_NAME"), "test").env(format!("GIT_{role}_EMAIL"), "test@example.com");
+            shell
+                .env(format!("GIT_{role}_NAME"), "test")
+                .env(format!("GIT_{role}_EMAIL"), "test@example.com");
         }
         shell
     }
@@ -171,6 +212,9 @@ impl Project {
 pub fn have_docker() -> bool {
     dunnage_testkit::require(
         "a Docker engine",
-        Command::new("docker").arg("version").output().is_ok_and(|output| output.status.success()),
+        Command::new("docker")
+            .arg("version")
+            .output()
+            .is_ok_and(|output| output.status.success()),
     )
 }

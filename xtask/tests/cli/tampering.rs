@@ -17,7 +17,9 @@ struct Layout(PathBuf);
 
 impl Layout {
     fn blob(&self, digest: &Value) -> PathBuf {
-        self.0.join("blobs/sha256").join(&digest.as_str().unwrap()[7..])
+        self.0
+            .join("blobs/sha256")
+            .join(&digest.as_str().unwrap()[7..])
     }
 
     fn read(&self, descriptor: &Value) -> Value {
@@ -50,11 +52,21 @@ impl Layout {
         while let Some((old, new)) = pending.pop() {
             let new = self.put(new.to_string().as_bytes());
             fs::remove_file(self.blob(&old)).unwrap();
-            pending.iter_mut().for_each(|(_, document)| _ = repoint(document, &old, &new));
-            for file in fs::read_dir(self.0.join("blobs/sha256")).unwrap().map(|file| file.unwrap().path()) {
+            pending
+                .iter_mut()
+                .for_each(|(_, document)| _ = repoint(document, &old, &new));
+            for file in fs::read_dir(self.0.join("blobs/sha256"))
+                .unwrap()
+                .map(|file| file.unwrap().path())
+            {
                 let digest = json!(format!("sha256:{}", file.file_name().unwrap().display()));
-                let Ok(mut document) = serde_json::from_slice::<Value>(&fs::read(&file).unwrap()) else { continue };
-                if !pending.iter().any(|(queued, _)| *queued == digest) && repoint(&mut document, &old, &new) {
+                let Ok(mut document) = serde_json::from_slice::<Value>(&fs::read(&file).unwrap())
+                else {
+                    continue;
+                };
+                if !pending.iter().any(|(queued, _)| *queued == digest)
+                    && repoint(&mut document, &old, &new)
+                {
                     pending.push((digest, document));
                 }
             }
@@ -72,10 +84,19 @@ fn repoint(document: &mut Value, old: &Value, new: &Value) -> bool {
             if fields.get("digest") == Some(old) && fields.contains_key("size") {
                 fields["size"] = new["size"].clone();
             }
-            fields.values_mut().for_each(|field| _ = repoint(field, old, new));
+            fields
+                .values_mut()
+                .for_each(|field| _ = repoint(field, old, new));
         }
-        Value::Array(items) => items.iter_mut().for_each(|item| _ = repoint(item, old, new)),
-        Value::String(text) => *text = text.replace(&old.as_str().unwrap()[7..], &new["digest"].as_str().unwrap()[7..]),
+        Value::Array(items) => items
+            .iter_mut()
+            .for_each(|item| _ = repoint(item, old, new)),
+        Value::String(text) => {
+            *text = text.replace(
+                &old.as_str().unwrap()[7..],
+                &new["digest"].as_str().unwrap()[7..],
+            )
+        }
         _ => {}
     }
     *document != before
@@ -83,10 +104,15 @@ fn repoint(document: &mut Value, old: &Value, new: &Value) -> bool {
 
 fn leaves(value: &Value, at: String) -> Vec<String> {
     match value {
-        Value::Object(fields) => fields.iter().flat_map(|(key, field)| leaves(field, format!("{at}/{key}"))).collect(),
-        Value::Array(items) => {
-            items.iter().enumerate().flat_map(|(key, item)| leaves(item, format!("{at}/{key}"))).collect()
-        }
+        Value::Object(fields) => fields
+            .iter()
+            .flat_map(|(key, field)| leaves(field, format!("{at}/{key}")))
+            .collect(),
+        Value::Array(items) => items
+            .iter()
+            .enumerate()
+            .flat_map(|(key, item)| leaves(item, format!("{at}/{key}")))
+            .collect(),
         _ => vec![at],
     }
 }
@@ -98,7 +124,11 @@ fn alter(document: &mut Value, within: &str, choice: usize) {
     let leaf = document.pointer_mut(&at).unwrap();
     *leaf = match &*leaf {
         Value::Number(number) => json!(number.as_u64().unwrap() + 1),
-        Value::String(text) => json!(format!("{}{}", &text[..text.len() - 1], if text.ends_with('0') { 1 } else { 0 })),
+        Value::String(text) => json!(format!(
+            "{}{}",
+            &text[..text.len() - 1],
+            if text.ends_with('0') { 1 } else { 0 }
+        )),
         other => panic!("{at} is {other}"),
     };
 }
@@ -112,12 +142,16 @@ fn tamper(layout: &Layout, kind: usize, choice: usize) -> String {
         layout.read(&layout.listed(json!("application/vnd.dunnage.proof.v1+json"))),
     );
     let mut config = layout.read(&image["config"]);
-    let enclosed = proof["layers"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .filter(|blob| blob["mediaType"].as_str().unwrap().contains("enclosed-manifest"));
-    let gate = enclosed.map(|blob| layout.read(blob)).find(|manifest| manifest["subject"].is_object()).unwrap();
+    let enclosed = proof["layers"].as_array().unwrap().iter().filter(|blob| {
+        blob["mediaType"]
+            .as_str()
+            .unwrap()
+            .contains("enclosed-manifest")
+    });
+    let gate = enclosed
+        .map(|blob| layout.read(blob))
+        .find(|manifest| manifest["subject"].is_object())
+        .unwrap();
     let edit = |descriptor: &Value, change: &dyn Fn(&mut Value)| {
         let mut document = layout.read(descriptor);
         change(&mut document);
@@ -127,14 +161,38 @@ fn tamper(layout: &Layout, kind: usize, choice: usize) -> String {
     let content = &file[file.len() - 5..][..1];
     let (name, kind_of_entry, mode, owner, text) = match kind {
         0 => (file, tar::EntryType::Regular, 0o644, 0, "other"),
-        1 => (file, tar::EntryType::Regular, 0o644 ^ (1 << (choice % 12)), 0, content),
-        2 => (file, tar::EntryType::Regular, 0o644, 1 + choice as u64 % 1000, content),
+        1 => (
+            file,
+            tar::EntryType::Regular,
+            0o644 ^ (1 << (choice % 12)),
+            0,
+            content,
+        ),
+        2 => (
+            file,
+            tar::EntryType::Regular,
+            0o644,
+            1 + choice as u64 % 1000,
+            content,
+        ),
         3 => (file, tar::EntryType::Symlink, 0o777, 0, "/etc"),
-        4 => ("usr/lib/demo/link", tar::EntryType::Symlink, 0o777, 0, "more/b.dat"),
+        4 => (
+            "usr/lib/demo/link",
+            tar::EntryType::Symlink,
+            0o777,
+            0,
+            "more/b.dat",
+        ),
         5 => ("usr/lib/demo/.wh.link", tar::EntryType::Regular, 0, 0, ""),
         6 => ("etc/ld.so.preload", tar::EntryType::Regular, 0o644, 0, ""),
         7 => ("usr/lib/demo/more", tar::EntryType::Directory, 0o777, 0, ""),
-        8 => ("usr/bin/server", tar::EntryType::Regular, 0o755, 0, "a third front"),
+        8 => (
+            "usr/bin/server",
+            tar::EntryType::Regular,
+            0o755,
+            0,
+            "a third front",
+        ),
         9 => (file, tar::EntryType::Regular, 0o644, 0, content),
         10 => {
             let (key, value) = [
@@ -144,23 +202,35 @@ fn tamper(layout: &Layout, kind: usize, choice: usize) -> String {
                 ("Volumes", json!({"/usr/lib": {}})),
             ][choice % 4]
                 .clone();
-            edit(&image["config"], &|config| config["config"][key] = value.clone());
+            edit(&image["config"], &|config| {
+                config["config"][key] = value.clone()
+            });
             return key.into();
         }
         11 => {
-            edit(&image["config"], &|config| config["config"]["Labels"]["more"] = json!("x"));
+            edit(&image["config"], &|config| {
+                config["config"]["Labels"]["more"] = json!("x")
+            });
             return "label more".into();
         }
         12 => {
-            edit(&image["config"], &|config| config["architecture"] = json!("arm64"));
+            edit(&image["config"], &|config| {
+                config["architecture"] = json!("arm64")
+            });
             return "architecture".into();
         }
         13..=17 => {
             let (statement, within) = match kind {
                 13 => (&proof, "/predicate/comparison"),
-                14 => (&proof, ["/subject", "/predicate/gate", "/predicateType"][choice % 3]),
+                14 => (
+                    &proof,
+                    ["/subject", "/predicate/gate", "/predicateType"][choice % 3],
+                ),
                 15 => (&gate, "/predicate/files"),
-                _ => (&gate, ["/subject", "/predicate/front", "/predicate/index/blob"][choice % 3]),
+                _ => (
+                    &gate,
+                    ["/subject", "/predicate/front", "/predicate/index/blob"][choice % 3],
+                ),
             };
             edit(&statement["layers"][0], &|statement| match kind {
                 17 => statement["predicate"]["checks"]["exec"] = json!("failed"),
@@ -171,7 +241,13 @@ fn tamper(layout: &Layout, kind: usize, choice: usize) -> String {
         _ => {
             let blobs: Vec<_> = [&image, &proof]
                 .iter()
-                .flat_map(|manifest| manifest["layers"].as_array().unwrap().iter().chain([&manifest["config"]]))
+                .flat_map(|manifest| {
+                    manifest["layers"]
+                        .as_array()
+                        .unwrap()
+                        .iter()
+                        .chain([&manifest["config"]])
+                })
                 .collect();
             let file = layout.blob(&blobs[choice % blobs.len()]["digest"]);
             let mut bytes = fs::read(&file).unwrap();
@@ -187,13 +263,18 @@ fn tamper(layout: &Layout, kind: usize, choice: usize) -> String {
     };
     let mut tar = tar::Builder::new(Vec::new());
     if kind == 9 {
-        tar.append_pax_extensions([("SCHILY.xattr.security.capability", &b"x"[..])]).unwrap();
+        tar.append_pax_extensions([("SCHILY.xattr.security.capability", &b"x"[..])])
+            .unwrap();
     }
     let mut header = tar::Header::new_gnu();
     header.set_entry_type(kind_of_entry);
     header.set_mode(mode);
     header.set_uid(owner);
-    header.set_size(if kind_of_entry.is_file() { text.len() as u64 } else { 0 });
+    header.set_size(if kind_of_entry.is_file() {
+        text.len() as u64
+    } else {
+        0
+    });
     if kind_of_entry.is_symlink() {
         tar.append_link(&mut header, name, text)
     } else {
@@ -202,10 +283,22 @@ fn tamper(layout: &Layout, kind: usize, choice: usize) -> String {
     .unwrap();
     let mut layer = layout.put(&tar.into_inner().unwrap());
     layer["mediaType"] = json!("application/vnd.oci.image.layer.v1.tar");
-    config["rootfs"]["diff_ids"].as_array_mut().unwrap().push(layer["digest"].clone());
-    edit(&layout.listed(Value::Null), &|manifest| manifest["layers"].as_array_mut().unwrap().push(layer.clone()));
+    config["rootfs"]["diff_ids"]
+        .as_array_mut()
+        .unwrap()
+        .push(layer["digest"].clone());
+    edit(&layout.listed(Value::Null), &|manifest| {
+        manifest["layers"]
+            .as_array_mut()
+            .unwrap()
+            .push(layer.clone())
+    });
     layout.forge(&image["config"], &config);
-    if kind == 8 { "not what the two images show".into() } else { format!("/{}", name.replace(".wh.", "")) }
+    if kind == 8 {
+        "not what the two images show".into()
+    } else {
+        format!("/{}", name.replace(".wh.", ""))
+    }
 }
 
 fn copy_of_swap(project: &Project) -> Layout {
@@ -216,7 +309,9 @@ fn copy_of_swap(project: &Project) -> Layout {
 #[test]
 fn verify_catches_every_kind_of_single_change() {
     let project = gated_demo();
-    project.sh(&format!("VERSION=2 dunnage swap {GATED} --to oci:../swapped:2; dunnage check oci:../swapped:2"));
+    project.sh(&format!(
+        "VERSION=2 dunnage swap {GATED} --to oci:../swapped:2; dunnage check oci:../swapped:2"
+    ));
 
     // The forger is sound: a change that a swap may make passes, so the failures below are not of its making.
     let layout = copy_of_swap(&project);
@@ -224,7 +319,9 @@ fn verify_catches_every_kind_of_single_change() {
     let mut harmless = layout.read(&config);
     harmless["comment"] = json!("nothing that runs");
     layout.forge(&config, &harmless);
-    project.try_sh("dunnage verify oci:../forged:2").expect(0, &["the proof holds"]);
+    project
+        .try_sh("dunnage verify oci:../forged:2")
+        .expect(0, &["the proof holds"]);
 
     for kind in 0..KINDS {
         let config = Config {

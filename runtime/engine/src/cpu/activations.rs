@@ -29,7 +29,11 @@ impl Block {
             peak = value.abs().to_bits().max(peak);
         }
         let scale = f32::from_bits(peak) / 127.0;
-        let inverse = if scale >= f32::MIN_POSITIVE { scale.recip() } else { 0.0 };
+        let inverse = if scale >= f32::MIN_POSITIVE {
+            scale.recip()
+        } else {
+            0.0
+        };
         for (quant, value) in self.quants.iter_mut().zip(values) {
             *quant = (value * inverse + ROUNDER).to_bits() as u8;
         }
@@ -108,7 +112,12 @@ pub(super) fn sum_of_squares(groups: &[Lanes], stride: usize) -> f32 {
 /// Turns each pair of values by its `[cos, sin]`.
 #[inline(always)]
 pub(super) fn rotate(values: &mut Lanes, angles: &Lanes) {
-    for ([x, y], [cos, sin]) in values.as_chunks_mut().0.iter_mut().zip(angles.as_chunks().0) {
+    for ([x, y], [cos, sin]) in values
+        .as_chunks_mut()
+        .0
+        .iter_mut()
+        .zip(angles.as_chunks().0)
+    {
         (*x, *y) = (*x * cos - *y * sin, *x * sin + *y * cos);
     }
 }

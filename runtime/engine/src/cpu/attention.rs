@@ -41,31 +41,59 @@ fn to_halves(values: &Lanes) -> [[u8; 2]; LANES] {
 impl Cache {
     pub fn new(plan: &Plan) -> Result<Self> {
         let positions = plan.context.next_multiple_of(LANES);
-        let half = || allocate(2 * positions * plan.shape.kv_width(), "the key and value cache; use a smaller context");
-        Ok(Self { keys: half()?, values: half()?, positions, head_size: plan.shape.head_size })
+        let half = || {
+            allocate(
+                2 * positions * plan.shape.kv_width(),
+                "the key and value cache; use a smaller context",
+            )
+        };
+        Ok(Self {
+            keys: half()?,
+            values: half()?,
+            positions,
+            head_size: plan.shape.head_size,
+        })
     }
 
     /// Stores the `group`th 32 of a position's keys and values.
     pub fn store(&mut self, position: usize, group: usize, keys: &Lanes, values: &Lanes) {
-        let (head, dimension) = (group * LANES / self.head_size, group * LANES % self.head_size);
+        let (head, dimension) = (
+            group * LANES / self.head_size,
+            group * LANES % self.head_size,
+        );
         let first = (head * self.positions + position) / LANES * self.head_size + dimension;
-        for (vector, key) in self.keys.as_chunks_mut::<HALVES>().0[first..].iter_mut().zip(to_halves(keys)) {
+        for (vector, key) in self.keys.as_chunks_mut::<HALVES>().0[first..]
+            .iter_mut()
+            .zip(to_halves(keys))
+        {
             vector.as_chunks_mut().0[position % LANES] = key;
         }
-        let vector = &mut self.values.as_chunks_mut::<HALVES>().0[group * self.positions + position];
+        let vector =
+            &mut self.values.as_chunks_mut::<HALVES>().0[group * self.positions + position];
         vector.copy_from_slice(to_halves(values).as_flattened());
     }
 
     pub(super) fn head(&self, index: usize) -> Head<'_> {
         let vectors = self.positions * self.head_size / LANES;
-        let [keys, values] = [&self.keys, &self.values].map(|all| &all.as_chunks().0[index * vectors..][..vectors]);
-        Head { keys, values, positions: self.positions }
+        let [keys, values] =
+            [&self.keys, &self.values].map(|all| &all.as_chunks().0[index * vectors..][..vectors]);
+        Head {
+            keys,
+            values,
+            positions: self.positions,
+        }
     }
 }
 
 /// Replaces each of up to [`QUERIES`] queries with its mix of the values at the first `lengths` positions.
 #[inline(always)]
-pub(super) fn attend<S: Simd>(s: S, head: Head, queries: &mut [Lanes], lengths: &[usize], scores: &mut Vec<Lanes>) {
+pub(super) fn attend<S: Simd>(
+    s: S,
+    head: Head,
+    queries: &mut [Lanes],
+    lengths: &[usize],
+    scores: &mut Vec<Lanes>,
+) {
     if S::WIDE {
         return tile::<S, QUERIES>(s, head, queries, lengths, scores);
     }
@@ -76,7 +104,13 @@ pub(super) fn attend<S: Simd>(s: S, head: Head, queries: &mut [Lanes], lengths: 
 }
 
 #[inline(always)]
-fn tile<S: Simd, const T: usize>(s: S, head: Head, queries: &mut [Lanes], lengths: &[usize], scores: &mut Vec<Lanes>) {
+fn tile<S: Simd, const T: usize>(
+    s: S,
+    head: Head,
+    queries: &mut [Lanes],
+    lengths: &[usize],
+    scores: &mut Vec<Lanes>,
+) {
     let (rows, longest) = (lengths.len(), lengths[lengths.len() - 1]);
     let (groups, blocks) = (queries.len() / rows, longest.div_ceil(LANES));
     scores.resize(rows * blocks, [0.0; LANES]);
@@ -87,7 +121,11 @@ fn tile<S: Simd, const T: usize>(s: S, head: Head, queries: &mut [Lanes], length
         }
     }
     let mut totals = [1.0; T];
-    for ((total, scores), &length) in totals.iter_mut().zip(scores.chunks_mut(blocks)).zip(lengths) {
+    for ((total, scores), &length) in totals
+        .iter_mut()
+        .zip(scores.chunks_mut(blocks))
+        .zip(lengths)
+    {
         *total = exponentiate(scores, length, ((groups * LANES) as f32).sqrt().recip());
     }
     for (group, values) in head.values.chunks(head.positions).enumerate() {
@@ -106,7 +144,9 @@ fn weighted_sums<S: Simd, const T: usize>(
     weights: &[Lanes],
     rows: usize,
 ) -> [S::Floats; T] {
-    let row = |index: usize| &weights[index.min(rows - 1) * (weights.len() / rows)..].as_flattened()[..vectors.len()];
+    let row = |index: usize| {
+        &weights[index.min(rows - 1) * (weights.len() / rows)..].as_flattened()[..vectors.len()]
+    };
     let weights: [&[f32]; T] = std::array::from_fn(row);
     let mut sums = [s.splat(0.0); T];
     for (index, vector) in vectors.iter().enumerate() {

@@ -55,7 +55,9 @@ pub(crate) struct Cpu {
 
 impl Cpu {
     pub fn new(plan: Plan, threads: usize) -> Result<Self> {
-        let kernels = kernels::available().next().expect("the portable kernels run anywhere");
+        let kernels = kernels::available()
+            .next()
+            .expect("the portable kernels run anywhere");
         log::info!("CPU: {threads} threads, {} instructions", kernels.name());
         Self::with_kernels(plan, threads, kernels)
     }
@@ -65,7 +67,9 @@ impl Cpu {
         Ok(Self {
             plan,
             kernels,
-            pool: Arc::new(pool.map_err(|cause| Error::Device(format!("cannot start {threads} threads: {cause}")))?),
+            pool: Arc::new(pool.map_err(|cause| {
+                Error::Device(format!("cannot start {threads} threads: {cause}"))
+            })?),
             store: Store::default(),
             tokens: Vec::new(),
             position: 0,
@@ -88,10 +92,18 @@ impl Cpu {
             (mean + self.plan.shape.norm_epsilon).sqrt().recip()
         };
         let scales: Vec<f32> = (first..tokens).map(scale).collect();
-        self.normed.resize(gains.len() / LANES * scales.len(), Block::default());
-        let groups = self.normed.par_chunks_mut(scales.len()).zip(self.stream.par_chunks(tokens));
-        (groups.zip(gains.as_chunks().0).with_min_len(WORTH_SHARING.div_ceil(scales.len())))
-            .for_each(|((normed, stream), gains)| kernels.scale(&stream[first..], gains, &scales, normed));
+        self.normed
+            .resize(gains.len() / LANES * scales.len(), Block::default());
+        let groups = self
+            .normed
+            .par_chunks_mut(scales.len())
+            .zip(self.stream.par_chunks(tokens));
+        (groups
+            .zip(gains.as_chunks().0)
+            .with_min_len(WORTH_SHARING.div_ceil(scales.len())))
+        .for_each(|((normed, stream), gains)| {
+            kernels.scale(&stream[first..], gains, &scales, normed)
+        });
     }
 
     /// Where [`Self::heads`] holds a token's `group`th 32 query values.
@@ -129,39 +141,57 @@ impl Device for Cpu {
     }
 
     fn run(&mut self, batch: Batch, pass: impl FnOnce(&mut Self) + Send) -> Result<()> {
-        (self.tokens, self.position, self.wanted) = (batch.tokens.to_vec(), batch.position, batch.logits);
+        (self.tokens, self.position, self.wanted) =
+            (batch.tokens.to_vec(), batch.position, batch.logits);
         self.pool.clone().install(|| pass(self));
         Ok(())
     }
 
     fn embed(&mut self, table: &Matrix) {
         let tokens = self.tokens.len();
-        self.stream.resize(self.plan.shape.width / LANES * tokens, ZERO);
+        self.stream
+            .resize(self.plan.shape.width / LANES * tokens, ZERO);
         for (index, token) in self.tokens.iter().map(|&token| token as usize).enumerate() {
             let row = self.store.strip(table, token / LANES).row(token % LANES);
-            self.stream[index..].iter_mut().step_by(tokens).zip(row).for_each(|(group, values)| *group = values);
+            self.stream[index..]
+                .iter_mut()
+                .step_by(tokens)
+                .zip(row)
+                .for_each(|(group, values)| *group = values);
         }
     }
 
-    fn project_qkv(&mut self, norm: &Vec<f32>, [query, key, value]: &Self::Qkv, rope: &Vec<f32>, cache: &mut Cache) {
+    fn project_qkv(
+        &mut self,
+        norm: &Vec<f32>,
+        [query, key, value]: &Self::Qkv,
+        rope: &Vec<f32>,
+        cache: &mut Cache,
+    ) {
         self.normalize(norm, 0);
         let (tokens, shape) = (self.tokens.len(), self.plan.shape);
         let (rotated, per_head) = (query.strips + key.strips, shape.head_size / LANES);
         let angles = &rope.as_chunks::<LANES>().0[self.position * per_head..];
-        self.products.resize((rotated + value.strips) * tokens, ZERO);
-        self.products.par_chunks_mut(tokens).enumerate().for_each(|(index, out)| {
-            let strip = match index {
-                _ if index < query.strips => self.store.strip(query, index),
-                _ if index < rotated => self.store.strip(key, index - query.strips),
-                _ => self.store.strip(value, index - rotated),
-            };
-            out.fill(ZERO);
-            self.kernels.multiply(strip, &self.normed, out);
-            if index < rotated {
-                let angles = angles[index % per_head..].iter().step_by(per_head);
-                out.iter_mut().zip(angles).for_each(|(values, angles)| self.kernels.rotate(values, angles));
-            }
-        });
+        self.products
+            .resize((rotated + value.strips) * tokens, ZERO);
+        self.products
+            .par_chunks_mut(tokens)
+            .enumerate()
+            .for_each(|(index, out)| {
+                let strip = match index {
+                    _ if index < query.strips => self.store.strip(query, index),
+                    _ if index < rotated => self.store.strip(key, index - query.strips),
+                    _ => self.store.strip(value, index - rotated),
+                };
+                out.fill(ZERO);
+                self.kernels.multiply(strip, &self.normed, out);
+                if index < rotated {
+                    let angles = angles[index % per_head..].iter().step_by(per_head);
+                    out.iter_mut()
+                        .zip(angles)
+                        .for_each(|(values, angles)| self.kernels.rotate(values, angles));
+                }
+            });
 
         let (queries, rest) = self.products.split_at(query.strips * tokens);
         let (keys, values) = rest.split_at(key.strips * tokens);
@@ -177,21 +207,33 @@ impl Device for Cpu {
     fn attend(&mut self, cache: &Cache) {
         let (tokens, shape) = (self.tokens.len(), self.plan.shape);
         let (sharing, per_head) = (shape.heads / shape.kv_heads, shape.head_size / LANES);
-        self.heads.par_chunks_mut(tokens * sharing * per_head).enumerate().for_each(|(kv_head, queries)| {
-            queries.par_chunks_mut(QUERIES * per_head).enumerate().for_each_init(
-                Vec::new,
-                |scores, (tile, queries)| {
-                    let lengths: [_; QUERIES] =
-                        std::array::from_fn(|row| self.position + (tile * QUERIES + row) / sharing + 1);
-                    let lengths = &lengths[..queries.len() / per_head];
-                    self.kernels.attend(cache.head(kv_head), queries, lengths, scores);
-                },
-            );
-        });
+        self.heads
+            .par_chunks_mut(tokens * sharing * per_head)
+            .enumerate()
+            .for_each(|(kv_head, queries)| {
+                queries
+                    .par_chunks_mut(QUERIES * per_head)
+                    .enumerate()
+                    .for_each_init(Vec::new, |scores, (tile, queries)| {
+                        let lengths: [_; QUERIES] = std::array::from_fn(|row| {
+                            self.position + (tile * QUERIES + row) / sharing + 1
+                        });
+                        let lengths = &lengths[..queries.len() / per_head];
+                        self.kernels
+                            .attend(cache.head(kv_head), queries, lengths, scores);
+                    });
+            });
         self.attended.resize(self.heads.len(), Block::default());
-        self.attended.par_iter_mut().enumerate().with_min_len(WORTH_SHARING).for_each(|(index, block)| {
-            self.kernels.set(block, &self.heads[Self::head_index(&shape, tokens, index / tokens, index % tokens)]);
-        });
+        self.attended
+            .par_iter_mut()
+            .enumerate()
+            .with_min_len(WORTH_SHARING)
+            .for_each(|(index, block)| {
+                self.kernels.set(
+                    block,
+                    &self.heads[Self::head_index(&shape, tokens, index / tokens, index % tokens)],
+                );
+            });
     }
 
     fn project_gated(&mut self, norm: &Vec<f32>, [gate, up]: &Self::GateUp) {
@@ -199,33 +241,56 @@ impl Device for Cpu {
         let tokens = self.tokens.len();
         self.hidden.resize(gate.strips * tokens, Block::default());
         let scratch = || vec![ZERO; 2 * tokens];
-        self.hidden.par_chunks_mut(tokens).enumerate().for_each_init(scratch, |products, (index, hidden)| {
-            products.fill(ZERO);
-            let (gates, ups) = products.split_at_mut(tokens);
-            self.kernels.multiply(self.store.strip(gate, index), &self.normed, gates);
-            self.kernels.multiply(self.store.strip(up, index), &self.normed, ups);
-            self.kernels.gate(gates, ups, hidden);
-        });
+        self.hidden
+            .par_chunks_mut(tokens)
+            .enumerate()
+            .for_each_init(scratch, |products, (index, hidden)| {
+                products.fill(ZERO);
+                let (gates, ups) = products.split_at_mut(tokens);
+                self.kernels
+                    .multiply(self.store.strip(gate, index), &self.normed, gates);
+                self.kernels
+                    .multiply(self.store.strip(up, index), &self.normed, ups);
+                self.kernels.gate(gates, ups, hidden);
+            });
     }
 
     fn add_projection(&mut self, matrix: &Matrix, input: Input) {
-        let inputs = if input == Input::Attended { &self.attended } else { &self.hidden };
-        (self.stream.par_chunks_mut(self.tokens.len()).enumerate())
-            .for_each(|(index, stream)| self.kernels.multiply(self.store.strip(matrix, index), inputs, stream));
+        let inputs = if input == Input::Attended {
+            &self.attended
+        } else {
+            &self.hidden
+        };
+        (self.stream.par_chunks_mut(self.tokens.len()).enumerate()).for_each(|(index, stream)| {
+            self.kernels
+                .multiply(self.store.strip(matrix, index), inputs, stream)
+        });
     }
 
     fn project_logits(&mut self, norm: &Vec<f32>, matrix: &Matrix) {
-        let tokens = if self.wanted == Logits::All { self.tokens.len() } else { 1 };
+        let tokens = if self.wanted == Logits::All {
+            self.tokens.len()
+        } else {
+            1
+        };
         self.normalize(norm, self.tokens.len() - tokens);
         self.products.resize(matrix.strips * tokens, ZERO);
-        self.products.par_chunks_mut(tokens).enumerate().for_each(|(index, out)| {
-            out.fill(ZERO);
-            self.kernels.multiply(self.store.strip(matrix, index), &self.normed, out);
-        });
+        self.products
+            .par_chunks_mut(tokens)
+            .enumerate()
+            .for_each(|(index, out)| {
+                out.fill(ZERO);
+                self.kernels
+                    .multiply(self.store.strip(matrix, index), &self.normed, out);
+            });
         self.logits.clear();
         for token in 0..tokens {
-            self.products[token..].iter().step_by(tokens).for_each(|group| self.logits.extend(group));
-            self.logits.truncate((token + 1) * self.plan.shape.vocabulary);
+            self.products[token..]
+                .iter()
+                .step_by(tokens)
+                .for_each(|group| self.logits.extend(group));
+            self.logits
+                .truncate((token + 1) * self.plan.shape.vocabulary);
         }
     }
 

@@ -47,11 +47,21 @@ impl Quantized {
 
     /// What was added to each quant.
     pub const fn zero(self) -> u8 {
-        if self.has_offset { 0 } else { 1 << (self.bits - 1) }
+        if self.has_offset {
+            0
+        } else {
+            1 << (self.bits - 1)
+        }
     }
 
     pub const fn block_bytes(self) -> usize {
-        self.bits * WORDS + HALVES * if self.has_offset || self.has_two_scales() { 2 } else { 1 }
+        self.bits * WORDS
+            + HALVES
+                * if self.has_offset || self.has_two_scales() {
+                    2
+                } else {
+                    1
+                }
     }
 
     /// The vector, and the bit in each of its bytes, where a step's high bits start.
@@ -71,12 +81,21 @@ impl Quantized {
         if self.bits == 8 {
             return s.load_words(&vectors[step]);
         }
-        let low = s.and(s.shift(s.load_words(&vectors[step / 2]), step as i32 % 2 * -4), s.splat_word(0x0f0f_0f0f));
+        let low = s.and(
+            s.shift(s.load_words(&vectors[step / 2]), step as i32 % 2 * -4),
+            s.splat_word(0x0f0f_0f0f),
+        );
         if self.bits == 4 {
             return low;
         }
         let (vector, bit) = self.high_bits(step);
-        s.or(low, s.and(s.shift(s.load_words(&vectors[vector]), 4 - bit as i32), s.splat_word(self.high_mask() as i32)))
+        s.or(
+            low,
+            s.and(
+                s.shift(s.load_words(&vectors[vector]), 4 - bit as i32),
+                s.splat_word(self.high_mask() as i32),
+            ),
+        )
     }
 
     /// Factor 0 is the scale. Factor 1 is the offset, or the second scale.
@@ -86,9 +105,17 @@ impl Quantized {
     }
 
     fn pack(self, group: &Group, block: &mut [u8], lane: usize) {
-        let quants = group.quants.map(|quant| quant.cast_unsigned().wrapping_add(self.zero()));
+        let quants = group
+            .quants
+            .map(|quant| quant.cast_unsigned().wrapping_add(self.zero()));
         let mut words = [0; 8];
-        for (step, word) in quants.as_chunks().0.iter().map(|&four| u32::from_le_bytes(four)).enumerate() {
+        for (step, word) in quants
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&four| u32::from_le_bytes(four))
+            .enumerate()
+        {
             if self.bits == 8 {
                 words[step] = word;
             } else {
@@ -102,7 +129,14 @@ impl Quantized {
             vector.as_chunks_mut().0[lane] = word.to_le_bytes();
         }
         // A K-quant's factor is an f16 times a small integer. Rounding it to f16 costs at most 1 part in 2,048.
-        let values = [group.scales[0], if self.has_offset { group.offset } else { group.scales[1] }];
+        let values = [
+            group.scales[0],
+            if self.has_offset {
+                group.offset
+            } else {
+                group.scales[1]
+            },
+        ];
         for (vector, value) in factors.as_chunks_mut::<HALVES>().0.iter_mut().zip(values) {
             vector.as_chunks_mut().0[lane] = f16::from_f32(value).to_le_bytes();
         }
@@ -112,8 +146,11 @@ impl Quantized {
         let factor = |index| self.factor(Portable, block, index)[lane];
         let scales = [factor(0), factor(usize::from(self.has_two_scales()))];
         let offset = if self.has_offset { factor(1) } else { 0.0 };
-        let steps: [[u8; 4]; 8] = std::array::from_fn(|step| self.step(Portable, block, step)[lane].to_le_bytes());
-        std::array::from_fn(|i| scales[i / 16] * (f32::from(steps[i / 4][i % 4]) - f32::from(self.zero())) + offset)
+        let steps: [[u8; 4]; 8] =
+            std::array::from_fn(|step| self.step(Portable, block, step)[lane].to_le_bytes());
+        std::array::from_fn(|i| {
+            scales[i / 16] * (f32::from(steps[i / 4][i % 4]) - f32::from(self.zero())) + offset
+        })
     }
 }
 
@@ -141,16 +178,19 @@ pub(super) struct Strip<'a> {
 impl Strip<'_> {
     /// The weights of one row, 32 at a time.
     pub fn row(self, lane: usize) -> impl Iterator<Item = Lanes> {
-        self.bytes.chunks(block_bytes(self.format)).map(move |block| match Quantized::of(self.format) {
-            Some(layout) => layout.unpack(block, lane),
-            None => {
-                let (mut row, size) = ([0.0; GROUP], self.format.block_bytes());
-                for (weight, column) in row.chunks_mut(1).zip(block.chunks(size * LANES)) {
-                    self.format.dequantize(&column[lane * size..][..size], weight);
+        self.bytes
+            .chunks(block_bytes(self.format))
+            .map(move |block| match Quantized::of(self.format) {
+                Some(layout) => layout.unpack(block, lane),
+                None => {
+                    let (mut row, size) = ([0.0; GROUP], self.format.block_bytes());
+                    for (weight, column) in row.chunks_mut(1).zip(block.chunks(size * LANES)) {
+                        self.format
+                            .dequantize(&column[lane * size..][..size], weight);
+                    }
+                    row
                 }
-                row
-            }
-        })
+            })
     }
 }
 
@@ -167,19 +207,38 @@ const REGION_BYTES: usize = 256 << 20;
 
 impl Store {
     pub fn add(&mut self, tensor: &Tensor) -> Result<Matrix> {
-        let Tensor { format, columns, rows, .. } = *tensor;
+        let Tensor {
+            format,
+            columns,
+            rows,
+            ..
+        } = *tensor;
         let (strips, strip_bytes) = (rows.div_ceil(LANES), columns / GROUP * block_bytes(format));
         let size = strips * strip_bytes;
-        if self.regions.last().is_none_or(|region| region.len() - self.used < size) {
-            let region = allocate(size.max(REGION_BYTES), "the weights; use a smaller model or quantisation")?;
+        if self
+            .regions
+            .last()
+            .is_none_or(|region| region.len() - self.used < size)
+        {
+            let region = allocate(
+                size.max(REGION_BYTES),
+                "the weights; use a smaller model or quantisation",
+            )?;
             #[cfg(target_os = "linux")]
             let _ = region.advise(memmap2::Advice::HugePage); // Only a hint.
             self.regions.push(region);
             self.used = 0;
         }
-        let matrix = Matrix { format, strips, strip_bytes, region: self.regions.len() - 1, start: self.used };
+        let matrix = Matrix {
+            format,
+            strips,
+            strip_bytes,
+            region: self.regions.len() - 1,
+            start: self.used,
+        };
         self.used += size;
-        let packed = self.regions[matrix.region][matrix.start..][..size].par_chunks_mut(strip_bytes);
+        let packed =
+            self.regions[matrix.region][matrix.start..][..size].par_chunks_mut(strip_bytes);
         packed.enumerate().for_each(|(index, strip)| {
             for (lane, row) in (index * LANES..rows).take(LANES).enumerate() {
                 pack_row(format, tensor.row(row), strip, lane);
@@ -190,14 +249,20 @@ impl Store {
 
     pub fn strip(&self, matrix: &Matrix, index: usize) -> Strip<'_> {
         let start = matrix.start + index * matrix.strip_bytes;
-        Strip { format: matrix.format, bytes: &self.regions[matrix.region][start..][..matrix.strip_bytes] }
+        Strip {
+            format: matrix.format,
+            bytes: &self.regions[matrix.region][start..][..matrix.strip_bytes],
+        }
     }
 }
 
 fn pack_row(format: Format, row: &[u8], strip: &mut [u8], lane: usize) {
     fn floats<const SIZE: usize>(row: &[u8], strip: &mut [u8], lane: usize) {
         let columns = strip.as_chunks_mut::<SIZE>().0.as_chunks_mut::<LANES>().0;
-        columns.iter_mut().zip(row.as_chunks().0).for_each(|(column, weight)| column[lane] = *weight);
+        columns
+            .iter_mut()
+            .zip(row.as_chunks().0)
+            .for_each(|(column, weight)| column[lane] = *weight);
     }
     match Quantized::of(format) {
         Some(layout) => {
@@ -212,6 +277,10 @@ fn pack_row(format: Format, row: &[u8], strip: &mut [u8], lane: usize) {
 
 /// Zeroed memory, whose lack is an error and not an abort.
 pub(super) fn allocate(bytes: usize, purpose: &str) -> Result<MmapMut> {
-    MmapMut::map_anon(bytes)
-        .map_err(|cause| Error::Device(format!("{cause}: {} MiB more are needed for {purpose}", bytes >> 20)))
+    MmapMut::map_anon(bytes).map_err(|cause| {
+        Error::Device(format!(
+            "{cause}: {} MiB more are needed for {purpose}",
+            bytes >> 20
+        ))
+    })
 }

@@ -41,7 +41,12 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     /// Adds the four products of unsigned weights and signed inputs, which are never -128.
     fn dot(self, weights: Self::Words, inputs: Self::Words, sum: Self::Words) -> Self::Words;
     /// The same, with 128 taken from each weight.
-    fn dot_centred(self, _weights: Self::Words, _inputs: Self::Words, _sum: Self::Words) -> Self::Words {
+    fn dot_centred(
+        self,
+        _weights: Self::Words,
+        _inputs: Self::Words,
+        _sum: Self::Words,
+    ) -> Self::Words {
         unreachable!("{} multiplies full bytes", Self::NAME)
     }
 }
@@ -106,7 +111,13 @@ impl Simd for Portable {
     }
 
     fn shift(self, words: Self::Words, left: i32) -> Self::Words {
-        words.map(|word| if left < 0 { (word.cast_unsigned() >> -left).cast_signed() } else { word << left })
+        words.map(|word| {
+            if left < 0 {
+                (word.cast_unsigned() >> -left).cast_signed()
+            } else {
+                word << left
+            }
+        })
     }
 
     fn and(self, a: Self::Words, b: Self::Words) -> Self::Words {
@@ -119,8 +130,9 @@ impl Simd for Portable {
 
     fn dot(self, weights: Self::Words, inputs: Self::Words, sum: Self::Words) -> Self::Words {
         from_fn(|lane| {
-            let product =
-                |byte: i32| (weights[lane] >> (8 * byte) & 0xff) * i32::from((inputs[lane] >> (8 * byte)) as i8);
+            let product = |byte: i32| {
+                (weights[lane] >> (8 * byte) & 0xff) * i32::from((inputs[lane] >> (8 * byte)) as i8)
+            };
             sum[lane] + product(0) + product(1) + product(2) + product(3)
         })
     }

@@ -23,7 +23,10 @@ pub(super) trait Driver: Send {
     fn upload(&mut self, words: &[u32]) -> Result<Address> {
         let (address, host) = self.map(size_of_val(words))?;
         // SAFETY: the new buffer is aligned and at least as large as `words`.
-        unsafe { host.cast::<u32>().copy_from_nonoverlapping(NonNull::from(words).cast(), words.len()) };
+        unsafe {
+            host.cast::<u32>()
+                .copy_from_nonoverlapping(NonNull::from(words).cast(), words.len())
+        };
         Ok(address)
     }
 
@@ -45,7 +48,10 @@ impl<T: Copy + Default> Mapped<T> {
         let (address, host) = driver.map(count * size_of::<T>())?;
         // SAFETY: the driver returned aligned room for `count` items, and zero bytes are a valid number.
         unsafe { host.cast::<T>().write_bytes(0, count) };
-        Ok(Self { address, items: NonNull::slice_from_raw_parts(host.cast(), count) })
+        Ok(Self {
+            address,
+            items: NonNull::slice_from_raw_parts(host.cast(), count),
+        })
     }
 
     pub fn items(&mut self) -> &mut [T] {

@@ -17,10 +17,20 @@ use crate::{Engine, Result};
 const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../kernels/kernels.cu");
 
 static KERNELS: LazyLock<Library> = LazyLock::new(|| {
-    let library = std::env::current_exe().unwrap().with_extension(format!("{}.so", std::process::id()));
-    let flags = "-x c++ -std=c++17 -O2 -march=native -fno-strict-aliasing -Wall -Werror -shared -fPIC -o";
-    let status = Command::new("c++").args(flags.split(' ')).args([&library, Path::new(SOURCE)]).status();
-    assert!(status.expect("these tests need a C++ compiler named c++").success());
+    let library = std::env::current_exe()
+        .unwrap()
+        .with_extension(format!("{}.so", std::process::id()));
+    let flags =
+        "-x c++ -std=c++17 -O2 -march=native -fno-strict-aliasing -Wall -Werror -shared -fPIC -o";
+    let status = Command::new("c++")
+        .args(flags.split(' '))
+        .args([&library, Path::new(SOURCE)])
+        .status();
+    assert!(
+        status
+            .expect("these tests need a C++ compiler named c++")
+            .success()
+    );
     // SAFETY: the library was just compiled from this project, and has no initialisers.
     let loaded = unsafe { Library::new(&library) }.unwrap();
     std::fs::remove_file(library).unwrap();
@@ -42,8 +52,16 @@ struct Emulator {
     coverage: Coverage,
 }
 
-pub(super) fn load(file: &Gguf, context: usize, batch: usize, coverage: &Coverage) -> Result<Engine> {
-    let driver = Box::new(Emulator { buffers: Vec::new(), coverage: coverage.clone() });
+pub(super) fn load(
+    file: &Gguf,
+    context: usize,
+    batch: usize,
+    coverage: &Coverage,
+) -> Result<Engine> {
+    let driver = Box::new(Emulator {
+        buffers: Vec::new(),
+        coverage: coverage.clone(),
+    });
     Engine::load_on(file, context, batch, |plan, _| Gpu::new(driver, plan))
 }
 
@@ -65,12 +83,28 @@ impl Driver for Emulator {
             self.coverage.lock().unwrap().insert(launch.kernel);
             // SAFETY: this is the signature that `KERNEL` in dialect/cpu.h exports, and the buffers are alive.
             unsafe {
-                let kernel = KERNELS.get::<unsafe extern "C" fn(&Args, u32, u32, u32)>(launch.kernel.name()).unwrap();
-                kernel(&launch.args, launch.blocks[0], launch.blocks[1], launch.threads());
+                let kernel = KERNELS
+                    .get::<unsafe extern "C" fn(&Args, u32, u32, u32)>(launch.kernel.name())
+                    .unwrap();
+                kernel(
+                    &launch.args,
+                    launch.blocks[0],
+                    launch.blocks[1],
+                    launch.threads(),
+                );
             }
         }
-        let intact = |buffer: &Vec<Unit>| buffer.iter().rev().zip(&GUARD).all(|(found, guard)| found.0 == guard.0);
-        assert!(self.buffers.iter().all(intact), "a kernel wrote past the end of a buffer");
+        let intact = |buffer: &Vec<Unit>| {
+            buffer
+                .iter()
+                .rev()
+                .zip(&GUARD)
+                .all(|(found, guard)| found.0 == guard.0)
+        };
+        assert!(
+            self.buffers.iter().all(intact),
+            "a kernel wrote past the end of a buffer"
+        );
         Ok(())
     }
 }

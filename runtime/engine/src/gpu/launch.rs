@@ -31,9 +31,15 @@ pub(super) enum Kernel {
 
 impl Kernel {
     pub fn all() -> impl Iterator<Item = Self> {
-        let by_packing = Packing::ALL.into_iter().flat_map(|p| [Self::Embed(p), Self::Vector(p), Self::Matrix(p)]);
-        let by_head = HEAD_SIZES.into_iter().flat_map(|size| [Self::AttendBatch(size), Self::AttendOne(size)]);
-        by_packing.chain(by_head).chain([Self::MergeSplits, Self::Normalize])
+        let by_packing = Packing::ALL
+            .into_iter()
+            .flat_map(|p| [Self::Embed(p), Self::Vector(p), Self::Matrix(p)]);
+        let by_head = HEAD_SIZES
+            .into_iter()
+            .flat_map(|size| [Self::AttendBatch(size), Self::AttendOne(size)]);
+        by_packing
+            .chain(by_head)
+            .chain([Self::MergeSplits, Self::Normalize])
     }
 
     pub fn name(self) -> String {

@@ -44,12 +44,22 @@ impl Activations {
     /// Of `position` to `partials`.
     fn sizes(plan: &Plan) -> [usize; 7] {
         let (shape, tokens) = (&plan.shape, plan.batch.next_multiple_of(BLOCK_TOKENS));
-        let [normed, query, hidden] = [shape.width, shape.query_width(), shape.hidden].map(|n| 2 * tokens * stride(n));
-        [4, 2 * normed, normed, query, query, hidden, 4 * shape.heads * SPLITS * (shape.head_size + 2)]
+        let [normed, query, hidden] =
+            [shape.width, shape.query_width(), shape.hidden].map(|n| 2 * tokens * stride(n));
+        [
+            4,
+            2 * normed,
+            normed,
+            query,
+            query,
+            hidden,
+            4 * shape.heads * SPLITS * (shape.head_size + 2),
+        ]
     }
 
     pub fn new(driver: &mut dyn Driver, plan: &Plan) -> Result<Self> {
-        let [position, stream, normed, query, attended, hidden, partials] = Self::sizes(plan).map(|n| driver.zeroed(n));
+        let [position, stream, normed, query, attended, hidden, partials] =
+            Self::sizes(plan).map(|n| driver.zeroed(n));
         Ok(Self {
             request: Mapped::new(driver, 1 + plan.batch)?,
             position: position?,
@@ -76,21 +86,36 @@ pub(super) fn check_fit(gpu: &GpuInfo, plan: &Plan, weights: &Weights) -> Result
     let scratch = Activations::sizes(plan);
     // Kernels index activations with 32 bits.
     if scratch.iter().any(|&bytes| bytes > u32::MAX as usize) {
-        return Err(Error::Input(format!("a batch of {} tokens is too large for a GPU; lower it", plan.batch)));
+        return Err(Error::Input(format!(
+            "a batch of {} tokens is too large for a GPU; lower it",
+            plan.batch
+        )));
     }
 
-    let together = |parts: &[Tensor]| Packing::common(parts).bytes(parts[0].columns, parts.len() * parts[0].rows);
+    let together = |parts: &[Tensor]| {
+        Packing::common(parts).bytes(parts[0].columns, parts.len() * parts[0].rows)
+    };
     let alone = |tensor: &Tensor| together(std::slice::from_ref(tensor));
     let layers = weights.layers.iter().map(|layer| {
-        layer.qkv.iter().chain([&layer.attention_output, &layer.down]).map(alone).sum::<usize>()
+        layer
+            .qkv
+            .iter()
+            .chain([&layer.attention_output, &layer.down])
+            .map(alone)
+            .sum::<usize>()
             + together(&layer.gate_up)
     });
-    let model = layers.sum::<usize>() + alone(&weights.embedding) + weights.output.as_ref().map_or(0, alone);
-    let context =
-        2 * plan.shape.layers * cache_bytes(plan) + 4 * plan.context * head_size + scratch.iter().sum::<usize>();
-    let [model, context, free] = [model as u64, context as u64, gpu.free_bytes].map(|bytes| bytes.div_ceil(1 << 20));
+    let model = layers.sum::<usize>()
+        + alone(&weights.embedding)
+        + weights.output.as_ref().map_or(0, alone);
+    let context = 2 * plan.shape.layers * cache_bytes(plan)
+        + 4 * plan.context * head_size
+        + scratch.iter().sum::<usize>();
+    let [model, context, free] =
+        [model as u64, context as u64, gpu.free_bytes].map(|bytes| bytes.div_ceil(1 << 20));
     let (name, tokens) = (&gpu.name, plan.context);
-    let summary = format!("{model} MiB for weights and {context} MiB for a context of {tokens} tokens");
+    let summary =
+        format!("{model} MiB for weights and {context} MiB for a context of {tokens} tokens");
     if model + context > free {
         return Err(Error::Device(format!(
             "the model needs {summary}, but {name} has {free} MiB free; use a shorter context or a smaller quantisation"

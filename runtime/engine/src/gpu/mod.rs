@@ -53,10 +53,17 @@ pub(crate) fn load(file: &Gguf, gpu: &GpuInfo, context: usize, batch: usize) -> 
 
 /// The folder of the back end `name`, if it is installed.
 fn installed(name: &str) -> Option<PathBuf> {
-    let folder = std::env::current_exe().ok()?.canonicalize().ok()?.with_file_name(name);
+    let folder = std::env::current_exe()
+        .ok()?
+        .canonicalize()
+        .ok()?
+        .with_file_name(name);
     folder.is_dir().then_some(folder)
 }
 
 fn no_such_device(gpu: &GpuInfo) -> Error {
-    Error::Device(format!("there is no device {}; see --list-devices", gpu.name))
+    Error::Device(format!(
+        "there is no device {}; see --list-devices",
+        gpu.name
+    ))
 }

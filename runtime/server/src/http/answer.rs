@@ -49,10 +49,20 @@ impl Answer {
         service: &'static Service,
         read: impl FnOnce() -> ApiResult<Request> + Send + 'static,
     ) -> ApiResult<Self> {
-        let full =
-            || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the queue is full (--max-queue); try again later");
+        let full = || {
+            ApiError::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the queue is full (--max-queue); try again later",
+            )
+        };
         let place = service.queue.join().ok_or_else(full)?;
-        let Request { job, model, stream, stops, preserved } = aside(read).await?;
+        let Request {
+            job,
+            model,
+            stream,
+            stops,
+            preserved,
+        } = aside(read).await?;
         Ok(Self {
             service,
             text: TextStream::new(stops),
@@ -83,7 +93,12 @@ impl Answer {
                     return Ok(Some(self.accept(token)));
                 }
                 Some(Event::Failed(error)) => return Err(error.into()),
-                None => return Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the device failed; see the log")),
+                None => {
+                    return Err(ApiError::new(
+                        StatusCode::INTERNAL_SERVER_ERROR,
+                        "the device failed; see the log",
+                    ));
+                }
             }
         }
         Ok(None)
@@ -92,7 +107,8 @@ impl Answer {
     fn accept(&mut self, token: u32) -> String {
         let tokenizer = &self.service.tokenizer;
         let piece = tokenizer.piece(token);
-        let shown = !tokenizer.is_control(token) || self.preserved.iter().any(|text| text.as_bytes() == piece);
+        let shown = !tokenizer.is_control(token)
+            || self.preserved.iter().any(|text| text.as_bytes() == piece);
         let (text, stop) = self.text.push(if shown { piece } else { &[] });
         self.tokens.push(token);
         self.ending = match stop {
@@ -114,7 +130,10 @@ impl Answer {
     }
 
     /// Server-sent events: what `render` makes of each token's text, and then of `None`.
-    pub fn stream(self, render: impl FnMut(&Self, Option<String>) -> String + Send + 'static) -> Response {
+    pub fn stream(
+        self,
+        render: impl FnMut(&Self, Option<String>) -> String + Send + 'static,
+    ) -> Response {
         let events = futures_util::stream::unfold(Some((self, render)), |state| async {
             let (mut answer, mut render) = state?;
             let (events, more) = match answer.next().await {
@@ -122,9 +141,19 @@ impl Answer {
                 Ok(None) => (render(&answer, None), false),
                 Err(error) => (event(error.body()), false),
             };
-            Some((Ok::<_, Infallible>(events), more.then_some((answer, render))))
+            Some((
+                Ok::<_, Infallible>(events),
+                more.then_some((answer, render)),
+            ))
         });
-        ([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")], Body::from_stream(events)).into_response()
+        (
+            [
+                (CONTENT_TYPE, "text/event-stream"),
+                (CACHE_CONTROL, "no-cache"),
+            ],
+            Body::from_stream(events),
+        )
+            .into_response()
     }
 
     pub fn filled_context(&self) -> bool {

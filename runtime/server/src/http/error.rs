@@ -22,7 +22,11 @@ impl ApiError {
             _ if status.is_client_error() => "invalid_request_error",
             _ => "server_error",
         };
-        Self { status, kind, message: format!("{message:#}") }
+        Self {
+            status,
+            kind,
+            message: format!("{message:#}"),
+        }
     }
 
     pub fn invalid(message: impl Display) -> Self {
@@ -30,7 +34,9 @@ impl ApiError {
     }
 
     pub fn unsupported(field: &str) -> Self {
-        Self::invalid(format!("{field:?} is not supported by this server; leave it out"))
+        Self::invalid(format!(
+            "{field:?} is not supported by this server; leave it out"
+        ))
     }
 
     pub fn beyond_context(tokens: impl Display, context: usize) -> Self {
@@ -38,7 +44,10 @@ impl ApiError {
             "request ({tokens} tokens) exceeds the available context size ({context} tokens); \
              shorten it, or raise the context (--ctx-size, or num_ctx in Ollama's API)"
         );
-        Self { kind: "exceed_context_size_error", ..Self::invalid(message) }
+        Self {
+            kind: "exceed_context_size_error",
+            ..Self::invalid(message)
+        }
     }
 
     pub fn body(&self) -> Value {

@@ -52,22 +52,31 @@ impl<S: Sync> FromRequestParts<S> for &'static Service {
     type Rejection = ApiError;
 
     async fn from_request_parts(_: &mut Parts, _: &S) -> ApiResult<Self> {
-        SERVICE.get().ok_or_else(|| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "Loading model"))
+        SERVICE
+            .get()
+            .ok_or_else(|| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "Loading model"))
     }
 }
 
 /// Listens at once, answers 503 until the model is loaded, and returns on a signal or a failure of the device.
 pub fn serve(flags: Flags) -> Result<()> {
-    let runtime = Builder::new_current_thread().enable_all().max_blocking_threads(THREADS_ASIDE).build()?;
+    let runtime = Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(THREADS_ASIDE)
+        .build()?;
     let result = runtime.block_on(listen(flags));
     runtime.shutdown_background();
     result
 }
 
 async fn listen(flags: Flags) -> Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     let listener = TcpListener::bind((flags.host.as_str(), flags.port)).await;
-    let listener = listener.with_context(|| format!("cannot listen on {} port {}", flags.host, flags.port))?;
+    let listener =
+        listener.with_context(|| format!("cannot listen on {} port {}", flags.host, flags.port))?;
     log::info!("listening on http://{}", listener.local_addr()?);
     // Without this, a token would wait in the kernel until the one before it was acknowledged.
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
@@ -86,10 +95,16 @@ fn load_and_work(flags: &Flags) -> Result<()> {
     let file = flags.open_model()?;
     let context = flags.context(&Shape::read(&file)?)?;
     let tokenizer = Tokenizer::read(&file)?;
-    let source = flags.chat_template.as_deref().or(file.get("tokenizer.chat_template")?).unwrap_or_else(|| {
-        log::warn!("the model has no chat template, so chats use ChatML; --chat-template sets another");
-        "chatml"
-    });
+    let source = flags
+        .chat_template
+        .as_deref()
+        .or(file.get("tokenizer.chat_template")?)
+        .unwrap_or_else(|| {
+            log::warn!(
+                "the model has no chat template, so chats use ChatML; --chat-template sets another"
+            );
+            "chatml"
+        });
     let spellings = [tokenizer.bos, tokenizer.eos].map(|token| tokenizer.decode(token.as_slice()));
     let template = match ChatTemplate::new(source, spellings, tokenizer.added_bos().is_some()) {
         Err(error) if flags.chat_template.is_some() => return Err(error),
@@ -98,16 +113,28 @@ fn load_and_work(flags: &Flags) -> Result<()> {
     if flags.compatibility.context_shift {
         log::warn!("--context-shift has no effect: an answer ends when the context is full");
     }
-    let (queue, work) = Queue::new(devices::load(flags, &file, context)?, flags.max_queue.into());
+    let (queue, work) = Queue::new(
+        devices::load(flags, &file, context)?,
+        flags.max_queue.into(),
+    );
     drop(file);
-    SERVICE.get_or_init(|| Service { name: flags.model_name(), context, tokenizer, template, queue });
+    SERVICE.get_or_init(|| Service {
+        name: flags.model_name(),
+        context,
+        tokenizer,
+        template,
+        queue,
+    });
     log::info!("model loaded, with a context of {context} tokens");
     Ok(work()?)
 }
 
 fn routes() -> Router {
     let unknown = async |method: Method, uri: Uri| {
-        ApiError::new(StatusCode::NOT_FOUND, format!("this server has no {method} {}", uri.path()))
+        ApiError::new(
+            StatusCode::NOT_FOUND,
+            format!("this server has no {method} {}", uri.path()),
+        )
     };
     Router::new()
         .route("/health", get(native::health))
@@ -127,10 +154,18 @@ fn routes() -> Router {
 }
 
 fn reply(body: Value) -> Response {
-    ([(CONTENT_TYPE, "application/json; charset=utf-8")], body.to_string()).into_response()
+    (
+        [(CONTENT_TYPE, "application/json; charset=utf-8")],
+        body.to_string(),
+    )
+        .into_response()
 }
 
 /// Runs work that grows with the request away from the one thread that serves every socket.
-async fn aside<T: Send + 'static>(work: impl FnOnce() -> ApiResult<T> + Send + 'static) -> ApiResult<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?
+async fn aside<T: Send + 'static>(
+    work: impl FnOnce() -> ApiResult<T> + Send + 'static,
+) -> ApiResult<T> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?
 }

@@ -16,15 +16,26 @@ pub async fn health(_: &'static Service) -> Response {
 
 pub async fn completion(service: &'static Service, mut fields: Fields) -> ApiResult<Response> {
     let return_tokens = fields.flag("return_tokens", false)?;
-    let mut answer = Answer::start(service, move || Request::read(service, fields.require("prompt")?, fields)).await?;
+    let mut answer = Answer::start(service, move || {
+        Request::read(service, fields.require("prompt")?, fields)
+    })
+    .await?;
     if answer.streamed {
         return Ok(answer.stream(|answer, text| match text {
-            Some(text) => event(progress(answer, text, &answer.tokens[answer.tokens.len() - 1..])),
+            Some(text) => event(progress(
+                answer,
+                text,
+                &answer.tokens[answer.tokens.len() - 1..],
+            )),
             None => event(closing(answer, String::new(), &[])),
         }));
     }
     let text = answer.whole().await?;
-    Ok(reply(closing(&answer, text, if return_tokens { &answer.tokens } else { &[] })))
+    Ok(reply(closing(
+        &answer,
+        text,
+        if return_tokens { &answer.tokens } else { &[] },
+    )))
 }
 
 fn progress(answer: &Answer, text: String, tokens: &[u32]) -> Value {
@@ -51,8 +62,14 @@ fn closing(answer: &Answer, text: String, tokens: &[u32]) -> Value {
 }
 
 pub async fn tokenize(service: &'static Service, mut fields: Fields) -> ApiResult<Response> {
-    let (add_special, parse_special) = (fields.flag("add_special", false)?, fields.flag("parse_special", true)?);
-    let (content, with_pieces) = (fields.require("content")?, fields.flag("with_pieces", false)?);
+    let (add_special, parse_special) = (
+        fields.flag("add_special", false)?,
+        fields.flag("parse_special", true)?,
+    );
+    let (content, with_pieces) = (
+        fields.require("content")?,
+        fields.flag("with_pieces", false)?,
+    );
     fields.ignore(&["model"]);
     fields.finish()?;
     let with_piece = |token: u32| {
@@ -60,9 +77,20 @@ pub async fn tokenize(service: &'static Service, mut fields: Fields) -> ApiResul
         json!({"id": token, "piece": str::from_utf8(bytes).map_or_else(|_| json!(bytes), Value::from)})
     };
     aside(move || {
-        let tokens = request::tokens(service, &content, Encoding { add_special, parse_special })?;
+        let tokens = request::tokens(
+            service,
+            &content,
+            Encoding {
+                add_special,
+                parse_special,
+            },
+        )?;
         let mut body = json!({});
-        body["tokens"] = if with_pieces { tokens.into_iter().map(with_piece).collect() } else { tokens.into() };
+        body["tokens"] = if with_pieces {
+            tokens.into_iter().map(with_piece).collect()
+        } else {
+            tokens.into()
+        };
         Ok(reply(body))
     })
     .await
@@ -73,7 +101,10 @@ pub async fn detokenize(service: &'static Service, mut fields: Fields) -> ApiRes
         let ids: Vec<Value> = fields.require("tokens")?;
         fields.ignore(&["model"]);
         fields.finish()?;
-        let tokens = ids.iter().map(|id| request::token_id(service, id)).collect::<ApiResult<Vec<_>>>()?;
+        let tokens = ids
+            .iter()
+            .map(|id| request::token_id(service, id))
+            .collect::<ApiResult<Vec<_>>>()?;
         Ok(reply(json!({"content": service.tokenizer.decode(&tokens)})))
     })
     .await

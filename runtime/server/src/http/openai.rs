@@ -28,8 +28,13 @@ pub async fn completion(service: &'static Service, fields: Fields) -> ApiResult<
     complete(service, Kind::Text, fields).await
 }
 
-async fn complete(service: &'static Service, kind: Kind, mut fields: Fields) -> ApiResult<Response> {
-    let include_usage = Fields(fields.take("stream_options")?.unwrap_or_default()).flag("include_usage", false)?;
+async fn complete(
+    service: &'static Service,
+    kind: Kind,
+    mut fields: Fields,
+) -> ApiResult<Response> {
+    let include_usage =
+        Fields(fields.take("stream_options")?.unwrap_or_default()).flag("include_usage", false)?;
     let read = move || {
         let prompt = match kind {
             Kind::Chat => request::chat_prompt(service, &mut fields)?.into(),
@@ -52,7 +57,12 @@ async fn complete(service: &'static Service, kind: Kind, mut fields: Fields) -> 
     };
     if !answer.streamed {
         let text = answer.whole().await?;
-        let choice = choice(kind, "message", json!({"role": "assistant", "content": text}), Some(&answer));
+        let choice = choice(
+            kind,
+            "message",
+            json!({"role": "assistant", "content": text}),
+            Some(&answer),
+        );
         return Ok(reply(with_usage(body(&[choice]), &answer)));
     }
 
@@ -70,13 +80,23 @@ async fn complete(service: &'static Service, kind: Kind, mut fields: Fields) -> 
                 chunks.extend(include_usage.then(|| with_usage(body(&[]), answer)));
             }
         }
-        chunks.into_iter().map(event).chain(text.is_none().then(|| event("[DONE]"))).collect()
+        chunks
+            .into_iter()
+            .map(event)
+            .chain(text.is_none().then(|| event("[DONE]")))
+            .collect()
     }))
 }
 
 /// A chat's choice holds `message` under `key`; a plain completion's holds only its text.
 fn choice(kind: Kind, key: &str, message: Value, finished: Option<&Answer>) -> Value {
-    let reason = finished.map(|answer| if answer.ending == Some(Ending::Limit) { "length" } else { "stop" });
+    let reason = finished.map(|answer| {
+        if answer.ending == Some(Ending::Limit) {
+            "length"
+        } else {
+            "stop"
+        }
+    });
     let mut choice = json!({"index": 0, "finish_reason": reason});
     match kind {
         Kind::Chat => choice[key] = message,

@@ -11,7 +11,10 @@ use super::merge::merge;
 
 /// Stands for the published patterns' `\s+(?!\S)|\s+`. [`BytePair::cut`] does the look-ahead.
 const SPACES: &str = r"\s+";
-const GPT2: &[&str] = &[r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+", SPACES];
+const GPT2: &[&str] = &[
+    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+",
+    SPACES,
+];
 const LLAMA3: &[&str] = &[
     r"(?i-u:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+",
     SPACES,
@@ -33,19 +36,36 @@ impl BytePair {
             "smollm" | "starcoder" | "refact" => &[&[r"\p{N}"], GPT2],
             "gpt-2" => &[GPT2],
             "default" => &[&[r"[\p{P}$+<=>^~|]+"], GPT2, &[r"\p{N}+"], &["[0-9]{3}"]],
-            other => bail!("the pre-tokenizer {other:?} is not supported; those of Llama 3, SmolLM and GPT-2 are"),
+            other => bail!(
+                "the pre-tokenizer {other:?} is not supported; those of Llama 3, SmolLM and GPT-2 are"
+            ),
         };
-        let tokens: HashMap<_, _> = (0..).zip(texts).filter_map(|(token, text)| Some((bytes(text)?, token))).collect();
+        let tokens: HashMap<_, _> = (0..)
+            .zip(texts)
+            .filter_map(|(token, text)| Some((bytes(text)?, token)))
+            .collect();
         let pair = |rule: &str| {
             let (left, right) = rule.split_once(' ')?;
             Some([*tokens.get(&bytes(left)?)?, *tokens.get(&bytes(right)?)?])
         };
         let rules: Vec<&str> = file.require("tokenizer.ggml.merges")?;
         // Reversed, so that a repeated rule keeps its first rank.
-        let ranks =
-            rules.iter().enumerate().rev().filter_map(|(rank, rule)| Some((pair(rule)?, rank as u32))).collect();
-        let cutters = patterns.iter().map(|&choices| Ok(Regex::new_many(choices)?)).collect::<Result<_>>()?;
-        Ok(Self { cutters, tokens, ranks, is_llama3: patterns == [LLAMA3] })
+        let ranks = rules
+            .iter()
+            .enumerate()
+            .rev()
+            .filter_map(|(rank, rule)| Some((pair(rule)?, rank as u32)))
+            .collect();
+        let cutters = patterns
+            .iter()
+            .map(|&choices| Ok(Regex::new_many(choices)?))
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            cutters,
+            tokens,
+            ranks,
+            is_llama3: patterns == [LLAMA3],
+        })
     }
 
     pub fn encode(&self, text: &str, tokens: &mut Vec<u32>) {
@@ -57,7 +77,9 @@ impl BytePair {
         if text.is_empty() {
             return;
         }
-        let Some((cutter, later)) = cutters.split_first() else { return self.encode_word(text.as_bytes(), tokens) };
+        let Some((cutter, later)) = cutters.split_first() else {
+            return self.encode_word(text.as_bytes(), tokens);
+        };
         let mut at = 0;
         while at < text.len() {
             let Some(found) = cutter.search(&Input::new(text).range(at..)) else {
@@ -79,10 +101,17 @@ impl BytePair {
             return tokens.push(token);
         }
         let rank = |pair: &[u8], left: usize| {
-            self.ranks.get(&[*self.tokens.get(&pair[..left])?, *self.tokens.get(&pair[left..])?]).copied()
+            self.ranks
+                .get(&[
+                    *self.tokens.get(&pair[..left])?,
+                    *self.tokens.get(&pair[left..])?,
+                ])
+                .copied()
         };
         // Some vocabularies lack a few control bytes. As in llama.cpp, those yield no token.
-        merge(word, 0..word.len(), rank, |piece| tokens.extend(self.tokens.get(piece)));
+        merge(word, 0..word.len(), rank, |piece| {
+            tokens.extend(self.tokens.get(piece))
+        });
     }
 }
 

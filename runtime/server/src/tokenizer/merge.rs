@@ -23,14 +23,28 @@ pub fn merge(
     let pair_at = |ends: &[u32], left: u32| {
         let middle = *ends.get(left as usize)?;
         let end = *ends.get(middle as usize).filter(|&&end| end != GONE)?;
-        Some(Reverse((rank(&text[left as usize..end as usize], (middle - left) as usize)?, left, end)))
+        Some(Reverse((
+            rank(&text[left as usize..end as usize], (middle - left) as usize)?,
+            left,
+            end,
+        )))
     };
-    let mut pairs: BinaryHeap<_> = (0..length).filter_map(|left| pair_at(&ends, left)).collect();
+    let mut pairs: BinaryHeap<_> = (0..length)
+        .filter_map(|left| pair_at(&ends, left))
+        .collect();
     while let Some(Reverse((_, left, end))) = pairs.pop() {
         let middle = ends[left as usize];
         if ends.get(middle as usize) == Some(&end) {
-            (ends[left as usize], ends[middle as usize], before[end as usize]) = (end, GONE, left);
-            pairs.extend([before[left as usize], left].into_iter().filter_map(|left| pair_at(&ends, left)));
+            (
+                ends[left as usize],
+                ends[middle as usize],
+                before[end as usize],
+            ) = (end, GONE, left);
+            pairs.extend(
+                [before[left as usize], left]
+                    .into_iter()
+                    .filter_map(|left| pair_at(&ends, left)),
+            );
         }
     }
     let mut start = 0;
@@ -48,7 +62,9 @@ mod tests {
     fn agrees_with_rescanning_after_every_merge() {
         let mut random = fastrand::Rng::with_seed(1);
         let rank = |pair: &[u8], left: usize| {
-            let hash = pair.iter().fold(left as u32, |hash, &byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
+            let hash = pair.iter().fold(left as u32, |hash, &byte| {
+                hash.wrapping_mul(31).wrapping_add(byte.into())
+            });
             Some(hash % 7).filter(|&rank| rank < 4)
         };
         for _ in 0..500 {
@@ -62,7 +78,9 @@ mod tests {
                 expected[at].extend(right);
             }
             let mut pieces = Vec::new();
-            merge(&text, 0..text.len(), rank, |piece| pieces.push(piece.to_vec()));
+            merge(&text, 0..text.len(), rank, |piece| {
+                pieces.push(piece.to_vec())
+            });
             assert_eq!(pieces, expected);
         }
     }

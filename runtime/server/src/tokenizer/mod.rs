@@ -21,8 +21,15 @@ mod kind {
 }
 
 /// Tokens that end an answer even where a file does not say so, as many do not.
-const END_MARKERS: [&str; 7] =
-    ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>"];
+const END_MARKERS: [&str; 7] = [
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+];
 
 #[derive(Clone, Copy)]
 pub struct Encoding {
@@ -63,7 +70,9 @@ impl Tokenizer {
             "none" | "no_vocab" => vec![""; size],
             _ => file.require("tokenizer.ggml.tokens")?,
         };
-        let mut kinds: Vec<i32> = file.get("tokenizer.ggml.token_type")?.unwrap_or_else(|| vec![kind::NORMAL; size]);
+        let mut kinds: Vec<i32> = file
+            .get("tokenizer.ggml.token_type")?
+            .unwrap_or_else(|| vec![kind::NORMAL; size]);
         ensure!(
             texts.len() == size && kinds.len() == size,
             "the model embeds {size} tokens but names {} and types {}; convert it again",
@@ -71,35 +80,72 @@ impl Tokenizer {
             kinds.len()
         );
         let (scheme, defaults) = match model {
-            "gpt2" => (Scheme::BytePair(BytePair::read(file, &texts)?), [None, None]),
-            "llama" => (Scheme::SentencePiece(SentencePiece::read(file, &texts)?), [Some(1), Some(2)]),
+            "gpt2" => (
+                Scheme::BytePair(BytePair::read(file, &texts)?),
+                [None, None],
+            ),
+            "llama" => (
+                Scheme::SentencePiece(SentencePiece::read(file, &texts)?),
+                [Some(1), Some(2)],
+            ),
             "none" | "no_vocab" => (Scheme::Absent, [None, None]),
-            _ => bail!("the tokenizer {model:?} is not supported; use a model with a BPE or SentencePiece vocabulary"),
+            _ => bail!(
+                "the tokenizer {model:?} is not supported; use a model with a BPE or SentencePiece vocabulary"
+            ),
         };
         let named = |name: &str, default: Option<u32>| -> Result<Option<u32>> {
-            let token = file.get(&format!("tokenizer.ggml.{name}_token_id"))?.or(default);
+            let token = file
+                .get(&format!("tokenizer.ggml.{name}_token_id"))?
+                .or(default);
             Ok(token.filter(|&token| (token as usize) < size))
         };
         let (bos, eos) = (named("bos", defaults[0])?, named("eos", defaults[1])?);
-        let mut ends: Vec<u32> = [eos, named("eot", None)?, named("eom", None)?].into_iter().flatten().collect();
-        for (token, _) in (0..).zip(&texts).filter(|(_, text)| END_MARKERS.contains(text)) {
+        let mut ends: Vec<u32> = [eos, named("eot", None)?, named("eom", None)?]
+            .into_iter()
+            .flatten()
+            .collect();
+        for (token, _) in (0..)
+            .zip(&texts)
+            .filter(|(_, text)| END_MARKERS.contains(text))
+        {
             kinds[token as usize] = kind::CONTROL;
             ends.push(token);
         }
         ends.sort_unstable();
         ends.dedup();
 
-        let pieces: Vec<_> = texts.iter().zip(&kinds).map(|(text, &kind)| scheme.piece(text, kind)).collect();
+        let pieces: Vec<_> = texts
+            .iter()
+            .zip(&kinds)
+            .map(|(text, &kind)| scheme.piece(text, kind))
+            .collect();
         let finder = |wanted: &[i32]| -> Result<_> {
-            let chosen = (0..size).filter(|&token| wanted.contains(&kinds[token]) && !texts[token].is_empty());
-            let (tokens, spellings): (Vec<_>, Vec<_>) = chosen.map(|token| (token as u32, texts[token])).unzip();
-            Ok((AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(spellings)?, tokens))
+            let chosen = (0..size)
+                .filter(|&token| wanted.contains(&kinds[token]) && !texts[token].is_empty());
+            let (tokens, spellings): (Vec<_>, Vec<_>) =
+                chosen.map(|token| (token as u32, texts[token])).unzip();
+            Ok((
+                AhoCorasick::builder()
+                    .match_kind(MatchKind::LeftmostLongest)
+                    .build(spellings)?,
+                tokens,
+            ))
         };
         Ok(Self {
-            verbatim: [finder(&[kind::USER_DEFINED])?, finder(&[kind::USER_DEFINED, kind::CONTROL, kind::UNKNOWN])?],
-            add_bos: file.get("tokenizer.ggml.add_bos_token")?.unwrap_or(scheme.adds_bos()),
+            verbatim: [
+                finder(&[kind::USER_DEFINED])?,
+                finder(&[kind::USER_DEFINED, kind::CONTROL, kind::UNKNOWN])?,
+            ],
+            add_bos: file
+                .get("tokenizer.ggml.add_bos_token")?
+                .unwrap_or(scheme.adds_bos()),
             add_eos: file.get("tokenizer.ggml.add_eos_token")?.unwrap_or(false),
-            longest_piece: pieces.iter().map(|piece| piece.len()).max().unwrap_or(0).max(1),
+            longest_piece: pieces
+                .iter()
+                .map(|piece| piece.len())
+                .max()
+                .unwrap_or(0)
+                .max(1),
             scheme,
             pieces,
             kinds,
@@ -114,7 +160,8 @@ impl Tokenizer {
         let mut tokens = Vec::from_iter(self.added_bos().filter(|_| encoding.add_special));
         let mut start = 0;
         for found in finder.find_iter(text) {
-            self.scheme.encode(&text[start..found.start()], &mut tokens)?;
+            self.scheme
+                .encode(&text[start..found.start()], &mut tokens)?;
             tokens.push(verbatim[found.pattern()]);
             start = found.end();
         }
@@ -147,19 +194,28 @@ impl Tokenizer {
     }
 
     pub fn decode(&self, tokens: &[u32]) -> String {
-        let bytes: Vec<u8> = tokens.iter().flat_map(|&token| self.piece(token)).copied().collect();
+        let bytes: Vec<u8> = tokens
+            .iter()
+            .flat_map(|&token| self.piece(token))
+            .copied()
+            .collect();
         String::from_utf8_lossy(&bytes).into_owned()
     }
 }
 
 impl Scheme {
     fn encode(&self, text: &str, tokens: &mut Vec<u32>) -> Result<()> {
-        ensure!(text.len() < u32::MAX as usize / 4, "a text of 1 GiB or more cannot be tokenised");
+        ensure!(
+            text.len() < u32::MAX as usize / 4,
+            "a text of 1 GiB or more cannot be tokenised"
+        );
         match self {
             _ if text.is_empty() => {}
             Self::BytePair(scheme) => scheme.encode(text, tokens),
             Self::SentencePiece(scheme) => scheme.encode(text, tokens),
-            Self::Absent => bail!("this model has no vocabulary; give the prompt as an array of token ids"),
+            Self::Absent => {
+                bail!("this model has no vocabulary; give the prompt as an array of token ids")
+            }
         }
         Ok(())
     }
@@ -167,9 +223,13 @@ impl Scheme {
     fn piece(&self, text: &str, kind: i32) -> Box<[u8]> {
         match (self, kind) {
             (_, kind::UNKNOWN | kind::CONTROL | kind::USER_DEFINED) => text.as_bytes().into(),
-            (Self::BytePair(_), kind::NORMAL) => byte_pair::bytes(text).unwrap_or_else(|| text.as_bytes().into()),
+            (Self::BytePair(_), kind::NORMAL) => {
+                byte_pair::bytes(text).unwrap_or_else(|| text.as_bytes().into())
+            }
             (Self::SentencePiece(_), kind::NORMAL) => sentence_piece::bytes(text),
-            (Self::SentencePiece(_), kind::BYTE) => sentence_piece::byte(text).into_iter().collect(),
+            (Self::SentencePiece(_), kind::BYTE) => {
+                sentence_piece::byte(text).into_iter().collect()
+            }
             _ => Box::default(),
         }
     }

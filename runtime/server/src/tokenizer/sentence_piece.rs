@@ -21,31 +21,49 @@ pub struct SentencePiece {
 
 impl SentencePiece {
     pub fn read(file: &Gguf, texts: &[&str]) -> Result<Self> {
-        let scores: Vec<f32> = file.get("tokenizer.ggml.scores")?.unwrap_or_else(|| vec![0.0; texts.len()]);
-        ensure!(scores.len() == texts.len(), "the model has {} scores for {} tokens", scores.len(), texts.len());
+        let scores: Vec<f32> = file
+            .get("tokenizer.ggml.scores")?
+            .unwrap_or_else(|| vec![0.0; texts.len()]);
+        ensure!(
+            scores.len() == texts.len(),
+            "the model has {} scores for {} tokens",
+            scores.len(),
+            texts.len()
+        );
         let mut descending = scores.clone();
         descending.sort_unstable_by(|a, b| b.total_cmp(a));
         let rank = |score: f32| descending.partition_point(|&other| other > score) as u32;
         let tokens: HashMap<Box<[u8]>, _> = (texts.iter().zip(0..).zip(scores))
             .map(|((text, token), score)| (text.as_bytes().into(), (token, rank(score))))
             .collect();
-        let unknown = file.get("tokenizer.ggml.unknown_token_id")?.filter(|&id| (id as usize) < texts.len());
+        let unknown = file
+            .get("tokenizer.ggml.unknown_token_id")?
+            .filter(|&id| (id as usize) < texts.len());
         let fallback = |byte: u8| {
-            let found = tokens.get(format!("<0x{byte:02X}>").as_bytes()).or(tokens.get([byte].as_slice()));
+            let found = tokens
+                .get(format!("<0x{byte:02X}>").as_bytes())
+                .or(tokens.get([byte].as_slice()));
             found.map_or(unknown.unwrap_or(0), |&(token, _)| token)
         };
         Ok(Self {
             fallbacks: (0..=u8::MAX).map(fallback).collect(),
             add_space_prefix: file.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
-            joins_space: texts.iter().flat_map(|text| before_spaces(text)).map(|(_, before)| before).collect(),
+            joins_space: texts
+                .iter()
+                .flat_map(|text| before_spaces(text))
+                .map(|(_, before)| before)
+                .collect(),
             tokens,
         })
     }
 
     pub fn encode(&self, text: &str, tokens: &mut Vec<u32>) {
-        let text = String::from(if self.add_space_prefix { SPACE } else { "" }) + &text.replace(' ', SPACE);
+        let text = String::from(if self.add_space_prefix { SPACE } else { "" })
+            + &text.replace(' ', SPACE);
         // Word by word gives the same tokens as the whole text would, many times faster.
-        let cuts = before_spaces(&text).filter(|(_, before)| !self.joins_space.contains(before)).map(|(at, _)| at);
+        let cuts = before_spaces(&text)
+            .filter(|(_, before)| !self.joins_space.contains(before))
+            .map(|(at, _)| at);
         let mut start = 0;
         for end in cuts.chain([text.len()]) {
             self.encode_word(&text[start..end], tokens);
@@ -55,16 +73,22 @@ impl SentencePiece {
 
     fn encode_word(&self, text: &str, tokens: &mut Vec<u32>) {
         let rank = |pair: &[u8], _| self.tokens.get(pair).map(|&(_, rank)| rank);
-        merge(text.as_bytes(), text.char_indices().map(|(at, _)| at), rank, |piece| match self.tokens.get(piece) {
-            Some(&(token, _)) => tokens.push(token),
-            None => tokens.extend(piece.iter().map(|&byte| self.fallbacks[usize::from(byte)])),
-        });
+        merge(
+            text.as_bytes(),
+            text.char_indices().map(|(at, _)| at),
+            rank,
+            |piece| match self.tokens.get(piece) {
+                Some(&(token, _)) => tokens.push(token),
+                None => tokens.extend(piece.iter().map(|&byte| self.fallbacks[usize::from(byte)])),
+            },
+        );
     }
 }
 
 /// Where each space is, and the character before it.
 fn before_spaces(text: &str) -> impl Iterator<Item = (usize, char)> {
-    text.match_indices(SPACE).filter_map(|(at, _)| Some((at, text[..at].chars().next_back()?)))
+    text.match_indices(SPACE)
+        .filter_map(|(at, _)| Some((at, text[..at].chars().next_back()?)))
 }
 
 pub fn bytes(text: &str) -> Box<[u8]> {

@@ -44,14 +44,19 @@ const COMMON: &str = r#"
     touch whole"#;
 
 /// A name, the target that its check must pass for, and the script that fills `payload/`.
-pub const INPUTS: [(&str, &str, &str); 3] =
-    [("libraries", "sm_90", LIBRARIES), ("small-files", "cpu", SMALL_FILES), ("ten-times", "sm_90", TEN_TIMES)];
+pub const INPUTS: [(&str, &str, &str); 3] = [
+    ("libraries", "sm_90", LIBRARIES),
+    ("small-files", "cpu", SMALL_FILES),
+    ("ten-times", "sm_90", TEN_TIMES),
+];
 
 pub fn make(folder: &Path, script: &str) {
     if !folder.join("whole").exists() {
         eprintln!("making {}", folder.display());
         let _ = fs::remove_dir_all(folder);
         fs::create_dir_all(folder.join("payload")).expect("the benchmark's folder can be made");
-        run(Command::new("sh").args(["-ec", &format!("{script}\n{COMMON}")]).current_dir(folder));
+        run(Command::new("sh")
+            .args(["-ec", &format!("{script}\n{COMMON}")])
+            .current_dir(folder));
     }
 }

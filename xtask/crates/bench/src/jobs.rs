@@ -27,8 +27,21 @@ hash_in() { docker run --rm --network none -v /usr:/usr:ro -v /lib:/lib:ro -v /l
     /opt/payload -type f -exec /usr/bin/sha256sum '{}' + | sort; }
 "#;
 
-const COLD: Job = Job { name: "", prepare: "", reset: "cold", ours: "", peer_name: "", peer: "", goal: 2 };
-const UNCHANGED: Job = Job { name: "rebuild with nothing changed", reset: "", ours: "build gzip", ..COLD };
+const COLD: Job = Job {
+    name: "",
+    prepare: "",
+    reset: "cold",
+    ours: "",
+    peer_name: "",
+    peer: "",
+    goal: 2,
+};
+const UNCHANGED: Job = Job {
+    name: "rebuild with nothing changed",
+    reset: "",
+    ours: "build gzip",
+    ..COLD
+};
 
 pub const JOBS: [Job; 11] = [
     Job {

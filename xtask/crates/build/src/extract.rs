@@ -10,10 +10,16 @@ use dunnage_store::{Content, Context, Result, Store, bad_input, disk};
 type Wanted<'a> = &'a dyn Fn(&Path) -> bool;
 
 /// Unpacks a blob, after hashing it again: what is built from it is trusted for a long time.
-pub(crate) fn from_store(store: &Store, blob: Content, folder: &Path, wanted: Wanted) -> Result<()> {
+pub(crate) fn from_store(
+    store: &Store,
+    blob: Content,
+    folder: &Path,
+    wanted: Wanted,
+) -> Result<()> {
     if !store.verify_blob(blob.digest)? {
         return Err(
-            dunnage_store::failed!("it was damaged in the cache, and has been removed").hint("run the command again")
+            dunnage_store::failed!("it was damaged in the cache, and has been removed")
+                .hint("run the command again"),
         );
     }
     archive(store.open_blob(blob.digest)?, folder, wanted)
@@ -29,7 +35,9 @@ pub(crate) fn archive(file: File, folder: &Path, wanted: Wanted) -> Result<()> {
         _ => tar(file, folder, wanted),
     };
     match unpacked {
-        Err(error) if error.kind() == io::ErrorKind::StorageFull => Err(error).or_failed("cannot unpack"),
+        Err(error) if error.kind() == io::ErrorKind::StorageFull => {
+            Err(error).or_failed("cannot unpack")
+        }
         other => other.or_bad_input("cannot unpack"),
     }
 }
@@ -37,7 +45,9 @@ pub(crate) fn archive(file: File, folder: &Path, wanted: Wanted) -> Result<()> {
 fn tar(mut stream: impl BufRead + Send, folder: &Path, wanted: Wanted) -> io::Result<()> {
     let plain: Box<dyn Read> = match stream.fill_buf()? {
         start if start.starts_with(b"BZh") => Box::new(bzip2::bufread::MultiBzDecoder::new(stream)),
-        start if start.starts_with(b"\xfd7zXZ") => Box::new(lzma_rust2::XzReader::new(stream, true)),
+        start if start.starts_with(b"\xfd7zXZ") => {
+            Box::new(lzma_rust2::XzReader::new(stream, true))
+        }
         _ => dunnage_oci::layer::decompress(stream)?,
     };
     for entry in tar::Archive::new(BufReader::with_capacity(disk::BUFFER, plain)).entries()? {
@@ -57,11 +67,17 @@ fn tar(mut stream: impl BufRead + Send, folder: &Path, wanted: Wanted) -> io::Re
 
 fn zip(file: BufReader<File>, folder: &Path, wanted: Wanted) -> io::Result<()> {
     let mut zip = zip::ZipArchive::new(file)?;
-    let inner: Vec<String> = zip.file_names().filter(|name| name.ends_with(".tar.zst")).map(str::to_owned).collect();
+    let inner: Vec<String> = zip
+        .file_names()
+        .filter(|name| name.ends_with(".tar.zst"))
+        .map(str::to_owned)
+        .collect();
     if zip.index_for_name("metadata.json").is_none() || inner.is_empty() {
         return Ok(zip.extract(folder)?);
     }
-    inner.iter().try_for_each(|name| tar(BufReader::new(zip.by_name(name)?), folder, wanted))
+    inner
+        .iter()
+        .try_for_each(|name| tar(BufReader::new(zip.by_name(name)?), folder, wanted))
 }
 
 fn deb(file: BufReader<File>, folder: &Path, wanted: Wanted) -> io::Result<()> {

@@ -29,7 +29,10 @@ pub(crate) fn inputs_of(tree: &Tree) -> impl Iterator<Item = (String, Digest)> {
 }
 
 /// The names whose digests differ, or that only one side has.
-pub(crate) fn changed_inputs<'a>(old: &'a Inputs, new: &'a Inputs) -> impl Iterator<Item = &'a str> {
+pub(crate) fn changed_inputs<'a>(
+    old: &'a Inputs,
+    new: &'a Inputs,
+) -> impl Iterator<Item = &'a str> {
     let added = new.keys().filter(|name| !old.contains_key(*name));
     old.iter()
         .filter(|(name, digest)| new.get(*name) != Some(digest))
@@ -45,14 +48,19 @@ impl Patterns {
     pub(crate) fn new<'a>(patterns: impl IntoIterator<Item = &'a str>) -> Result<Self> {
         let mut set = GlobSetBuilder::new();
         for pattern in patterns {
-            let glob = GlobBuilder::new(&path::normalize(pattern)?).literal_separator(true).build();
+            let glob = GlobBuilder::new(&path::normalize(pattern)?)
+                .literal_separator(true)
+                .build();
             set.add(glob.or_bad_input("bad pattern")?);
         }
         Ok(Self(set.build().or_bad_input("bad pattern")?))
     }
 
     pub(crate) fn matches(&self, name: &str) -> bool {
-        !self.0.is_empty() && path::ancestors(name).chain([name]).any(|name| self.0.is_match(name))
+        !self.0.is_empty()
+            && path::ancestors(name)
+                .chain([name])
+                .any(|name| self.0.is_match(name))
     }
 }
 
@@ -65,10 +73,18 @@ pub(crate) struct Selector {
 impl Selector {
     pub(crate) fn parse(text: &str) -> Result<Self> {
         let whole = path::normalize(text)?;
-        let Some(wildcard) = whole.find(['*', '?', '[', '{']) else { return Ok(Self { fixed: whole, pattern: None }) };
+        let Some(wildcard) = whole.find(['*', '?', '[', '{']) else {
+            return Ok(Self {
+                fixed: whole,
+                pattern: None,
+            });
+        };
         let fixed = path::parent(&whole[..wildcard]).to_owned();
         let rest = path::strip(&whole, &fixed).unwrap_or(&whole);
-        Ok(Self { pattern: Some(Patterns::new([rest])?), fixed })
+        Ok(Self {
+            pattern: Some(Patterns::new([rest])?),
+            fixed,
+        })
     }
 }
 
@@ -83,8 +99,16 @@ pub(crate) struct ProjectFiles<'a> {
 
 impl<'a> ProjectFiles<'a> {
     pub(crate) fn new(project: &'a Project, store: &'a Store) -> Self {
-        let known = store.recall("stat", Self::memo_key(project)).unwrap_or_default();
-        Self { project, store, started: SystemTime::now(), known: RwLock::new(known), has_learnt: false.into() }
+        let known = store
+            .recall("stat", Self::memo_key(project))
+            .unwrap_or_default();
+        Self {
+            project,
+            store,
+            started: SystemTime::now(),
+            known: RwLock::new(known),
+            has_learnt: false.into(),
+        }
     }
 
     fn memo_key(project: &Project) -> Digest {
@@ -94,36 +118,57 @@ impl<'a> ProjectFiles<'a> {
     /// A path that exists is no pattern, whatever brackets its name holds.
     pub(crate) fn selector(&self, text: &str) -> Result<Selector> {
         match path::normalize(text)? {
-            fixed if disk::host_path(self.project.root(), &fixed).exists() => Ok(Selector { fixed, pattern: None }),
+            fixed if disk::host_path(self.project.root(), &fixed).exists() => Ok(Selector {
+                fixed,
+                pattern: None,
+            }),
             _ => Selector::parse(text),
         }
     }
 
     /// What lies at or under `selector`, by its path in the project. A link that the selector names is followed.
-    pub(crate) fn select(&self, selector: &Selector, wanted: &(dyn Fn(&str) -> bool + Sync)) -> Result<Tree<HostFile>> {
+    pub(crate) fn select(
+        &self,
+        selector: &Selector,
+        wanted: &(dyn Fn(&str) -> bool + Sync),
+    ) -> Result<Tree<HostFile>> {
         let fixed = &selector.fixed;
         let at = disk::host_path(self.project.root(), fixed);
         if !at.exists() {
-            return Err(
-                bad_input!("there is no `{}` in the project", &fixed[1..]).hint("correct the path, or add the file")
-            );
+            return Err(bad_input!("there is no `{}` in the project", &fixed[1..])
+                .hint("correct the path, or add the file"));
         }
         if !at.is_dir() {
             let real = at.canonicalize().or_bad_input(at.display())?;
-            return Ok(Tree::from_iter([(fixed.clone(), disk::entry(&real)?.normalized())]).with_folders());
+            return Ok(
+                Tree::from_iter([(fixed.clone(), disk::entry(&real)?.normalized())]).with_folders(),
+            );
         }
         // Neither git's own files nor the cache can be inputs: they change with every build.
-        let cache = self.project.name_of(self.store.root().parent().unwrap_or(self.store.root())).ok();
+        let cache = self
+            .project
+            .name_of(self.store.root().parent().unwrap_or(self.store.root()))
+            .ok();
         let enters = |inner: &str| {
             let name = path::join(fixed, inner);
             path::file_name(inner) != ".git" && Some(&name) != cache.as_ref() && wanted(&name)
         };
         let found = disk::walk(&at, &enters)?.into_iter();
-        let matching =
-            found.filter(|(inner, _)| selector.pattern.as_ref().is_none_or(|pattern| pattern.matches(inner)));
-        let itself = (selector.pattern.is_none() && fixed != "/").then(|| (fixed.clone(), Entry::folder()));
-        let entries = matching.map(|(inner, entry)| (path::join(fixed, &inner), entry.normalized()));
-        Ok(itself.into_iter().chain(entries).collect::<Tree<_>>().with_folders())
+        let matching = found.filter(|(inner, _)| {
+            selector
+                .pattern
+                .as_ref()
+                .is_none_or(|pattern| pattern.matches(inner))
+        });
+        let itself =
+            (selector.pattern.is_none() && fixed != "/").then(|| (fixed.clone(), Entry::folder()));
+        let entries =
+            matching.map(|(inner, entry)| (path::join(fixed, &inner), entry.normalized()));
+        Ok(itself
+            .into_iter()
+            .chain(entries)
+            .collect::<Tree<_>>()
+            .with_folders())
     }
 
     /// Everything that a list of inputs names. An item that begins with `!` excludes, and one that names nothing is an error.
@@ -135,24 +180,34 @@ impl<'a> ProjectFiles<'a> {
             if found.is_empty() {
                 return Err(bad_input!("`{item}` matches nothing in the project"));
             }
-            found.into_iter().for_each(|(name, entry)| tree.insert(name, entry));
+            found
+                .into_iter()
+                .for_each(|(name, entry)| tree.insert(name, entry));
         }
         Ok(tree)
     }
 
     fn last_seen(&self, file: &HostFile) -> Option<(Stat, Digest)> {
-        self.known.read().expect("not poisoned").get(&*file.path.to_string_lossy()).copied()
+        self.known
+            .read()
+            .expect("not poisoned")
+            .get(&*file.path.to_string_lossy())
+            .copied()
     }
 
     /// Whether hashing the file may show that nothing changed. One that is new or has another size is sure to be read
     /// into a layer, and is better hashed on the way.
     pub(crate) fn may_be_unchanged(&self, file: &HostFile) -> bool {
-        self.last_seen(file).is_some_and(|(stat, _)| stat.size == file.stat.size)
+        self.last_seen(file)
+            .is_some_and(|(stat, _)| stat.size == file.stat.size)
     }
 
     pub(crate) fn content(&self, file: &HostFile) -> Result<Content> {
         if let Some((stat, digest)) = self.last_seen(file).filter(|(stat, _)| *stat == file.stat) {
-            return Ok(Content { size: stat.size, digest });
+            return Ok(Content {
+                size: stat.size,
+                digest,
+            });
         }
         let content = file.hash()?;
         self.learn(file, content);
@@ -166,7 +221,10 @@ impl<'a> ProjectFiles<'a> {
 
     pub(crate) fn learn(&self, file: &HostFile, content: Content) {
         let mut known = self.known.write().expect("not poisoned");
-        known.insert(file.path.to_string_lossy().into_owned(), (file.stat, content.digest));
+        known.insert(
+            file.path.to_string_lossy().into_owned(),
+            (file.stat, content.digest),
+        );
         self.has_learnt.store(true, Ordering::Relaxed);
     }
 
@@ -175,13 +233,22 @@ impl<'a> ProjectFiles<'a> {
         let known = self.known.read().expect("not poisoned");
         let is_settled = |stat: &Stat| {
             let is_coarse = stat.changed % 1_000_000_000 == 0;
-            let tick = if is_coarse { Duration::from_secs(2) } else { Duration::from_millis(20) };
-            SystemTime::UNIX_EPOCH + Duration::from_nanos(stat.changed.max(0) as u64) + tick < self.started
+            let tick = if is_coarse {
+                Duration::from_secs(2)
+            } else {
+                Duration::from_millis(20)
+            };
+            SystemTime::UNIX_EPOCH + Duration::from_nanos(stat.changed.max(0) as u64) + tick
+                < self.started
         };
         if !self.has_learnt.swap(false, Ordering::Relaxed) {
             return Ok(());
         }
-        let settled: HashMap<_, _> = known.iter().filter(|(_, (stat, _))| is_settled(stat)).collect();
-        self.store.remember("stat", Self::memo_key(self.project), &settled, &[])
+        let settled: HashMap<_, _> = known
+            .iter()
+            .filter(|(_, (stat, _))| is_settled(stat))
+            .collect();
+        self.store
+            .remember("stat", Self::memo_key(self.project), &settled, &[])
     }
 }

@@ -7,7 +7,15 @@ use dunnage_store::{Result, bad_input, refused, text};
 
 use crate::process::{git, output};
 
-const DESCRIBE: [&str; 7] = ["describe", "--tags", "--first-parent", "--abbrev=7", "--long", "--dirty", "--always"];
+const DESCRIBE: [&str; 7] = [
+    "describe",
+    "--tags",
+    "--first-parent",
+    "--abbrev=7",
+    "--long",
+    "--dirty",
+    "--always",
+];
 
 /// The stamp outside a checkout.
 pub const UNKNOWN: &str = "0.0.0";
@@ -27,36 +35,54 @@ fn is_checkout(folder: &Path) -> bool {
 pub fn version(folder: &Path, given: Option<&str>) -> Result<String> {
     let version = match given.map(str::trim).filter(|given| !given.is_empty()) {
         Some(given) => given.to_owned(),
-        None if is_checkout(folder) => output(git(folder).args(DESCRIBE))?.replace(|c| !is_plain(c), "_"),
+        None if is_checkout(folder) => {
+            output(git(folder).args(DESCRIBE))?.replace(|c| !is_plain(c), "_")
+        }
         None => UNKNOWN.into(),
     };
     if !version.chars().all(is_plain) {
-        return Err(bad_input!("VERSION={version} cannot be a version").hint("use letters, digits and . _ - + /"));
+        return Err(bad_input!("VERSION={version} cannot be a version")
+            .hint("use letters, digits and . _ - + /"));
     }
-    let numbered = version.strip_prefix('v').filter(|rest| rest.starts_with(|c: char| c.is_ascii_digit()));
+    let numbered = version
+        .strip_prefix('v')
+        .filter(|rest| rest.starts_with(|c: char| c.is_ascii_digit()));
     Ok(numbered.unwrap_or(&version).into())
 }
 
 /// Refuses a tree that is not exactly a tagged commit, and a `stamp` that is not of that tag.
 pub fn require_release(folder: &Path, stamp: &str) -> Result<()> {
     if !is_checkout(folder) {
-        return Err(refused!("a release is built from a git checkout, and {} is none", folder.display()));
+        return Err(refused!(
+            "a release is built from a git checkout, and {} is none",
+            folder.display()
+        ));
     }
     let changed = output(git(folder).args(["status", "--porcelain", "--untracked-files=no"]))?;
     if !changed.is_empty() {
         return Err(
-            refused!("the tree is dirty:{}", text::listing(changed.lines())).hint("commit or stash the changes")
+            refused!("the tree is dirty:{}", text::listing(changed.lines()))
+                .hint("commit or stash the changes"),
         );
     }
     let tags = output(git(folder).args(["tag", "--points-at", "HEAD"]))?;
     if tags.is_empty() {
         let described = output(git(folder).args(DESCRIBE))?;
-        return Err(refused!("HEAD has no tag, so it would be stamped {described}").hint("tag the release first"));
-    }
-    if ![None].into_iter().chain(tags.lines().map(Some)).any(|tag| version(folder, tag).is_ok_and(|own| own == stamp)) {
         return Err(
-            refused!("VERSION is {stamp}, but HEAD is tagged {}", tags.replace('\n', ", ")).hint("unset VERSION")
+            refused!("HEAD has no tag, so it would be stamped {described}")
+                .hint("tag the release first"),
         );
+    }
+    if ![None]
+        .into_iter()
+        .chain(tags.lines().map(Some))
+        .any(|tag| version(folder, tag).is_ok_and(|own| own == stamp))
+    {
+        return Err(refused!(
+            "VERSION is {stamp}, but HEAD is tagged {}",
+            tags.replace('\n', ", ")
+        )
+        .hint("unset VERSION"));
     }
     Ok(())
 }
@@ -66,10 +92,18 @@ pub(crate) fn require_tracked(folder: &Path, inputs: &HashSet<PathBuf>) -> Resul
     let untracked = output(git(folder).args(["ls-files", "--others", "--exclude-standard", "-z"]))?;
     match untracked
         .split('\0')
-        .filter(|file| folder.join(file).canonicalize().is_ok_and(|real| inputs.contains(&real)))
+        .filter(|file| {
+            folder
+                .join(file)
+                .canonicalize()
+                .is_ok_and(|real| inputs.contains(&real))
+        })
         .collect::<Vec<_>>()[..]
     {
         [] => Ok(()),
-        ref files => Err(refused!("the tree is dirty: git does not track these inputs:{}", text::listing(files))),
+        ref files => Err(refused!(
+            "the tree is dirty: git does not track these inputs:{}",
+            text::listing(files)
+        )),
     }
 }

@@ -21,11 +21,18 @@ pub(crate) type Item = (String, Vec<String>);
 
 impl Document {
     pub fn new(style: Style) -> Self {
-        Self { style, blocks: Vec::new() }
+        Self {
+            style,
+            blocks: Vec::new(),
+        }
     }
 
     fn escape(&self, words: &str) -> String {
-        if self.style == Style::Text { text::printable(words) } else { text::markdown(words) }
+        if self.style == Style::Text {
+            text::printable(words)
+        } else {
+            text::markdown(words)
+        }
     }
 
     pub fn paragraph(&mut self, words: &str) {
@@ -34,11 +41,19 @@ impl Document {
 
     /// An empty list leaves no trace.
     pub fn list(&mut self, title: &str, items: impl IntoIterator<Item = Item>) {
-        let (bullet, indent) = if self.style == Style::Text { ("  ", "      ") } else { ("- ", "  - ") };
+        let (bullet, indent) = if self.style == Style::Text {
+            ("  ", "      ")
+        } else {
+            ("- ", "  - ")
+        };
         let (mut items, mut lines) = (items.into_iter(), Vec::new());
         for (line, details) in items.by_ref().take(SHOWN) {
             lines.push(format!("{bullet}{}", self.escape(&line)));
-            lines.extend(details.iter().map(|detail| format!("{indent}{}", self.escape(detail))));
+            lines.extend(
+                details
+                    .iter()
+                    .map(|detail| format!("{indent}{}", self.escape(detail))),
+            );
         }
         if let more @ 1.. = items.count() {
             lines.push(format!("{bullet}and {more} more, which --json lists"));
@@ -49,14 +64,24 @@ impl Document {
     /// The first row names the columns. A table with no other leaves no trace.
     pub fn table(&mut self, title: &str, rows: &[Vec<String>]) {
         let [heading, _, ..] = rows else { return };
-        let rows: Vec<Vec<String>> =
-            rows.iter().map(|row| row.iter().map(|cell| self.escape(cell)).collect()).collect();
-        let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+        let rows: Vec<Vec<String>> = rows
+            .iter()
+            .map(|row| row.iter().map(|cell| self.escape(cell)).collect())
+            .collect();
+        let width = |column: usize| {
+            rows.iter()
+                .map(|row| row[column].chars().count())
+                .max()
+                .unwrap_or(0)
+        };
         let widths: Vec<usize> = (0..heading.len()).map(width).collect();
         let line = |row: &Vec<String>| match self.style {
             Style::Markdown => format!("| {} |", row.join(" | ")),
             Style::Text => {
-                let cells = row.iter().zip(&widths).map(|(cell, width)| format!("  {cell:width$}"));
+                let cells = row
+                    .iter()
+                    .zip(&widths)
+                    .map(|(cell, width)| format!("  {cell:width$}"));
                 cells.collect::<String>().trim_end().to_owned()
             }
         };
@@ -69,7 +94,11 @@ impl Document {
 
     fn section(&mut self, title: &str, lines: Vec<String>) {
         if !lines.is_empty() {
-            let title = if self.style == Style::Text { title.into() } else { format!("### {title}\n") };
+            let title = if self.style == Style::Text {
+                title.into()
+            } else {
+                format!("### {title}\n")
+            };
             self.blocks.push(format!("{title}\n{}", lines.join("\n")));
         }
     }
@@ -82,7 +111,11 @@ impl Document {
 /// The first few of some names, on one line.
 pub(crate) fn some_of(names: impl IntoIterator<Item = impl ToString>) -> String {
     let mut names = names.into_iter();
-    let shown: Vec<String> = names.by_ref().take(5).map(|name| name.to_string()).collect();
+    let shown: Vec<String> = names
+        .by_ref()
+        .take(5)
+        .map(|name| name.to_string())
+        .collect();
     match names.count() {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),

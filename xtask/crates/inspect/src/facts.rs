@@ -103,7 +103,11 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 
 impl Facts {
     pub(crate) fn new(format: Result<Option<Format>, Trouble>) -> Self {
-        Self(format.unwrap_or_else(|trouble| Some(Format::Unreadable(trouble))).map(Arc::new))
+        Self(
+            format
+                .unwrap_or_else(|trouble| Some(Format::Unreadable(trouble)))
+                .map(Arc::new),
+        )
     }
 
     /// The name under which a library is linked against: its SONAME, or on macOS its install name.
@@ -131,11 +135,19 @@ impl Facts {
     }
 
     pub(crate) fn elf(&self) -> Option<&Elf> {
-        if let Format::Elf(elf) = self.format()? { Some(elf) } else { None }
+        if let Format::Elf(elf) = self.format()? {
+            Some(elf)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn macho(&self) -> Option<&MachO> {
-        if let Format::MachO(macho) = self.format()? { Some(macho) } else { None }
+        if let Format::MachO(macho) = self.format()? {
+            Some(macho)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn gpu(&self) -> Option<&GpuCode> {
@@ -158,12 +170,25 @@ impl Facts {
 impl Elf {
     /// The oldest glibc that has every symbol version it requires. glibc's own libraries have no floor.
     pub fn glibc_floor(&self) -> Option<Version> {
-        let required = || self.required_versions.values().flatten().filter_map(|name| name.strip_prefix("GLIBC_"));
+        let required = || {
+            self.required_versions
+                .values()
+                .flatten()
+                .filter_map(|name| name.strip_prefix("GLIBC_"))
+        };
         let defines_glibc = self.versions.iter().any(|name| name == "GLIBC_PRIVATE");
         if defines_glibc || required().any(|version| version == "PRIVATE") {
             return None;
         }
-        required().filter_map(|version| Version::parse(if version == "ABI_DT_RELR" { "2.36" } else { version })).max()
+        required()
+            .filter_map(|version| {
+                Version::parse(if version == "ABI_DT_RELR" {
+                    "2.36"
+                } else {
+                    version
+                })
+            })
+            .max()
     }
 }
 

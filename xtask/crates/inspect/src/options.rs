@@ -42,6 +42,9 @@ pub struct Dlopen {
 
 impl CheckOptions {
     pub(crate) fn variable(&self, name: &str) -> Option<&str> {
-        self.env.iter().rev().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+        self.env
+            .iter()
+            .rev()
+            .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
     }
 }

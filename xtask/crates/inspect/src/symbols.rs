@@ -40,25 +40,37 @@ impl Symbols {
         let (mut low, mut high) = (0, words.len());
         while low < high {
             let middle = low.midpoint(high);
-            let start = memchr::memrchr(b' ', &words[low..middle]).map_or(low, |space| low + space + 1);
-            let end = memchr::memchr2(b' ', b'@', &words[start..]).map_or(words.len(), |length| start + length);
+            let start =
+                memchr::memrchr(b' ', &words[low..middle]).map_or(low, |space| low + space + 1);
+            let end = memchr::memchr2(b' ', b'@', &words[start..])
+                .map_or(words.len(), |length| start + length);
             if &words[start..end] < name.as_bytes() {
-                low = memchr::memchr(b' ', &words[end..]).map_or(words.len(), |length| end + length + 1);
+                low = memchr::memchr(b' ', &words[end..])
+                    .map_or(words.len(), |length| end + length + 1);
             } else {
                 high = start;
             }
         }
-        self.0[low..].split_terminator(' ').map(Symbol::parse).take_while(move |symbol| symbol.name == name)
+        self.0[low..]
+            .split_terminator(' ')
+            .map(Symbol::parse)
+            .take_while(move |symbol| symbol.name == name)
     }
 }
 
 impl<'a> Symbol<'a> {
     fn parse(word: &'a str) -> Self {
         match word.split_once('@') {
-            None => Self { name: word, version: None, is_default: true },
-            Some((name, rest)) => {
-                Self { name, version: Some(rest.trim_start_matches('@')), is_default: rest.starts_with('@') }
-            }
+            None => Self {
+                name: word,
+                version: None,
+                is_default: true,
+            },
+            Some((name, rest)) => Self {
+                name,
+                version: Some(rest.trim_start_matches('@')),
+                is_default: rest.starts_with('@'),
+            },
         }
     }
 }
@@ -66,6 +78,7 @@ impl<'a> Symbol<'a> {
 impl std::fmt::Display for Symbol<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(self.name)?;
-        self.version.map_or(Ok(()), |version| write!(f, "@{version}"))
+        self.version
+            .map_or(Ok(()), |version| write!(f, "@{version}"))
     }
 }

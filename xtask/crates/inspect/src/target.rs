@@ -19,11 +19,17 @@ pub enum Target {
 impl Target {
     /// Targets between commas, sorted and without repeats.
     pub fn parse_list(list: &str) -> Result<Vec<Self>> {
-        let names = list.split(|c: char| c == ',' || c.is_whitespace()).filter(|name| !name.is_empty());
+        let names = list
+            .split(|c: char| c == ',' || c.is_whitespace())
+            .filter(|name| !name.is_empty());
         let mut targets = names.map(str::parse).collect::<Result<Vec<Self>>>()?;
         targets.sort();
         targets.dedup();
-        if targets.is_empty() { Err(bad_input!("no architecture is named").hint(CHOICES)) } else { Ok(targets) }
+        if targets.is_empty() {
+            Err(bad_input!("no architecture is named").hint(CHOICES))
+        } else {
+            Ok(targets)
+        }
     }
 
     pub(crate) fn same_vendor(self, other: Self) -> bool {
@@ -36,17 +42,25 @@ impl Target {
             "cpu" => Self::Cpu,
             "metal" => Self::Metal,
             _ => match name.strip_prefix("gfx") {
-                Some(digits) => {
-                    Self::Gfx(u32::from_str_radix(digits, 16).ok().filter(|n| (0x600..0x2000).contains(n))?)
-                }
-                None => Self::Sm(name.strip_prefix("sm_")?.parse().ok().filter(|n| (10..1000).contains(n))?),
+                Some(digits) => Self::Gfx(
+                    u32::from_str_radix(digits, 16)
+                        .ok()
+                        .filter(|n| (0x600..0x2000).contains(n))?,
+                ),
+                None => Self::Sm(
+                    name.strip_prefix("sm_")?
+                        .parse()
+                        .ok()
+                        .filter(|n| (10..1000).contains(n))?,
+                ),
             },
         };
         (target.to_string() == name).then_some(target)
     }
 }
 
-const CHOICES: &str = "an architecture is cpu, metal, sm_NN (such as sm_90) or gfxNNNN (such as gfx1151)";
+const CHOICES: &str =
+    "an architecture is cpu, metal, sm_NN (such as sm_90) or gfxNNNN (such as gfx1151)";
 
 impl FromStr for Target {
     type Err = Error;
@@ -56,7 +70,11 @@ impl FromStr for Target {
         Self::named(&name).ok_or_else(|| {
             // `sm90`, `sm_90a`, `compute_90` and `9.0` name one GPU.
             let digits: String = name.chars().filter(char::is_ascii_digit).collect();
-            let prefix = if name.starts_with("gfx") { "gfx" } else { "sm_" };
+            let prefix = if name.starts_with("gfx") {
+                "gfx"
+            } else {
+                "sm_"
+            };
             let meant = Self::named(&format!("{prefix}{digits}"))
                 .filter(|_| name.starts_with(['s', 'c', 'g']) || name.contains('.'));
             bad_input!("`{}` is not an architecture", text::printable(given))
@@ -97,13 +115,19 @@ mod tests {
     #[test]
     fn a_list_has_one_form_however_it_is_typed() {
         let targets = Target::parse_list(" SM_120 ,gfx90A,sm_90,, sm_120\r\n").unwrap();
-        assert_eq!(serde_json::to_string(&targets).unwrap(), r#"["sm_90","sm_120","gfx90a"]"#);
+        assert_eq!(
+            serde_json::to_string(&targets).unwrap(),
+            r#"["sm_90","sm_120","gfx90a"]"#
+        );
     }
 
     #[test]
     fn a_near_miss_gets_the_right_spelling() {
         for name in ["sm90", "sm_90a", "compute_90", "9.0", "sm_+90"] {
-            assert_eq!(name.parse::<Target>().unwrap_err().hint.unwrap(), "did you mean sm_90?");
+            assert_eq!(
+                name.parse::<Target>().unwrap_err().hint.unwrap(),
+                "did you mean sm_90?"
+            );
         }
         for list in ["", "amd64", "cuda", "gfx", "sm_090"] {
             assert_eq!(Target::parse_list(list).unwrap_err().hint.unwrap(), CHOICES);

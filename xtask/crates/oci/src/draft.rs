@@ -18,23 +18,43 @@ pub struct Draft {
 impl Draft {
     pub fn scratch(platform: &Platform) -> Self {
         let manifest = json!({"schemaVersion": 2, "mediaType": media::OCI_MANIFEST});
-        Self { manifest, config: json!(platform), layers: Vec::new(), history: Vec::new() }
+        Self {
+            manifest,
+            config: json!(platform),
+            layers: Vec::new(),
+            history: Vec::new(),
+        }
     }
 
     /// A new image on a base, which does not inherit what the base's manifest says of itself.
     pub fn on_base(base: &Image) -> Self {
         let manifest = json!({"schemaVersion": 2, "mediaType": base.manifest().media_type()});
-        Self { manifest, ..Self::revising(base) }
+        Self {
+            manifest,
+            ..Self::revising(base)
+        }
     }
 
     /// Another edition of the same image.
     pub fn revising(image: &Image) -> Self {
-        let manifest = serde_json::from_slice(image.manifest().bytes()).expect("it was parsed before");
-        let mut history = image.config()["history"].as_array().cloned().unwrap_or_default();
+        let manifest =
+            serde_json::from_slice(image.manifest().bytes()).expect("it was parsed before");
+        let mut history = image.config()["history"]
+            .as_array()
+            .cloned()
+            .unwrap_or_default();
         // Docker refuses a history that does not account for every layer.
-        let unaccounted = image.layers().len().saturating_sub(history.iter().filter(|item| has_layer(item)).count());
+        let unaccounted = image
+            .layers()
+            .len()
+            .saturating_sub(history.iter().filter(|item| has_layer(item)).count());
         history.extend(vec![json!({}); unaccounted]);
-        Self { manifest, config: image.config().clone(), layers: image.layers().to_vec(), history }
+        Self {
+            manifest,
+            config: image.config().clone(),
+            layers: image.layers().to_vec(),
+            history,
+        }
     }
 
     fn is_docker(&self) -> bool {
@@ -45,13 +65,16 @@ impl Draft {
     pub fn push_layer(&mut self, mut layer: Layer, payload: &str) -> Result<()> {
         if self.is_docker() {
             if layer.blob.media_type != media::OCI_GZIP {
-                return Err(bad_input!("the base has Docker media types, which have no zstd layers")
-                    .hint("set compression = \"gzip\", or use a base in OCI format"));
+                return Err(bad_input!(
+                    "the base has Docker media types, which have no zstd layers"
+                )
+                .hint("set compression = \"gzip\", or use a base in OCI format"));
             }
             layer.blob.media_type = media::DOCKER_GZIP.into();
         }
         self.layers.push(layer);
-        self.history.push(json!({"created": EPOCH, "created_by": format!("{PAYLOAD_HISTORY}{payload}")}));
+        self.history
+            .push(json!({"created": EPOCH, "created_by": format!("{PAYLOAD_HISTORY}{payload}")}));
         Ok(())
     }
 
@@ -84,7 +107,11 @@ impl Draft {
         self.config["history"] = json!(self.history);
         self.config["created"] = EPOCH.into();
         let config = canonical_json(&self.config);
-        let config_type = if self.is_docker() { media::DOCKER_CONFIG } else { media::OCI_CONFIG };
+        let config_type = if self.is_docker() {
+            media::DOCKER_CONFIG
+        } else {
+            media::OCI_CONFIG
+        };
         self.manifest["config"] = json!(Descriptor::new(config_type, Content::of(&config)));
         self.manifest["layers"] = self.layers.iter().map(|layer| json!(layer.blob)).collect();
         let manifest = canonical_json(&self.manifest);
@@ -104,8 +131,15 @@ fn has_layer(history_item: &Value) -> bool {
 impl Image {
     /// For each layer, the payload that it holds if dunnage made it.
     pub fn payloads(&self) -> Vec<Option<&str>> {
-        let history = self.config()["history"].as_array().into_iter().flatten().filter(|item| has_layer(item));
+        let history = self.config()["history"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|item| has_layer(item));
         let named = history.map(|item| item["created_by"].as_str()?.strip_prefix(PAYLOAD_HISTORY));
-        named.chain(std::iter::repeat(None)).take(self.layers().len()).collect()
+        named
+            .chain(std::iter::repeat(None))
+            .take(self.layers().len())
+            .collect()
     }
 }

@@ -40,7 +40,10 @@ pub struct Subject {
 
 impl Subject {
     pub fn new(name: Option<String>, digest: Digest) -> Self {
-        Self { name, digest: [("sha256".into(), digest.hex())].into() }
+        Self {
+            name,
+            digest: [("sha256".into(), digest.hex())].into(),
+        }
     }
 }
 
@@ -56,7 +59,9 @@ impl<P> Statement<P> {
     }
 
     pub fn is_about(&self, digest: Digest) -> bool {
-        self.subject.iter().any(|subject| subject.digest.get("sha256") == Some(&digest.hex()))
+        self.subject
+            .iter()
+            .any(|subject| subject.digest.get("sha256") == Some(&digest.hex()))
     }
 }
 
@@ -80,19 +85,30 @@ impl Evidence {
         if !annotations.is_empty() {
             manifest["annotations"] = json!(annotations);
         }
-        Ok(Self { manifest: Manifest::parse(&canonical_json(&manifest))? })
+        Ok(Self {
+            manifest: Manifest::parse(&canonical_json(&manifest))?,
+        })
     }
 
     /// The evidence of one type about `subject`, newest first where it is dated.
     pub fn find(source: &dyn Source, subject: Digest, artifact_type: &str) -> Result<Vec<Self>> {
         // Some registries list a referrer under the type of its config.
         let may_be = |entry: &Descriptor| {
-            entry.artifact_type.as_deref().is_none_or(|listed| [artifact_type, media::OCI_EMPTY].contains(&listed))
+            entry
+                .artifact_type
+                .as_deref()
+                .is_none_or(|listed| [artifact_type, media::OCI_EMPTY].contains(&listed))
         };
         let mut found = Self::directly_about(source, subject, may_be)?;
         found.retain(|evidence| evidence.manifest.artifact_type() == artifact_type);
         found.sort_by_key(|evidence| {
-            std::cmp::Reverse(evidence.manifest.annotations.get(media::ANNOTATION_CREATED).cloned())
+            std::cmp::Reverse(
+                evidence
+                    .manifest
+                    .annotations
+                    .get(media::ANNOTATION_CREATED)
+                    .cloned(),
+            )
         });
         Ok(found)
     }
@@ -102,24 +118,43 @@ impl Evidence {
         use rayon::prelude::*;
         let (mut all, mut subjects) = (Vec::new(), vec![subject]);
         for _ in 0..MAX_DEPTH {
-            let about_each = subjects.par_iter().map(|subject| Self::directly_about(source, *subject, |_| true));
-            let level: Vec<_> = about_each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
-            subjects = level.iter().map(|evidence| evidence.manifest.digest()).collect();
+            let about_each = subjects
+                .par_iter()
+                .map(|subject| Self::directly_about(source, *subject, |_| true));
+            let level: Vec<_> = about_each
+                .collect::<Result<Vec<_>>>()?
+                .into_iter()
+                .flatten()
+                .collect();
+            subjects = level
+                .iter()
+                .map(|evidence| evidence.manifest.digest())
+                .collect();
             all.extend(level);
         }
         Ok(all)
     }
 
-    fn directly_about(source: &dyn Source, subject: Digest, wanted: impl Fn(&Descriptor) -> bool) -> Result<Vec<Self>> {
+    fn directly_about(
+        source: &dyn Source,
+        subject: Digest,
+        wanted: impl Fn(&Descriptor) -> bool,
+    ) -> Result<Vec<Self>> {
         let mut found = Vec::new();
         for entry in source.referrers(subject)? {
             if entry.media_type != media::OCI_MANIFEST || !wanted(&entry) {
                 continue;
             }
             // A fallback tag outlives a referrer that was deleted.
-            let Some(bytes) = source.manifest(entry.digest)? else { continue };
+            let Some(bytes) = source.manifest(entry.digest)? else {
+                continue;
+            };
             let manifest = Manifest::parse(&bytes)?;
-            if manifest.subject.as_ref().is_some_and(|claimed| claimed.digest == subject) {
+            if manifest
+                .subject
+                .as_ref()
+                .is_some_and(|claimed| claimed.digest == subject)
+            {
                 found.push(Self { manifest });
             }
         }
@@ -128,16 +163,32 @@ impl Evidence {
 
     /// The first blob.
     pub fn body(&self, source: &dyn Source) -> Result<Vec<u8>> {
-        let blob =
-            self.manifest.layers.first().ok_or_else(|| bad_input!("evidence {} is empty", self.manifest.digest()))?;
+        let blob = self
+            .manifest
+            .layers
+            .first()
+            .ok_or_else(|| bad_input!("evidence {} is empty", self.manifest.digest()))?;
         source.read(blob.content(), MAX_STATEMENT)
     }
 
     /// The predicate of the first blob, which must be a statement of that type about this evidence's subject.
-    pub fn predicate<P: DeserializeOwned>(&self, source: &dyn Source, predicate_type: &str) -> Result<P> {
-        let name = format!("{} {}", self.manifest.artifact_type(), self.manifest.digest());
-        let statement: Statement<P> = serde_json::from_slice(&self.body(source)?).or_bad_input(&name)?;
-        let about_subject = self.manifest.subject.as_ref().is_some_and(|subject| statement.is_about(subject.digest));
+    pub fn predicate<P: DeserializeOwned>(
+        &self,
+        source: &dyn Source,
+        predicate_type: &str,
+    ) -> Result<P> {
+        let name = format!(
+            "{} {}",
+            self.manifest.artifact_type(),
+            self.manifest.digest()
+        );
+        let statement: Statement<P> =
+            serde_json::from_slice(&self.body(source)?).or_bad_input(&name)?;
+        let about_subject = self
+            .manifest
+            .subject
+            .as_ref()
+            .is_some_and(|subject| statement.is_about(subject.digest));
         if !about_subject || statement.predicate_type != predicate_type {
             return Err(refused!("{name} holds a statement about something else"));
         }
@@ -146,9 +197,17 @@ impl Evidence {
 
     /// A source in which the manifests that this evidence encloses can be found, with their own referrers.
     pub fn enclosures(&self, source: &Arc<dyn Source>) -> Result<Arc<dyn Source>> {
-        let enclosed = self.manifest.layers.iter().filter(|blob| blob.media_type == media::ENCLOSED_MANIFEST);
-        let manifests = enclosed.map(|blob| Manifest::parse(&source.read(blob.content(), crate::MAX_DOCUMENT)?));
-        Ok(Arc::new(Enclosures { manifests: manifests.collect::<Result<_>>()?, outer: source.clone() }))
+        let enclosed = self
+            .manifest
+            .layers
+            .iter()
+            .filter(|blob| blob.media_type == media::ENCLOSED_MANIFEST);
+        let manifests = enclosed
+            .map(|blob| Manifest::parse(&source.read(blob.content(), crate::MAX_DOCUMENT)?));
+        Ok(Arc::new(Enclosures {
+            manifests: manifests.collect::<Result<_>>()?,
+            outer: source.clone(),
+        }))
     }
 }
 
@@ -163,12 +222,26 @@ impl Source for Enclosures {
     }
 
     fn manifest(&self, digest: Digest) -> Result<Option<Vec<u8>>> {
-        Ok(self.manifests.iter().find(|manifest| manifest.digest() == digest).map(|manifest| manifest.bytes().into()))
+        Ok(self
+            .manifests
+            .iter()
+            .find(|manifest| manifest.digest() == digest)
+            .map(|manifest| manifest.bytes().into()))
     }
 
     fn referrers(&self, subject: Digest) -> Result<Vec<Descriptor>> {
-        let is_about = |manifest: &&Manifest| manifest.subject.as_ref().is_some_and(|of| of.digest == subject);
-        Ok(self.manifests.iter().filter(is_about).map(Manifest::descriptor).collect())
+        let is_about = |manifest: &&Manifest| {
+            manifest
+                .subject
+                .as_ref()
+                .is_some_and(|of| of.digest == subject)
+        };
+        Ok(self
+            .manifests
+            .iter()
+            .filter(is_about)
+            .map(Manifest::descriptor)
+            .collect())
     }
 
     fn origin(&self, blob: Digest) -> Option<Reference> {

@@ -26,14 +26,22 @@ pub struct Layer {
 
 impl Image {
     pub fn new(manifest: Manifest, config_bytes: &[u8]) -> Result<Self> {
-        if ![media::OCI_CONFIG, media::DOCKER_CONFIG].contains(&manifest.config.media_type.as_str()) {
-            return Err(bad_input!("{} is no image but a {}", manifest.digest(), manifest.artifact_type()));
+        if ![media::OCI_CONFIG, media::DOCKER_CONFIG].contains(&manifest.config.media_type.as_str())
+        {
+            return Err(bad_input!(
+                "{} is no image but a {}",
+                manifest.digest(),
+                manifest.artifact_type()
+            ));
         }
         Content::of(config_bytes).must_be(manifest.config.content())?;
-        let config: Value = serde_json::from_slice(config_bytes).or_bad_input("the image's config")?;
+        let config: Value =
+            serde_json::from_slice(config_bytes).or_bad_input("the image's config")?;
         let platform = Platform::deserialize(&config).or_bad_input("the image's config")?;
         let diff_ids = Option::<Vec<DiffId>>::deserialize(&config["rootfs"]["diff_ids"]);
-        let diff_ids = diff_ids.or_bad_input("the image's diff IDs")?.unwrap_or_default();
+        let diff_ids = diff_ids
+            .or_bad_input("the image's diff IDs")?
+            .unwrap_or_default();
         if diff_ids.len() != manifest.layers.len() {
             return Err(bad_input!(
                 "the manifest has {} layers and the config {}",
@@ -41,8 +49,21 @@ impl Image {
                 diff_ids.len()
             ));
         }
-        let layers = manifest.layers.iter().zip(diff_ids).map(|(blob, diff_id)| Layer { blob: blob.clone(), diff_id });
-        Ok(Self { layers: layers.collect(), manifest, config_bytes: config_bytes.into(), config, platform })
+        let layers = manifest
+            .layers
+            .iter()
+            .zip(diff_ids)
+            .map(|(blob, diff_id)| Layer {
+                blob: blob.clone(),
+                diff_id,
+            });
+        Ok(Self {
+            layers: layers.collect(),
+            manifest,
+            config_bytes: config_bytes.into(),
+            config,
+            platform,
+        })
     }
 
     pub fn digest(&self) -> Digest {
@@ -78,12 +99,17 @@ impl Image {
     /// A list in the run configuration, such as `Env`.
     pub fn strings(&self, key: &str) -> Vec<String> {
         let items = self.run_config()[key].as_array().into_iter().flatten();
-        items.filter_map(|item| Some(item.as_str()?.to_owned())).collect()
+        items
+            .filter_map(|item| Some(item.as_str()?.to_owned()))
+            .collect()
     }
 
     /// The program that a container starts.
     pub fn program(&self) -> Option<String> {
-        self.strings("Entrypoint").into_iter().chain(self.strings("Cmd")).next()
+        self.strings("Entrypoint")
+            .into_iter()
+            .chain(self.strings("Cmd"))
+            .next()
     }
 
     /// The version stamp.

@@ -20,7 +20,9 @@ pub fn canonical_json(value: &impl Serialize) -> Vec<u8> {
 }
 
 /// Go writes an empty list or map as `null`.
-fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(from: D) -> Result<T, D::Error> {
+fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    from: D,
+) -> Result<T, D::Error> {
     Ok(Option::deserialize(from)?.unwrap_or_default())
 }
 
@@ -32,7 +34,11 @@ pub struct Descriptor {
     pub size: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub artifact_type: Option<String>,
-    #[serde(default, deserialize_with = "or_empty", skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(
+        default,
+        deserialize_with = "or_empty",
+        skip_serializing_if = "BTreeMap::is_empty"
+    )]
     pub annotations: BTreeMap<String, String>,
     #[serde(flatten)]
     pub other: Map<String, Value>,
@@ -41,7 +47,14 @@ pub struct Descriptor {
 impl Descriptor {
     pub fn new(media_type: &str, Content { size, digest }: Content) -> Self {
         let (annotations, other) = Default::default();
-        Self { media_type: media_type.into(), digest, size, artifact_type: None, annotations, other }
+        Self {
+            media_type: media_type.into(),
+            digest,
+            size,
+            artifact_type: None,
+            annotations,
+            other,
+        }
     }
 
     pub fn annotated(mut self, key: &str, value: &str) -> Self {
@@ -54,7 +67,10 @@ impl Descriptor {
     }
 
     pub fn content(&self) -> Content {
-        Content { size: self.size, digest: self.digest }
+        Content {
+            size: self.size,
+            digest: self.digest,
+        }
     }
 
     pub fn platform(&self) -> Option<Platform> {
@@ -80,8 +96,12 @@ pub struct Manifest {
 
 impl Manifest {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let parsed = serde_json::from_slice(bytes).or_bad_input(format_args!("manifest {}", Digest::of(bytes)))?;
-        Ok(Self { bytes: bytes.into(), ..parsed })
+        let parsed = serde_json::from_slice(bytes)
+            .or_bad_input(format_args!("manifest {}", Digest::of(bytes)))?;
+        Ok(Self {
+            bytes: bytes.into(),
+            ..parsed
+        })
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -98,7 +118,9 @@ impl Manifest {
 
     /// What kind of artifact this is, by the rule of the referrers API.
     pub fn artifact_type(&self) -> &str {
-        self.artifact_type.as_deref().unwrap_or(&self.config.media_type)
+        self.artifact_type
+            .as_deref()
+            .unwrap_or(&self.config.media_type)
     }
 
     /// A referrer's descriptor repeats its type and annotations, so that a list of them can be filtered.
@@ -107,7 +129,11 @@ impl Manifest {
         if self.subject.is_none() {
             return plain;
         }
-        Descriptor { artifact_type: Some(self.artifact_type().into()), annotations: self.annotations.clone(), ..plain }
+        Descriptor {
+            artifact_type: Some(self.artifact_type().into()),
+            annotations: self.annotations.clone(),
+            ..plain
+        }
     }
 
     /// All that a store must hold for it: its blobs, and its own bytes.
@@ -117,7 +143,9 @@ impl Manifest {
 
     /// The config and the layers.
     pub fn blobs(&self) -> impl Iterator<Item = Content> {
-        std::iter::once(&self.config).chain(&self.layers).map(Descriptor::content)
+        std::iter::once(&self.config)
+            .chain(&self.layers)
+            .map(Descriptor::content)
     }
 }
 
@@ -132,8 +160,14 @@ pub struct Index {
 
 impl Index {
     pub fn new(manifests: Vec<Descriptor>) -> Self {
-        let other = [("schemaVersion".into(), 2.into()), ("mediaType".into(), media::OCI_INDEX.into())];
-        Self { manifests, other: other.into_iter().collect() }
+        let other = [
+            ("schemaVersion".into(), 2.into()),
+            ("mediaType".into(), media::OCI_INDEX.into()),
+        ];
+        Self {
+            manifests,
+            other: other.into_iter().collect(),
+        }
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
@@ -143,16 +177,28 @@ impl Index {
     /// The image for `wanted`. With no wish stated: the only one, or else Linux on this machine's processor.
     pub fn select(&self, wanted: Option<&Platform>) -> Result<&Descriptor> {
         // BuildKit lists its attestations as images for `unknown/unknown`.
-        let is_image = |entry: &&Descriptor| entry.platform().is_none_or(|platform| platform.os != "unknown");
+        let is_image = |entry: &&Descriptor| {
+            entry
+                .platform()
+                .is_none_or(|platform| platform.os != "unknown")
+        };
         let images: Vec<_> = self.manifests.iter().filter(is_image).collect();
         if let [only] = images[..] {
             return Ok(only);
         }
         let wanted = wanted.cloned().unwrap_or_else(Platform::host);
-        let serves = |entry: &&Descriptor| entry.platform().is_some_and(|platform| platform.serves(&wanted));
+        let serves = |entry: &&Descriptor| {
+            entry
+                .platform()
+                .is_some_and(|platform| platform.serves(&wanted))
+        };
         images.iter().copied().find(serves).ok_or_else(|| {
-            let offered: Vec<_> = images.iter().filter_map(|entry| Some(entry.platform()?.to_string())).collect();
-            bad_input!("the index has no image for {wanted}").hint(format!("--platform {}", offered.join(" or ")))
+            let offered: Vec<_> = images
+                .iter()
+                .filter_map(|entry| Some(entry.platform()?.to_string()))
+                .collect();
+            bad_input!("the index has no image for {wanted}")
+                .hint(format!("--platform {}", offered.join(" or ")))
         })
     }
 }

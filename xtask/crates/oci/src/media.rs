@@ -26,6 +26,8 @@ pub const ENCLOSED_MANIFEST: &str = "application/vnd.dunnage.enclosed-manifest.v
 /// A config, layer or statement that an enclosed manifest needs.
 pub const ENCLOSED_BLOB: &str = "application/vnd.dunnage.enclosed-blob.v1";
 
-pub use oci_spec::image::{ANNOTATION_CREATED, ANNOTATION_REF_NAME, ANNOTATION_REVISION, ANNOTATION_VERSION};
+pub use oci_spec::image::{
+    ANNOTATION_CREATED, ANNOTATION_REF_NAME, ANNOTATION_REVISION, ANNOTATION_VERSION,
+};
 /// Where Docker's containerd store looks for an image's name in an archive.
 pub const CONTAINERD_NAME_ANNOTATION: &str = "io.containerd.image.name";

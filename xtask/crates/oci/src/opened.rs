@@ -27,27 +27,39 @@ pub enum Cache<'a> {
 
 impl Opened {
     /// Opens the image that `document` is or, if it is an index, the one for `platform` in it.
-    pub fn new(source: Arc<dyn Source>, mut document: Vec<u8>, platform: Option<&Platform>) -> Result<Self> {
+    pub fn new(
+        source: Arc<dyn Source>,
+        mut document: Vec<u8>,
+        platform: Option<&Platform>,
+    ) -> Result<Self> {
         for _ in 0..MAX_INDEX_DEPTH {
-            let Ok(index) = Index::parse(&document) else { break };
+            let Ok(index) = Index::parse(&document) else {
+                break;
+            };
             let digest = index.select(platform)?.digest;
-            document =
-                source.manifest(digest)?.ok_or_else(|| bad_input!("manifest {digest} of the index is missing"))?;
+            document = source
+                .manifest(digest)?
+                .ok_or_else(|| bad_input!("manifest {digest} of the index is missing"))?;
         }
         let manifest = Manifest::parse(&document)?;
         let config = source.read(manifest.config.content(), MAX_DOCUMENT)?;
         let image = Image::new(manifest, &config)?;
         match platform {
-            Some(wanted) if !image.platform().serves(wanted) => {
-                Err(bad_input!("the image is for {}, not {wanted}", image.platform()))
-            }
+            Some(wanted) if !image.platform().serves(wanted) => Err(bad_input!(
+                "the image is for {}, not {wanted}",
+                image.platform()
+            )),
             _ => Ok(Self { image, source }),
         }
     }
 
     /// What each layer does, lowest first.
     pub fn all_changes<P: Probe>(&self, cache: Cache) -> Result<Vec<Changes<P::Facts>>> {
-        self.image.layers().par_iter().map(|layer| layer::changes::<P>(&*self.source, layer, cache)).collect()
+        self.image
+            .layers()
+            .par_iter()
+            .map(|layer| layer::changes::<P>(&*self.source, layer, cache))
+            .collect()
     }
 
     /// The file system that a container sees.
@@ -62,18 +74,28 @@ impl Opened {
     /// Copies the image with all its evidence. The tag is written last, so it never names something half there.
     pub fn copy_to(&self, sink: &dyn Sink, tag: Option<&str>) -> Result<()> {
         let evidence = Evidence::all_about(&*self.source, self.image.digest())?;
-        let manifests: Vec<_> =
-            [self.image.manifest()].into_iter().chain(evidence.iter().map(|e| &e.manifest)).collect();
-        let blobs: BTreeSet<Content> = manifests.iter().flat_map(|manifest| manifest.blobs()).collect();
+        let manifests: Vec<_> = [self.image.manifest()]
+            .into_iter()
+            .chain(evidence.iter().map(|e| &e.manifest))
+            .collect();
+        let blobs: BTreeSet<Content> = manifests
+            .iter()
+            .flat_map(|manifest| manifest.blobs())
+            .collect();
         let largest_first: Vec<_> = blobs.into_iter().rev().collect();
         in_parallel(&largest_first, |blob| sink.put_blob(*blob, &*self.source))?;
         sink.put_manifests(&manifests)?;
-        tag.map_or(Ok(()), |tag| sink.put_manifest(self.image.manifest(), Some(tag)))
+        tag.map_or(Ok(()), |tag| {
+            sink.put_manifest(self.image.manifest(), Some(tag))
+        })
     }
 
     /// Another image in the same place.
     pub fn sibling(source: Arc<dyn Source>, digest: Digest) -> Result<Option<Self>> {
-        source.manifest(digest)?.map(|manifest| Self::new(source.clone(), manifest, None)).transpose()
+        source
+            .manifest(digest)?
+            .map(|manifest| Self::new(source.clone(), manifest, None))
+            .transpose()
     }
 }
 
@@ -81,6 +103,9 @@ impl Opened {
 pub fn in_parallel<T: Sync>(items: &[T], transfer: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
     use dunnage_store::Context;
     const TRANSFERS: usize = 4;
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(TRANSFERS).build().or_failed("cannot start threads")?;
+    let pool = rayon::ThreadPoolBuilder::new()
+        .num_threads(TRANSFERS)
+        .build()
+        .or_failed("cannot start threads")?;
     pool.install(|| items.iter().par_bridge().try_for_each(&transfer))
 }

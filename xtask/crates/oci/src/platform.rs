@@ -15,7 +15,11 @@ pub struct Platform {
 
 impl Platform {
     pub fn new(os: &str, architecture: &str) -> Self {
-        Self { os: os.into(), architecture: architecture.into(), variant: None }
+        Self {
+            os: os.into(),
+            architecture: architecture.into(),
+            variant: None,
+        }
     }
 
     /// What containers on this machine run.
@@ -24,7 +28,8 @@ impl Platform {
     }
 
     pub fn serves(&self, wanted: &Self) -> bool {
-        let variant_fits = wanted.variant.is_none() || self.variant.is_none() || self.variant == wanted.variant;
+        let variant_fits =
+            wanted.variant.is_none() || self.variant.is_none() || self.variant == wanted.variant;
         self.os == wanted.os && self.architecture == wanted.architecture && variant_fits
     }
 }
@@ -32,7 +37,9 @@ impl Platform {
 impl fmt::Display for Platform {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.os, self.architecture)?;
-        self.variant.iter().try_for_each(|variant| write!(f, "/{variant}"))
+        self.variant
+            .iter()
+            .try_for_each(|variant| write!(f, "/{variant}"))
     }
 }
 
@@ -42,7 +49,10 @@ impl FromStr for Platform {
     fn from_str(text: &str) -> Result<Self, Error> {
         match text.trim().to_lowercase().split('/').collect::<Vec<_>>()[..] {
             [os, architecture] => Ok(Self::new(os, architecture)),
-            [os, architecture, variant] => Ok(Self { variant: Some(variant.into()), ..Self::new(os, architecture) }),
+            [os, architecture, variant] => Ok(Self {
+                variant: Some(variant.into()),
+                ..Self::new(os, architecture)
+            }),
             _ => Err(bad_input!("`{text}` is not a platform such as linux/amd64")),
         }
     }

@@ -35,19 +35,35 @@ pub fn split_tag(name: &str) -> (&str, Option<&str>) {
 
 /// Refuses what a registry would: `[HOST/]NAME[:TAG][@DIGEST]` goes into URLs and archives as it is.
 pub fn validate_name(whole: &str) -> Result<()> {
-    let (named, digest) = whole.split_once('@').map_or((whole, None), |(named, digest)| (named, Some(digest)));
+    let (named, digest) = whole
+        .split_once('@')
+        .map_or((whole, None), |(named, digest)| (named, Some(digest)));
     digest.map(Digest::from_str).transpose()?;
     let (name, tag) = split_tag(named);
-    let made_of = |text: &str, more: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || more.contains(c));
-    let is_host = |first: &str| first.contains(['.', ':']) && made_of(first, ".-:[]") && !first.starts_with('.');
-    let path = name.split_once('/').filter(|(first, _)| is_host(first)).map_or(name, |(_, path)| path);
+    let made_of = |text: &str, more: &str| {
+        text.chars()
+            .all(|c| c.is_ascii_alphanumeric() || more.contains(c))
+    };
+    let is_host = |first: &str| {
+        first.contains(['.', ':']) && made_of(first, ".-:[]") && !first.starts_with('.')
+    };
+    let path = name
+        .split_once('/')
+        .filter(|(first, _)| is_host(first))
+        .map_or(name, |(_, path)| path);
     let is_edge = |c: char| c.is_ascii_alphanumeric();
-    let is_part = |part: &str| made_of(part, "._-") && part.starts_with(is_edge) && part.ends_with(is_edge);
+    let is_part =
+        |part: &str| made_of(part, "._-") && part.starts_with(is_edge) && part.ends_with(is_edge);
     if name.len() > 255 || !path.split('/').all(is_part) || path != path.to_lowercase() {
-        return Err(bad_input!("`{name}` is not an image name").hint("use lower-case letters, digits and . _ - /"));
+        return Err(bad_input!("`{name}` is not an image name")
+            .hint("use lower-case letters, digits and . _ - /"));
     }
     match tag {
-        Some(tag) if !(1..=128).contains(&tag.len()) || !made_of(tag, "._-") || tag.starts_with(['.', '-']) => {
+        Some(tag)
+            if !(1..=128).contains(&tag.len())
+                || !made_of(tag, "._-")
+                || tag.starts_with(['.', '-']) =>
+        {
             Err(bad_input!("`{tag}` is not a tag").hint("use up to 128 letters, digits and . _ -"))
         }
         _ => Ok(()),
@@ -58,8 +74,10 @@ impl Reference {
     /// The same place from any working directory, for a path that was relative to `folder`.
     pub fn relative_to(&self, folder: &Path) -> Self {
         let mut whole = self.clone();
-        if let Self::Layout(path, _) | Self::OciArchive(path, _) | Self::DockerArchive(path, _) | Self::Folder(path) =
-            &mut whole
+        if let Self::Layout(path, _)
+        | Self::OciArchive(path, _)
+        | Self::DockerArchive(path, _)
+        | Self::Folder(path) = &mut whole
         {
             *path = folder.join(&*path);
         }
@@ -71,9 +89,10 @@ impl Reference {
     /// The file or folder that it names on this machine.
     pub fn on_disk(&self) -> Option<&Path> {
         match self {
-            Self::Layout(path, _) | Self::OciArchive(path, _) | Self::DockerArchive(path, _) | Self::Folder(path) => {
-                Some(path)
-            }
+            Self::Layout(path, _)
+            | Self::OciArchive(path, _)
+            | Self::DockerArchive(path, _)
+            | Self::Folder(path) => Some(path),
             Self::Local(_) | Self::Daemon(_) | Self::Registry(_) => None,
         }
     }
@@ -85,22 +104,32 @@ impl FromStr for Reference {
     fn from_str(text: &str) -> Result<Self> {
         let on_disk = |rest: &str| match rest.split_once(':').unwrap_or((rest, "")) {
             ("", _) => Err(bad_input!("`{text}` names no file or folder")),
-            (path, tag) => Ok((PathBuf::from(path), Some(tag.to_owned()).filter(|tag| !tag.is_empty()))),
+            (path, tag) => Ok((
+                PathBuf::from(path),
+                Some(tag.to_owned()).filter(|tag| !tag.is_empty()),
+            )),
         };
         let named = |name: &str| validate_name(name).map(|()| name.to_owned());
         match text.split_once(':') {
             Some(("oci", rest)) => on_disk(rest).map(|(path, tag)| Self::Layout(path, tag)),
-            Some(("oci-archive", rest)) => on_disk(rest).map(|(path, tag)| Self::OciArchive(path, tag)),
-            Some(("docker-archive", rest)) => on_disk(rest).map(|(path, name)| Self::DockerArchive(path, name)),
-            Some(("docker-daemon", name)) => named(name).map(Self::Daemon),
-            Some(("docker", rest)) if rest.starts_with("//") => named(&rest[2..]).map(Self::Registry),
-            _ if Path::new(text).is_dir() => Ok(Self::Folder(text.into())),
-            _ if Path::new(text).is_file() => {
-                Err(bad_input!("`{text}` is a file").hint(format!("write oci-archive:{text} or docker-archive:{text}")))
+            Some(("oci-archive", rest)) => {
+                on_disk(rest).map(|(path, tag)| Self::OciArchive(path, tag))
             }
+            Some(("docker-archive", rest)) => {
+                on_disk(rest).map(|(path, name)| Self::DockerArchive(path, name))
+            }
+            Some(("docker-daemon", name)) => named(name).map(Self::Daemon),
+            Some(("docker", rest)) if rest.starts_with("//") => {
+                named(&rest[2..]).map(Self::Registry)
+            }
+            _ if Path::new(text).is_dir() => Ok(Self::Folder(text.into())),
+            _ if Path::new(text).is_file() => Err(bad_input!("`{text}` is a file")
+                .hint(format!("write oci-archive:{text} or docker-archive:{text}"))),
             _ if text.starts_with(['/', '.']) => Err(bad_input!("there is no folder `{text}`")),
-            Some((scheme, rest)) if rest.starts_with("//") => Err(bad_input!("unknown transport `{scheme}://`")
-                .hint("use docker://, docker-daemon:, docker-archive:, oci: or oci-archive:")),
+            Some((scheme, rest)) if rest.starts_with("//") => {
+                Err(bad_input!("unknown transport `{scheme}://`")
+                    .hint("use docker://, docker-daemon:, docker-archive:, oci: or oci-archive:"))
+            }
             _ => named(text).map(Self::Local),
         }
     }
@@ -144,16 +173,36 @@ mod tests {
     fn every_transport_round_trips() {
         let digest = Digest::of("");
         let pinned = format!("docker://localhost:5000/a/b@{digest}");
-        for text in ["a/b:sync-1.0_x", "oci:out:v1", "oci-archive:a.tar", "docker-archive:a.tar:a/b:v1", &pinned] {
+        for text in [
+            "a/b:sync-1.0_x",
+            "oci:out:v1",
+            "oci-archive:a.tar",
+            "docker-archive:a.tar:a/b:v1",
+            &pinned,
+        ] {
             assert_eq!(text.parse::<Reference>().unwrap().to_string(), text);
         }
-        assert_eq!("docker:24".parse::<Reference>().unwrap(), Reference::Local("docker:24".into()));
+        assert_eq!(
+            "docker:24".parse::<Reference>().unwrap(),
+            Reference::Local("docker:24".into())
+        );
     }
 
     #[test]
     fn a_name_cannot_change_the_url_that_it_goes_into() {
-        for name in ["example.com/a/../b:1", "example.com/a?x=1", "example.com/A", "a:b c", "a@sha256:1", "u@h/a", ""] {
-            assert!(format!("docker://{name}").parse::<Reference>().is_err(), "{name}");
+        for name in [
+            "example.com/a/../b:1",
+            "example.com/a?x=1",
+            "example.com/A",
+            "a:b c",
+            "a@sha256:1",
+            "u@h/a",
+            "",
+        ] {
+            assert!(
+                format!("docker://{name}").parse::<Reference>().is_err(),
+                "{name}"
+            );
         }
     }
 }

@@ -39,10 +39,14 @@ pub trait Source: Send + Sync {
     /// A small blob.
     fn read(&self, blob: Content, limit: u64) -> Result<Vec<u8>> {
         if blob.size > limit {
-            return Err(bad_input!("{blob} is over the limit of {limit} bytes for a document"));
+            return Err(bad_input!(
+                "{blob} is over the limit of {limit} bytes for a document"
+            ));
         }
         let mut bytes = Vec::new();
-        self.blob(blob)?.read_to_end(&mut bytes).or_bad_input("cannot read a document")?;
+        self.blob(blob)?
+            .read_to_end(&mut bytes)
+            .or_bad_input("cannot read a document")?;
         Ok(bytes)
     }
 }
@@ -58,7 +62,9 @@ pub trait Sink: Sync {
 
     /// [`Sink::put_manifest`] for several in order, with no tag.
     fn put_manifests(&self, manifests: &[&Manifest]) -> Result<()> {
-        manifests.iter().try_for_each(|manifest| self.put_manifest(manifest, None))
+        manifests
+            .iter()
+            .try_for_each(|manifest| self.put_manifest(manifest, None))
     }
 }
 
@@ -73,12 +79,21 @@ pub struct Verified<R> {
 
 impl<R: Read> Verified<R> {
     pub fn new(reader: R, expected: Content) -> Self {
-        Self { reader: Hashing::new(reader), expected, left: expected.size, on_damage: None, damage: None }
+        Self {
+            reader: Hashing::new(reader),
+            expected,
+            left: expected.size,
+            on_damage: None,
+            damage: None,
+        }
     }
 
     /// Has `react` say what went wrong.
     pub fn on_damage(self, react: impl FnOnce() -> Error + Send + 'static) -> Self {
-        Self { on_damage: Some(Box::new(react)), ..self }
+        Self {
+            on_damage: Some(Box::new(react)),
+            ..self
+        }
     }
 }
 
@@ -88,7 +103,11 @@ impl<R: Read> Read for Verified<R> {
             return Ok(0);
         }
         let wanted = self.left.min(buffer.len() as u64) as usize;
-        let count = if wanted == 0 { 0 } else { self.reader.read(&mut buffer[..wanted])? };
+        let count = if wanted == 0 {
+            0
+        } else {
+            self.reader.read(&mut buffer[..wanted])?
+        };
         self.left -= count as u64;
         if (count == 0 || self.left == 0)
             && let Err(error) = self.reader.content().must_be(self.expected)
@@ -106,9 +125,15 @@ mod tests {
 
     #[test]
     fn a_reader_that_stops_at_the_last_byte_still_sees_the_damage() {
-        let read = |bytes: &[u8]| Verified::new(bytes, Content::of(b"right")).read_exact(&mut [0; 5]);
+        let read =
+            |bytes: &[u8]| Verified::new(bytes, Content::of(b"right")).read_exact(&mut [0; 5]);
         assert!(read(b"right").is_ok());
-        assert!(read(b"wrong").unwrap_err().to_string().contains("digest mismatch"));
+        assert!(
+            read(b"wrong")
+                .unwrap_err()
+                .to_string()
+                .contains("digest mismatch")
+        );
         assert!(read(b"rig").unwrap_err().to_string().contains("truncated"));
     }
 }

@@ -3,7 +3,9 @@
 use std::sync::{Arc, OnceLock, Weak};
 
 use dunnage_oci::place::{Archive, Layout, LayoutSink, Local, write_archive};
-use dunnage_oci::{BlobReader, Descriptor, Manifest, Opened, Platform, Reference, Sink, Source, split_tag};
+use dunnage_oci::{
+    BlobReader, Descriptor, Manifest, Opened, Platform, Reference, Sink, Source, split_tag,
+};
 use dunnage_store::{Content, Context, Digest, Error, Result, Store, bad_input, disk, failed};
 
 use crate::docker::{Daemon, Engine};
@@ -18,7 +20,9 @@ pub struct Places {
 
 /// The tag and the digest in `NAME[:TAG][@DIGEST]`.
 fn selectors(name: &str) -> Result<(Option<&str>, Option<Digest>)> {
-    let (named, digest) = name.split_once('@').map_or((name, None), |(named, digest)| (named, Some(digest)));
+    let (named, digest) = name
+        .split_once('@')
+        .map_or((name, None), |(named, digest)| (named, Some(digest)));
     Ok((split_tag(named).1, digest.map(str::parse).transpose()?))
 }
 
@@ -31,9 +35,18 @@ impl Places {
     pub fn new(store: Store, registries: Registries, platform: Option<Platform>) -> Arc<Self> {
         Arc::new_cyclic(|places: &Weak<Self>| {
             let places = places.clone();
-            let open_origin =
-                move |origin: &Reference| places.upgrade().ok_or_else(|| failed!("shutting down"))?.source(origin);
-            Self { local: Local::new(store, Arc::new(open_origin)), registries, platform, engine: OnceLock::new() }
+            let open_origin = move |origin: &Reference| {
+                places
+                    .upgrade()
+                    .ok_or_else(|| failed!("shutting down"))?
+                    .source(origin)
+            };
+            Self {
+                local: Local::new(store, Arc::new(open_origin)),
+                registries,
+                platform,
+                engine: OnceLock::new(),
+            }
         })
     }
 
@@ -42,17 +55,28 @@ impl Places {
     }
 
     pub fn engine(&self) -> Result<&Arc<Engine>> {
-        self.engine.get_or_init(|| Engine::connect().map(Arc::new)).as_ref().map_err(Clone::clone)
+        self.engine
+            .get_or_init(|| Engine::connect().map(Arc::new))
+            .as_ref()
+            .map_err(Clone::clone)
     }
 
     fn daemon(&self, name: &str) -> Result<Daemon> {
-        Daemon::new(self.engine()?.clone(), self.local.clone(), name, self.platform.as_ref())
+        Daemon::new(
+            self.engine()?.clone(),
+            self.local.clone(),
+            name,
+            self.platform.as_ref(),
+        )
     }
 
     fn layout(&self, reference: &Reference) -> Result<Layout> {
         match reference {
             Reference::OciArchive(file, _) | Reference::DockerArchive(file, _) => {
-                let origin = Reference::OciArchive(std::path::absolute(file).or_bad_input(file.display())?, None);
+                let origin = Reference::OciArchive(
+                    std::path::absolute(file).or_bad_input(file.display())?,
+                    None,
+                );
                 Layout::in_archive(Archive::at(file, self.local.store())?, origin)
             }
             Reference::Layout(folder, _) => Layout::in_folder(folder),
@@ -71,7 +95,8 @@ impl Places {
     }
 
     pub fn open(&self, reference: &Reference) -> Result<Opened> {
-        self.open_unnamed(reference).map_err(|error| error.within(reference))
+        self.open_unnamed(reference)
+            .map_err(|error| error.within(reference))
     }
 
     fn open_unnamed(&self, reference: &Reference) -> Result<Opened> {
@@ -84,7 +109,10 @@ impl Places {
                     (_, Some(digest)) => repository.manifest(digest)?,
                     (tag, None) => repository.tagged(tag.unwrap_or("latest"))?,
                 };
-                (repository, document.ok_or_else(|| bad_input!("the registry has no such tag or digest"))?)
+                (
+                    repository,
+                    document.ok_or_else(|| bad_input!("the registry has no such tag or digest"))?,
+                )
             }
             Reference::Layout(_, tag) => {
                 let layout = self.layout(reference)?;
@@ -94,7 +122,13 @@ impl Places {
             Reference::OciArchive(_, tag) | Reference::DockerArchive(_, tag) => {
                 let archive = self.layout(reference)?;
                 let document = archive.select(tag.as_deref())?;
-                (Arc::new(WithStoredEvidence { archive, local: self.local.clone() }), document)
+                (
+                    Arc::new(WithStoredEvidence {
+                        archive,
+                        local: self.local.clone(),
+                    }),
+                    document,
+                )
             }
             Reference::Folder(_) => return Err(no_image(reference)),
         };
@@ -107,12 +141,21 @@ impl Places {
             Reference::Registry(name) => self.registries.repository(name)?,
             Reference::Layout(folder, _) => Arc::new(LayoutSink::create(folder)?),
             Reference::Local(_) => Arc::new(self.local.clone()),
-            other => return Err(bad_input!("{other} is neither a registry nor an OCI layout")),
+            other => {
+                return Err(bad_input!(
+                    "{other} is neither a registry nor an OCI layout"
+                ));
+            }
         })
     }
 
     /// Copies an image with its evidence. A reference with no tag takes the tag, or the whole, of `usual_name`.
-    pub fn send(&self, opened: &Opened, to: &Reference, usual_name: Option<&str>) -> Result<Reference> {
+    pub fn send(
+        &self,
+        opened: &Opened,
+        to: &Reference,
+        usual_name: Option<&str>,
+    ) -> Result<Reference> {
         let usual_tag = usual_name.map_or("latest", |name| split_tag(name).1.unwrap_or(name));
         let tagged = |name: &str| match selectors(name)? {
             (_, Some(digest)) if digest != opened.image.digest() => {
@@ -126,11 +169,18 @@ impl Places {
                 Reference::Local(name) => Reference::Local(tagged(&name)?),
                 Reference::Daemon(name) => Reference::Daemon(tagged(&name)?),
                 Reference::Registry(name) => Reference::Registry(tagged(&name)?),
-                Reference::Layout(folder, None) => Reference::Layout(folder, Some(usual_tag.into())),
-                Reference::OciArchive(file, None) => Reference::OciArchive(file, usual_name.map(str::to_owned)),
+                Reference::Layout(folder, None) => {
+                    Reference::Layout(folder, Some(usual_tag.into()))
+                }
+                Reference::OciArchive(file, None) => {
+                    Reference::OciArchive(file, usual_name.map(str::to_owned))
+                }
                 Reference::DockerArchive(file, name) => Reference::DockerArchive(
                     file,
-                    name.as_deref().map(tagged).transpose()?.or(usual_name.map(str::to_owned)),
+                    name.as_deref()
+                        .map(tagged)
+                        .transpose()?
+                        .or(usual_name.map(str::to_owned)),
                 ),
                 whole => whole,
             };
@@ -146,11 +196,21 @@ impl Places {
             Reference::Layout(_, tag) => opened.copy_to(&*self.sink(to)?, tag.as_deref()),
             Reference::Daemon(name) => self.load(opened, Some(name)).map(drop),
             Reference::OciArchive(file, name) | Reference::DockerArchive(file, name) => {
-                name.as_deref().filter(|name| name.contains(':')).map(dunnage_oci::validate_name).transpose()?;
-                let folder = std::path::absolute(file).or_bad_input(file.display())?.with_file_name("");
+                name.as_deref()
+                    .filter(|name| name.contains(':'))
+                    .map(dunnage_oci::validate_name)
+                    .transpose()?;
+                let folder = std::path::absolute(file)
+                    .or_bad_input(file.display())?
+                    .with_file_name("");
                 disk::make_folder(&folder)?;
-                disk::require_space(&folder, opened.image.manifest().blobs().map(|blob| blob.size).sum())?;
-                disk::replace_with(file, |archive| write_archive(opened, name.as_deref(), None, archive))
+                disk::require_space(
+                    &folder,
+                    opened.image.manifest().blobs().map(|blob| blob.size).sum(),
+                )?;
+                disk::replace_with(file, |archive| {
+                    write_archive(opened, name.as_deref(), None, archive)
+                })
             }
             Reference::Folder(_) => Err(no_image(to)),
         }
@@ -174,7 +234,9 @@ impl Places {
             return Ok(());
         }
         let sink = self.sink(reference)?;
-        evidence.blobs().try_for_each(|blob| sink.put_blob(blob, &self.local))?;
+        evidence
+            .blobs()
+            .try_for_each(|blob| sink.put_blob(blob, &self.local))?;
         sink.put_manifest(evidence, None)
     }
 }
@@ -187,9 +249,13 @@ struct WithStoredEvidence {
 
 impl Source for WithStoredEvidence {
     fn blob(&self, blob: Content) -> Result<BlobReader> {
-        self.archive
-            .blob(blob)
-            .or_else(|missing| if self.local.store().has(blob) { self.local.blob(blob) } else { Err(missing) })
+        self.archive.blob(blob).or_else(|missing| {
+            if self.local.store().has(blob) {
+                self.local.blob(blob)
+            } else {
+                Err(missing)
+            }
+        })
     }
 
     fn layer(&self, layer: &dunnage_oci::Layer) -> Result<BlobReader> {
@@ -197,7 +263,9 @@ impl Source for WithStoredEvidence {
     }
 
     fn manifest(&self, digest: Digest) -> Result<Option<Vec<u8>>> {
-        self.archive.manifest(digest)?.map_or_else(|| self.local.manifest(digest), |found| Ok(Some(found)))
+        self.archive
+            .manifest(digest)?
+            .map_or_else(|| self.local.manifest(digest), |found| Ok(Some(found)))
     }
 
     fn referrers(&self, subject: Digest) -> Result<Vec<Descriptor>> {

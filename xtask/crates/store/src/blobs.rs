@@ -22,11 +22,14 @@ pub struct BlobWriter<'a> {
 
 impl Write for BlobWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = self
-            .file
-            .write_all(bytes)
-            .and_then(|()| self.spare.iter_mut().try_for_each(|spare| spare.write_all(bytes)));
-        Ok(written.map(|()| bytes.len()).or_failed("cannot write to the store")?)
+        let written = self.file.write_all(bytes).and_then(|()| {
+            self.spare
+                .iter_mut()
+                .try_for_each(|spare| spare.write_all(bytes))
+        });
+        Ok(written
+            .map(|()| bytes.len())
+            .or_failed("cannot write to the store")?)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -44,7 +47,9 @@ impl BlobWriter<'_> {
         let content = self.content();
         let path = self.store.blob_path(content.digest);
         disk::seal(self.file.inner.as_file()).or_failed(path.display())?;
-        self.spare.into_iter().for_each(|spare| self.store.spares.keep(content, spare));
+        self.spare
+            .into_iter()
+            .for_each(|spare| self.store.spares.keep(content, spare));
         // A whole blob is never replaced, since another process may be reading it and watching for changes.
         if let Err(taken) = self.file.inner.persist_noclobber(&path)
             && !self.store.has(content)
@@ -61,7 +66,11 @@ impl Store {
     }
 
     pub fn blob_writer(&self) -> Result<BlobWriter<'_>> {
-        Ok(BlobWriter { store: self, spare: None, file: Hashing::new(disk::temporary_in(&self.root().join("tmp"))?) })
+        Ok(BlobWriter {
+            store: self,
+            spare: None,
+            file: Hashing::new(disk::temporary_in(&self.root().join("tmp"))?),
+        })
     }
 
     pub fn has(&self, content: Content) -> bool {
@@ -70,7 +79,11 @@ impl Store {
 
     pub fn put(&self, bytes: &[u8]) -> Result<Content> {
         let content = Content::of(bytes);
-        if self.has(content) { Ok(content) } else { self.put_stream(bytes, None) }
+        if self.has(content) {
+            Ok(content)
+        } else {
+            self.put_stream(bytes, None)
+        }
     }
 
     /// Stores a stream. If it is not the one `expected`, nothing is stored.
@@ -109,7 +122,8 @@ impl Store {
 
     /// The blob's bytes, not yet verified. If they prove wrong, call [`Store::verify_blob`].
     pub fn open_blob(&self, digest: Digest) -> Result<File> {
-        File::open(self.blob_path(digest)).or_failed(format_args!("blob {digest} is not in the store"))
+        File::open(self.blob_path(digest))
+            .or_failed(format_args!("blob {digest} is not in the store"))
     }
 
     /// A small blob, verified.
@@ -132,7 +146,9 @@ impl Store {
     /// Removes a blob that a reader found damaged, and says so.
     pub fn evict_damaged(&self, digest: Digest) -> Error {
         let removed = failed!("blob {digest} was damaged in the store, and has been removed");
-        self.verify_blob(digest).err().unwrap_or(removed.hint("build or copy the image again"))
+        self.verify_blob(digest)
+            .err()
+            .unwrap_or(removed.hint("build or copy the image again"))
     }
 
     /// Rehashes a blob, and removes it if it is damaged, so that the next run makes it again.
@@ -166,7 +182,11 @@ impl Store {
 
     pub fn blobs(&self) -> Result<Vec<Digest>> {
         let named = |path: &PathBuf| Digest::from_hex(path.file_name()?.to_str()?).ok();
-        Ok(self.list("blobs/sha256")?.iter().filter_map(named).collect())
+        Ok(self
+            .list("blobs/sha256")?
+            .iter()
+            .filter_map(named)
+            .collect())
     }
 }
 
@@ -181,8 +201,20 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(folder.path()).unwrap();
         let expected = Some(Content::of(b"right"));
-        assert!(store.put_stream(&b"wrong"[..], expected).unwrap_err().message.contains("digest mismatch"));
-        assert!(store.put_stream(&b"rig"[..], expected).unwrap_err().message.contains("truncated"));
+        assert!(
+            store
+                .put_stream(&b"wrong"[..], expected)
+                .unwrap_err()
+                .message
+                .contains("digest mismatch")
+        );
+        assert!(
+            store
+                .put_stream(&b"rig"[..], expected)
+                .unwrap_err()
+                .message
+                .contains("truncated")
+        );
         assert_eq!(store.blobs().unwrap(), []);
         assert_eq!(store.list("tmp").unwrap(), [] as [PathBuf; 0]);
     }
@@ -193,7 +225,11 @@ mod tests {
         let store = Store::open(folder.path()).unwrap();
         let content = store.put(b"right").unwrap();
         let path = store.blob_path(content.digest);
-        store.open_blob(content.digest).unwrap().set_modified(SystemTime::now()).unwrap();
+        store
+            .open_blob(content.digest)
+            .unwrap()
+            .set_modified(SystemTime::now())
+            .unwrap();
         assert!(store.has(content));
         fs::set_permissions(&path, Permissions::from_mode(0o644)).unwrap();
         fs::write(&path, "wrong").unwrap();

@@ -37,7 +37,9 @@ impl Digest {
     pub fn from_hex(text: &str) -> Result<Self, Error> {
         // The decoder would let a `0x` pass.
         let bytes = hex::decode_to_array(text).ok().filter(|_| text.len() == 64);
-        bytes.map(Self).ok_or_else(|| bad_input!("`{text}` is not 64 hexadecimal digits"))
+        bytes
+            .map(Self)
+            .ok_or_else(|| bad_input!("`{text}` is not 64 hexadecimal digits"))
     }
 
     pub fn hex(&self) -> String {
@@ -52,7 +54,10 @@ impl Digest {
 
 impl Content {
     pub fn of(bytes: &[u8]) -> Self {
-        Self { size: bytes.len() as u64, digest: Digest::of(bytes) }
+        Self {
+            size: bytes.len() as u64,
+            digest: Digest::of(bytes),
+        }
     }
 
     /// Fails, naming both, unless these are the bytes that were expected.
@@ -60,9 +65,16 @@ impl Content {
         if self == expected {
             Ok(())
         } else if self.size < expected.size {
-            Err(bad_input!("{} is truncated: {} of {} bytes", expected.digest, self.size, expected.size))
+            Err(bad_input!(
+                "{} is truncated: {} of {} bytes",
+                expected.digest,
+                self.size,
+                expected.size
+            ))
         } else {
-            Err(bad_input!("digest mismatch: expected {expected}, found {self}"))
+            Err(bad_input!(
+                "digest mismatch: expected {expected}, found {self}"
+            ))
         }
     }
 }
@@ -89,7 +101,10 @@ impl FromStr for Digest {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        Self::from_hex(text.strip_prefix("sha256:").ok_or_else(|| bad_input!("`{text}` is not a sha256 digest"))?)
+        Self::from_hex(
+            text.strip_prefix("sha256:")
+                .ok_or_else(|| bad_input!("`{text}` is not a sha256 digest"))?,
+        )
     }
 }
 
@@ -133,7 +148,10 @@ impl Hasher {
     }
 
     pub fn content(&self) -> Content {
-        Content { size: self.size, digest: Digest(self.state.clone().finalize().into()) }
+        Content {
+            size: self.size,
+            digest: Digest(self.state.clone().finalize().into()),
+        }
     }
 }
 
@@ -145,7 +163,10 @@ pub struct Hashing<T> {
 
 impl<T> Hashing<T> {
     pub fn new(inner: T) -> Self {
-        Self { inner, hasher: Hasher::default() }
+        Self {
+            inner,
+            hasher: Hasher::default(),
+        }
     }
 
     /// What has passed so far.
@@ -187,7 +208,13 @@ mod tests {
 
     #[test]
     fn a_digest_can_never_be_a_path() {
-        for text in ["sha256:../../etc/passwd", "sha512:00", "", "sha256:", &format!("sha256:0x{:064}", 0)] {
+        for text in [
+            "sha256:../../etc/passwd",
+            "sha512:00",
+            "",
+            "sha256:",
+            &format!("sha256:0x{:064}", 0),
+        ] {
             assert!(text.parse::<Digest>().is_err(), "{text}");
         }
     }

@@ -12,7 +12,9 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use crate::{Content, Context, Digest, Entry, Hashing, Kind, Result, Tree, bad_input, failed, path, text};
+use crate::{
+    Content, Context, Digest, Entry, Hashing, Kind, Result, Tree, bad_input, failed, path, text,
+};
 
 /// The size of a read or write: large enough to make system calls cheap, small enough to stay in a core's cache.
 pub const BUFFER: usize = 256 << 10;
@@ -36,7 +38,9 @@ pub struct Stat {
 
 impl From<&Metadata> for Stat {
     fn from(meta: &Metadata) -> Self {
-        let nanos = |seconds: i64, fraction: i64| seconds.wrapping_mul(1_000_000_000).wrapping_add(fraction);
+        let nanos = |seconds: i64, fraction: i64| {
+            seconds.wrapping_mul(1_000_000_000).wrapping_add(fraction)
+        };
         Self {
             size: meta.len(),
             inode: meta.ino(),
@@ -50,7 +54,10 @@ impl HostFile {
     /// The regular file that `path` leads to.
     pub fn at(path: PathBuf) -> Result<Self> {
         match fs::metadata(&path).or_bad_input(path.display())? {
-            meta if meta.is_file() => Ok(Self { stat: (&meta).into(), path }),
+            meta if meta.is_file() => Ok(Self {
+                stat: (&meta).into(),
+                path,
+            }),
             _ => Err(bad_input!("{} is not a file", path.display())),
         }
     }
@@ -74,27 +81,42 @@ impl HostFile {
         if after == self.stat && bytes_read == after.size {
             return Ok(());
         }
-        Err(failed!("{} changed while it was being read", self.path.display()).hint("run the command again"))
+        Err(
+            failed!("{} changed while it was being read", self.path.display())
+                .hint("run the command again"),
+        )
     }
 }
 
 /// Where the entry `name` of a tree lies, when the tree is in `folder`.
 pub fn host_path(folder: &Path, name: &str) -> PathBuf {
-    folder.join(OsStr::from_bytes(&path::to_bytes(name.trim_start_matches('/'))))
+    folder.join(OsStr::from_bytes(&path::to_bytes(
+        name.trim_start_matches('/'),
+    )))
 }
 
 /// Makes the folders and links of `tree` in `folder`, and has `create` make each file. Only the executable bit is kept
 /// of a mode, and the umask has no say.
-pub fn lay_out<F>(tree: &Tree<F>, folder: &Path, mut create: impl FnMut(&F, &Path) -> io::Result<()>) -> Result<()> {
+pub fn lay_out<F>(
+    tree: &Tree<F>,
+    folder: &Path,
+    mut create: impl FnMut(&F, &Path) -> io::Result<()>,
+) -> Result<()> {
     for (name, entry) in tree.iter() {
         let at = host_path(folder, name);
         let set_mode = |mode| fs::set_permissions(&at, Permissions::from_mode(mode));
         let made = match &entry.kind {
-            Kind::File(file) if entry.mode & 0o100 != 0 => create(file, &at).and_then(|()| set_mode(0o755)),
+            Kind::File(file) if entry.mode & 0o100 != 0 => {
+                create(file, &at).and_then(|()| set_mode(0o755))
+            }
             Kind::File(file) => create(file, &at).and_then(|()| set_mode(0o644)),
             Kind::Folder => fs::create_dir_all(&at).and_then(|()| set_mode(0o755)),
-            Kind::Link(target) => std::os::unix::fs::symlink(OsStr::from_bytes(&path::to_bytes(target)), &at),
-            Kind::Special(what) => return Err(bad_input!("{name} is a {what}, not a file, folder or link")),
+            Kind::Link(target) => {
+                std::os::unix::fs::symlink(OsStr::from_bytes(&path::to_bytes(target)), &at)
+            }
+            Kind::Special(what) => {
+                return Err(bad_input!("{name} is a {what}, not a file, folder or link"));
+            }
         };
         made.or_failed(at.display())?;
     }
@@ -103,57 +125,96 @@ pub fn lay_out<F>(tree: &Tree<F>, folder: &Path, mut create: impl FnMut(&F, &Pat
 
 /// The entry for one path, with its true mode and owner. A link is not followed.
 pub fn entry(at: &Path) -> Result<Entry<HostFile>> {
-    describe(at.into(), &fs::symlink_metadata(at).or_bad_input(at.display())?)
+    describe(
+        at.into(),
+        &fs::symlink_metadata(at).or_bad_input(at.display())?,
+    )
 }
 
 fn describe(at: PathBuf, meta: &Metadata) -> Result<Entry<HostFile>> {
     let device = |kind: &str| {
         let number = meta.rdev() as rustix::fs::Dev;
-        Kind::Special(format!("{kind} {}:{}", rustix::fs::major(number), rustix::fs::minor(number)))
+        Kind::Special(format!(
+            "{kind} {}:{}",
+            rustix::fs::major(number),
+            rustix::fs::minor(number)
+        ))
     };
     let kind = match meta.file_type() {
-        is if is.is_file() => Kind::File(HostFile { stat: meta.into(), path: at }),
+        is if is.is_file() => Kind::File(HostFile {
+            stat: meta.into(),
+            path: at,
+        }),
         is if is.is_dir() => Kind::Folder,
-        is if is.is_symlink() => {
-            Kind::Link(path::from_bytes(fs::read_link(&at).or_bad_input(at.display())?.as_os_str().as_bytes()))
-        }
+        is if is.is_symlink() => Kind::Link(path::from_bytes(
+            fs::read_link(&at)
+                .or_bad_input(at.display())?
+                .as_os_str()
+                .as_bytes(),
+        )),
         is if is.is_char_device() => device("char"),
         is if is.is_block_device() => device("block"),
         is if is.is_fifo() => Kind::Special("fifo".into()),
         _ => Kind::Special("socket".into()),
     };
-    Ok(Entry { owner: (meta.uid().into(), meta.gid().into()), ..Entry::new(kind, meta.mode() & 0o7777) })
+    Ok(Entry {
+        owner: (meta.uid().into(), meta.gid().into()),
+        ..Entry::new(kind, meta.mode() & 0o7777)
+    })
 }
 
 /// Everything inside `root` whose path in the tree `wanted` accepts. A folder that it refuses is not entered.
 pub fn walk(root: &Path, wanted: &(dyn Fn(&str) -> bool + Sync)) -> Result<Tree<HostFile>> {
     type Entries = Vec<(String, Entry<HostFile>)>;
     /// Nearly in the tree's order, which leaves little to sort.
-    fn below(folder: &Path, prefix: &str, wanted: &(dyn Fn(&str) -> bool + Sync)) -> Result<Vec<Entries>> {
+    fn below(
+        folder: &Path,
+        prefix: &str,
+        wanted: &(dyn Fn(&str) -> bool + Sync),
+    ) -> Result<Vec<Entries>> {
         let children = fs::read_dir(folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
         let named = children
             .or_bad_input(folder.display())?
             .into_iter()
-            .map(|child| ([prefix, "/", &path::from_bytes(child.file_name().as_bytes())].concat(), child));
+            .map(|child| {
+                (
+                    [prefix, "/", &path::from_bytes(child.file_name().as_bytes())].concat(),
+                    child,
+                )
+            });
         let mut named: Vec<_> = named.filter(|(name, _)| wanted(name)).collect();
         named.sort_unstable_by(|(a, _), (b, _)| a.cmp(b));
-        let described = named.into_par_iter().with_min_len(256).map(|(name, child)| {
-            let at = child.path();
-            let meta = child.metadata().or_bad_input(at.display())?;
-            Ok((name, describe(at, &meta)?))
-        });
+        let described = named
+            .into_par_iter()
+            .with_min_len(256)
+            .map(|(name, child)| {
+                let at = child.path();
+                let meta = child.metadata().or_bad_input(at.display())?;
+                Ok((name, describe(at, &meta)?))
+            });
         let here: Entries = described.collect::<Result<_>>()?;
-        let folders: Vec<_> = here.iter().filter(|(_, entry)| entry.is_folder()).map(|(name, _)| name).collect();
-        let deeper = folders.par_iter().map(|name| below(&host_path(folder, path::file_name(name)), name, wanted));
+        let folders: Vec<_> = here
+            .iter()
+            .filter(|(_, entry)| entry.is_folder())
+            .map(|(name, _)| name)
+            .collect();
+        let deeper = folders
+            .par_iter()
+            .map(|name| below(&host_path(folder, path::file_name(name)), name, wanted));
         let deeper: Vec<_> = deeper.collect::<Result<_>>()?;
-        Ok([here].into_iter().chain(deeper.into_iter().flatten()).collect())
+        Ok([here]
+            .into_iter()
+            .chain(deeper.into_iter().flatten())
+            .collect())
     }
     Ok(below(root, "", wanted)?.into_iter().flatten().collect())
 }
 
 /// Changes whenever anything inside `folder` does, without reading a file.
 pub fn fingerprint(folder: &Path) -> Result<Digest> {
-    Ok(Digest::of_value(&walk(folder, &|_| true)?.map(|file| file.stat)))
+    Ok(Digest::of_value(
+        &walk(folder, &|_| true)?.map(|file| file.stat),
+    ))
 }
 
 /// Hands the bytes of `reader` to `consume`, a buffer at a time.
@@ -178,20 +239,32 @@ pub fn copy(reader: impl Read, writer: impl Write) -> io::Result<()> {
 }
 
 fn copy_through(reader: impl Read, buffer: &mut [u8], mut writer: impl Write) -> io::Result<()> {
-    pump(reader, buffer, |bytes| Ok(writer.write_all(bytes).or_failed("cannot write")?))
+    pump(reader, buffer, |bytes| {
+        Ok(writer.write_all(bytes).or_failed("cannot write")?)
+    })
 }
 
 /// A file in `folder` that is removed unless it is renamed into place.
 pub fn temporary_in(folder: &Path) -> Result<NamedTempFile> {
     make_folder(folder)?;
     let mut builder = tempfile::Builder::new();
-    builder.prefix(".partial-").permissions(Permissions::from_mode(0o666));
-    builder.tempfile_in(folder).or_failed(format_args!("cannot write in {}", folder.display()))
+    builder
+        .prefix(".partial-")
+        .permissions(Permissions::from_mode(0o666));
+    builder
+        .tempfile_in(folder)
+        .or_failed(format_args!("cannot write in {}", folder.display()))
 }
 
 /// Replaces `destination` with what `write` writes, or leaves it as it was.
-pub fn replace_with<T>(destination: &Path, write: impl FnOnce(&mut File) -> Result<T>) -> Result<T> {
-    let folder = destination.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+pub fn replace_with<T>(
+    destination: &Path,
+    write: impl FnOnce(&mut File) -> Result<T>,
+) -> Result<T> {
+    let folder = destination
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
     let mut file = temporary_in(folder)?;
     let result = write(file.as_file_mut())?;
     file.persist(destination).or_failed(destination.display())?;
@@ -199,7 +272,9 @@ pub fn replace_with<T>(destination: &Path, write: impl FnOnce(&mut File) -> Resu
 }
 
 pub fn replace(destination: &Path, bytes: &[u8]) -> Result<()> {
-    replace_with(destination, |file| file.write_all(bytes).or_failed(destination.display()))
+    replace_with(destination, |file| {
+        file.write_all(bytes).or_failed(destination.display())
+    })
 }
 
 /// 2000-01-01, which every file system can hold.
@@ -212,12 +287,15 @@ pub fn seal(file: &File) -> io::Result<()> {
 
 /// Whether `file` is there and whole. One whose seal is broken, as copying may do, is hashed to find out.
 pub fn has_sealed(file: &Path, content: Content) -> bool {
-    let Ok(found) = HostFile::at(file.into()) else { return false };
+    let Ok(found) = HostFile::at(file.into()) else {
+        return false;
+    };
     if found.stat.size != content.size || found.stat.modified == SEAL.as_nanos() as i64 {
         return found.stat.size == content.size;
     }
     // Another user's file cannot be sealed again, and is merely hashed each time.
-    found.hash().is_ok_and(|actual| actual == content) && File::open(file).map(|whole| seal(&whole)).is_ok()
+    found.hash().is_ok_and(|actual| actual == content)
+        && File::open(file).map(|whole| seal(&whole)).is_ok()
 }
 
 /// A file's bytes, or `None` if there is no such file.
@@ -238,8 +316,12 @@ pub fn remove_folder(folder: &Path) -> Result<()> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         // Go and some archives leave folders that their owner cannot write to.
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            for (inner, _) in walk(folder, &|_| true)?.iter().filter(|(_, entry)| entry.is_folder()) {
-                fs::set_permissions(folder.join(&inner[1..]), Permissions::from_mode(0o700)).or_failed(inner)?;
+            for (inner, _) in walk(folder, &|_| true)?
+                .iter()
+                .filter(|(_, entry)| entry.is_folder())
+            {
+                fs::set_permissions(folder.join(&inner[1..]), Permissions::from_mode(0o700))
+                    .or_failed(inner)?;
             }
             fs::remove_dir_all(folder).or_failed(format_args!("cannot remove {}", folder.display()))
         }
@@ -255,8 +337,11 @@ pub fn require_space(folder: &Path, needed: u64) -> Result<()> {
         return Ok(());
     }
     let (needed, free) = (text::bytes(needed), text::bytes(free));
-    Err(failed!("not enough space in {}: {needed} needed, {free} free", folder.display())
-        .hint("free some space; `dunnage cache trim` shrinks the cache"))
+    Err(failed!(
+        "not enough space in {}: {needed} needed, {free} free",
+        folder.display()
+    )
+    .hint("free some space; `dunnage cache trim` shrinks the cache"))
 }
 
 /// Takes the lock on an open file or folder, and says so if that means waiting. It is released when the file closes,

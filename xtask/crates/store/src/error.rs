@@ -43,16 +43,26 @@ macro_rules! failed {
 
 impl Error {
     pub fn new(fault: Fault, message: String) -> Self {
-        Self { fault, message, hint: None }
+        Self {
+            fault,
+            message,
+            hint: None,
+        }
     }
 
     pub fn hint(self, hint: impl Into<String>) -> Self {
-        Self { hint: Some(hint.into()), ..self }
+        Self {
+            hint: Some(hint.into()),
+            ..self
+        }
     }
 
     /// Says what was being worked on.
     pub fn within(self, subject: impl fmt::Display) -> Self {
-        Self { message: format!("{subject}: {}", self.message), ..self }
+        Self {
+            message: format!("{subject}: {}", self.message),
+            ..self
+        }
     }
 
     /// Flattens a chain of causes. One of our own errors in the chain, such as a lost connection under a
@@ -60,13 +70,22 @@ impl Error {
     fn from_chain(fault: Fault, error: &(dyn std::error::Error + 'static)) -> Self {
         let mut message = String::new();
         for cause in std::iter::successors(Some(error), |error| error.source()) {
-            let wrapped = cause.downcast_ref::<io::Error>().and_then(io::Error::get_ref);
-            if let Some(own) = cause.downcast_ref::<Self>().or_else(|| wrapped?.downcast_ref()) {
+            let wrapped = cause
+                .downcast_ref::<io::Error>()
+                .and_then(io::Error::get_ref);
+            if let Some(own) = cause
+                .downcast_ref::<Self>()
+                .or_else(|| wrapped?.downcast_ref())
+            {
                 return own.clone();
             }
             let text = cause.to_string();
             if !message.contains(&text) {
-                message = if message.is_empty() { text } else { format!("{message}: {text}") };
+                message = if message.is_empty() {
+                    text
+                } else {
+                    format!("{message}: {text}")
+                };
             }
         }
         Self::new(fault, message)
@@ -113,7 +132,10 @@ mod tests {
     fn an_error_keeps_its_fault_through_a_reader() {
         let through_io: io::Result<()> = Err(failed!("connection lost").hint("try again").into());
         let error = through_io.or_bad_input("layer 2").unwrap_err();
-        assert_eq!((error.fault, error.message.as_str()), (Fault::Environment, "layer 2: connection lost"));
+        assert_eq!(
+            (error.fault, error.message.as_str()),
+            (Fault::Environment, "layer 2: connection lost")
+        );
         assert_eq!(error.hint.as_deref(), Some("try again"));
     }
 }

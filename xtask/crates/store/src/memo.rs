@@ -16,11 +16,20 @@ impl Store {
     }
 
     /// Remembers `value` for as long as the blobs that it `needs` are in the store.
-    pub fn remember(&self, kind: &str, key: Digest, value: &impl Serialize, needs: &[Content]) -> Result<()> {
+    pub fn remember(
+        &self,
+        kind: &str,
+        key: Digest,
+        value: &impl Serialize,
+        needs: &[Content],
+    ) -> Result<()> {
         let mut body = serde_json::to_vec(needs).or_failed(kind)?;
         body.push(b'\n');
         serde_json::to_writer(&mut body, value).or_failed(kind)?;
-        self.write_whole(&self.memo_path(kind, key), &[Digest::of(&body).hex().as_bytes(), b"\n", &body])
+        self.write_whole(
+            &self.memo_path(kind, key),
+            &[Digest::of(&body).hex().as_bytes(), b"\n", &body],
+        )
     }
 
     pub fn recall<T: DeserializeOwned>(&self, kind: &str, key: Digest) -> Option<T> {
@@ -28,12 +37,19 @@ impl Store {
         let bytes = fs::read(&path).ok()?;
         let (needs, value) = parse(&bytes)?;
         mark_used(&path);
-        needs.iter().all(|blob| self.has(*blob)).then(|| serde_json::from_slice(value).ok())?
+        needs
+            .iter()
+            .all(|blob| self.has(*blob))
+            .then(|| serde_json::from_slice(value).ok())?
     }
 
     /// Lends `work` the folder `name`, which lasts from run to run and is used by one process at a time. The folder is
     /// emptied first unless it is exactly as the last borrower left it; `work` is told whether it is.
-    pub fn with_work_folder<T>(&self, name: &str, work: impl FnOnce(&Path, bool) -> Result<T>) -> Result<T> {
+    pub fn with_work_folder<T>(
+        &self,
+        name: &str,
+        work: impl FnOnce(&Path, bool) -> Result<T>,
+    ) -> Result<T> {
         let _lock = self.lock(name)?;
         let (folder, key) = (self.root().join("work").join(name), Digest::of(name));
         let left_as: Option<Digest> = self.recall("work", key);
@@ -58,7 +74,8 @@ fn mark_used(path: &Path) {
 pub(crate) fn parse(memo: &[u8]) -> Option<(Vec<Content>, &[u8])> {
     let (checksum, body) = split_line(memo)?;
     let (needs, value) = split_line(body)?;
-    (checksum == Digest::of(body).hex().as_bytes()).then_some((serde_json::from_slice(needs).ok()?, value))
+    (checksum == Digest::of(body).hex().as_bytes())
+        .then_some((serde_json::from_slice(needs).ok()?, value))
 }
 
 fn split_line(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
@@ -92,7 +109,11 @@ mod tests {
     fn a_work_folder_that_was_tampered_with_starts_empty() {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(folder.path()).unwrap();
-        let borrow = || store.with_work_folder("tools", |at, intact| Ok((at.join("cc"), intact))).unwrap();
+        let borrow = || {
+            store
+                .with_work_folder("tools", |at, intact| Ok((at.join("cc"), intact)))
+                .unwrap()
+        };
         assert!(!borrow().1);
         let (file, intact) = borrow();
         assert!(intact);

@@ -8,12 +8,19 @@ const MAX_LENGTH: usize = 4096;
 /// The one spelling of a path: `a/`, `./a` and `a/.` are all `/a`. One that climbs out of the root is an error.
 pub fn normalize(path: &str) -> Result<String> {
     if path.len() > MAX_LENGTH {
-        return Err(bad_input!("a path of {} bytes is over the limit of {MAX_LENGTH}", path.len()));
+        return Err(bad_input!(
+            "a path of {} bytes is over the limit of {MAX_LENGTH}",
+            path.len()
+        ));
     }
     let mut clean = String::with_capacity(path.len() + 1);
     for name in names(path) {
         if name == ".." {
-            clean.truncate(clean.rfind('/').ok_or_else(|| bad_input!("the path `{path}` climbs out of the root"))?);
+            clean.truncate(
+                clean
+                    .rfind('/')
+                    .ok_or_else(|| bad_input!("the path `{path}` climbs out of the root"))?,
+            );
         } else {
             clean.extend(["/", name]);
         }
@@ -40,7 +47,8 @@ pub fn file_name(path: &str) -> &str {
 
 /// The folders above `path`, nearest first, without the root.
 pub fn ancestors(path: &str) -> impl Iterator<Item = &str> {
-    std::iter::successors(Some(parent(path)), |folder| Some(parent(folder))).take_while(|folder| *folder != "/")
+    std::iter::successors(Some(parent(path)), |folder| Some(parent(folder)))
+        .take_while(|folder| *folder != "/")
 }
 
 /// `below` inside `folder`, whether or not it begins with a slash.
@@ -53,7 +61,8 @@ pub fn join(folder: &str, below: &str) -> String {
 
 /// What is left of `path` inside `folder`: empty for the folder itself, otherwise beginning with a slash.
 pub fn strip<'a>(path: &'a str, folder: &str) -> Option<&'a str> {
-    path.strip_prefix(folder.trim_end_matches('/')).filter(|rest| rest.is_empty() || rest.starts_with('/'))
+    path.strip_prefix(folder.trim_end_matches('/'))
+        .filter(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
 /// A file name as text. A byte that is not UTF-8 becomes NUL, which no name can hold, and two hexadecimal digits,
@@ -72,7 +81,11 @@ pub fn to_bytes(name: &str) -> Vec<u8> {
     let mut pieces = name.split('\0');
     let mut bytes = pieces.next().unwrap_or_default().as_bytes().to_vec();
     for (digits, text) in pieces.filter_map(|piece| piece.split_at_checked(2)) {
-        bytes.extend(u8::from_str_radix(digits, 16).into_iter().chain(text.bytes()));
+        bytes.extend(
+            u8::from_str_radix(digits, 16)
+                .into_iter()
+                .chain(text.bytes()),
+        );
     }
     bytes
 }

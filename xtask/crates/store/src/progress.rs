@@ -14,22 +14,39 @@ static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 /// Prints a line above the bars.
 pub fn note(line: impl AsRef<str>) {
     // A closed stderr is no reason to stop a build.
-    let _ = BARS.suspend(|| writeln!(std::io::stderr(), "{}", text::printable_lines(line.as_ref())));
+    let _ = BARS.suspend(|| {
+        writeln!(
+            std::io::stderr(),
+            "{}",
+            text::printable_lines(line.as_ref())
+        )
+    });
 }
 
 /// A bar that counts bytes, and disappears when dropped.
 pub fn bytes(label: &str, total: u64) -> ProgressBar {
-    show(ProgressBar::new(total), "{msg:44!} {wide_bar} {decimal_bytes:>10} / {decimal_total_bytes:<10}", label)
+    show(
+        ProgressBar::new(total),
+        "{msg:44!} {wide_bar} {decimal_bytes:>10} / {decimal_total_bytes:<10}",
+        label,
+    )
 }
 
 /// A spinner for work of unknown length.
 pub fn waiting(label: &str) -> ProgressBar {
-    let spinner = show(ProgressBar::new_spinner(), "{spinner} {msg} ({elapsed})", label);
+    let spinner = show(
+        ProgressBar::new_spinner(),
+        "{spinner} {msg} ({elapsed})",
+        label,
+    );
     spinner.enable_steady_tick(Duration::from_millis(120));
     spinner
 }
 
 fn show(bar: ProgressBar, template: &str, label: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the templates above are valid");
-    BARS.add(bar).with_style(style).with_message(text::printable(label)).with_finish(ProgressFinish::AndClear)
+    BARS.add(bar)
+        .with_style(style)
+        .with_message(text::printable(label))
+        .with_finish(ProgressFinish::AndClear)
 }

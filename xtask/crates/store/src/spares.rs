@@ -24,7 +24,10 @@ pub(crate) struct Spares {
 
 impl Spares {
     pub(crate) fn keep(&self, content: Content, spare: Spare) {
-        self.files.lock().expect("not poisoned").insert(content, spare.file);
+        self.files
+            .lock()
+            .expect("not poisoned")
+            .insert(content, spare.file);
     }
 }
 
@@ -44,8 +47,16 @@ impl Spare {
     fn new(file: NamedTempFile, original: File) -> Self {
         let (to_release, lengths) = channel();
         // Nothing waits for this thread, so a slow disk does not hold the build up.
-        std::thread::spawn(move || lengths.iter().for_each(|length| release_from_page_cache(&original, length)));
-        Self { file, written: 0, to_release }
+        std::thread::spawn(move || {
+            lengths
+                .iter()
+                .for_each(|length| release_from_page_cache(&original, length))
+        });
+        Self {
+            file,
+            written: 0,
+            to_release,
+        }
     }
 
     pub(crate) fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -53,7 +64,9 @@ impl Spare {
         let before = self.written;
         self.written += bytes.len() as u64;
         if self.written / Self::RELEASE_EVERY > before / Self::RELEASE_EVERY {
-            let _ = self.to_release.send(self.written - self.written % Self::RELEASE_EVERY);
+            let _ = self
+                .to_release
+                .send(self.written - self.written % Self::RELEASE_EVERY);
         }
         Ok(())
     }
@@ -63,29 +76,51 @@ impl Spare {
 #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 fn release_from_page_cache(file: &File, length: u64) {
     #[cfg(target_os = "linux")]
-    let _ = rustix::fs::fadvise(file, 0, length.try_into().ok(), rustix::fs::Advice::DontNeed);
+    let _ = rustix::fs::fadvise(
+        file,
+        0,
+        length.try_into().ok(),
+        rustix::fs::Advice::DontNeed,
+    );
 }
 
 impl Store {
     /// Makes spares from now on, if they could be renamed into `folder`, which need not exist yet.
     pub fn make_spares_for(&self, folder: &Path) {
         let device = |path: &Path| {
-            std::path::absolute(path).ok()?.ancestors().find_map(|part| Some(part.metadata().ok()?.dev()))
+            std::path::absolute(path)
+                .ok()?
+                .ancestors()
+                .find_map(|part| Some(part.metadata().ok()?.dev()))
         };
-        self.spares.are_wanted.fetch_or(device(folder) == device(self.root()), Ordering::Relaxed);
+        self.spares
+            .are_wanted
+            .fetch_or(device(folder) == device(self.root()), Ordering::Relaxed);
     }
 
     /// [`Store::blob_writer`] for a blob that is large enough to be worth a spare.
     pub fn layer_writer(&self) -> Result<BlobWriter<'_>> {
         let mut writer = self.blob_writer()?;
         if self.spares.are_wanted.load(Ordering::Relaxed) {
-            let original = writer.file.inner.as_file().try_clone().or_failed("cannot write to the store")?;
-            writer.spare = Some(Spare::new(disk::temporary_in(&self.root().join("tmp"))?, original));
+            let original = writer
+                .file
+                .inner
+                .as_file()
+                .try_clone()
+                .or_failed("cannot write to the store")?;
+            writer.spare = Some(Spare::new(
+                disk::temporary_in(&self.root().join("tmp"))?,
+                original,
+            ));
         }
         Ok(writer)
     }
 
     pub fn take_spare(&self, content: Content) -> Option<NamedTempFile> {
-        self.spares.files.lock().expect("not poisoned").remove(&content)
+        self.spares
+            .files
+            .lock()
+            .expect("not poisoned")
+            .remove(&content)
     }
 }

@@ -37,8 +37,15 @@ impl Store {
         disk::make_folder(&root.join("tmp"))?;
         let root = root.canonicalize().or_failed(root.display())?;
         let in_use = File::open(&root).or_failed(root.display())?;
-        in_use.lock_shared().or_failed(format_args!("cannot lock {}", root.display()))?;
-        Ok(Self { root, in_use: Arc::new(in_use), evicted: Arc::default(), spares: Arc::default() })
+        in_use
+            .lock_shared()
+            .or_failed(format_args!("cannot lock {}", root.display()))?;
+        Ok(Self {
+            root,
+            in_use: Arc::new(in_use),
+            evicted: Arc::default(),
+            spares: Arc::default(),
+        })
     }
 
     pub fn root(&self) -> &Path {
@@ -48,7 +55,10 @@ impl Store {
     /// A folder that is removed when dropped, or by the next trim if the process is killed.
     pub fn scratch(&self) -> Result<tempfile::TempDir> {
         let tmp = self.root.join("tmp");
-        tempfile::Builder::new().prefix("scratch-").tempdir_in(&tmp).or_failed(tmp.display())
+        tempfile::Builder::new()
+            .prefix("scratch-")
+            .tempdir_in(&tmp)
+            .or_failed(tmp.display())
     }
 
     /// A file with no name, which is gone when it is closed.
@@ -69,18 +79,29 @@ impl Store {
     }
 
     fn lock_file(&self, name: &str) -> Result<File> {
-        let path = self.root.join("tmp").join(format!("lock-{}", Digest::of(name).short()));
+        let path = self
+            .root
+            .join("tmp")
+            .join(format!("lock-{}", Digest::of(name).short()));
         File::create(&path).or_failed(path.display())
     }
 
     fn record_path(&self, kind: &str, key: &str) -> PathBuf {
-        self.root.join("records").join(kind).join(Digest::of(key).hex())
+        self.root
+            .join("records")
+            .join(kind)
+            .join(Digest::of(key).hex())
     }
 
     /// Stores what trimming must never drop. It is written twice with a checksum, so that one damaged spot loses nothing.
     pub fn set_record(&self, kind: &str, key: &str, value: &impl Serialize) -> Result<()> {
-        let (path, json) = (self.record_path(kind, key), serde_json::to_string(&(key, value)).or_failed(kind)?);
-        let bytes = format!("{} {json}\n", Digest::of(&json).hex()).repeat(2).into_bytes();
+        let (path, json) = (
+            self.record_path(kind, key),
+            serde_json::to_string(&(key, value)).or_failed(kind)?,
+        );
+        let bytes = format!("{} {json}\n", Digest::of(&json).hex())
+            .repeat(2)
+            .into_bytes();
         if disk::read_if_present(&path)?.as_ref() == Some(&bytes) {
             return Ok(());
         }
@@ -91,7 +112,10 @@ impl Store {
     pub fn set_record_durably(&self, kind: &str, key: &str, value: &impl Serialize) -> Result<()> {
         self.set_record(kind, key, value)?;
         let path = self.record_path(kind, key);
-        path.ancestors().take(2).try_for_each(|part| File::open(part)?.sync_all()).or_failed(path.display())
+        path.ancestors()
+            .take(2)
+            .try_for_each(|part| File::open(part)?.sync_all())
+            .or_failed(path.display())
     }
 
     pub fn record<T: DeserializeOwned>(&self, kind: &str, key: &str) -> Result<Option<T>> {
@@ -109,7 +133,8 @@ impl Store {
     }
 
     pub fn remove_record(&self, kind: &str, key: &str) -> Result<()> {
-        fs::remove_file(self.record_path(kind, key)).or_failed(format_args!("cannot remove {kind} {key}"))
+        fs::remove_file(self.record_path(kind, key))
+            .or_failed(format_args!("cannot remove {kind} {key}"))
     }
 
     /// The paths directly inside a folder of the store, which may not have been made yet.
@@ -118,24 +143,39 @@ impl Store {
         if !folder.exists() {
             return Ok(Vec::new());
         }
-        fs::read_dir(&folder).and_then(|all| all.map(|child| Ok(child?.path())).collect()).or_failed(folder.display())
+        fs::read_dir(&folder)
+            .and_then(|all| all.map(|child| Ok(child?.path())).collect())
+            .or_failed(folder.display())
     }
 
     pub(crate) fn write_whole(&self, path: &Path, parts: &[&[u8]]) -> Result<()> {
         let mut file = disk::temporary_in(&self.root.join("tmp"))?;
-        parts.iter().try_for_each(|part| std::io::Write::write_all(&mut file, part)).or_failed(path.display())?;
+        parts
+            .iter()
+            .try_for_each(|part| std::io::Write::write_all(&mut file, part))
+            .or_failed(path.display())?;
         disk::make_folder(path.parent().unwrap_or(&self.root))?;
         file.persist(path).map(drop).or_failed(path.display())
     }
 }
 
 fn read_record<T: DeserializeOwned>(path: &Path) -> Result<Option<(String, T)>> {
-    let Some(bytes) = disk::read_if_present(path)? else { return Ok(None) };
-    let whole = bytes.chunks(bytes.len().div_ceil(2).max(1)).find_map(|copy| {
-        let (checksum, json) = str::from_utf8(copy).ok()?.strip_suffix('\n')?.split_once(' ')?;
-        (Digest::of(json).hex() == checksum).then_some(json)
-    });
+    let Some(bytes) = disk::read_if_present(path)? else {
+        return Ok(None);
+    };
+    let whole = bytes
+        .chunks(bytes.len().div_ceil(2).max(1))
+        .find_map(|copy| {
+            let (checksum, json) = str::from_utf8(copy)
+                .ok()?
+                .strip_suffix('\n')?
+                .split_once(' ')?;
+            (Digest::of(json).hex() == checksum).then_some(json)
+        });
     let damaged = || failed!("the store's record {} is damaged", path.display());
-    let json = whole.ok_or_else(|| damaged().hint("delete that file, then build or copy the image again"))?;
-    serde_json::from_str(json).map(Some).or_failed(path.display())
+    let json = whole
+        .ok_or_else(|| damaged().hint("delete that file, then build or copy the image again"))?;
+    serde_json::from_str(json)
+        .map(Some)
+        .or_failed(path.display())
 }

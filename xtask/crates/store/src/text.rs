@@ -15,7 +15,10 @@ pub fn printable(text: &str) -> String {
 
 /// [`printable`] for text whose line breaks are meant.
 pub fn printable_lines(text: &str) -> String {
-    text.lines().map(|line| printable(&line.replace('\t', "    "))).collect::<Vec<_>>().join("\n")
+    text.lines()
+        .map(|line| printable(&line.replace('\t', "    ")))
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 /// Safe in Markdown, in a table cell too.
@@ -39,7 +42,11 @@ pub fn bytes(count: u64) -> String {
 pub fn listing<T: AsRef<str>>(items: impl IntoIterator<Item = T>) -> String {
     const SHOWN: usize = 20;
     let mut items = items.into_iter();
-    let shown: String = items.by_ref().take(SHOWN).map(|item| format!("\n  {}", printable(item.as_ref()))).collect();
+    let shown: String = items
+        .by_ref()
+        .take(SHOWN)
+        .map(|item| format!("\n  {}", printable(item.as_ref())))
+        .collect();
     match items.count() {
         0 => shown,
         more => format!("{shown}\n  and {more} more"),

@@ -46,7 +46,12 @@ fn is_root(owner: &(u64, u64)) -> bool {
 
 impl<F> Entry<F> {
     pub fn new(kind: Kind<F>, mode: u32) -> Self {
-        Self { kind, mode, owner: (0, 0), xattrs: BTreeMap::new() }
+        Self {
+            kind,
+            mode,
+            owner: (0, 0),
+            xattrs: BTreeMap::new(),
+        }
     }
 
     pub fn file(file: F, executable: bool) -> Self {
@@ -62,7 +67,11 @@ impl<F> Entry<F> {
     }
 
     pub fn as_file(&self) -> Option<&F> {
-        if let Kind::File(file) = &self.kind { Some(file) } else { None }
+        if let Kind::File(file) = &self.kind {
+            Some(file)
+        } else {
+            None
+        }
     }
 
     pub fn is_folder(&self) -> bool {
@@ -77,7 +86,12 @@ impl<F> Entry<F> {
             Kind::Link(target) => Kind::Link(target.clone()),
             Kind::Special(what) => Kind::Special(what.clone()),
         };
-        Ok(Entry { kind, mode: self.mode, owner: self.owner, xattrs: self.xattrs.clone() })
+        Ok(Entry {
+            kind,
+            mode: self.mode,
+            owner: self.owner,
+            xattrs: self.xattrs.clone(),
+        })
     }
 
     pub fn map<G>(&self, convert: impl FnOnce(&F) -> G) -> Entry<G> {
@@ -148,7 +162,9 @@ impl<F> Tree<F> {
         let mut one_in_each: Vec<&String> = self.0.keys().collect();
         one_in_each.dedup_by_key(|path| path::parent(path));
         let one_in_each: Vec<String> = one_in_each.into_iter().cloned().collect();
-        one_in_each.iter().for_each(|path| self.make_folders_above(path));
+        one_in_each
+            .iter()
+            .for_each(|path| self.make_folders_above(path));
         self
     }
 
@@ -159,7 +175,9 @@ impl<F> Tree<F> {
     }
 
     fn remove_inside(&mut self, folder: &str) {
-        self.0.extract_if(Self::range_inside(folder), |_, _| true).for_each(drop);
+        self.0
+            .extract_if(Self::range_inside(folder), |_, _| true)
+            .for_each(drop);
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Entry<F>)> {
@@ -167,28 +185,48 @@ impl<F> Tree<F> {
     }
 
     /// Every path of either tree, in order, with what each has there.
-    pub fn beside<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (&'a str, [Option<&'a Entry<F>>; 2])> {
+    pub fn beside<'a>(
+        &'a self,
+        other: &'a Self,
+    ) -> impl Iterator<Item = (&'a str, [Option<&'a Entry<F>>; 2])> {
         let mut sides = [self, other].map(|tree| tree.iter().peekable());
         std::iter::from_fn(move || {
-            let first = sides.iter_mut().filter_map(|side| Some(side.peek()?.0)).min()?;
-            Some((first, sides.each_mut().map(|side| Some(side.next_if(|(path, _)| *path == first)?.1))))
+            let first = sides
+                .iter_mut()
+                .filter_map(|side| Some(side.peek()?.0))
+                .min()?;
+            Some((
+                first,
+                sides
+                    .each_mut()
+                    .map(|side| Some(side.next_if(|(path, _)| *path == first)?.1)),
+            ))
         })
     }
 
     /// The regular files.
     pub fn files(&self) -> impl Iterator<Item = (&str, &F)> {
-        self.iter().filter_map(|(path, entry)| Some((path, entry.as_file()?)))
+        self.iter()
+            .filter_map(|(path, entry)| Some((path, entry.as_file()?)))
     }
 
     /// Everything inside `folder`, at any depth.
-    pub fn inside<'a>(&'a self, folder: &str) -> impl Iterator<Item = (&'a str, &'a Entry<F>)> + use<'a, F> {
-        self.0.range(Self::range_inside(folder)).map(|(path, entry)| (path.as_str(), entry))
+    pub fn inside<'a>(
+        &'a self,
+        folder: &str,
+    ) -> impl Iterator<Item = (&'a str, &'a Entry<F>)> + use<'a, F> {
+        self.0
+            .range(Self::range_inside(folder))
+            .map(|(path, entry)| (path.as_str(), entry))
     }
 
     fn range_inside(folder: &str) -> (Bound<String>, Bound<String>) {
         // `0` is the character after `/`.
         let folder = folder.trim_end_matches('/');
-        (Bound::Excluded(format!("{folder}/")), Bound::Excluded(format!("{folder}0")))
+        (
+            Bound::Excluded(format!("{folder}/")),
+            Bound::Excluded(format!("{folder}0")),
+        )
     }
 
     /// Where `path` leads, following links as the kernel would with this tree as the root. What it leads to need not
@@ -208,36 +246,55 @@ impl<F> Tree<F> {
                 if links > MAX_LINKS {
                     return None;
                 }
-                reached.truncate(if target.starts_with('/') { 0 } else { folder_length });
+                reached.truncate(if target.starts_with('/') {
+                    0
+                } else {
+                    folder_length
+                });
                 pending.extend(path::names(target).rev());
             }
         }
-        Some(if reached.is_empty() { "/".into() } else { reached })
+        Some(if reached.is_empty() {
+            "/".into()
+        } else {
+            reached
+        })
     }
 
     /// The real path and the entry that `path` leads to, through links.
     pub fn resolve(&self, path: &str) -> Option<(&str, &Entry<F>)> {
-        self.0.get_key_value(&self.locate(path)?).map(|(path, entry)| (path.as_str(), entry))
+        self.0
+            .get_key_value(&self.locate(path)?)
+            .map(|(path, entry)| (path.as_str(), entry))
     }
 
     /// Every entry [normalized](Entry::normalized).
     pub fn normalized(self) -> Self {
-        self.into_iter().map(|(path, entry)| (path, entry.normalized())).collect()
+        self.into_iter()
+            .map(|(path, entry)| (path, entry.normalized()))
+            .collect()
     }
 
     /// The same tree, with something else known of each file.
     pub fn map<G>(&self, mut convert: impl FnMut(&F) -> G) -> Tree<G> {
-        self.iter().map(|(path, entry)| (path.to_owned(), entry.map(&mut convert))).collect()
+        self.iter()
+            .map(|(path, entry)| (path.to_owned(), entry.map(&mut convert)))
+            .collect()
     }
 
     /// [`Tree::map`] on every core, for conversions that read the file.
-    pub fn par_try_map<G: Send, E: Send>(&self, convert: impl Fn(&str, &F) -> Result<G, E> + Sync) -> Result<Tree<G>, E>
+    pub fn par_try_map<G: Send, E: Send>(
+        &self,
+        convert: impl Fn(&str, &F) -> Result<G, E> + Sync,
+    ) -> Result<Tree<G>, E>
     where
         F: Sync,
     {
         use rayon::prelude::*;
         let files: Vec<_> = self.files().collect();
-        let converted = files.into_par_iter().map(|(path, file)| convert(path, file));
+        let converted = files
+            .into_par_iter()
+            .map(|(path, file)| convert(path, file));
         let mut converted = converted.collect::<Result<Vec<G>, E>>()?.into_iter();
         Ok(self.map(|_| converted.next().expect("one for each file")))
     }
@@ -290,7 +347,9 @@ mod tests {
 
     #[test]
     fn collecting_and_adding_folders_is_the_same_as_inserting() {
-        let leaves = merged_usr().into_iter().filter(|(_, entry)| !entry.is_folder());
+        let leaves = merged_usr()
+            .into_iter()
+            .filter(|(_, entry)| !entry.is_folder());
         assert_eq!(leaves.collect::<Tree<()>>().with_folders(), merged_usr());
     }
 
@@ -301,14 +360,28 @@ mod tests {
         new.replace("/usr/bin".into(), Entry::link("."));
         new.replace("/zzz".into(), Entry::folder());
         let differing = old.beside(&new).filter(|(_, [old, new])| old != new);
-        let sides: Vec<_> = differing.map(|(path, [old, new])| (path, old.is_some(), new.is_some())).collect();
-        assert_eq!(sides, [("/usr/bin", true, true), ("/usr/bin/app", true, false), ("/zzz", false, true)]);
+        let sides: Vec<_> = differing
+            .map(|(path, [old, new])| (path, old.is_some(), new.is_some()))
+            .collect();
+        assert_eq!(
+            sides,
+            [
+                ("/usr/bin", true, true),
+                ("/usr/bin/app", true, false),
+                ("/zzz", false, true)
+            ]
+        );
     }
 
     #[test]
     fn removing_a_folder_spares_its_siblings() {
         let mut tree = merged_usr();
         tree.remove("/usr/bin");
-        assert_eq!(tree.inside("/usr").map(|(path, _)| path).collect::<Vec<_>>(), ["/usr/bin.old"]);
+        assert_eq!(
+            tree.inside("/usr")
+                .map(|(path, _)| path)
+                .collect::<Vec<_>>(),
+            ["/usr/bin.old"]
+        );
     }
 }

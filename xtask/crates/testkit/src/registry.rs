@@ -65,28 +65,47 @@ impl Registry {
     }
 
     fn distribution_with(folder: TempDir, more: &str) -> Self {
-        let storage = format!("storage: {{filesystem: {{rootdirectory: {:?}}}}}", folder.path().join("data"));
+        let storage = format!(
+            "storage: {{filesystem: {{rootdirectory: {:?}}}}}",
+            folder.path().join("data")
+        );
         let config = format!("version: 0.1\n{storage}\nhttp:\n  addr: 127.0.0.1:0\n{more}");
         fs::write(folder.path().join("config.yml"), config).unwrap();
         let mut command = Command::new("docker-registry");
-        Self::start(command.args(["serve", "config.yml"]), folder, "listening on 127.0.0.1:")
+        Self::start(
+            command.args(["serve", "config.yml"]),
+            folder,
+            "listening on 127.0.0.1:",
+        )
     }
 
     fn start(command: &mut Command, folder: TempDir, before_port: &str) -> Self {
         let log = folder.path().join("log");
-        let process = command.current_dir(&folder).stdout(Stdio::null()).stderr(File::create(&log).unwrap()).spawn();
-        let mut registry = Self { host: String::new(), process: process.unwrap(), folder };
+        let process = command
+            .current_dir(&folder)
+            .stdout(Stdio::null())
+            .stderr(File::create(&log).unwrap())
+            .spawn();
+        let mut registry = Self {
+            host: String::new(),
+            process: process.unwrap(),
+            folder,
+        };
         let started = Instant::now();
         loop {
             let said = fs::read_to_string(&log).unwrap();
-            let port =
-                said.split_once(before_port).and_then(|(_, rest)| rest.split_once(|c: char| !c.is_ascii_digit()));
+            let port = said
+                .split_once(before_port)
+                .and_then(|(_, rest)| rest.split_once(|c: char| !c.is_ascii_digit()));
             if let Some((port, _)) = port {
                 registry.host = format!("127.0.0.1:{port}");
                 return registry;
             }
             let is_running = registry.process.try_wait().unwrap().is_none();
-            assert!(is_running && started.elapsed() < Duration::from_secs(60), "{command:?} did not start:\n{said}");
+            assert!(
+                is_running && started.elapsed() < Duration::from_secs(60),
+                "{command:?} did not start:\n{said}"
+            );
             thread::sleep(Duration::from_millis(10));
         }
     }
@@ -100,8 +119,13 @@ impl Registry {
     pub fn log_in(&self, folder: &Path, password: &str) -> PathBuf {
         let (host, file) = (&self.host, folder.join("config.json"));
         fs::create_dir_all(folder).unwrap();
-        fs::write(&file, format!(r#"{{"auths": {{"{host}": {{"username": "{USER}", "password": "{password}"}}}}}}"#))
-            .unwrap();
+        fs::write(
+            &file,
+            format!(
+                r#"{{"auths": {{"{host}": {{"username": "{USER}", "password": "{password}"}}}}}}"#
+            ),
+        )
+        .unwrap();
         file
     }
 }
@@ -138,14 +162,22 @@ struct Meter {
 impl CountingProxy {
     pub fn to(server: &str) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let proxy = Self { host: listener.local_addr().unwrap().to_string(), meter: Arc::default() };
+        let proxy = Self {
+            host: listener.local_addr().unwrap().to_string(),
+            meter: Arc::default(),
+        };
         let (server, meter) = (server.to_owned(), proxy.meter.clone());
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
-                let Ok(server) = TcpStream::connect(&server) else { continue };
-                relay(client.try_clone().unwrap(), server.try_clone().unwrap(), meter.clone(), |traffic| {
-                    &mut traffic.up
-                });
+                let Ok(server) = TcpStream::connect(&server) else {
+                    continue;
+                };
+                relay(
+                    client.try_clone().unwrap(),
+                    server.try_clone().unwrap(),
+                    meter.clone(),
+                    |traffic| &mut traffic.up,
+                );
                 relay(server, client, meter.clone(), |traffic| &mut traffic.down);
             }
         });
@@ -163,7 +195,12 @@ impl CountingProxy {
     }
 }
 
-fn relay(mut from: TcpStream, mut to: TcpStream, meter: Arc<Mutex<Meter>>, direction: fn(&mut Traffic) -> &mut u64) {
+fn relay(
+    mut from: TcpStream,
+    mut to: TcpStream,
+    meter: Arc<Mutex<Meter>>,
+    direction: fn(&mut Traffic) -> &mut u64,
+) {
     let is_cut = move |length: usize| {
         let Meter { traffic, cut_at } = &mut *meter.lock().unwrap();
         *direction(traffic) += length as u64;
@@ -189,7 +226,10 @@ pub struct Cosign {
 impl Cosign {
     pub fn new() -> Option<Self> {
         have("cosign").then(|| {
-            let cosign = Self { home: temporary(), proxy: TcpListener::bind("127.0.0.1:0").unwrap() };
+            let cosign = Self {
+                home: temporary(),
+                proxy: TcpListener::bind("127.0.0.1:0").unwrap(),
+            };
             cosign.proxy.set_nonblocking(true).unwrap();
             cosign.run(&["generate-key-pair"]).unwrap();
             cosign
@@ -206,22 +246,54 @@ impl Cosign {
     }
 
     pub fn sign(&self, image: &str) {
-        self.run(&["sign", "--key", "cosign.key", "--use-signing-config=false", "--tlog-upload=false", image]).unwrap();
+        self.run(&[
+            "sign",
+            "--key",
+            "cosign.key",
+            "--use-signing-config=false",
+            "--tlog-upload=false",
+            image,
+        ])
+        .unwrap();
     }
 
     /// What it printed, or its complaint.
     pub fn verify(&self, image: &str) -> Result<String, String> {
-        self.run(&["verify", "--key", "cosign.pub", "--insecure-ignore-tlog", image])
+        self.run(&[
+            "verify",
+            "--key",
+            "cosign.pub",
+            "--insecure-ignore-tlog",
+            image,
+        ])
     }
 
     fn run(&self, arguments: &[&str]) -> Result<String, String> {
         let proxy = format!("http://{}", self.proxy.local_addr().unwrap());
         let mut command = Command::new("cosign");
-        command.args(arguments).current_dir(&self.home).env_clear().env("PATH", std::env::var_os("PATH").unwrap());
-        command.env("HOME", self.home.path()).env("COSIGN_PASSWORD", PASSWORD);
-        let output = command.env("HTTPS_PROXY", &proxy).env("HTTP_PROXY", &proxy).output().unwrap();
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        assert!(self.proxy.accept().is_err(), "cosign {arguments:?} tried to leave this machine:\n{stderr}");
-        if output.status.success() { Ok(stdout) } else { Err(stderr) }
+        command
+            .args(arguments)
+            .current_dir(&self.home)
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap());
+        command
+            .env("HOME", self.home.path())
+            .env("COSIGN_PASSWORD", PASSWORD);
+        let output = command
+            .env("HTTPS_PROXY", &proxy)
+            .env("HTTP_PROXY", &proxy)
+            .output()
+            .unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr]
+            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        assert!(
+            self.proxy.accept().is_err(),
+            "cosign {arguments:?} tried to leave this machine:\n{stderr}"
+        );
+        if output.status.success() {
+            Ok(stdout)
+        } else {
+            Err(stderr)
+        }
     }
 }

@@ -34,7 +34,10 @@ impl Vendor {
     fn libraries(self, folder: &Path) -> Vec<PathBuf> {
         // NVIDIA's container toolkit mounts the driver in folders that a bare image's loader does not search.
         let cuda = ["", "/usr/lib/x86_64-linux-gnu", "/usr/local/nvidia/lib64"];
-        self.pick(cuda.map(|from| Path::new(from).join("libcuda.so.1")).into(), vec![folder.join("libamdhip64.so.6")])
+        self.pick(
+            cuda.map(|from| Path::new(from).join("libcuda.so.1")).into(),
+            vec![folder.join("libamdhip64.so.6")],
+        )
     }
 }
 
@@ -119,7 +122,10 @@ pub(super) struct LaunchAttribute {
 }
 
 /// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`, switched on.
-pub(super) static OVERLAP: LaunchAttribute = LaunchAttribute { id: 6, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+pub(super) static OVERLAP: LaunchAttribute = LaunchAttribute {
+    id: 6,
+    value: [1, 0, 0, 0, 0, 0, 0, 0],
+};
 
 #[derive(Clone, Copy)]
 pub(super) struct Api {
@@ -132,17 +138,31 @@ impl Api {
     /// Loads and initialises the driver. `folder` is the back end's own.
     pub fn open(vendor: Vendor, folder: &Path) -> Result<Self> {
         // SAFETY: these are the vendors' drivers, whose initialisers ask nothing of the caller.
-        let attempts = vendor.libraries(folder).into_iter().map(|path| unsafe { Library::new(path) });
+        let attempts = vendor
+            .libraries(folder)
+            .into_iter()
+            .map(|path| unsafe { Library::new(path) });
         let library = attempts.reduce(|first, next| first.or_else(|error| next.map_err(|_| error)));
-        let library = library.expect("each vendor has a library").map_err(|error| {
-            let cause = std::error::Error::source(&error).unwrap_or(&error);
-            let hint = vendor.pick("; install NVIDIA's driver, and give a container `--gpus all`", "");
-            Error::Device(format!("cannot load the driver: {cause}{hint}"))
-        })?;
+        let library = library
+            .expect("each vendor has a library")
+            .map_err(|error| {
+                let cause = std::error::Error::source(&error).unwrap_or(&error);
+                let hint = vendor.pick(
+                    "; install NVIDIA's driver, and give a container `--gpus all`",
+                    "",
+                );
+                Error::Device(format!("cannot load the driver: {cause}{hint}"))
+            })?;
         // Drivers start threads of their own, so they are never unloaded.
         let library = Box::leak(Box::new(library));
-        let cuda = (vendor == Vendor::Cuda).then(|| CudaOnly::find(library, vendor)).transpose()?;
-        let api = Self { vendor, common: Common::find(library, vendor)?, cuda };
+        let cuda = (vendor == Vendor::Cuda)
+            .then(|| CudaOnly::find(library, vendor))
+            .transpose()?;
+        let api = Self {
+            vendor,
+            common: Common::find(library, vendor)?,
+            cuda,
+        };
         // SAFETY: takes only flags, which must be 0.
         match unsafe { (api.common.init)(0) } {
             0 => Ok(api),
@@ -165,7 +185,11 @@ impl Api {
         // SAFETY: the driver stores a static string, or leaves the pointer null.
         let text = unsafe {
             (self.common.describe)(status, &mut text);
-            if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
+            if text.is_null() {
+                c"unknown error"
+            } else {
+                CStr::from_ptr(text)
+            }
         };
         Err(Error::Device(format!(
             "cannot {action}: {} ({} error {status})",

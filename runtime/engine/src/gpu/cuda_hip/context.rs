@@ -19,9 +19,16 @@ impl Context {
         // SAFETY: each call writes one value.
         unsafe {
             api.check("find the device", (api.common.device)(&mut device, ordinal))?;
-            api.check("open the device", (api.common.retain_context)(&mut handle, device))?;
+            api.check(
+                "open the device",
+                (api.common.retain_context)(&mut handle, device),
+            )?;
         }
-        let context = Self { api, device, handle };
+        let context = Self {
+            api,
+            device,
+            handle,
+        };
         context.enter()?;
         Ok(context)
     }
@@ -29,7 +36,9 @@ impl Context {
     /// Makes this the calling thread's context, which every other driver call needs.
     pub fn enter(&self) -> Result<Api> {
         // SAFETY: the context is retained.
-        self.api.check("use the device", unsafe { (self.api.common.set_context)(self.handle) })?;
+        self.api.check("use the device", unsafe {
+            (self.api.common.set_context)(self.handle)
+        })?;
         Ok(self.api)
     }
 
@@ -37,18 +46,33 @@ impl Context {
         let (api, mut text, mut free, mut total) = (self.enter()?, [0u8; 256], 0, 0);
         // SAFETY: the name is cut to the length given, and the others are single values.
         unsafe {
-            api.check("name the device", (api.common.device_name)(text.as_mut_ptr().cast(), 255, self.device))?;
-            api.check("measure the device's memory", (api.common.memory_info)(&mut free, &mut total))?;
+            api.check(
+                "name the device",
+                (api.common.device_name)(text.as_mut_ptr().cast(), 255, self.device),
+            )?;
+            api.check(
+                "measure the device's memory",
+                (api.common.memory_info)(&mut free, &mut total),
+            )?;
         }
-        let description = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned();
-        Ok(GpuInfo { name: name.into(), description, total_bytes: total as u64, free_bytes: free as u64 })
+        let description = CStr::from_bytes_until_nul(&text)
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned();
+        Ok(GpuInfo {
+            name: name.into(),
+            description,
+            total_bytes: total as u64,
+            free_bytes: free as u64,
+        })
     }
 
     pub fn cores(&self) -> Result<usize> {
         // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT and hipDeviceAttributeMultiprocessorCount
         let (attribute, mut count) = (self.api.vendor.pick(16, 63), 0);
         // SAFETY: writes one integer.
-        let status = unsafe { (self.api.common.device_attribute)(&mut count, attribute, self.device) };
+        let status =
+            unsafe { (self.api.common.device_attribute)(&mut count, attribute, self.device) };
         self.api.check("count the device's cores", status)?;
         Ok(count.max(1) as usize)
     }

@@ -17,7 +17,9 @@ const VENDORS: [Vendor; 2] = [Vendor::Cuda, Vendor::Hip];
 
 pub(super) fn survey(survey: &mut Survey) {
     for vendor in VENDORS {
-        let Some(folder) = installed(vendor.folder_name()) else { continue };
+        let Some(folder) = installed(vendor.folder_name()) else {
+            continue;
+        };
         if let Err(error) = list(vendor, &folder, survey) {
             survey.notes.push(format!("{}: {error}", vendor.name()));
         }
@@ -27,7 +29,9 @@ pub(super) fn survey(survey: &mut Survey) {
 fn list(vendor: Vendor, folder: &Path, survey: &mut Survey) -> Result<()> {
     let (api, mut count) = (Api::open(vendor, folder)?, 0);
     // SAFETY: writes one integer.
-    api.check("count devices", unsafe { (api.common.device_count)(&mut count) })?;
+    api.check("count devices", unsafe {
+        (api.common.device_count)(&mut count)
+    })?;
     for ordinal in 0..count {
         // One card that is full or in exclusive use does not hide the others.
         let name = format!("{}{ordinal}", vendor.name());
@@ -41,9 +45,16 @@ fn list(vendor: Vendor, folder: &Path, survey: &mut Survey) -> Result<()> {
 
 pub(super) fn open(gpu: &GpuInfo) -> Result<Box<dyn Driver>> {
     let named = |vendor: Vendor| {
-        Some((vendor, gpu.name.strip_prefix(vendor.name())?.parse().ok()?, installed(vendor.folder_name())?))
+        Some((
+            vendor,
+            gpu.name.strip_prefix(vendor.name())?.parse().ok()?,
+            installed(vendor.folder_name())?,
+        ))
     };
-    let (vendor, ordinal, folder) = VENDORS.into_iter().find_map(named).ok_or_else(|| no_such_device(gpu))?;
+    let (vendor, ordinal, folder) = VENDORS
+        .into_iter()
+        .find_map(named)
+        .ok_or_else(|| no_such_device(gpu))?;
     let context = Context::open(Api::open(vendor, &folder)?, ordinal)?;
     Ok(Box::new(session::Session::new(context, &folder)?))
 }

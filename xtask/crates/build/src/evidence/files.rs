@@ -44,13 +44,32 @@ impl FileRecord {
         };
         match &entry.kind {
             Kind::File(Scanned { content, facts }) => {
-                let (size, sha256, soname) =
-                    (Some(content.size), Some(content.digest.hex()), facts.soname().map(str::to_owned));
-                Self { r#type: "file".into(), size, sha256, soname, ..common }
+                let (size, sha256, soname) = (
+                    Some(content.size),
+                    Some(content.digest.hex()),
+                    facts.soname().map(str::to_owned),
+                );
+                Self {
+                    r#type: "file".into(),
+                    size,
+                    sha256,
+                    soname,
+                    ..common
+                }
             }
-            Kind::Folder => Self { r#type: "folder".into(), ..common },
-            Kind::Link(target) => Self { r#type: "link".into(), target: Some(target.clone()), ..common },
-            Kind::Special(what) => Self { r#type: what.clone(), ..common },
+            Kind::Folder => Self {
+                r#type: "folder".into(),
+                ..common
+            },
+            Kind::Link(target) => Self {
+                r#type: "link".into(),
+                target: Some(target.clone()),
+                ..common
+            },
+            Kind::Special(what) => Self {
+                r#type: what.clone(),
+                ..common
+            },
         }
     }
 
@@ -64,7 +83,11 @@ impl FileRecord {
         {
             by_path.entry(&record.path).or_default()[side].push(record);
         }
-        by_path.into_iter().filter(|(_, [claimed, found])| claimed != found).map(|(path, _)| path).collect()
+        by_path
+            .into_iter()
+            .filter(|(_, [claimed, found])| claimed != found)
+            .map(|(path, _)| path)
+            .collect()
     }
 }
 
@@ -83,15 +106,28 @@ pub(crate) struct PayloadManifest {
 impl PayloadManifests {
     /// One for each layer that dunnage made.
     pub(crate) fn of(image: &Image, changes: &[Changes<Facts>]) -> Self {
-        let layers = image.payloads().into_iter().zip(image.layers()).zip(changes);
+        let layers = image
+            .payloads()
+            .into_iter()
+            .zip(image.layers())
+            .zip(changes);
         let payloads = layers.filter_map(|((name, layer), changes)| {
             let files = put_entries(changes).map(|(path, entry)| FileRecord::new(path, entry));
-            Some(PayloadManifest { name: name?.into(), diff_id: layer.diff_id, files: files.collect() })
+            Some(PayloadManifest {
+                name: name?.into(),
+                diff_id: layer.diff_id,
+                files: files.collect(),
+            })
         });
-        Self { payloads: payloads.collect() }
+        Self {
+            payloads: payloads.collect(),
+        }
     }
 
     pub(crate) fn into_files(self) -> Vec<FileRecord> {
-        self.payloads.into_iter().flat_map(|payload| payload.files).collect()
+        self.payloads
+            .into_iter()
+            .flat_map(|payload| payload.files)
+            .collect()
     }
 }

@@ -36,12 +36,27 @@ pub struct Package {
 impl Package {
     pub(crate) fn new(name: &str, version: &str, purl: String) -> Self {
         let (license, sha256, patches, paths) = Default::default();
-        Self { name: name.into(), version: version.into(), purl, license, sha256, patches, paths }
+        Self {
+            name: name.into(),
+            version: version.into(),
+            purl,
+            license,
+            sha256,
+            patches,
+            paths,
+        }
     }
 }
 
-pub(crate) fn store_json(store: &Store, media_type: &str, value: &impl Serialize) -> Result<Descriptor> {
-    Ok(Descriptor::new(media_type, store.put(&serde_json::to_vec(value).or_failed(media_type)?)?))
+pub(crate) fn store_json(
+    store: &Store,
+    media_type: &str,
+    value: &impl Serialize,
+) -> Result<Descriptor> {
+    Ok(Descriptor::new(
+        media_type,
+        store.put(&serde_json::to_vec(value).or_failed(media_type)?)?,
+    ))
 }
 
 /// Attaches the three documents to the image in the store, and returns their manifests.
@@ -56,16 +71,42 @@ pub(crate) fn describe(
     let (files, (sbom, provenance)) = rayon::join(
         || store_json(store, media::FILES, &payloads),
         || {
-            let provenance = || store_json(store, media::IN_TOTO, &description.provenance(image.digest()));
+            let provenance = || {
+                store_json(
+                    store,
+                    media::IN_TOTO,
+                    &description.provenance(image.digest()),
+                )
+            };
             rayon::join(
-                || store_json(store, media::SPDX, &sbom::Document::new(image, description, &payloads)),
+                || {
+                    store_json(
+                        store,
+                        media::SPDX,
+                        &sbom::Document::new(image, description, &payloads),
+                    )
+                },
                 provenance,
             )
         },
     );
     let attach = |(artifact_type, blob): (&str, Descriptor)| {
-        let manifest = Evidence::new(store, image.manifest(), artifact_type, &[blob], &BTreeMap::new())?.manifest;
+        let manifest = Evidence::new(
+            store,
+            image.manifest(),
+            artifact_type,
+            &[blob],
+            &BTreeMap::new(),
+        )?
+        .manifest;
         local.supersede(&manifest).map(|()| manifest)
     };
-    [(media::FILES, files?), (media::SPDX, sbom?), (media::PROVENANCE, provenance?)].into_iter().map(attach).collect()
+    [
+        (media::FILES, files?),
+        (media::SPDX, sbom?),
+        (media::PROVENANCE, provenance?),
+    ]
+    .into_iter()
+    .map(attach)
+    .collect()
 }

@@ -64,7 +64,11 @@ impl Part {
     pub(crate) fn with_toolchains(plan: &Plan, of_front: bool) -> Self {
         let steps = plan.steps(of_front);
         Self {
-            toolchains: steps.iter().flat_map(|step| &step.toolchain).map(|pin| pin.package()).collect(),
+            toolchains: steps
+                .iter()
+                .flat_map(|step| &step.toolchain)
+                .map(|pin| pin.package())
+                .collect(),
             ..Self::default()
         }
     }
@@ -86,14 +90,19 @@ impl Description {
     }
 
     pub(crate) fn part(&mut self, of_front: bool) -> &mut Part {
-        if of_front { &mut self.of_front } else { &mut self.native }
+        if of_front {
+            &mut self.of_front
+        } else {
+            &mut self.native
+        }
     }
 
     /// From the provenance that was attached last, if dunnage built the image.
     pub fn of(opened: &Opened) -> Result<Option<Self>> {
         let provenance = opened.evidence(media::PROVENANCE)?.pop();
-        let provenance =
-            provenance.map(|evidence| evidence.predicate::<Provenance<Self>>(&*opened.source, SLSA)).transpose()?;
+        let provenance = provenance
+            .map(|evidence| evidence.predicate::<Provenance<Self>>(&*opened.source, SLSA))
+            .transpose()?;
         Ok(provenance.map(|provenance| provenance.build_definition.internal_parameters))
     }
 
@@ -102,33 +111,52 @@ impl Description {
     }
 
     fn pinned(&self) -> BTreeSet<&Package> {
-        self.packages().chain(self.native.toolchains.union(&self.of_front.toolchains)).collect()
+        self.packages()
+            .chain(self.native.toolchains.union(&self.of_front.toolchains))
+            .collect()
     }
 
     /// Each pinned package, patch and base, with its version or digest, for `diff`.
     pub fn pins(&self) -> BTreeMap<String, String> {
-        let mut pins = BTreeMap::from_iter(self.base.map(|base| ("base".to_owned(), base.to_string())));
+        let mut pins =
+            BTreeMap::from_iter(self.base.map(|base| ("base".to_owned(), base.to_string())));
         for package in self.pinned() {
-            let version = package
-                .sha256
-                .map_or(package.version.clone(), |sha256| format!("{} ({})", package.version, sha256.short()));
+            let version = package.sha256.map_or(package.version.clone(), |sha256| {
+                format!("{} ({})", package.version, sha256.short())
+            });
             let versions = pins.entry(package.name.clone()).or_default();
             if !versions.contains(&version) {
-                *versions = if versions.is_empty() { version } else { format!("{versions}, {version}") };
+                *versions = if versions.is_empty() {
+                    version
+                } else {
+                    format!("{versions}, {version}")
+                };
             }
-            pins.extend(package.patches.iter().map(|(patch, digest)| (format!("patch {patch}"), digest.short())));
+            pins.extend(
+                package
+                    .patches
+                    .iter()
+                    .map(|(patch, digest)| (format!("patch {patch}"), digest.short())),
+            );
         }
         pins
     }
 
     pub(super) fn provenance(&self, image: Digest) -> impl Serialize {
         let sha256 = |digest: &Digest| json!({"sha256": digest.hex()});
-        let mut dependencies =
-            Vec::from_iter(self.base.iter().map(|base| json!({"name": "base", "digest": sha256(base)})));
+        let mut dependencies = Vec::from_iter(
+            self.base
+                .iter()
+                .map(|base| json!({"name": "base", "digest": sha256(base)})),
+        );
         for package in self.pinned() {
             dependencies.push(json!({"name": package.name, "uri": package.purl, "digest": package.sha256.as_ref().map_or(json!({}), sha256)}));
-            dependencies
-                .extend(package.patches.iter().map(|(patch, digest)| json!({"name": patch, "digest": sha256(digest)})));
+            dependencies.extend(
+                package
+                    .patches
+                    .iter()
+                    .map(|(patch, digest)| json!({"name": patch, "digest": sha256(digest)})),
+            );
         }
         let build_definition = Definition {
             build_type: BUILD_TYPE.into(),
@@ -137,6 +165,13 @@ impl Description {
             resolved_dependencies: dependencies,
         };
         let run_details = json!({"builder": {"id": "urn:dunnage", "version": {"dunnage": env!("CARGO_PKG_VERSION")}}});
-        Statement::new(image, SLSA, Provenance { build_definition, run_details })
+        Statement::new(
+            image,
+            SLSA,
+            Provenance {
+                build_definition,
+                run_details,
+            },
+        )
     }
 }

@@ -32,11 +32,18 @@ struct Checksum<'a> {
 }
 
 fn sha256(checksum_value: &str) -> [Checksum<'_>; 1] {
-    [Checksum { algorithm: "SHA256", checksum_value }]
+    [Checksum {
+        algorithm: "SHA256",
+        checksum_value,
+    }]
 }
 
 impl<'a> Document<'a> {
-    pub(super) fn new(image: &Image, description: &Description, manifests: &'a PayloadManifests) -> Self {
+    pub(super) fn new(
+        image: &Image,
+        description: &Description,
+        manifests: &'a PayloadManifests,
+    ) -> Self {
         let relation = |from: &str, kind: &str, to: &str| json!({"spdxElementId": from, "relationshipType": kind, "relatedSpdxElement": to});
         let mut relationships = vec![relation("SPDXRef-DOCUMENT", "DESCRIBES", IMAGE)];
         let mut packages = vec![json!({
@@ -48,7 +55,11 @@ impl<'a> Document<'a> {
             relationships.push(relation(IMAGE, "CONTAINS", &id));
             packages.push(describe(&id, package));
         }
-        let records = manifests.payloads.iter().flat_map(|payload| &payload.files).enumerate();
+        let records = manifests
+            .payloads
+            .iter()
+            .flat_map(|payload| &payload.files)
+            .enumerate();
         let files = records.filter_map(|(number, record)| {
             Some(File {
                 id: format!("SPDXRef-File-{number}"),
@@ -66,7 +77,10 @@ impl<'a> Document<'a> {
             "packages": packages,
             "relationships": relationships,
         });
-        Self { head, files: files.collect() }
+        Self {
+            head,
+            files: files.collect(),
+        }
     }
 }
 
@@ -79,7 +93,11 @@ fn describe(id: &str, package: &Package) -> Value {
         described["checksums"] = json!(sha256(&digest.hex()));
     }
     // Old crates write `MIT/Apache-2.0`. What is no expression at all goes into a comment.
-    match package.license.as_ref().map(|license| license.replace('/', " OR ")) {
+    match package
+        .license
+        .as_ref()
+        .map(|license| license.replace('/', " OR "))
+    {
         Some(license) if is_expression(&license) => described["licenseDeclared"] = license.into(),
         Some(_) => described["licenseComments"] = json!(package.license),
         None => {}
@@ -89,7 +107,10 @@ fn describe(id: &str, package: &Package) -> Value {
 
 /// Names and operators take turns. A `LicenseRef` would need its text in the document.
 fn is_expression(license: &str) -> bool {
-    let words: Vec<_> = license.split([' ', '(', ')']).filter(|word| !word.is_empty()).collect();
+    let words: Vec<_> = license
+        .split([' ', '(', ')'])
+        .filter(|word| !word.is_empty())
+        .collect();
     let fits = |(at, word): (usize, &&str)| {
         (at % 2 == 1) == ["AND", "OR", "WITH"].contains(word) && !word.starts_with("LicenseRef")
     };

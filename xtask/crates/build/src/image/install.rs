@@ -33,24 +33,43 @@ impl<'a> Install<'a> {
     pub fn of(opened: &'a Opened, root: Option<&str>, store: &Store) -> Result<Self> {
         let description = Description::of(opened)?;
         let root = path::normalize(
-            root.or(description.as_ref().and_then(|built| built.install_root.as_deref())).unwrap_or("/"),
+            root.or(description
+                .as_ref()
+                .and_then(|built| built.install_root.as_deref()))
+                .unwrap_or("/"),
         )?;
-        let ours = description.as_ref().and_then(|built| built.check.payload.as_ref());
-        let (changes, mut tree) = (opened.all_changes::<Scanner>(Cache::Use(store))?, Tree::new());
-        for (name, entry) in
-            layer::flatten(&changes)?.inside(&root).filter(|(name, _)| ours.is_none_or(|ours| ours.contains(*name)))
+        let ours = description
+            .as_ref()
+            .and_then(|built| built.check.payload.as_ref());
+        let (changes, mut tree) = (
+            opened.all_changes::<Scanner>(Cache::Use(store))?,
+            Tree::new(),
+        );
+        for (name, entry) in layer::flatten(&changes)?
+            .inside(&root)
+            .filter(|(name, _)| ours.is_none_or(|ours| ours.contains(*name)))
         {
-            tree.insert(path::strip(name, &root).unwrap_or(name).into(), entry.map(|file| file.content).normalized());
+            tree.insert(
+                path::strip(name, &root).unwrap_or(name).into(),
+                entry.map(|file| file.content).normalized(),
+            );
         }
         if tree.is_empty() {
             return Err(bad_input!("the image has nothing under {root}"));
         }
-        Ok(Self { opened, changes, tree })
+        Ok(Self {
+            opened,
+            changes,
+            tree,
+        })
     }
 
     /// Fills the empty `folder`, and reads it back to be sure.
     pub fn unpack(&self, folder: &Path) -> Result<()> {
-        disk::require_space(folder, self.tree.files().map(|(_, content)| content.size).sum())?;
+        disk::require_space(
+            folder,
+            self.tree.files().map(|(_, content)| content.size).sum(),
+        )?;
         layer::unpack(self.opened, &self.changes, &self.tree, folder)?;
         self.verify(folder)
     }
@@ -58,10 +77,16 @@ impl<'a> Install<'a> {
     /// Fails, naming the entries that differ, unless `folder` holds exactly this install.
     pub fn verify(&self, folder: &Path) -> Result<()> {
         let _spinner = progress::waiting(&format!("hashing {}", folder.display()));
-        let found = disk::walk(folder, &|_| true)?.par_try_map(|_, file| file.hash())?.normalized();
+        let found = disk::walk(folder, &|_| true)?
+            .par_try_map(|_, file| file.hash())?
+            .normalized();
         match &crate::release::differing(&self.tree, &found)[..] {
             [] => Ok(()),
-            names => Err(refused!("{} differs from the image:{}", folder.display(), text::listing(names))),
+            names => Err(refused!(
+                "{} differs from the image:{}",
+                folder.display(),
+                text::listing(names)
+            )),
         }
     }
 
@@ -71,9 +96,15 @@ impl<'a> Install<'a> {
         self.unpack(folder.path())?;
         let files = disk::walk(folder.path(), &|_| true)?.normalized();
         let name = file.file_name().unwrap_or_default().to_string_lossy();
-        let archive = layer::write::<()>(store, &files, archive_compression(file)?, &name)?.0.blob.content();
+        let archive = layer::write::<()>(store, &files, archive_compression(file)?, &name)?
+            .0
+            .blob
+            .content();
         disk::replace_with(file, |to| store.copy_blob(archive, to))?;
-        disk::replace(&checksum_file(file), format!("{}  {name}\n", archive.digest.hex()).as_bytes())?;
+        disk::replace(
+            &checksum_file(file),
+            format!("{}  {name}\n", archive.digest.hex()).as_bytes(),
+        )?;
         Ok(archive)
     }
 }

@@ -57,11 +57,17 @@ pub fn build(site: Site, order: Order, mode: Mode, outputs: &[&Path]) -> Result<
     order.platform()?;
     let files = ProjectFiles::new(order.project, site.store());
     let plan = Plan::new(site, order, &files, |_| true)?;
-    outputs.iter().try_for_each(|output| plan.require_not_an_input(output))?;
+    outputs
+        .iter()
+        .try_for_each(|output| plan.require_not_an_input(output))?;
     if mode == Mode::Release {
         stamp::require_tracked(order.project.root(), &plan.host_files())?;
     }
-    let may_be_known = plan.payloads.iter().flat_map(Payload::project_files).all(|file| files.may_be_unchanged(file));
+    let may_be_known = plan
+        .payloads
+        .iter()
+        .flat_map(Payload::project_files)
+        .all(|file| files.may_be_unchanged(file));
     let recalled = if may_be_known && site.cache_to.is_empty() {
         recall(site, key(order, &inputs(&plan, &files)?))?
     } else {
@@ -85,30 +91,82 @@ fn key(order: Order, inputs: &[GroupedInputs; 2]) -> Digest {
         .map(|(_, payload)| &payload.written)
         .chain([&order.recipe.image.written])
         .collect();
-    let builder = (env!("CARGO_PKG_VERSION"), Scanner::VERSION, crate::step::BEHAVIOUR, stack::LAYER_FORMAT);
-    Digest::of_value(&(builder, &order.recipe.name, recipes, order.targets, order.version, inputs))
+    let builder = (
+        env!("CARGO_PKG_VERSION"),
+        Scanner::VERSION,
+        crate::step::BEHAVIOUR,
+        stack::LAYER_FORMAT,
+    );
+    Digest::of_value(&(
+        builder,
+        &order.recipe.name,
+        recipes,
+        order.targets,
+        order.version,
+        inputs,
+    ))
 }
 
 fn recall(site: Site, key: Digest) -> Result<Option<Built>> {
-    let Some(Finished { image, evidence, report }) = site.store().recall("image", key) else { return Ok(None) };
-    evidence.iter().try_for_each(|blob| site.local.supersede(&Manifest::parse(&site.store().read_blob(*blob)?)?))?;
-    let reused = vec![Reused { what: "the whole image".into(), from: Reuse::LocalCache }];
-    Ok(Some(Built { opened: site.local.open(&image.to_string())?, report, reused }))
+    let Some(Finished {
+        image,
+        evidence,
+        report,
+    }) = site.store().recall("image", key)
+    else {
+        return Ok(None);
+    };
+    evidence.iter().try_for_each(|blob| {
+        site.local
+            .supersede(&Manifest::parse(&site.store().read_blob(*blob)?)?)
+    })?;
+    let reused = vec![Reused {
+        what: "the whole image".into(),
+        from: Reuse::LocalCache,
+    }];
+    Ok(Some(Built {
+        opened: site.local.open(&image.to_string())?,
+        report,
+        reused,
+    }))
 }
 
-fn assemble(site: Site, order: Order, plan: &Plan, files: &ProjectFiles, mode: Mode) -> Result<Built> {
+fn assemble(
+    site: Site,
+    order: Order,
+    plan: &Plan,
+    files: &ProjectFiles,
+    mode: Mode,
+) -> Result<Built> {
     let (store, recipe) = (site.store(), &order.recipe.image);
-    let base = plan.base.as_ref().map(|base| open_base(site, order, base)).transpose()?;
+    let base = plan
+        .base
+        .as_ref()
+        .map(|base| open_base(site, order, base))
+        .transpose()?;
     let mut runner = Runner::new(site, order.project, mode == Mode::FromNothing);
-    runner.run_all(&plan.payloads.iter().flat_map(Payload::steps).cloned().collect::<Vec<_>>())?;
+    runner.run_all(
+        &plan
+            .payloads
+            .iter()
+            .flat_map(Payload::steps)
+            .cloned()
+            .collect::<Vec<_>>(),
+    )?;
 
-    let changes = base.as_ref().map_or(Ok(Vec::new()), |base| base.all_changes::<Scanner>(Cache::Use(store)))?;
+    let changes = base.as_ref().map_or(Ok(Vec::new()), |base| {
+        base.all_changes::<Scanner>(Cache::Use(store))
+    })?;
     let mut stack = Stack {
         site,
         files,
         compression: recipe.compression,
         layer_limit: recipe.layer_limit(),
-        draft: base.as_ref().map_or(Draft::scratch(&order.platform()?), |base| Draft::on_base(&base.image)),
+        draft: base
+            .as_ref()
+            .map_or(Draft::scratch(&order.platform()?), |base| {
+                Draft::on_base(&base.image)
+            }),
         tree: layer::flatten(&changes)?,
         changes,
         owners: Default::default(),
@@ -118,49 +176,97 @@ fn assemble(site: Site, order: Order, plan: &Plan, files: &ProjectFiles, mode: M
     let mut description = Description::new(order, plan);
     for payload in &plan.payloads {
         let mut gathered = payload.gather(store, &runner)?;
-        description.part(payload.is_front).packages.extend(gathered.packages.drain(..));
+        description
+            .part(payload.is_front)
+            .packages
+            .extend(gathered.packages.drain(..));
         stack.add(payload.name, gathered)?;
     }
-    let Stack { mut draft, changes, tree, owners, built, reused, .. } = stack;
+    let Stack {
+        mut draft,
+        changes,
+        tree,
+        owners,
+        built,
+        reused,
+        ..
+    } = stack;
     recipe.config.apply_to(&mut draft);
     draft.set_label(media::ANNOTATION_VERSION, order.version);
     let image = draft.finish(store)?;
 
-    if let Some(payload) =
-        recipe.front.as_deref().filter(|front| plan.payloads.iter().any(|payload| payload.name == *front))
+    if let Some(payload) = recipe
+        .front
+        .as_deref()
+        .filter(|front| plan.payloads.iter().any(|payload| payload.name == *front))
     {
-        let path = find_front(&image, &tree, None).ok().filter(|path| owners.get(path) == Some(&payload));
+        let path = find_front(&image, &tree, None)
+            .ok()
+            .filter(|path| owners.get(path) == Some(&payload));
         let only_file = || {
-            Some(owners.iter().filter(|(_, owner)| **owner == payload).map(|(name, _)| name).collect::<Vec<_>>())
-                .filter(|all| all.len() == 1)
+            Some(
+                owners
+                    .iter()
+                    .filter(|(_, owner)| **owner == payload)
+                    .map(|(name, _)| name)
+                    .collect::<Vec<_>>(),
+            )
+            .filter(|all| all.len() == 1)
         };
         let path = path.or_else(|| Some(only_file()?[0].clone()));
-        let path =
-            path.ok_or_else(|| bad_input!("the front `{payload}` must hold the entrypoint, or just one file"))?;
-        description.front = Some(Front { payload: payload.into(), path });
+        let path = path.ok_or_else(|| {
+            bad_input!("the front `{payload}` must hold the entrypoint, or just one file")
+        })?;
+        description.front = Some(Front {
+            payload: payload.into(),
+            path,
+        });
     }
     description.check.built = built;
     description.check.payload = base.is_some().then(|| owners.into_keys().collect());
     let (report, (inputs, saved)) = rayon::join(
-        || check(&tree.map(|file| file.facts.clone()), &options_for(&image, &description.check)),
+        || {
+            check(
+                &tree.map(|file| file.facts.clone()),
+                &options_for(&image, &description.check),
+            )
+        },
         || rayon::join(|| inputs(plan, files), || files.save()),
     );
     let inputs = saved.and(inputs)?;
-    let opened = Opened { image, source: Arc::new(site.local.clone()) };
+    let opened = Opened {
+        image,
+        source: Arc::new(site.local.clone()),
+    };
     if report.passed() {
         let key = key(order, &inputs);
         [description.native.inputs, description.of_front.inputs] = inputs;
         let evidence = evidence::describe(site.local, &opened.image, &description, &changes)?;
-        let needs: Vec<_> = evidence.iter().chain([opened.image.manifest()]).flat_map(Manifest::with_blobs).collect();
-        let evidence = evidence.iter().map(|manifest| Content::of(manifest.bytes())).collect();
+        let needs: Vec<_> = evidence
+            .iter()
+            .chain([opened.image.manifest()])
+            .flat_map(Manifest::with_blobs)
+            .collect();
+        let evidence = evidence
+            .iter()
+            .map(|manifest| Content::of(manifest.bytes()))
+            .collect();
         store.remember(
             "image",
             key,
-            &Finished { image: opened.image.digest(), evidence, report: report.clone() },
+            &Finished {
+                image: opened.image.digest(),
+                evidence,
+                report: report.clone(),
+            },
             &needs,
         )?;
     }
-    Ok(Built { opened, report, reused })
+    Ok(Built {
+        opened,
+        report,
+        reused,
+    })
 }
 
 /// The base, from the store. It is copied there once, so that later builds need no network.
@@ -170,7 +276,12 @@ fn open_base(site: Site, order: Order, base: &PinnedImage) -> Result<Opened> {
         site.local.keep_without_layers(&remote)?;
         let blobs: Vec<_> = remote.image.manifest().blobs().collect();
         dunnage_oci::in_parallel(&blobs, |blob| site.local.put_blob(*blob, &*remote.source))?;
-        site.store().remember("base", base.digest, &(), &Vec::from_iter(remote.image.manifest().with_blobs()))?;
+        site.store().remember(
+            "base",
+            base.digest,
+            &(),
+            &Vec::from_iter(remote.image.manifest().with_blobs()),
+        )?;
     }
     site.local.open(&base.digest.to_string())
 }
@@ -181,7 +292,10 @@ pub fn options_for(image: &Image, declared: &CheckOptions) -> CheckOptions {
         architecture: Some(image.platform().architecture.clone()),
         env: image.strings("Env"),
         entrypoint: image.program(),
-        working_dir: image.run_config()["WorkingDir"].as_str().filter(|folder| !folder.is_empty()).map(str::to_owned),
+        working_dir: image.run_config()["WorkingDir"]
+            .as_str()
+            .filter(|folder| !folder.is_empty())
+            .map(str::to_owned),
         ..declared.clone()
     }
 }
@@ -195,8 +309,14 @@ pub fn find_front<F>(image: &Image, tree: &Tree<F>, given: Option<&str>) -> Resu
     let env = image.strings("Env");
     let search = match &program {
         absolute if absolute.starts_with('/') => "/",
-        relative if relative.contains('/') => image.run_config()["WorkingDir"].as_str().unwrap_or("/"),
-        _ => env.iter().rev().find_map(|pair| pair.strip_prefix("PATH=")).unwrap_or(DOCKER_PATH),
+        relative if relative.contains('/') => {
+            image.run_config()["WorkingDir"].as_str().unwrap_or("/")
+        }
+        _ => env
+            .iter()
+            .rev()
+            .find_map(|pair| pair.strip_prefix("PATH="))
+            .unwrap_or(DOCKER_PATH),
     };
     let found = search
         .split(':')

@@ -36,14 +36,27 @@ pub(crate) struct Plan<'a> {
 
 /// Fills in `{version}` and `{arch}`, as a tag or a file name can hold them.
 pub fn expand(text: &str, version: &str, targets: &[Target]) -> String {
-    let arch = targets.iter().map(Target::to_string).collect::<Vec<_>>().join("-");
-    text.replace("{version}", &version.replace(['+', '/'], "_")).replace("{arch}", &arch)
+    let arch = targets
+        .iter()
+        .map(Target::to_string)
+        .collect::<Vec<_>>()
+        .join("-");
+    text.replace("{version}", &version.replace(['+', '/'], "_"))
+        .replace("{arch}", &arch)
 }
 
 impl Order<'_> {
     /// `NAME:TAG` in the store.
     pub fn name(&self) -> Result<String> {
-        let tag = expand(self.recipe.image.tag.as_deref().unwrap_or("{version}-{arch}"), self.version, self.targets);
+        let tag = expand(
+            self.recipe
+                .image
+                .tag
+                .as_deref()
+                .unwrap_or("{version}-{arch}"),
+            self.version,
+            self.targets,
+        );
         let name = format!("{}:{tag}", self.recipe.image.name);
         validate_name(&name).map_err(|error| error.within(&self.recipe.image.file))?;
         Ok(name)
@@ -52,10 +65,17 @@ impl Order<'_> {
     pub(crate) fn platform(&self) -> Result<Platform> {
         match self.targets {
             [Target::Metal] => Ok(Platform::new("darwin", "arm64")),
-            mixed if mixed.contains(&Target::Metal) => {
-                Err(bad_input!("`metal` is for macOS, so it cannot share an image").hint("build it by itself"))
-            }
-            _ => self.recipe.image.platform.as_deref().unwrap_or("linux/amd64").parse(),
+            mixed if mixed.contains(&Target::Metal) => Err(bad_input!(
+                "`metal` is for macOS, so it cannot share an image"
+            )
+            .hint("build it by itself")),
+            _ => self
+                .recipe
+                .image
+                .platform
+                .as_deref()
+                .unwrap_or("linux/amd64")
+                .parse(),
         }
     }
 }
@@ -63,11 +83,25 @@ impl Order<'_> {
 impl Recipe {
     /// What the payloads declare for `targets`.
     pub fn declared(&self, targets: &[Target]) -> CheckOptions {
-        let mut options = CheckOptions { targets: targets.into(), ..CheckOptions::default() };
-        for (_, payload) in self.payloads.iter().filter(|(_, payload)| payload.arch.any_of(targets)) {
-            options.library_path.extend(payload.library_path.iter().cloned());
-            options.host_libraries.extend(payload.host_libraries.iter().cloned());
-            let opened = payload.dlopen.iter().filter(|rule| rule.arch.any_of(targets));
+        let mut options = CheckOptions {
+            targets: targets.into(),
+            ..CheckOptions::default()
+        };
+        for (_, payload) in self
+            .payloads
+            .iter()
+            .filter(|(_, payload)| payload.arch.any_of(targets))
+        {
+            options
+                .library_path
+                .extend(payload.library_path.iter().cloned());
+            options
+                .host_libraries
+                .extend(payload.host_libraries.iter().cloned());
+            let opened = payload
+                .dlopen
+                .iter()
+                .filter(|rule| rule.arch.any_of(targets));
             options.dlopen.extend(opened.map(|rule| Dlopen {
                 by: rule.by.clone(),
                 library: rule.library.clone(),
@@ -86,17 +120,40 @@ impl<'a> Plan<'a> {
         files: &ProjectFiles,
         wanted: impl Fn(&str) -> bool,
     ) -> Result<Self> {
-        let Order { project, recipe, targets, version } = order;
+        let Order {
+            project,
+            recipe,
+            targets,
+            version,
+        } = order;
         let _spinner = progress::waiting("finding the inputs");
         let pins = Pins::load(project)?;
-        let base =
-            recipe.image.base()?.filter(|_| targets != [Target::Metal]).map(|base| pins.image(&base)).transpose()?;
+        let base = recipe
+            .image
+            .base()?
+            .filter(|_| targets != [Target::Metal])
+            .map(|base| pins.image(&base))
+            .transpose()?;
         let mut planner = Planner::new(site, files, &pins, recipe, targets, version)?;
         let mut payloads = Vec::new();
-        for named in recipe.payloads.iter().filter(|(name, payload)| wanted(name) && payload.arch.any_of(targets)) {
-            payloads.push(Payload::plan(named, recipe.is_front(&named.0), targets, files, &mut planner)?);
+        for named in recipe
+            .payloads
+            .iter()
+            .filter(|(name, payload)| wanted(name) && payload.arch.any_of(targets))
+        {
+            payloads.push(Payload::plan(
+                named,
+                recipe.is_front(&named.0),
+                targets,
+                files,
+                &mut planner,
+            )?);
         }
-        let plan = Self { order, base, payloads };
+        let plan = Self {
+            order,
+            base,
+            payloads,
+        };
         match plan.steps(false).iter().find(|step| step.inputs.contains_key(VERSION_INPUT)) {
             Some(step) => Err(bad_input!("{} uses {{version}}, but is not only the front's", step.label).hint(
                 "a native payload that holds the stamp could never be swapped onto; name its payload as `front`",
@@ -107,32 +164,59 @@ impl<'a> Plan<'a> {
 
     /// The steps of the front, or of the other payloads, with all that they use.
     pub(crate) fn steps(&self, of_front: bool) -> Vec<Arc<Step>> {
-        let payloads = self.payloads.iter().filter(|payload| payload.is_front == of_front);
-        payloads.flat_map(Payload::steps).flat_map(Step::with_used).collect()
+        let payloads = self
+            .payloads
+            .iter()
+            .filter(|payload| payload.is_front == of_front);
+        payloads
+            .flat_map(Payload::steps)
+            .flat_map(Step::with_used)
+            .collect()
     }
 
     /// The files of the project that steps and payloads take.
     fn taken_files(&self) -> impl Iterator<Item = PathBuf> {
         let steps = [self.steps(false), self.steps(true)].concat();
-        let of_steps: Vec<_> =
-            steps.iter().flat_map(|step| step.files.files()).map(|(_, file)| file.path.clone()).collect();
-        of_steps.into_iter().chain(self.payloads.iter().flat_map(Payload::project_files).map(|file| file.path.clone()))
+        let of_steps: Vec<_> = steps
+            .iter()
+            .flat_map(|step| step.files.files())
+            .map(|(_, file)| file.path.clone())
+            .collect();
+        of_steps.into_iter().chain(
+            self.payloads
+                .iter()
+                .flat_map(Payload::project_files)
+                .map(|file| file.path.clone()),
+        )
     }
 
     /// Otherwise every build would take in the one before it.
     pub(crate) fn require_not_an_input(&self, output: &Path) -> Result<()> {
-        let Ok(real) = output.canonicalize() else { return Ok(()) };
+        let Ok(real) = output.canonicalize() else {
+            return Ok(());
+        };
         if self.taken_files().any(|file| file.starts_with(&real)) {
-            return Err(bad_input!("{} is where the image goes, and also among its inputs", output.display())
-                .hint("write it outside the project, or leave it out with `exclude` or a `!` in `inputs`"));
+            return Err(bad_input!(
+                "{} is where the image goes, and also among its inputs",
+                output.display()
+            )
+            .hint(
+                "write it outside the project, or leave it out with `exclude` or a `!` in `inputs`",
+            ));
         }
         Ok(())
     }
 
     /// The real path of every file of the project that the image is made from.
     pub(crate) fn host_files(&self) -> HashSet<PathBuf> {
-        let Order { project, recipe, .. } = self.order;
-        let recipes = recipe.payloads.iter().map(|(_, payload)| &*payload.file).chain([&*recipe.image.file, LOCK_FILE]);
+        let Order {
+            project, recipe, ..
+        } = self.order;
+        let recipes = recipe
+            .payloads
+            .iter()
+            .map(|(_, payload)| &*payload.file)
+            .chain([&*recipe.image.file, LOCK_FILE]);
         self.taken_files()
             .chain(recipes.map(|file| project.root().join(file)))
             .filter_map(|file| file.canonicalize().ok())
@@ -140,19 +224,28 @@ impl<'a> Plan<'a> {
     }
 
     pub(crate) fn inputs(&self, files: &ProjectFiles, of_front: bool) -> Result<GroupedInputs> {
-        let mut inputs: GroupedInputs =
-            self.steps(of_front).iter().map(|step| (step.label.clone(), step.inputs.clone())).collect();
-        for payload in self.payloads.iter().filter(|payload| payload.is_front == of_front) {
+        let mut inputs: GroupedInputs = self
+            .steps(of_front)
+            .iter()
+            .map(|step| (step.label.clone(), step.inputs.clone()))
+            .collect();
+        for payload in self
+            .payloads
+            .iter()
+            .filter(|payload| payload.is_front == of_front)
+        {
             inputs.insert(format!("payload.{}", payload.name), payload.inputs(files)?);
         }
         if !of_front {
             let image = &self.order.recipe.image;
-            let written =
-                ImageRecipe::BUILD_KEYS.iter().filter_map(|key| Some((*key, image.written.get(key)?.clone())));
+            let written = ImageRecipe::BUILD_KEYS
+                .iter()
+                .filter_map(|key| Some((*key, image.written.get(key)?.clone())));
             let base = self.base.iter().map(|base| ("(base)".into(), base.digest));
             inputs.insert(
                 "image".into(),
-                base.chain([(image.file.clone(), digest_of(&Value::from_iter(written)))]).collect(),
+                base.chain([(image.file.clone(), digest_of(&Value::from_iter(written)))])
+                    .collect(),
             );
         }
         Ok(inputs)

@@ -24,7 +24,11 @@ impl Outside for Lender<'_> {
 
     fn open(&self, reference: &Reference) -> Result<Opened> {
         match reference {
-            Reference::Registry(pinned) => self.0.local.open(pinned).or_else(|_| self.0.outside.open(reference)),
+            Reference::Registry(pinned) => self
+                .0
+                .local
+                .open(pinned)
+                .or_else(|_| self.0.outside.open(reference)),
             _ => self.0.outside.open(reference),
         }
     }
@@ -38,25 +42,44 @@ pub fn reproduce(site: Site, order: Order, first: &Built) -> Result<()> {
         Store::open(folder.path())?,
         Arc::new(|origin| Err(failed!("a second build must not need {origin}"))),
     );
-    let elsewhere = Site { local: &local, outside: &Lender(site), cache_from: &[], cache_to: &[], ..site };
+    let elsewhere = Site {
+        local: &local,
+        outside: &Lender(site),
+        cache_from: &[],
+        cache_to: &[],
+        ..site
+    };
     let outcome = build(elsewhere, order, Mode::FromNothing, &[]).and_then(|second| {
         let (one, other) = (&first.opened, &second.opened);
         if one.image.digest() == other.image.digest() {
             return Ok(());
         }
-        let trees = [one.tree::<Scanner>(Cache::Use(site.store()))?, other.tree::<Scanner>(Cache::Use(local.store()))?];
+        let trees = [
+            one.tree::<Scanner>(Cache::Use(site.store()))?,
+            other.tree::<Scanner>(Cache::Use(local.store()))?,
+        ];
         let pins = BTreeMap::new();
         let [old, new] = [(one, &trees[0]), (other, &trees[1])].map(|(opened, tree)| Side {
             tree,
             config: opened.image.run_config(),
             pins: &pins,
         });
-        let (one, other, differences) = (one.image.digest(), other.image.digest(), diff(old, new, &[]).to_text());
-        Err(refused!("not reproducible: the first build is {one} and the second {other}\n{}", differences.trim_end())
-            .hint("look for a path, a time or a random name that the step writes into those files"))
+        let (one, other, differences) = (
+            one.image.digest(),
+            other.image.digest(),
+            diff(old, new, &[]).to_text(),
+        );
+        Err(refused!(
+            "not reproducible: the first build is {one} and the second {other}\n{}",
+            differences.trim_end()
+        )
+        .hint("look for a path, a time or a random name that the step writes into those files"))
     });
     // The log of a second build that failed is all that explains it.
-    if outcome.as_ref().is_err_and(|error| error.fault == dunnage_store::Fault::Environment) {
+    if outcome
+        .as_ref()
+        .is_err_and(|error| error.fault == dunnage_store::Fault::Environment)
+    {
         let _ = folder.keep();
     } else {
         dunnage_store::disk::remove_folder(folder.path())?;

@@ -39,16 +39,32 @@ impl Block {
             start += line.len();
         }
         let [(BEGIN, begin), (END, end)] = markers[..] else {
-            let error = bad_input!("{} does not have exactly one block for the matrix", file.display());
-            return Err(error.hint(format!("give it a line `{BEGIN}`, and after that a line `{END}`")));
+            let error = bad_input!(
+                "{} does not have exactly one block for the matrix",
+                file.display()
+            );
+            return Err(error.hint(format!(
+                "give it a line `{BEGIN}`, and after that a line `{END}`"
+            )));
         };
         // Through a link, the file that is meant is rewritten, and the link stays.
-        Ok(Self { file: file.canonicalize().or_bad_input(file.display())?, text, inside: begin..end })
+        Ok(Self {
+            file: file.canonicalize().or_bad_input(file.display())?,
+            text,
+            inside: begin..end,
+        })
     }
 
     pub fn check(&self, matrix: &Matrix) -> Freshness {
-        let is_same = self.text[self.inside.clone()].trim().lines().eq(matrix.to_string().lines());
-        if is_same { Freshness::Current } else { Freshness::Stale }
+        let is_same = self.text[self.inside.clone()]
+            .trim()
+            .lines()
+            .eq(matrix.to_string().lines());
+        if is_same {
+            Freshness::Current
+        } else {
+            Freshness::Stale
+        }
     }
 
     /// Leaves every byte outside the block as it is.
@@ -56,12 +72,25 @@ impl Block {
         if self.check(matrix) == Freshness::Current {
             return Ok(Freshness::Current);
         }
-        let line_end = if self.text[..self.inside.start].ends_with("\r\n") { "\r\n" } else { "\n" };
-        self.text.replace_range(self.inside, &format!("\n{matrix}\n").replace('\n', line_end));
-        let permissions = self.file.metadata().or_failed(self.file.display())?.permissions();
+        let line_end = if self.text[..self.inside.start].ends_with("\r\n") {
+            "\r\n"
+        } else {
+            "\n"
+        };
+        self.text.replace_range(
+            self.inside,
+            &format!("\n{matrix}\n").replace('\n', line_end),
+        );
+        let permissions = self
+            .file
+            .metadata()
+            .or_failed(self.file.display())?
+            .permissions();
         disk::replace_with(&self.file, |new| {
             let written = std::io::Write::write_all(new, self.text.as_bytes());
-            written.and_then(|()| new.set_permissions(permissions)).or_failed(self.file.display())
+            written
+                .and_then(|()| new.set_permissions(permissions))
+                .or_failed(self.file.display())
         })?;
         Ok(Freshness::Updated)
     }

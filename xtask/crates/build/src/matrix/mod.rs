@@ -28,9 +28,16 @@ use dunnage_store::{Context, Result, bad_input};
 fn read_text(file: &Path, limit: u64) -> Result<String> {
     let opened = File::open(file).or_bad_input(file.display())?;
     let mut bytes = Vec::new();
-    opened.take(limit + 1).read_to_end(&mut bytes).or_bad_input(file.display())?;
+    opened
+        .take(limit + 1)
+        .read_to_end(&mut bytes)
+        .or_bad_input(file.display())?;
     if bytes.len() as u64 > limit {
-        return Err(bad_input!("{} is over the limit of {} MiB", file.display(), limit >> 20));
+        return Err(bad_input!(
+            "{} is over the limit of {} MiB",
+            file.display(),
+            limit >> 20
+        ));
     }
     String::from_utf8(bytes).map_err(|_| bad_input!("{} is not UTF-8 text", file.display()))
 }

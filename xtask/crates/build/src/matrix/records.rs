@@ -74,31 +74,68 @@ impl Records {
     }
 
     fn add(&mut self, file: &Path, json: &str) -> Result<()> {
-        let outline: Outline = serde_json::from_str(json).or_bad_input("not a run or a gate record")?;
+        let outline: Outline =
+            serde_json::from_str(json).or_bad_input("not a run or a gate record")?;
         match outline.predicate_type.as_deref() {
             Some(GATE_PREDICATE) => {
-                let GateRecord { subject, predicate } = serde_json::from_str(json).or_bad_input("not a gate record")?;
-                let digest = subject.first().and_then(|subject| subject.digest.get("sha256"));
-                let digest = Digest::from_hex(digest.ok_or_else(|| bad_input!("the gate record names no image"))?)?;
-                let Gate { version, created, targets, checks, runs } = predicate;
-                self.runs.extend(runs.into_iter().map(|run| (file.into(), run)));
-                self.gates.push((file.into(), GateSummary { digest, version, created, targets, checks }));
+                let GateRecord { subject, predicate } =
+                    serde_json::from_str(json).or_bad_input("not a gate record")?;
+                let digest = subject
+                    .first()
+                    .and_then(|subject| subject.digest.get("sha256"));
+                let digest = Digest::from_hex(
+                    digest.ok_or_else(|| bad_input!("the gate record names no image"))?,
+                )?;
+                let Gate {
+                    version,
+                    created,
+                    targets,
+                    checks,
+                    runs,
+                } = predicate;
+                self.runs
+                    .extend(runs.into_iter().map(|run| (file.into(), run)));
+                self.gates.push((
+                    file.into(),
+                    GateSummary {
+                        digest,
+                        version,
+                        created,
+                        targets,
+                        checks,
+                    },
+                ));
             }
-            Some(other) => return Err(bad_input!("a statement of type `{other}` is no gate record")),
+            Some(other) => {
+                return Err(bad_input!(
+                    "a statement of type `{other}` is no gate record"
+                ));
+            }
             None if outline.meta.is_none() && outline.results.is_none() => {
-                return Err(bad_input!("not a run or a gate record: it has no `meta`, `results` or `predicateType`"));
+                return Err(bad_input!(
+                    "not a run or a gate record: it has no `meta`, `results` or `predicateType`"
+                ));
             }
-            None => self.runs.push((file.into(), serde_json::from_str(json).or_bad_input("not a run")?)),
+            None => self.runs.push((
+                file.into(),
+                serde_json::from_str(json).or_bad_input("not a run")?,
+            )),
         }
         Ok(())
     }
 
     /// Drops what was measured on other versions, and says what that was.
     pub(super) fn keep(&mut self, wanted: &Wanted) -> Vec<(PathBuf, Option<String>)> {
-        let runs = self.runs.extract_if(.., |(_, run)| !wanted.admits(run.version()));
-        let gates = self.gates.extract_if(.., |(_, gate)| !wanted.admits(gate.version.as_deref()));
+        let runs = self
+            .runs
+            .extract_if(.., |(_, run)| !wanted.admits(run.version()));
+        let gates = self
+            .gates
+            .extract_if(.., |(_, gate)| !wanted.admits(gate.version.as_deref()));
         let runs = runs.map(|(file, run)| (file, run.version().map(str::to_owned)));
-        let mut dropped: Vec<_> = runs.chain(gates.map(|(file, gate)| (file, gate.version))).collect();
+        let mut dropped: Vec<_> = runs
+            .chain(gates.map(|(file, gate)| (file, gate.version)))
+            .collect();
         dropped.sort();
         dropped.dedup();
         dropped

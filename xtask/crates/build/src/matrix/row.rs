@@ -82,9 +82,15 @@ impl<'a> Standing<'a> {
         runs.sort_by_key(|run| (&run.meta.started_utc, run.results.len(), *run));
         let newest = runs.pop();
         let is_complete = newest.is_none_or(|run| run.is_complete(rules));
-        let mut standing =
-            Self { newest, is_complete, results: newest.map(weakest).unwrap_or_default(), notes: Vec::new() };
-        let Some(newest) = newest else { return standing };
+        let mut standing = Self {
+            newest,
+            is_complete,
+            results: newest.map(weakest).unwrap_or_default(),
+            notes: Vec::new(),
+        };
+        let Some(newest) = newest else {
+            return standing;
+        };
         if !is_complete {
             standing.notes.push(format!(
                 "{} was cut short: it does not end with {}",
@@ -92,35 +98,68 @@ impl<'a> Standing<'a> {
                 code(&rules.last_check)
             ));
         }
-        if let Some(failed) = list(standing.results.iter().filter(|(_, cell)| cell.is_failure()).map(described)) {
-            standing.notes.push(format!("{} did not pass {failed}", name(newest)));
+        if let Some(failed) = list(
+            standing
+                .results
+                .iter()
+                .filter(|(_, cell)| cell.is_failure())
+                .map(described),
+        ) {
+            standing
+                .notes
+                .push(format!("{} did not pass {failed}", name(newest)));
         }
         standing.note_narrowing(newest, &runs);
         let mut later = standing.results.clone();
-        runs.iter().rev().for_each(|earlier| standing.account_for(earlier, newest, &mut later));
+        runs.iter()
+            .rev()
+            .for_each(|earlier| standing.account_for(earlier, newest, &mut later));
         standing
     }
 
     /// Says so if the newest run has taken the place of one that measured more.
     fn note_narrowing(&mut self, newest: &Run, earlier: &[&'a Run]) {
         let lacking = |run: &'a Run| -> BTreeSet<_> {
-            let measured = run.results.iter().filter(|outcome| outcome.cell().is_measured());
-            measured.map(|outcome| &outcome.probe).filter(|probe| !self.results.contains_key(probe)).collect()
+            let measured = run
+                .results
+                .iter()
+                .filter(|outcome| outcome.cell().is_measured());
+            measured
+                .map(|outcome| &outcome.probe)
+                .filter(|probe| !self.results.contains_key(probe))
+                .collect()
         };
-        let fullest = earlier.iter().map(|run| (run, lacking(run))).max_by_key(|(_, lacking)| lacking.len());
+        let fullest = earlier
+            .iter()
+            .map(|run| (run, lacking(run)))
+            .max_by_key(|(_, lacking)| lacking.len());
         if let Some((run, lacking)) = fullest
             && let Some(lacking) = list(lacking.iter().map(|probe| code(&probe.to_string())))
         {
-            self.notes.push(format!("{} replaces {}, but lacks {lacking}", name(newest), name(run)));
+            self.notes.push(format!(
+                "{} replaces {}, but lacks {lacking}",
+                name(newest),
+                name(run)
+            ));
         }
     }
 
     /// A failure on this version stands until a later run measures the same thing again, and is noted even then.
-    fn account_for(&mut self, earlier: &'a Run, newest: &Run, later: &mut BTreeMap<&'a Probe, Cell>) {
+    fn account_for(
+        &mut self,
+        earlier: &'a Run,
+        newest: &Run,
+        later: &mut BTreeMap<&'a Probe, Cell>,
+    ) {
         if earlier.meta.started_utc.is_none() {
-            self.notes.push(format!("{} is taken to be the oldest", name(earlier)));
+            self.notes
+                .push(format!("{} is taken to be the oldest", name(earlier)));
         }
-        if earlier.version().zip(newest.version()).is_some_and(|(then, now)| then != now) {
+        if earlier
+            .version()
+            .zip(newest.version())
+            .is_some_and(|(then, now)| then != now)
+        {
             return;
         }
         let (mut open, mut repeated) = (Vec::new(), Vec::new());
@@ -136,16 +175,29 @@ impl<'a> Standing<'a> {
                 _ => drop(later.insert(probe, cell)),
             }
         }
-        for (failures, since) in [(open, "no later run measured"), (repeated, "passed in a later run")] {
-            self.notes
-                .extend(list(failures).map(|failed| format!("{} did not pass {failed}, which {since}", name(earlier))));
+        for (failures, since) in [
+            (open, "no later run measured"),
+            (repeated, "passed in a later run"),
+        ] {
+            self.notes.extend(
+                list(failures).map(|failed| {
+                    format!("{} did not pass {failed}, which {since}", name(earlier))
+                }),
+            );
         }
     }
 
     pub fn into_row(self, surface: &str, columns: &[Column]) -> Row {
         let mut by_check = BTreeMap::new();
-        self.results.iter().for_each(|(probe, cell)| weaken(&mut by_check, probe.check(), *cell));
-        let cell = |column: &Column| match column.checks.iter().filter_map(|check| by_check.get(check.as_str())).min() {
+        self.results
+            .iter()
+            .for_each(|(probe, cell)| weaken(&mut by_check, probe.check(), *cell));
+        let cell = |column: &Column| match column
+            .checks
+            .iter()
+            .filter_map(|check| by_check.get(check.as_str()))
+            .min()
+        {
             Some(Cell::Green) if !self.is_complete => Cell::CutShort,
             weakest => weakest.copied().unwrap_or(Cell::NotRun),
         };
@@ -165,12 +217,17 @@ impl<'a> Standing<'a> {
 
 fn weakest(run: &Run) -> BTreeMap<&Probe, Cell> {
     let mut cells = BTreeMap::new();
-    run.results.iter().for_each(|outcome| weaken(&mut cells, &outcome.probe, outcome.cell()));
+    run.results
+        .iter()
+        .for_each(|outcome| weaken(&mut cells, &outcome.probe, outcome.cell()));
     cells
 }
 
 fn weaken<K: Ord>(cells: &mut BTreeMap<K, Cell>, key: K, cell: Cell) {
-    cells.entry(key).and_modify(|known| *known = cell.min(*known)).or_insert(cell);
+    cells
+        .entry(key)
+        .and_modify(|known| *known = cell.min(*known))
+        .or_insert(cell);
 }
 
 fn described((probe, cell): (&&Probe, &Cell)) -> String {
@@ -178,5 +235,10 @@ fn described((probe, cell): (&&Probe, &Cell)) -> String {
 }
 
 fn name(run: &Run) -> String {
-    run.meta.started_utc.as_ref().map_or("a run with no start time".into(), |started| format!("the run of {started}"))
+    run.meta
+        .started_utc
+        .as_ref()
+        .map_or("a run with no start time".into(), |started| {
+            format!("the run of {started}")
+        })
 }

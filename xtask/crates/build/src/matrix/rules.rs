@@ -31,20 +31,30 @@ pub(super) struct Column {
 impl Default for Rules {
     fn default() -> Self {
         let (surfaces, aliases, columns) = Default::default();
-        Self { surfaces, aliases, columns, last_check: "endpoint_exclusive".into() }
+        Self {
+            surfaces,
+            aliases,
+            columns,
+            last_check: "endpoint_exclusive".into(),
+        }
     }
 }
 
 impl Rules {
     /// The project's rules, or the defaults where there is no project or it has none.
     pub fn load(project_root: Option<&Path>) -> Result<Self> {
-        let file = project_root.map(|root| root.join("matrix.toml")).filter(|file| file.symlink_metadata().is_ok());
+        let file = project_root
+            .map(|root| root.join("matrix.toml"))
+            .filter(|file| file.symlink_metadata().is_ok());
         file.map_or_else(|| Ok(Self::default()), |file| Self::read(&file))
     }
 
     pub fn read(file: &Path) -> Result<Self> {
-        let rules: Self = toml::from_str(without_bom(&read_text(file, 1 << 20)?)).or_bad_input(file.display())?;
-        rules.validate().map_err(|error| error.within(file.display()))?;
+        let rules: Self =
+            toml::from_str(without_bom(&read_text(file, 1 << 20)?)).or_bad_input(file.display())?;
+        rules
+            .validate()
+            .map_err(|error| error.within(file.display()))?;
         Ok(rules)
     }
 
@@ -55,11 +65,24 @@ impl Rules {
 
     fn validate(&self) -> Result<()> {
         let mut seen = BTreeSet::new();
-        if let Some(twice) = self.surfaces.iter().chain(self.aliases.keys()).find(|name| !seen.insert(*name)) {
-            return Err(bad_input!("`{twice}` is named twice among the surfaces and aliases"));
+        if let Some(twice) = self
+            .surfaces
+            .iter()
+            .chain(self.aliases.keys())
+            .find(|name| !seen.insert(*name))
+        {
+            return Err(bad_input!(
+                "`{twice}` is named twice among the surfaces and aliases"
+            ));
         }
-        if let Some((alias, surface)) = self.aliases.iter().find(|(_, surface)| !self.surfaces.contains(surface)) {
-            return Err(bad_input!("the alias `{alias}` stands for `{surface}`, which is not among the surfaces"));
+        if let Some((alias, surface)) = self
+            .aliases
+            .iter()
+            .find(|(_, surface)| !self.surfaces.contains(surface))
+        {
+            return Err(bad_input!(
+                "the alias `{alias}` stands for `{surface}`, which is not among the surfaces"
+            ));
         }
         match self.columns.iter().find(|column| column.checks.is_empty()) {
             Some(column) => Err(bad_input!("the column `{}` has no checks", column.title)),

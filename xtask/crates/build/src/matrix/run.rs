@@ -59,7 +59,9 @@ enum Status {
     Pass,
 }
 
-fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(from: D) -> Result<T, D::Error> {
+fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    from: D,
+) -> Result<T, D::Error> {
     Ok(Option::deserialize(from)?.unwrap_or_default())
 }
 
@@ -73,39 +75,61 @@ impl Run {
 
     /// The version that it was measured on.
     pub fn version(&self) -> Option<&str> {
-        self.meta.version.as_deref().filter(|version| !version.is_empty())
+        self.meta
+            .version
+            .as_deref()
+            .filter(|version| !version.is_empty())
     }
 
     /// Whether it ran to its end.
     pub fn is_complete(&self, rules: &Rules) -> bool {
-        self.results.last().is_some_and(|last| last.probe.check() == rules.last_check)
+        self.results
+            .last()
+            .is_some_and(|last| last.probe.check() == rules.last_check)
     }
 
     /// Each check that neither passed nor was skipped, such as `token_ladder (gemma4): FAIL`.
     pub fn failures(&self) -> Vec<String> {
-        let failed = self.results.iter().filter(|outcome| outcome.cell().is_failure());
-        failed.map(|outcome| format!("{}: {}", outcome.probe, outcome.cell())).collect()
+        let failed = self
+            .results
+            .iter()
+            .filter(|outcome| outcome.cell().is_failure());
+        failed
+            .map(|outcome| format!("{}: {}", outcome.probe, outcome.cell()))
+            .collect()
     }
 
     /// Whether any check passed. One that skipped them all shows nothing.
     pub fn has_a_pass(&self) -> bool {
-        self.results.iter().any(|outcome| outcome.cell() == Cell::Green)
+        self.results
+            .iter()
+            .any(|outcome| outcome.cell() == Cell::Green)
     }
 
     /// The run without its free text, which may hold paths or secrets. It gives the same cells.
     pub fn to_record(&self) -> Self {
         let stripped = |outcome: &Outcome| {
             let summary = (outcome.cell() == Cell::NotApplicable).then(|| DOES_NOT_APPLY.into());
-            Outcome { probe: outcome.probe.clone(), status: outcome.status, summary }
+            Outcome {
+                probe: outcome.probe.clone(),
+                status: outcome.status,
+                summary,
+            }
         };
-        Self { meta: self.meta.clone(), results: self.results.iter().map(stripped).collect() }
+        Self {
+            meta: self.meta.clone(),
+            results: self.results.iter().map(stripped).collect(),
+        }
     }
 }
 
 impl Outcome {
     pub fn cell(&self) -> Cell {
-        let is_neutral =
-            || self.summary.as_ref().is_some_and(|summary| summary.to_lowercase().contains(DOES_NOT_APPLY));
+        let is_neutral = || {
+            self.summary
+                .as_ref()
+                .is_some_and(|summary| summary.to_lowercase().contains(DOES_NOT_APPLY))
+        };
         match self.status {
             Status::Fail => Cell::Fail,
             Status::Error => Cell::Error,

@@ -15,16 +15,32 @@ impl TryFrom<String> for Time {
 
     /// Takes both of ISO 8601's forms: `20260927T213816` and `2026-09-27T21:38:16Z`.
     fn try_from(text: String) -> Result<Self, Error> {
-        let in_utc = text.strip_suffix('Z').or(text.strip_suffix("+00:00")).unwrap_or(&text);
+        let in_utc = text
+            .strip_suffix('Z')
+            .or(text.strip_suffix("+00:00"))
+            .unwrap_or(&text);
         let (whole, fraction) = in_utc.split_once('.').unwrap_or((in_utc, ""));
-        let shape: String = whole.chars().map(|c| if c.is_ascii_digit() { '0' } else { c }).collect();
-        let is_known = ["00000000T000000", "0000-00-00T00:00:00", "0000-00-00 00:00:00"].contains(&shape.as_str());
+        let shape: String = whole
+            .chars()
+            .map(|c| if c.is_ascii_digit() { '0' } else { c })
+            .collect();
+        let is_known = [
+            "00000000T000000",
+            "0000-00-00T00:00:00",
+            "0000-00-00 00:00:00",
+        ]
+        .contains(&shape.as_str());
         if !is_known || !fraction.chars().all(|c| c.is_ascii_digit()) {
-            return Err(bad_input!("`{text}` is not a time in UTC such as 20260927T213816 or 2026-09-27T21:38:16Z"));
+            return Err(bad_input!(
+                "`{text}` is not a time in UTC such as 20260927T213816 or 2026-09-27T21:38:16Z"
+            ));
         }
         let digits: String = whole.chars().filter(char::is_ascii_digit).collect();
         let [month, day, hour, minute, second] = [4, 6, 8, 10, 12].map(|at| &digits[at..at + 2]);
-        Ok(Self(format!("{}-{month}-{day}T{hour}:{minute}:{second}Z", &digits[..4])))
+        Ok(Self(format!(
+            "{}-{month}-{day}T{hour}:{minute}:{second}Z",
+            &digits[..4]
+        )))
     }
 }
 

@@ -24,8 +24,10 @@ pub(crate) struct Pin {
 
 impl Pin {
     pub(super) fn new(file: &str, pinned: &PinnedPackage) -> Result<Self> {
-        let stem =
-            file.strip_suffix(".conda").or_else(|| file.strip_suffix(".tar.bz2")).filter(|stem| !stem.contains('/'));
+        let stem = file
+            .strip_suffix(".conda")
+            .or_else(|| file.strip_suffix(".tar.bz2"))
+            .filter(|stem| !stem.contains('/'));
         let [build, version, name] = stem
             .unwrap_or_default()
             .rsplitn(3, '-')
@@ -38,27 +40,54 @@ impl Pin {
             digest: Digest::from_hex(&pinned.sha256).map_err(|error| error.within(file))?,
         };
         let (channel, subdir) = (pinned.channel.clone(), pinned.subdir.clone());
-        Ok(Self { file: file.into(), name, version, build, channel, subdir, content })
+        Ok(Self {
+            file: file.into(),
+            name,
+            version,
+            build,
+            channel,
+            subdir,
+            content,
+        })
     }
 
     pub(crate) fn fetch(&self, site: Site) -> Result<()> {
         let channel = match site.conda_mirror {
             Some(mirror) => format!("{}/{}", mirror.trim_end_matches('/'), self.channel),
-            None => Channel::from_name(&self.channel, &ChannelConfig::default_with_root_dir("/".into()))
-                .base_url
-                .to_string(),
+            None => Channel::from_name(
+                &self.channel,
+                &ChannelConfig::default_with_root_dir("/".into()),
+            )
+            .base_url
+            .to_string(),
         };
         site.fetch(
-            &format!("{}/{}/{}", channel.trim_end_matches('/'), self.subdir, self.file),
+            &format!(
+                "{}/{}/{}",
+                channel.trim_end_matches('/'),
+                self.subdir,
+                self.file
+            ),
             self.content,
             &self.file,
         )
     }
 
     pub(crate) fn package(&self) -> Package {
-        let Self { name, version, build, channel, subdir, .. } = self;
-        let purl = format!("pkg:conda/{name}@{version}?build={build}&channel={channel}&subdir={subdir}");
-        Package { sha256: Some(self.content.digest), ..Package::new(name, version, purl) }
+        let Self {
+            name,
+            version,
+            build,
+            channel,
+            subdir,
+            ..
+        } = self;
+        let purl =
+            format!("pkg:conda/{name}@{version}?build={build}&channel={channel}&subdir={subdir}");
+        Package {
+            sha256: Some(self.content.digest),
+            ..Package::new(name, version, purl)
+        }
     }
 
     /// Unpacks the package over `prefix`. Its metadata is left in `prefix/info`, in place of the last package's.
@@ -66,8 +95,10 @@ impl Pin {
         self.fetch(site)?;
         disk::remove_folder(&prefix.join("info"))?;
         // Rust's manual alone is 50,000 files.
-        extract::from_store(site.store(), self.content, prefix, &|name| !name.starts_with("share/doc"))
-            .map_err(|error| error.within(&self.file))
+        extract::from_store(site.store(), self.content, prefix, &|name| {
+            !name.starts_with("share/doc")
+        })
+        .map_err(|error| error.within(&self.file))
     }
 
     /// Makes a toolchain in the empty `prefix`. Scripts learn where they are; programs find their files by `$ORIGIN`.
@@ -76,14 +107,20 @@ impl Pin {
             let _spinner = progress::waiting(&format!("unpacking {}", pin.file));
             pin.unpack(site, prefix)?;
             for file in paths_in(prefix)?.paths {
-                let Some(placeholder) = file.prefix_placeholder.filter(|found| found.file_mode == FileMode::Text)
+                let Some(placeholder) = file
+                    .prefix_placeholder
+                    .filter(|found| found.file_mode == FileMode::Text)
                 else {
                     continue;
                 };
                 let at = prefix.join(&path::normalize(&file.relative_path.to_string_lossy())?[1..]);
                 if let Ok(text) = fs::read_to_string(&at) {
                     let mode = fs::metadata(&at).or_failed(at.display())?.permissions();
-                    disk::replace(&at, text.replace(&placeholder.placeholder, &prefix.to_string_lossy()).as_bytes())?;
+                    disk::replace(
+                        &at,
+                        text.replace(&placeholder.placeholder, &prefix.to_string_lossy())
+                            .as_bytes(),
+                    )?;
                     fs::set_permissions(&at, mode).or_failed(at.display())?;
                 }
             }
@@ -95,9 +132,16 @@ impl Pin {
     pub(crate) fn describe(&self, prefix: &Path) -> Result<Package> {
         let index = fs::read(prefix.join("info/index.json")).or_bad_input(&self.file)?;
         let index: serde_json::Value = serde_json::from_slice(&index).or_bad_input(&self.file)?;
-        let paths =
-            paths_in(prefix)?.paths.into_iter().map(|file| format!("/{}", file.relative_path.display())).collect();
-        Ok(Package { license: index["license"].as_str().map(str::to_owned), paths, ..self.package() })
+        let paths = paths_in(prefix)?
+            .paths
+            .into_iter()
+            .map(|file| format!("/{}", file.relative_path.display()))
+            .collect();
+        Ok(Package {
+            license: index["license"].as_str().map(str::to_owned),
+            paths,
+            ..self.package()
+        })
     }
 }
 

@@ -56,31 +56,49 @@ pub struct Checksum {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Request {
     BuiltIn(String),
-    Solved { specs: Vec<String>, dependencies: bool },
+    Solved {
+        specs: Vec<String>,
+        dependencies: bool,
+    },
 }
 
 impl Request {
     /// The built-in sets among `wanted`, in order, then all else as one problem for the solver.
-    pub(crate) fn group<'a>(wanted: impl IntoIterator<Item = &'a str>, dependencies: bool) -> Vec<Self> {
-        let (sets, specs): (Vec<_>, Vec<_>) =
-            wanted.into_iter().map(str::to_owned).partition(|item| item.starts_with('@'));
+    pub(crate) fn group<'a>(
+        wanted: impl IntoIterator<Item = &'a str>,
+        dependencies: bool,
+    ) -> Vec<Self> {
+        let (sets, specs): (Vec<_>, Vec<_>) = wanted
+            .into_iter()
+            .map(str::to_owned)
+            .partition(|item| item.starts_with('@'));
         sets.into_iter()
             .map(Self::BuiltIn)
-            .chain((!specs.is_empty()).then_some(Self::Solved { specs, dependencies }))
+            .chain((!specs.is_empty()).then_some(Self::Solved {
+                specs,
+                dependencies,
+            }))
             .collect()
     }
 
     fn key(&self) -> String {
         match self {
             Self::BuiltIn(name) => name.clone(),
-            Self::Solved { specs, dependencies: false } => specs.join(" + "),
-            Self::Solved { specs, dependencies: true } => format!("{} with dependencies", specs.join(" + ")),
+            Self::Solved {
+                specs,
+                dependencies: false,
+            } => specs.join(" + "),
+            Self::Solved {
+                specs,
+                dependencies: true,
+            } => format!("{} with dependencies", specs.join(" + ")),
         }
     }
 }
 
 fn not_pinned(what: &str) -> dunnage_store::Error {
-    bad_input!("`{what}` is not pinned in {LOCK_FILE}").hint("run `dunnage lock`, and commit that file")
+    bad_input!("`{what}` is not pinned in {LOCK_FILE}")
+        .hint("run `dunnage lock`, and commit that file")
 }
 
 impl Pins {
@@ -90,7 +108,10 @@ impl Pins {
         }
         match read_toml::<Self>(project.root(), LOCK_FILE)?.typed {
             pins if pins.format == FORMAT => Ok(pins),
-            pins => Err(bad_input!("{LOCK_FILE} has format {}, not {FORMAT}", pins.format).hint("upgrade dunnage")),
+            pins => Err(
+                bad_input!("{LOCK_FILE} has format {}, not {FORMAT}", pins.format)
+                    .hint("upgrade dunnage"),
+            ),
         }
     }
 
@@ -103,7 +124,10 @@ impl Pins {
         let mut by_name = BTreeMap::new();
         for key in requests.iter().map(Request::key) {
             for file in self.sets.get(&key).ok_or_else(|| not_pinned(&key))? {
-                let pin = Pin::new(file, self.packages.get(file).ok_or_else(|| not_pinned(file))?)?;
+                let pin = Pin::new(
+                    file,
+                    self.packages.get(file).ok_or_else(|| not_pinned(file))?,
+                )?;
                 by_name.insert(pin.name.clone(), pin);
             }
         }
@@ -111,15 +135,30 @@ impl Pins {
     }
 
     pub(crate) fn archive(&self, url: &str, declared: Option<&str>) -> Result<Content> {
-        let agrees = |pinned: &&Checksum| declared.is_none_or(|declared| declared.eq_ignore_ascii_case(&pinned.sha256));
-        let pinned = self.archives.get(url).filter(agrees).ok_or_else(|| not_pinned(url))?;
-        Ok(Content { size: pinned.size, digest: Digest::from_hex(&pinned.sha256)? })
+        let agrees = |pinned: &&Checksum| {
+            declared.is_none_or(|declared| declared.eq_ignore_ascii_case(&pinned.sha256))
+        };
+        let pinned = self
+            .archives
+            .get(url)
+            .filter(agrees)
+            .ok_or_else(|| not_pinned(url))?;
+        Ok(Content {
+            size: pinned.size,
+            digest: Digest::from_hex(&pinned.sha256)?,
+        })
     }
 
     pub(crate) fn image(&self, reference: &Reference) -> Result<PinnedImage> {
         let written = reference.to_string();
-        let digest = *self.images.get(&written).ok_or_else(|| not_pinned(&written))?;
-        Ok(PinnedImage { reference: reference.clone(), digest })
+        let digest = *self
+            .images
+            .get(&written)
+            .ok_or_else(|| not_pinned(&written))?;
+        Ok(PinnedImage {
+            reference: reference.clone(),
+            digest,
+        })
     }
 }
 
@@ -134,7 +173,8 @@ impl PinnedImage {
     pub(crate) fn exact_reference(&self, project: &Project) -> Reference {
         match &self.reference {
             Reference::Registry(name) => {
-                let (repository, _) = dunnage_oci::split_tag(name.split('@').next().unwrap_or(name));
+                let (repository, _) =
+                    dunnage_oci::split_tag(name.split('@').next().unwrap_or(name));
                 Reference::Registry(format!("{repository}@{}", self.digest))
             }
             other => other.relative_to(project.root()),
@@ -144,10 +184,13 @@ impl PinnedImage {
     pub(crate) fn open(&self, project: &Project, site: Site) -> Result<Opened> {
         match site.outside.open(&self.exact_reference(project))? {
             opened if opened.image.digest() == self.digest => Ok(opened),
-            opened => {
-                Err(bad_input!("{} is now {}, not the pinned {}", self.reference, opened.image.digest(), self.digest)
-                    .hint("if that is wanted, run `dunnage lock --update`"))
-            }
+            opened => Err(bad_input!(
+                "{} is now {}, not the pinned {}",
+                self.reference,
+                opened.image.digest(),
+                self.digest
+            )
+            .hint("if that is wanted, run `dunnage lock --update`")),
         }
     }
 }
@@ -164,7 +207,12 @@ mod tests {
         listed.dedup();
         assert_eq!(listed, pins.packages.keys().collect::<Vec<_>>());
         for (set, files) in &pins.sets {
-            assert_eq!(pins.packages_for(&[Request::BuiltIn(set.clone())]).unwrap().len(), files.len());
+            assert_eq!(
+                pins.packages_for(&[Request::BuiltIn(set.clone())])
+                    .unwrap()
+                    .len(),
+                files.len()
+            );
         }
     }
 }

@@ -14,8 +14,15 @@ const CHANNEL: &str = "conda-forge";
 
 /// Pins what the project's recipes need and drops what they do not. A pin that is there stays, unless `update`.
 pub fn lock(project: &Project, site: Site, update: bool) -> Result<Pins> {
-    let old = if update { Pins::default() } else { Pins::load(project)? };
-    let mut pins = Pins { format: FORMAT, ..Pins::default() };
+    let old = if update {
+        Pins::default()
+    } else {
+        Pins::load(project)?
+    };
+    let mut pins = Pins {
+        format: FORMAT,
+        ..Pins::default()
+    };
     let (mut requests, mut images) = (BTreeSet::new(), Vec::new());
     for name in project.recipe_names() {
         let recipe = project.recipe(Some(&name))?;
@@ -23,10 +30,18 @@ pub fn lock(project: &Project, site: Site, update: bool) -> Result<Pins> {
         for step in recipe.steps()?.values() {
             requests.extend(step::all_requests(step));
             match step.table {
-                Table::Dockerfile(table) => {
-                    images.extend(table.images.values().map(|image| image.parse()).collect::<Result<Vec<_>>>()?)
-                }
-                Table::Source(crate::recipe::Source { url: Some(url), sha256, .. }) => {
+                Table::Dockerfile(table) => images.extend(
+                    table
+                        .images
+                        .values()
+                        .map(|image| image.parse())
+                        .collect::<Result<Vec<_>>>()?,
+                ),
+                Table::Source(crate::recipe::Source {
+                    url: Some(url),
+                    sha256,
+                    ..
+                }) => {
                     let pinned = pin_archive(url, sha256.as_deref(), &old, site)
                         .map_err(|error| error.within(step.heading()))?;
                     pins.archives.insert(url.clone(), pinned);
@@ -36,9 +51,17 @@ pub fn lock(project: &Project, site: Site, update: bool) -> Result<Pins> {
         }
     }
     for reference in images {
-        let open = || site.outside.open(&reference.relative_to(project.root())).map(|opened| opened.image.digest());
-        pins.images
-            .insert(reference.to_string(), old.image(&reference).map(|pinned| pinned.digest).or_else(|_| open())?);
+        let open = || {
+            site.outside
+                .open(&reference.relative_to(project.root()))
+                .map(|opened| opened.image.digest())
+        };
+        pins.images.insert(
+            reference.to_string(),
+            old.image(&reference)
+                .map(|pinned| pinned.digest)
+                .or_else(|_| open())?,
+        );
     }
     for request in requests {
         let key = request.key();
@@ -46,21 +69,31 @@ pub fn lock(project: &Project, site: Site, update: bool) -> Result<Pins> {
             .into_iter()
             .find(|known| known.packages_for(std::slice::from_ref(&request)).is_ok());
         let packages = match (known, &request) {
-            (Some(known), _) => {
-                known.sets[&key].iter().map(|file| (file.clone(), known.packages[file].clone())).collect()
-            }
-            (None, Request::Solved { specs, dependencies }) => solve(specs, *dependencies, site)?,
+            (Some(known), _) => known.sets[&key]
+                .iter()
+                .map(|file| (file.clone(), known.packages[file].clone()))
+                .collect(),
+            (
+                None,
+                Request::Solved {
+                    specs,
+                    dependencies,
+                },
+            ) => solve(specs, *dependencies, site)?,
             (None, Request::BuiltIn(_)) => {
                 let sets: Vec<_> = Pins::built_in().sets.into_keys().collect();
-                return Err(
-                    bad_input!("there is no built-in set `{key}`").hint(format!("there are {}", sets.join(", ")))
-                );
+                return Err(bad_input!("there is no built-in set `{key}`")
+                    .hint(format!("there are {}", sets.join(", "))));
             }
         };
-        pins.sets.insert(key, packages.iter().map(|(file, _)| file.clone()).collect());
+        pins.sets
+            .insert(key, packages.iter().map(|(file, _)| file.clone()).collect());
         pins.packages.extend(packages);
     }
-    let text = format!("# Written by `dunnage lock`.\n{}", toml::to_string_pretty(&pins).or_failed(LOCK_FILE)?);
+    let text = format!(
+        "# Written by `dunnage lock`.\n{}",
+        toml::to_string_pretty(&pins).or_failed(LOCK_FILE)?
+    );
     disk::replace(&project.root().join(LOCK_FILE), text.as_bytes())?;
     Ok(pins)
 }
@@ -68,16 +101,22 @@ pub fn lock(project: &Project, site: Site, update: bool) -> Result<Pins> {
 fn pin_archive(url: &str, declared: Option<&str>, old: &Pins, site: Site) -> Result<Checksum> {
     let content = match old.archive(url, declared) {
         Ok(content) => content,
-        Err(_) => {
-            site.store().put_stream(site.outside.download(url, None, dunnage_store::path::file_name(url))?, None)?
-        }
+        Err(_) => site.store().put_stream(
+            site.outside
+                .download(url, None, dunnage_store::path::file_name(url))?,
+            None,
+        )?,
     };
     match declared.map(Digest::from_hex).transpose()? {
-        Some(declared) if declared != content.digest => {
-            Err(bad_input!("digest mismatch: the recipe says {declared}, and the download is {}", content.digest)
-                .hint("find out why before you change the recipe"))
-        }
-        _ => Ok(Checksum { size: content.size, sha256: content.digest.hex() }),
+        Some(declared) if declared != content.digest => Err(bad_input!(
+            "digest mismatch: the recipe says {declared}, and the download is {}",
+            content.digest
+        )
+        .hint("find out why before you change the recipe")),
+        _ => Ok(Checksum {
+            size: content.size,
+            sha256: content.digest.hex(),
+        }),
     }
 }
 
@@ -97,27 +136,67 @@ fn solve(specs: &[String], dependencies: bool, site: Site) -> Result<Vec<(String
         }
         let _spinner = progress::waiting(&format!("solving {}", specs.join(", ")));
         let mut micromamba = Command::new(folder.join("bin/micromamba"));
-        micromamba.args(["create", "--dry-run", "--json", "--name=pins", "--platform=linux-64", "--override-channels"]);
-        micromamba.args(["--channel", CHANNEL, "--root-prefix"]).arg(folder.join("root"));
-        micromamba.args(site.conda_mirror.map(|mirror| format!("--channel-alias={mirror}")));
+        micromamba.args([
+            "create",
+            "--dry-run",
+            "--json",
+            "--name=pins",
+            "--platform=linux-64",
+            "--override-channels",
+        ]);
+        micromamba
+            .args(["--channel", CHANNEL, "--root-prefix"])
+            .arg(folder.join("root"));
+        micromamba.args(
+            site.conda_mirror
+                .map(|mirror| format!("--channel-alias={mirror}")),
+        );
         // The answer must suit every build host, not this one.
         micromamba
             .env("CONDA_OVERRIDE_GLIBC", "2.28")
             .env("CONDA_OVERRIDE_CUDA", "")
             .env("CONDA_OVERRIDE_ARCHSPEC", "x86_64");
-        Ok(micromamba.args((!dependencies).then_some("--no-deps")).arg("--").args(specs).output())
+        Ok(micromamba
+            .args((!dependencies).then_some("--no-deps"))
+            .arg("--")
+            .args(specs)
+            .output())
     })?;
     let printed = printed.or_failed("cannot run the solver")?;
     let answer: serde_json::Value = serde_json::from_slice(&printed.stdout).unwrap_or_default();
     if !printed.status.success() {
         let complaint = String::from_utf8_lossy(&printed.stderr);
-        let cause = answer["log_history"][0]["message"].as_str().unwrap_or(&complaint);
-        let fault = if answer["solver_problems"].is_array() { Fault::Input } else { Fault::Environment };
-        return Err(Error::new(fault, format!("cannot pin {} from {CHANNEL}: {cause}", specs.join(", "))));
+        let cause = answer["log_history"][0]["message"]
+            .as_str()
+            .unwrap_or(&complaint);
+        let fault = if answer["solver_problems"].is_array() {
+            Fault::Input
+        } else {
+            Fault::Environment
+        };
+        return Err(Error::new(
+            fault,
+            format!("cannot pin {} from {CHANNEL}: {cause}", specs.join(", ")),
+        ));
     }
-    let mut records = Vec::<Record>::deserialize(&answer["actions"]["LINK"]).or_failed("the solver's answer")?;
+    let mut records =
+        Vec::<Record>::deserialize(&answer["actions"]["LINK"]).or_failed("the solver's answer")?;
     records.sort_by(|a, b| a.r#fn.cmp(&b.r#fn));
-    let pinned =
-        |Record { r#fn, subdir, size, sha256 }| (r#fn, PinnedPackage { channel: CHANNEL.into(), subdir, size, sha256 });
+    let pinned = |Record {
+                      r#fn,
+                      subdir,
+                      size,
+                      sha256,
+                  }| {
+        (
+            r#fn,
+            PinnedPackage {
+                channel: CHANNEL.into(),
+                subdir,
+                size,
+                sha256,
+            },
+        )
+    };
     Ok(records.into_iter().map(pinned).collect())
 }

@@ -74,11 +74,22 @@ pub struct Adopt {
 
 impl ImageRecipe {
     /// The keys that decide what the image holds, apart from its payloads' own recipes.
-    pub(crate) const BUILD_KEYS: [&str; 7] =
-        ["base", "platform", "payloads", "front", "compression", "layer_limit", "config"];
+    pub(crate) const BUILD_KEYS: [&str; 7] = [
+        "base",
+        "platform",
+        "payloads",
+        "front",
+        "compression",
+        "layer_limit",
+        "config",
+    ];
 
     pub fn base(&self) -> Result<Option<Reference>> {
-        self.base.as_deref().filter(|base| *base != "scratch").map(str::parse).transpose()
+        self.base
+            .as_deref()
+            .filter(|base| *base != "scratch")
+            .map(str::parse)
+            .transpose()
     }
 
     /// GHCR takes layers of up to 10 GB.
@@ -95,45 +106,100 @@ impl RunConfig {
             number.parse::<u16>().is_ok() && ["tcp", "udp", "sctp"].contains(&protocol)
         };
         if let Some(port) = self.ports.iter().find(|port| !is_port(port)) {
-            return Err(bad_input!("`{port}` is not a port such as \"8080\" or \"53/udp\""));
+            return Err(bad_input!(
+                "`{port}` is not a port such as \"8080\" or \"53/udp\""
+            ));
         }
-        if let Some(folder) = self.volumes.iter().chain(&self.workdir).find(|folder| !folder.starts_with('/')) {
+        if let Some(folder) = self
+            .volumes
+            .iter()
+            .chain(&self.workdir)
+            .find(|folder| !folder.starts_with('/'))
+        {
             return Err(bad_input!("`{folder}` must begin with /"));
         }
-        if let Some(name) = self.env.keys().find(|name| name.is_empty() || name.contains('=')) {
+        if let Some(name) = self
+            .env
+            .keys()
+            .find(|name| name.is_empty() || name.contains('='))
+        {
             return Err(bad_input!("`{name}` cannot be the name of a variable"));
         }
-        match self.env.iter().chain(&self.labels).find(|(_, value)| value.contains("{version}")) {
-            Some((key, _)) => {
-                Err(bad_input!("`{key}` cannot hold {{version}}: a swap changes only the stamp's own label"))
-            }
+        match self
+            .env
+            .iter()
+            .chain(&self.labels)
+            .find(|(_, value)| value.contains("{version}"))
+        {
+            Some((key, _)) => Err(bad_input!(
+                "`{key}` cannot hold {{version}}: a swap changes only the stamp's own label"
+            )),
             None => Ok(()),
         }
     }
 
     pub(crate) fn apply_to(&self, draft: &mut Draft) {
-        self.labels.iter().for_each(|(key, value)| draft.set_label(key, value));
-        let config = draft.run_config().as_object_mut().expect("a draft's run configuration is an object");
+        self.labels
+            .iter()
+            .for_each(|(key, value)| draft.set_label(key, value));
+        let config = draft
+            .run_config()
+            .as_object_mut()
+            .expect("a draft's run configuration is an object");
         if self.entrypoint.is_some() {
             config.remove("Cmd");
         }
-        let lists = [("Entrypoint", &self.entrypoint), ("Cmd", &self.cmd)].map(|(key, list)| (key, json!(list)));
-        let texts = [("User", &self.user), ("WorkingDir", &self.workdir), ("StopSignal", &self.stop_signal)];
-        let given =
-            lists.into_iter().chain(texts.map(|(key, text)| (key, json!(text)))).filter(|(_, value)| !value.is_null());
+        let lists = [("Entrypoint", &self.entrypoint), ("Cmd", &self.cmd)]
+            .map(|(key, list)| (key, json!(list)));
+        let texts = [
+            ("User", &self.user),
+            ("WorkingDir", &self.workdir),
+            ("StopSignal", &self.stop_signal),
+        ];
+        let given = lists
+            .into_iter()
+            .chain(texts.map(|(key, text)| (key, json!(text))))
+            .filter(|(_, value)| !value.is_null());
         config.extend(given.map(|(key, value)| (key.into(), value)));
 
         if !self.env.is_empty() {
-            let inherited = config.get("Env").and_then(|env| env.as_array()).into_iter().flatten();
+            let inherited = config
+                .get("Env")
+                .and_then(|env| env.as_array())
+                .into_iter()
+                .flatten();
             let name = |pair: &str| pair.split('=').next().unwrap_or_default().to_owned();
-            let kept = inherited.filter(|pair| !pair.as_str().is_some_and(|pair| self.env.contains_key(&name(pair))));
-            let env =
-                kept.cloned().chain(self.env.iter().map(|(key, value)| json!(format!("{key}={value}")))).collect();
+            let kept = inherited.filter(|pair| {
+                !pair
+                    .as_str()
+                    .is_some_and(|pair| self.env.contains_key(&name(pair)))
+            });
+            let env = kept
+                .cloned()
+                .chain(
+                    self.env
+                        .iter()
+                        .map(|(key, value)| json!(format!("{key}={value}"))),
+                )
+                .collect();
             config.insert("Env".into(), env);
         }
-        let with_protocol = |port: &String| if port.contains('/') { port.clone() } else { format!("{port}/tcp") };
-        let ports = self.ports.iter().map(|port| ("ExposedPorts", with_protocol(port)));
-        for (set, member) in ports.chain(self.volumes.iter().map(|volume| ("Volumes", volume.clone()))) {
+        let with_protocol = |port: &String| {
+            if port.contains('/') {
+                port.clone()
+            } else {
+                format!("{port}/tcp")
+            }
+        };
+        let ports = self
+            .ports
+            .iter()
+            .map(|port| ("ExposedPorts", with_protocol(port)));
+        for (set, member) in ports.chain(
+            self.volumes
+                .iter()
+                .map(|volume| ("Volumes", volume.clone())),
+        ) {
             let members = config.entry(set).or_insert(json!({}));
             *members = json!(members.as_object().cloned().unwrap_or_default());
             members[member] = json!({});

@@ -56,33 +56,54 @@ pub(crate) fn read_toml<T: DeserializeOwned>(root: &Path, file: &str) -> Result<
     if std::fs::metadata(&path).or_bad_input(file)?.len() > MAX_FILE {
         return Err(bad_input!("{file} is over the limit of {MAX_FILE} bytes"));
     }
-    let text = std::fs::read_to_string(&path).or_bad_input(file)?.replace("\r\n", "\n");
+    let text = std::fs::read_to_string(&path)
+        .or_bad_input(file)?
+        .replace("\r\n", "\n");
     let typed = toml::from_str(&text).or_bad_input(file)?;
-    Ok(Parsed { file: file.into(), typed, written: toml::from_str(&text).or_bad_input(file)? })
+    Ok(Parsed {
+        file: file.into(),
+        typed,
+        written: toml::from_str(&text).or_bad_input(file)?,
+    })
 }
 
 impl Recipe {
     pub(crate) fn load(root: &Path, name: &str) -> Result<Self> {
         let image: Parsed<ImageRecipe> = read_toml(root, &format!("images/{name}.toml"))?;
-        image.config.validate().map_err(|error| error.within(format_args!("{} [config]", image.file)))?;
+        image
+            .config
+            .validate()
+            .map_err(|error| error.within(format_args!("{} [config]", image.file)))?;
         if image.platform.is_some() && image.base()?.is_some() {
             return Err(
-                bad_input!("{}: an image has the platform of its base", image.file).hint("use `lock --platform`")
+                bad_input!("{}: an image has the platform of its base", image.file)
+                    .hint("use `lock --platform`"),
             );
         }
         let mut payloads: Vec<(String, _)> = Vec::new();
-        let natives = image.payloads.iter().filter(|payload| Some(*payload) != image.front.as_ref());
+        let natives = image
+            .payloads
+            .iter()
+            .filter(|payload| Some(*payload) != image.front.as_ref());
         for payload in natives.chain(&image.front) {
             let file = format!("payloads/{payload}.toml");
             if payloads.iter().any(|(earlier, _)| earlier == payload) {
-                return Err(bad_input!("{}: the payload `{payload}` is listed twice", image.file));
+                return Err(bad_input!(
+                    "{}: the payload `{payload}` is listed twice",
+                    image.file
+                ));
             }
             if !root.join(&file).exists() {
-                return Err(bad_input!("{}: there is no {file}", image.file).hint("write it, or correct the name"));
+                return Err(bad_input!("{}: there is no {file}", image.file)
+                    .hint("write it, or correct the name"));
             }
             payloads.push((payload.clone(), read_toml(root, &file)?));
         }
-        Ok(Self { name: name.into(), image, payloads })
+        Ok(Self {
+            name: name.into(),
+            image,
+            payloads,
+        })
     }
 
     pub fn is_front(&self, payload: &str) -> bool {
@@ -92,13 +113,29 @@ impl Recipe {
     /// Every step of every payload. Any payload may use any of them.
     pub fn steps(&self) -> Result<BTreeMap<&str, StepRecipe<'_>>> {
         let mut steps: BTreeMap<&str, StepRecipe> = BTreeMap::new();
-        for step in self.payloads.iter().flat_map(|(_, payload)| StepRecipe::all_in(payload)) {
-            if step.name.is_empty() || !step.name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c)) {
-                return Err(bad_input!("{}: `{}` is not a step name", step.file, step.name)
-                    .hint("use letters, digits, - and _"));
+        for step in self
+            .payloads
+            .iter()
+            .flat_map(|(_, payload)| StepRecipe::all_in(payload))
+        {
+            if step.name.is_empty()
+                || !step
+                    .name
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+            {
+                return Err(
+                    bad_input!("{}: `{}` is not a step name", step.file, step.name)
+                        .hint("use letters, digits, - and _"),
+                );
             }
             if let Some(other) = steps.get(step.name) {
-                return Err(bad_input!("two steps are named `{}`, in {} and {}", step.name, other.file, step.file));
+                return Err(bad_input!(
+                    "two steps are named `{}`, in {} and {}",
+                    step.name,
+                    other.file,
+                    step.file
+                ));
             }
             steps.insert(step.name, step);
         }
@@ -116,10 +153,19 @@ impl TryFrom<Vec<String>> for Arches {
 
     fn try_from(patterns: Vec<String>) -> Result<Self> {
         let normalize = |pattern: &String| match pattern.trim().to_lowercase() {
-            family if family.ends_with('*') && (family.starts_with("sm_") || family.starts_with("gfx")) => Ok(family),
+            family
+                if family.ends_with('*')
+                    && (family.starts_with("sm_") || family.starts_with("gfx")) =>
+            {
+                Ok(family)
+            }
             one => one.parse::<Target>().map(|target| target.to_string()),
         };
-        patterns.iter().map(normalize).collect::<Result<_>>().map(Self)
+        patterns
+            .iter()
+            .map(normalize)
+            .collect::<Result<_>>()
+            .map(Self)
     }
 }
 
@@ -127,11 +173,18 @@ impl Arches {
     /// Those of `targets` that it is for.
     pub fn select(&self, targets: &[Target]) -> Vec<Target> {
         let is_for = |name: String| {
-            let fits =
-                |pattern: &String| pattern.strip_suffix('*').map_or(*pattern == name, |start| name.starts_with(start));
+            let fits = |pattern: &String| {
+                pattern
+                    .strip_suffix('*')
+                    .map_or(*pattern == name, |start| name.starts_with(start))
+            };
             self.0.is_empty() || self.0.iter().any(fits)
         };
-        targets.iter().copied().filter(|target| is_for(target.to_string())).collect()
+        targets
+            .iter()
+            .copied()
+            .filter(|target| is_for(target.to_string()))
+            .collect()
     }
 
     pub fn any_of(&self, targets: &[Target]) -> bool {
@@ -141,5 +194,9 @@ impl Arches {
 
 /// The JSON Schemas of the files in `images/` and in `payloads/`.
 pub fn schemas() -> [serde_json::Value; 2] {
-    [schemars::schema_for!(ImageRecipe), schemars::schema_for!(PayloadRecipe)].map(|schema| schema.to_value())
+    [
+        schemars::schema_for!(ImageRecipe),
+        schemars::schema_for!(PayloadRecipe),
+    ]
+    .map(|schema| schema.to_value())
 }

@@ -189,7 +189,12 @@ impl<'a> StepRecipe<'a> {
             of_kind(payload, "go", &payload.go, Table::Go),
             of_kind(payload, "kernels", &payload.kernels, Table::Kernels),
             of_kind(payload, "command", &payload.command, Table::Command),
-            of_kind(payload, "dockerfile", &payload.dockerfile, Table::Dockerfile),
+            of_kind(
+                payload,
+                "dockerfile",
+                &payload.dockerfile,
+                Table::Dockerfile,
+            ),
             of_kind(payload, "conda", &payload.conda, Table::Conda),
             of_kind(payload, "source", &payload.source, Table::Source),
         ]

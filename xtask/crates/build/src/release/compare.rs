@@ -10,7 +10,11 @@ use serde_json::Value;
 
 use crate::evidence::FileRecord;
 
-const STAMP_LABELS: [&str; 3] = [media::ANNOTATION_VERSION, media::ANNOTATION_REVISION, media::ANNOTATION_CREATED];
+const STAMP_LABELS: [&str; 3] = [
+    media::ANNOTATION_VERSION,
+    media::ANNOTATION_REVISION,
+    media::ANNOTATION_CREATED,
+];
 /// What `docker build` leaves in a config about its own last container. No runtime reads it.
 const BUILD_LEFTOVERS: [&str; 3] = ["Image", "Hostname", "ArgsEscaped"];
 
@@ -41,7 +45,9 @@ pub(super) type Whole<'a> = (&'a Image, &'a Tree<Scanned<Facts>>);
 
 /// Each path at which two trees differ, with how.
 pub(crate) fn differing(old: &Tree, new: &Tree) -> Vec<String> {
-    differences(old, new, |content| *content).map(|(name, how)| format!("{name}: {how}")).collect()
+    differences(old, new, |content| *content)
+        .map(|(name, how)| format!("{name}: {how}"))
+        .collect()
 }
 
 fn differences<'a, F>(
@@ -57,21 +63,32 @@ fn differences<'a, F>(
         _ if old.owner != new.owner => Some("owner differs"),
         _ => (old != new).then_some("extended attributes differ"),
     };
-    old.beside(new).filter_map(move |(name, sides)| match sides {
-        [Some(old), Some(new)] => Some((name, how(old.map(content), new.map(content))?)),
-        [Some(_), None] => Some((name, "removed")),
-        [None, _] => Some((name, "added")),
-    })
+    old.beside(new)
+        .filter_map(move |(name, sides)| match sides {
+            [Some(old), Some(new)] => Some((name, how(old.map(content), new.map(content))?)),
+            [Some(_), None] => Some((name, "removed")),
+            [None, _] => Some((name, "added")),
+        })
 }
 
 /// Go writes an unset field as nothing, null, false or empty.
 fn is_unset(value: &Value) -> bool {
-    [Value::Null, false.into(), "".into(), Value::Array(Vec::new()), Value::Object(Default::default())].contains(value)
+    [
+        Value::Null,
+        false.into(),
+        "".into(),
+        Value::Array(Vec::new()),
+        Value::Object(Default::default()),
+    ]
+    .contains(value)
 }
 
 fn changed_keys<'a>(old: &'a Value, new: &'a Value) -> impl Iterator<Item = &'a str> {
-    let keys: BTreeSet<_> =
-        [old, new].into_iter().filter_map(Value::as_object).flat_map(|object| object.keys()).collect();
+    let keys: BTreeSet<_> = [old, new]
+        .into_iter()
+        .filter_map(Value::as_object)
+        .flat_map(|object| object.keys())
+        .collect();
     keys.into_iter()
         .map(String::as_str)
         .filter(move |key| old[key] != new[key] && !(is_unset(&old[key]) && is_unset(&new[key])))
@@ -81,12 +98,18 @@ fn changed_keys<'a>(old: &'a Value, new: &'a Value) -> impl Iterator<Item = &'a 
 fn config_changes(gated: &Image, swapped: &Image) -> (Vec<ConfigChange>, Vec<String>) {
     let (mut allowed, mut forbidden) = (Vec::new(), Vec::new());
     let mut note = |is_allowed: bool, field: String, before: Value, after: Value| match is_allowed {
-        true => allowed.push(ConfigChange { field, before, after }),
+        true => allowed.push(ConfigChange {
+            field,
+            before,
+            after,
+        }),
         // The values are left out: an environment may hold secrets.
         false => forbidden.push(format!("config {field}: differs")),
     };
     let (old, new) = (gated.run_config(), swapped.run_config());
-    for key in changed_keys(old, new).filter(|key| *key != "Labels" && !BUILD_LEFTOVERS.contains(key)) {
+    for key in
+        changed_keys(old, new).filter(|key| *key != "Labels" && !BUILD_LEFTOVERS.contains(key))
+    {
         note(false, key.into(), Value::Null, Value::Null);
     }
     for label in changed_keys(&old["Labels"], &new["Labels"]) {
@@ -102,7 +125,12 @@ fn config_changes(gated: &Image, swapped: &Image) -> (Vec<ConfigChange>, Vec<Str
         let length = |history: &Value| history.as_array().map_or(0, Vec::len).into();
         match key {
             "created" => note(true, key.into(), old[key].clone(), new[key].clone()),
-            "history" => note(true, "history length".into(), length(&old[key]), length(&new[key])),
+            "history" => note(
+                true,
+                "history length".into(),
+                length(&old[key]),
+                length(&new[key]),
+            ),
             "os" | "architecture" | "variant" | "os.version" | "os.features" => {
                 note(false, key.into(), Value::Null, Value::Null)
             }
@@ -113,18 +141,34 @@ fn config_changes(gated: &Image, swapped: &Image) -> (Vec<ConfigChange>, Vec<Str
 }
 
 /// Fails, naming every difference, unless `swapped` is `gated` with another program at `front`.
-pub(super) fn compare((gated, old): Whole, (swapped, new): Whole, front: &str) -> Result<Comparison> {
+pub(super) fn compare(
+    (gated, old): Whole,
+    (swapped, new): Whole,
+    front: &str,
+) -> Result<Comparison> {
     let (config_changes, mut problems) = config_changes(gated, swapped);
     let others = differences(old, new, |file| file.content).filter(|(name, _)| *name != front);
     problems.extend(others.map(|(name, how)| format!("{name}: {how}")));
     // A front may be other code, but not have other powers.
-    let powers = |entry: &Entry<_>| (entry.as_file().is_some(), entry.owner, entry.mode & 0o7113, entry.xattrs.clone());
+    let powers = |entry: &Entry<_>| {
+        (
+            entry.as_file().is_some(),
+            entry.owner,
+            entry.mode & 0o7113,
+            entry.xattrs.clone(),
+        )
+    };
     match (old.get(front), new.get(front)) {
         (Some(before), Some(after))
-            if problems.is_empty() && before.as_file().is_some() && powers(before) == powers(after) =>
+            if problems.is_empty()
+                && before.as_file().is_some()
+                && powers(before) == powers(after) =>
         {
-            let shared =
-                gated.layers().iter().zip(swapped.layers()).take_while(|(old, new)| old.diff_id == new.diff_id);
+            let shared = gated
+                .layers()
+                .iter()
+                .zip(swapped.layers())
+                .take_while(|(old, new)| old.diff_id == new.diff_id);
             return Ok(Comparison {
                 gated: gated.digest(),
                 swapped: swapped.digest(),
@@ -136,8 +180,15 @@ pub(super) fn compare((gated, old): Whole, (swapped, new): Whole, front: &str) -
                 config_changes,
             });
         }
-        (Some(before), Some(after)) if before.as_file().is_some() && powers(before) == powers(after) => {}
-        _ => problems.push(format!("{front}: the front's type, mode, owner or capabilities differ")),
+        (Some(before), Some(after))
+            if before.as_file().is_some() && powers(before) == powers(after) => {}
+        _ => problems.push(format!(
+            "{front}: the front's type, mode, owner or capabilities differ"
+        )),
     }
-    Err(refused!("more than the front differs from the gated image {}:{}", gated.digest(), text::listing(problems)))
+    Err(refused!(
+        "more than the front differs from the gated image {}:{}",
+        gated.digest(),
+        text::listing(problems)
+    ))
 }

@@ -61,15 +61,21 @@ impl<'a> Candidate<'a> {
     ) -> Result<Self> {
         let changes = opened.all_changes::<Scanner>(Cache::Use(store))?;
         let tree = layer::flatten(&changes)?;
-        let report = check(&tree.map(|file| file.facts.clone()), &options_for(&opened.image, &options));
-        let built_front =
-            if let Native::Derived(built) = &native { built.front.as_ref().map(|front| &*front.path) } else { None };
+        let report = check(
+            &tree.map(|file| file.facts.clone()),
+            &options_for(&opened.image, &options),
+        );
+        let built_front = if let Native::Derived(built) = &native {
+            built.front.as_ref().map(|front| &*front.path)
+        } else {
+            None
+        };
         let front = match find_front(&opened.image, &tree, front.or(built_front)) {
             Err(error) if front.is_some() => return Err(error),
             found => found.ok(),
         };
-        let index =
-            zstd::encode_all(&*serde_json::to_vec(&changes).or_failed("the index")?, 3).or_failed("the index")?;
+        let index = zstd::encode_all(&*serde_json::to_vec(&changes).or_failed("the index")?, 3)
+            .or_failed("the index")?;
         let gate = Gate {
             created: String::new(),
             version: opened.image.version().map(str::to_owned),
@@ -80,20 +86,42 @@ impl<'a> Candidate<'a> {
             front,
             options,
             native,
-            index: Index { scanner: Scanner::VERSION.into(), blob: store.put(&index)? },
+            index: Index {
+                scanner: Scanner::VERSION.into(),
+                blob: store.put(&index)?,
+            },
             files: records(&tree),
         };
-        Ok(Self { opened, report, gate })
+        Ok(Self {
+            opened,
+            report,
+            gate,
+        })
     }
 
     /// Attaches the record in the store, passed or not: a later failure must outweigh an earlier pass.
     pub fn record(mut self, local: &Local) -> Result<(Statement<Gate>, Evidence)> {
-        self.gate.created = jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S%.6fZ").to_string();
-        let annotations = [(media::ANNOTATION_CREATED.to_owned(), self.gate.created.clone())].into();
+        self.gate.created = jiff::Timestamp::now()
+            .strftime("%Y-%m-%dT%H:%M:%S%.6fZ")
+            .to_string();
+        let annotations = [(
+            media::ANNOTATION_CREATED.to_owned(),
+            self.gate.created.clone(),
+        )]
+        .into();
         let index = Descriptor::new(INDEX, self.gate.index.blob);
         let statement = Statement::new(self.opened.image.digest(), PREDICATE, self.gate);
-        let blobs = [store_json(local.store(), media::IN_TOTO, &statement)?, index];
-        let evidence = Evidence::new(local.store(), self.opened.image.manifest(), media::GATE, &blobs, &annotations)?;
+        let blobs = [
+            store_json(local.store(), media::IN_TOTO, &statement)?,
+            index,
+        ];
+        let evidence = Evidence::new(
+            local.store(),
+            self.opened.image.manifest(),
+            media::GATE,
+            &blobs,
+            &annotations,
+        )?;
         local.keep_without_layers(self.opened)?;
         local.put_manifest(&evidence.manifest, None)?;
         Ok((statement, evidence))
@@ -101,12 +129,18 @@ impl<'a> Candidate<'a> {
 }
 
 pub(super) fn records(tree: &Tree<Scanned<Facts>>) -> Vec<FileRecord> {
-    tree.iter().map(|(path, entry)| FileRecord::new(path, entry)).collect()
+    tree.iter()
+        .map(|(path, entry)| FileRecord::new(path, entry))
+        .collect()
 }
 
 impl Gate {
     pub fn failed_checks(&self) -> Vec<&str> {
-        self.checks.iter().filter(|(_, status)| **status == Status::Failed).map(|(name, _)| name.as_str()).collect()
+        self.checks
+            .iter()
+            .filter(|(_, status)| **status == Status::Failed)
+            .map(|(name, _)| name.as_str())
+            .collect()
     }
 }
 
@@ -125,15 +159,20 @@ impl Gated {
         }
         match Proof::all_of(opened, trust)?.pop() {
             Some((proof, evidence)) => proof.gated(opened, &evidence, trust),
-            None => Err(refused!("{} has no gate", opened.image.digest()).hint("test it with `dunnage gate`")),
+            None => Err(refused!("{} has no gate", opened.image.digest())
+                .hint("test it with `dunnage gate`")),
         }
     }
 
     /// Fails if `elsewhere` knows of a later gate of this image that failed. A proof encloses only the gate of its day.
     pub fn require_not_overturned(&self, elsewhere: Arc<dyn Source>, trust: Trust) -> Result<()> {
-        let there = Opened { image: self.opened.image.clone(), source: elsewhere };
-        let is_later =
-            |other: &Evidence| other.manifest.annotations.get(media::ANNOTATION_CREATED) > Some(&self.gate.created);
+        let there = Opened {
+            image: self.opened.image.clone(),
+            source: elsewhere,
+        };
+        let is_later = |other: &Evidence| {
+            other.manifest.annotations.get(media::ANNOTATION_CREATED) > Some(&self.gate.created)
+        };
         let newest = there
             .evidence(media::GATE)?
             .into_iter()
@@ -144,19 +183,33 @@ impl Gated {
 
     /// The version of the gated image or of a swap of it. An adopted image's label may be only that of its base.
     pub fn version_of<'a>(&'a self, image: &'a Image) -> Option<&'a str> {
-        if image.digest() == self.opened.image.digest() { self.gate.version.as_deref() } else { image.version() }
+        if image.digest() == self.opened.image.digest() {
+            self.gate.version.as_deref()
+        } else {
+            image.version()
+        }
     }
 
     pub fn own(opened: &Opened, trust: Trust) -> Result<Option<Self>> {
         let newest = trusted(opened, media::GATE, trust)?.into_iter().next();
-        newest.map(|evidence| Self::by(opened.clone(), evidence)).transpose()
+        newest
+            .map(|evidence| Self::by(opened.clone(), evidence))
+            .transpose()
     }
 
     pub(super) fn by(opened: Opened, evidence: Evidence) -> Result<Self> {
         let gate: Gate = evidence.predicate(&*opened.source, PREDICATE)?;
         match &gate.failed_checks()[..] {
-            [] => Ok(Self { opened, gate, evidence }),
-            failed => Err(refused!("{} failed its last gate: {}", opened.image.digest(), failed.join(", "))),
+            [] => Ok(Self {
+                opened,
+                gate,
+                evidence,
+            }),
+            failed => Err(refused!(
+                "{} failed its last gate: {}",
+                opened.image.digest(),
+                failed.join(", ")
+            )),
         }
     }
 
@@ -165,11 +218,16 @@ impl Gated {
         if self.gate.index.scanner != Scanner::VERSION {
             return Ok(None);
         }
-        let (packed, mut plain) = (self.opened.source.read(self.gate.index.blob, MAX_INDEX)?, Vec::new());
+        let (packed, mut plain) = (
+            self.opened.source.read(self.gate.index.blob, MAX_INDEX)?,
+            Vec::new(),
+        );
         zstd::Decoder::new(&*packed)
             .and_then(|json| json.take(MAX_INDEX).read_to_end(&mut plain))
             .or_bad_input("the gate's index")?;
-        serde_json::from_slice(&plain).map(Some).or_bad_input("the gate's index")
+        serde_json::from_slice(&plain)
+            .map(Some)
+            .or_bad_input("the gate's index")
     }
 
     pub fn digest(&self) -> Digest {
@@ -183,16 +241,22 @@ pub(super) fn trusted(opened: &Opened, artifact_type: &str, trust: Trust) -> Res
     for evidence in opened.evidence(artifact_type)? {
         match trust(&*opened.source, evidence.manifest.digest()) {
             Ok(()) => kept.push(evidence),
-            Err(error) if error.fault == dunnage_store::Fault::Refused => refusal = refusal.or(Some(error)),
+            Err(error) if error.fault == dunnage_store::Fault::Refused => {
+                refusal = refusal.or(Some(error))
+            }
             Err(error) => return Err(error),
         }
     }
-    let what = if artifact_type == media::GATE { "the gate" } else { "the proof" };
+    let what = if artifact_type == media::GATE {
+        "the gate"
+    } else {
+        "the proof"
+    };
     match refusal {
         Some(error) if kept.is_empty() => return Err(error.within(what)),
-        Some(error) => {
-            dunnage_store::progress::note(format!("note: {what} has another edition, which was passed over: {error}"))
-        }
+        Some(error) => dunnage_store::progress::note(format!(
+            "note: {what} has another edition, which was passed over: {error}"
+        )),
         None => {}
     }
     Ok(kept)

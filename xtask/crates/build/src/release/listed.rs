@@ -17,9 +17,14 @@ struct Index<'a> {
 }
 
 fn pathspecs(pattern: &str) -> [String; 2] {
-    let (magic, pattern) = pattern.strip_prefix('!').map_or(("glob", pattern), |excluded| ("glob,exclude", excluded));
+    let (magic, pattern) = pattern
+        .strip_prefix('!')
+        .map_or(("glob", pattern), |excluded| ("glob,exclude", excluded));
     let pattern = pattern.trim_start_matches("./").trim_matches('/');
-    [format!(":({magic}){pattern}"), format!(":({magic}){pattern}/**")]
+    [
+        format!(":({magic}){pattern}"),
+        format!(":({magic}){pattern}/**"),
+    ]
 }
 
 impl<'a> Index<'a> {
@@ -27,7 +32,10 @@ impl<'a> Index<'a> {
         Ok(Self {
             root,
             folder: store.scratch()?,
-            pathspecs: patterns.iter().flat_map(|pattern| pathspecs(pattern)).collect(),
+            pathspecs: patterns
+                .iter()
+                .flat_map(|pattern| pathspecs(pattern))
+                .collect(),
         })
     }
 
@@ -39,7 +47,11 @@ impl<'a> Index<'a> {
 
     /// The mode, object ID and path of each file that `pathspecs` match.
     fn entries(&self, pathspecs: &[String]) -> Result<Vec<(String, String)>> {
-        let listed = output(self.git().args(["ls-files", "--stage", "-z", "--"]).args(pathspecs))?;
+        let listed = output(
+            self.git()
+                .args(["ls-files", "--stage", "-z", "--"])
+                .args(pathspecs),
+        )?;
         Ok(listed
             .split('\0')
             .filter_map(|line| line.split_once('\t'))
@@ -49,21 +61,37 @@ impl<'a> Index<'a> {
 }
 
 /// The commit's full hash, and its native inputs.
-pub(super) fn at_commit(root: &Path, revision: &str, patterns: &[String], store: &Store) -> Result<(String, Inputs)> {
+pub(super) fn at_commit(
+    root: &Path,
+    revision: &str,
+    patterns: &[String],
+    store: &Store,
+) -> Result<(String, Inputs)> {
+    let commit = output(git(root).args([
+        "rev-parse",
+        "--verify",
+        "--end-of-options",
+        &format!("{revision}^{{commit}}"),
+    ]));
     let commit =
-        output(git(root).args(["rev-parse", "--verify", "--end-of-options", &format!("{revision}^{{commit}}")]));
-    let commit = commit.map_err(|error| bad_input!("`{revision}` is not a commit here: {error}"))?;
+        commit.map_err(|error| bad_input!("`{revision}` is not a commit here: {error}"))?;
     let index = Index::new(root, patterns, store)?;
     output(index.git().args(["read-tree", &commit]))?;
     for pattern in patterns.iter().filter(|pattern| !pattern.starts_with('!')) {
         if index.entries(&pathspecs(pattern))?.is_empty() {
-            return Err(bad_input!("the native pattern `{pattern}` matches nothing in {revision}")
-                .hint("a misspelt pattern would guard nothing"));
+            return Err(
+                bad_input!("the native pattern `{pattern}` matches nothing in {revision}")
+                    .hint("a misspelt pattern would guard nothing"),
+            );
         }
     }
     Ok((
         commit,
-        index.entries(&index.pathspecs)?.into_iter().map(|(name, object)| (name, Digest::of(object))).collect(),
+        index
+            .entries(&index.pathspecs)?
+            .into_iter()
+            .map(|(name, object)| (name, Digest::of(object)))
+            .collect(),
     ))
 }
 
@@ -74,20 +102,41 @@ pub(super) fn in_work_tree(root: &Path, patterns: &[String], store: &Store) -> R
     output(index.git().args(["read-tree", "HEAD"]))?;
     let mut list = git(root);
     let mut names = output_with(
-        list.args(["ls-files", "--cached", "--others", "--exclude-standard", "-z", "--"]).args(&index.pathspecs),
+        list.args([
+            "ls-files",
+            "--cached",
+            "--others",
+            "--exclude-standard",
+            "-z",
+            "--",
+        ])
+        .args(&index.pathspecs),
         b"",
     )?;
     names.extend(
-        index.entries(&index.pathspecs)?.into_iter().flat_map(|(name, _)| name.into_bytes().into_iter().chain([0])),
+        index
+            .entries(&index.pathspecs)?
+            .into_iter()
+            .flat_map(|(name, _)| name.into_bytes().into_iter().chain([0])),
     );
     output_with(
-        index.git().args(["update-index", "--add", "--remove", "--replace", "--info-only", "-z", "--stdin"]),
+        index.git().args([
+            "update-index",
+            "--add",
+            "--remove",
+            "--replace",
+            "--info-only",
+            "-z",
+            "--stdin",
+        ]),
         &names,
     )?;
     let mut inputs = Inputs::new();
     for (name, mut object) in index.entries(&index.pathspecs)? {
         let submodule = disk::host_path(root, &name);
-        if object.starts_with("160000") && submodule.join(".git").try_exists().or_bad_input(&name)? {
+        if object.starts_with("160000")
+            && submodule.join(".git").try_exists().or_bad_input(&name)?
+        {
             object += &output(git(&submodule).args(["status", "--porcelain"]))?;
         }
         inputs.insert(name, Digest::of(object));

@@ -36,36 +36,62 @@ pub struct Waiver {
 
 impl Native {
     /// The files that the recipe's `[adopt]` patterns match at a commit.
-    pub fn listed(project: &Project, recipe: &Recipe, revision: &str, store: &Store) -> Result<Self> {
+    pub fn listed(
+        project: &Project,
+        recipe: &Recipe,
+        revision: &str,
+        store: &Store,
+    ) -> Result<Self> {
         let hint = "add `[adopt]` with `native = [PATTERNS]`, the paths that the native payload is built from";
-        let patterns = recipe.image.adopt.iter().flat_map(|adopt| adopt.native.clone()).collect::<Vec<_>>();
+        let patterns = recipe
+            .image
+            .adopt
+            .iter()
+            .flat_map(|adopt| adopt.native.clone())
+            .collect::<Vec<_>>();
         if patterns.is_empty() {
             return Err(bad_input!("{} lists no native paths", recipe.image.file).hint(hint));
         }
         let (commit, inputs) = listed::at_commit(project.root(), revision, &patterns, store)?;
-        Ok(Self::Listed { commit, patterns, inputs })
+        Ok(Self::Listed {
+            commit,
+            patterns,
+            inputs,
+        })
     }
 }
 
 /// The names of the inputs that differ. A step that differs only because one that it uses does is not named again.
 pub(super) fn changed_groups(gated: &GroupedInputs, now: &GroupedInputs) -> BTreeSet<String> {
     let (none, groups) = (Inputs::new(), gated.keys().chain(now.keys()));
-    let changed =
-        groups.flat_map(|group| changed_inputs(gated.get(group).unwrap_or(&none), now.get(group).unwrap_or(&none)));
-    changed.filter(|name| !name.starts_with("(step ")).map(str::to_owned).collect()
+    let changed = groups.flat_map(|group| {
+        changed_inputs(
+            gated.get(group).unwrap_or(&none),
+            now.get(group).unwrap_or(&none),
+        )
+    });
+    changed
+        .filter(|name| !name.starts_with("(step "))
+        .map(str::to_owned)
+        .collect()
 }
 
 /// Refuses unless every change is waived, and every waiver is of a change.
 pub(super) fn require_waived(mut changed: BTreeSet<String>, waivers: &[Waiver]) -> Result<()> {
     for Waiver { path, .. } in waivers {
         if !changed.remove(path) {
-            return Err(bad_input!("`{path}` is waived, but is no native input that changed")
-                .hint("name it as the refusal does"));
+            return Err(
+                bad_input!("`{path}` is waived, but is no native input that changed")
+                    .hint("name it as the refusal does"),
+            );
         }
     }
     if changed.is_empty() {
         return Ok(());
     }
-    Err(refused!("these native inputs differ from the gated build's:{}", text::listing(changed))
-        .hint("build and gate a new image, or let one through with --waive PATH --reason TEXT"))
+    Err(refused!(
+        "these native inputs differ from the gated build's:{}",
+        text::listing(changed)
+    )
+    .hint("build and gate a new image, or let one through with --waive PATH --reason TEXT"))
 }

@@ -61,29 +61,60 @@ impl NativeCheck {
 
 impl Proof {
     pub(super) fn all_of(opened: &Opened, trust: Trust) -> Result<Vec<(Self, Evidence)>> {
-        let read = |evidence: Evidence| Ok((evidence.predicate(&*opened.source, PREDICATE)?, evidence));
-        trusted(opened, media::PROOF, trust)?.into_iter().map(read).collect()
+        let read =
+            |evidence: Evidence| Ok((evidence.predicate(&*opened.source, PREDICATE)?, evidence));
+        trusted(opened, media::PROOF, trust)?
+            .into_iter()
+            .map(read)
+            .collect()
     }
 
     /// The gated image and gate that this proof names, out of its enclosures.
-    pub(super) fn gated(&self, swapped: &Opened, evidence: &Evidence, trust: Trust) -> Result<Gated> {
+    pub(super) fn gated(
+        &self,
+        swapped: &Opened,
+        evidence: &Evidence,
+        trust: Trust,
+    ) -> Result<Gated> {
         let (enclosures, digest) = (evidence.enclosures(&swapped.source)?, self.comparison.gated);
         let opened = Opened::sibling(enclosures, digest)?
             .ok_or_else(|| refused!("the proof does not enclose the gated image {digest}"))?;
-        let gate = trusted(&opened, media::GATE, trust)?.into_iter().find(|gate| gate.manifest.digest() == self.gate);
-        let gate = gate.ok_or_else(|| refused!("the proof does not enclose a gate {} of {digest}", self.gate))?;
+        let gate = trusted(&opened, media::GATE, trust)?
+            .into_iter()
+            .find(|gate| gate.manifest.digest() == self.gate);
+        let gate = gate.ok_or_else(|| {
+            refused!(
+                "the proof does not enclose a gate {} of {digest}",
+                self.gate
+            )
+        })?;
         let gated = Gated::by(opened, gate)?;
-        gated.require_not_overturned(swapped.source.clone(), trust).map(|()| gated)
+        gated
+            .require_not_overturned(swapped.source.clone(), trust)
+            .map(|()| gated)
     }
 
     pub(super) fn attach(&self, local: &Local, swapped: &Image, gated: &Gated) -> Result<Evidence> {
         let (store, source) = (local.store(), &*gated.opened.source);
         let signatures = Evidence::all_about(source, gated.digest())?;
-        let evidence = [&gated.evidence].into_iter().chain(&signatures).map(|evidence| &evidence.manifest);
-        let mut blobs = vec![store_json(store, media::IN_TOTO, &Statement::new(swapped.digest(), PREDICATE, self))?];
+        let evidence = [&gated.evidence]
+            .into_iter()
+            .chain(&signatures)
+            .map(|evidence| &evidence.manifest);
+        let mut blobs = vec![store_json(
+            store,
+            media::IN_TOTO,
+            &Statement::new(swapped.digest(), PREDICATE, self),
+        )?];
         for manifest in [gated.opened.image.manifest()].into_iter().chain(evidence) {
-            blobs.push(Descriptor::new(media::ENCLOSED_MANIFEST, store.put(manifest.bytes())?));
-            for blob in manifest.blobs().filter(|blob| !swapped.manifest().blobs().any(|shared| shared == *blob)) {
+            blobs.push(Descriptor::new(
+                media::ENCLOSED_MANIFEST,
+                store.put(manifest.bytes())?,
+            ));
+            for blob in manifest
+                .blobs()
+                .filter(|blob| !swapped.manifest().blobs().any(|shared| shared == *blob))
+            {
                 // The replaced layer stays where it is until something copies the proof elsewhere.
                 let is_layer = manifest.subject.is_none() && blob != manifest.config.content();
                 if is_layer {
@@ -96,18 +127,33 @@ impl Proof {
                 }
             }
         }
-        let evidence = Evidence::new(store, swapped.manifest(), media::PROOF, &blobs, &BTreeMap::new())?;
+        let evidence = Evidence::new(
+            store,
+            swapped.manifest(),
+            media::PROOF,
+            &blobs,
+            &BTreeMap::new(),
+        )?;
         local.supersede(&evidence.manifest).map(|()| evidence)
     }
 
     /// The line for a release record.
     pub fn sentence(&self) -> String {
-        let waived: Vec<_> = self.waivers.iter().map(|Waiver { path, reason }| format!("{path} ({reason})")).collect();
-        let apart =
-            if waived.is_empty() { String::new() } else { format!(", apart from the waived {}", waived.join(", ")) };
+        let waived: Vec<_> = self
+            .waivers
+            .iter()
+            .map(|Waiver { path, reason }| format!("{path} ({reason})"))
+            .collect();
+        let apart = if waived.is_empty() {
+            String::new()
+        } else {
+            format!(", apart from the waived {}", waived.join(", "))
+        };
         let native = match self.native_inputs {
             NativeCheck::Derived => format!("nothing that a native step reads has changed{apart}"),
-            NativeCheck::Listed => format!("no native input has changed (they were listed, not derived){apart}"),
+            NativeCheck::Listed => {
+                format!("no native input has changed (they were listed, not derived){apart}")
+            }
             NativeCheck::NotChecked => "its native inputs were not checked".into(),
         };
         let source = if self.front_source == FrontSource::Given {
@@ -115,7 +161,12 @@ impl Proof {
         } else {
             ""
         };
-        let Comparison { gated, front_after, identical_files, .. } = &self.comparison;
+        let Comparison {
+            gated,
+            front_after,
+            identical_files,
+            ..
+        } = &self.comparison;
         format!(
             "the gated image {} with a swap of {} alone{source}; {native}; all {identical_files} other files are hash-identical",
             gated.short(),

@@ -23,7 +23,8 @@ use crate::{Project, Site};
 
 type Files = Tree<Scanned<Facts>>;
 
-const MORE_THAN_ONE_FILE: &str = "a swap changes the content of one file, but the front's payload also changes:";
+const MORE_THAN_ONE_FILE: &str =
+    "a swap changes the content of one file, but the front's payload also changes:";
 
 pub struct Swap<'a> {
     pub gated: &'a Gated,
@@ -50,7 +51,11 @@ struct NewFront {
 
 impl Swap<'_> {
     pub fn run(&self, site: Site) -> Result<Swapped> {
-        let Gated { opened: gated, gate, .. } = self.gated;
+        let Gated {
+            opened: gated,
+            gate,
+            ..
+        } = self.gated;
         let native_inputs = self.check_native_inputs(site)?;
         let mut changes = match self.gated.index()? {
             Some(index) if index.len() == gated.image.layers().len() => index,
@@ -58,32 +63,54 @@ impl Swap<'_> {
         };
         let before = layer::flatten(&changes)?;
         let front = find_front(&gated.image, &before, self.front.or(gate.front.as_deref()))?;
-        if let Some(gated_front) = gate.front.as_ref().filter(|gated_front| **gated_front != front) {
-            return Err(refused!("the gate names {gated_front} as the front, so {front} is part of what it tested")
-                .hint("if that is wrong, gate the image again with --front"));
+        if let Some(gated_front) = gate
+            .front
+            .as_ref()
+            .filter(|gated_front| **gated_front != front)
+        {
+            return Err(refused!(
+                "the gate names {gated_front} as the front, so {front} is part of what it tested"
+            )
+            .hint("if that is wrong, gate the image again with --front"));
         }
         let new = match (self.binary, self.project) {
             (Some(binary), _) => NewFront {
-                files: Tree::from_iter([(front.clone(), Entry::file(HostFile::at(binary.into())?, true))]),
+                files: Tree::from_iter([(
+                    front.clone(),
+                    Entry::file(HostFile::at(binary.into())?, true),
+                )]),
                 part: Part::default(),
             },
-            (None, Some((project, recipe))) => self.build_front(site, self.order(project, recipe), &before, &front)?,
+            (None, Some((project, recipe))) => {
+                self.build_front(site, self.order(project, recipe), &before, &front)?
+            }
             (None, None) => {
-                return Err(
-                    bad_input!("there is no project to build the front from").hint("use -C DIR, or --binary FILE")
-                );
+                return Err(bad_input!("there is no project to build the front from")
+                    .hint("use -C DIR, or --binary FILE"));
             }
         };
 
         let image = self.restack(site, &mut changes, &before, &front, &new.files)?;
         let after = layer::flatten(&changes)?;
-        let declared = self.project.map(|(_, recipe)| recipe.declared(&gate.targets)).unwrap_or_default();
+        let declared = self
+            .project
+            .map(|(_, recipe)| recipe.declared(&gate.targets))
+            .unwrap_or_default();
         let options = with_new_front(&gate.options, &front, &declared);
         let (comparison, report) = rayon::join(
             || compare((&gated.image, &before), (&image, &after), &front),
-            || check(&after.map(|file| file.facts.clone()), &options_for(&image, &options)),
+            || {
+                check(
+                    &after.map(|file| file.facts.clone()),
+                    &options_for(&image, &options),
+                )
+            },
         );
-        let front_source = if self.binary.is_some() { FrontSource::Given } else { FrontSource::Built };
+        let front_source = if self.binary.is_some() {
+            FrontSource::Given
+        } else {
+            FrontSource::Built
+        };
         let proof = Proof {
             gate: self.gated.digest(),
             comparison: comparison?,
@@ -93,14 +120,19 @@ impl Swap<'_> {
             declared,
         };
 
-        let opened = Opened { image, source: Arc::new(site.local.clone()) };
+        let opened = Opened {
+            image,
+            source: Arc::new(site.local.clone()),
+        };
         // This very swap may have been made before, tested, and found wanting.
         Gated::own(&opened, &|_, _| Ok(()))?;
         // With the same front and stamp it is the gated image itself, which needs no proof.
         if report.passed() && opened.image.digest() != gated.image.digest() {
             site.local.keep_without_layers(gated)?;
             let describe = || {
-                let Native::Derived(built) = &gate.native else { return Ok(Vec::new()) };
+                let Native::Derived(built) = &gate.native else {
+                    return Ok(Vec::new());
+                };
                 let description = Description {
                     version: self.version.into(),
                     check: options,
@@ -109,10 +141,17 @@ impl Swap<'_> {
                 };
                 evidence::describe(site.local, &opened.image, &description, &changes)
             };
-            let (attached, described) = rayon::join(|| proof.attach(site.local, &opened.image, self.gated), describe);
+            let (attached, described) = rayon::join(
+                || proof.attach(site.local, &opened.image, self.gated),
+                describe,
+            );
             attached.and(described)?;
         }
-        Ok(Swapped { opened, report, proof })
+        Ok(Swapped {
+            opened,
+            report,
+            proof,
+        })
     }
 
     pub fn order<'a>(&'a self, project: &'a Project, recipe: &'a Recipe) -> Order<'a> {
@@ -121,7 +160,12 @@ impl Swap<'_> {
             _ if self.gated.gate.targets.is_empty() => &[dunnage_inspect::Target::Cpu],
             _ => &self.gated.gate.targets,
         };
-        Order { project, recipe, targets, version: self.version }
+        Order {
+            project,
+            recipe,
+            targets,
+            version: self.version,
+        }
     }
 
     fn check_native_inputs(&self, site: Site) -> Result<NativeCheck> {
@@ -129,17 +173,31 @@ impl Swap<'_> {
         let changed = match (native, self.project) {
             (Native::Derived(built), Some((project, recipe))) => {
                 let files = ProjectFiles::new(project, site.store());
-                let now = Plan::new(site, self.order(project, recipe), &files, |payload| !recipe.is_front(payload))?
-                    .inputs(&files, false)?;
+                let now = Plan::new(site, self.order(project, recipe), &files, |payload| {
+                    !recipe.is_front(payload)
+                })?
+                .inputs(&files, false)?;
                 files.save()?;
                 changed_groups(&built.native.inputs, &now)
             }
-            (Native::Listed { patterns, inputs, .. }, Some((project, recipe))) => {
+            (
+                Native::Listed {
+                    patterns, inputs, ..
+                },
+                Some((project, recipe)),
+            ) => {
                 let now = listed::in_work_tree(project.root(), patterns, site.store())?;
                 // The gate can say nothing of the files that a newer pattern names.
-                let has_other_list = recipe.image.adopt.as_ref().is_none_or(|adopt| adopt.native != *patterns);
+                let has_other_list = recipe
+                    .image
+                    .adopt
+                    .as_ref()
+                    .is_none_or(|adopt| adopt.native != *patterns);
                 let list = has_other_list.then(|| format!("{} [adopt]", recipe.image.file));
-                changed_inputs(inputs, &now).map(str::to_owned).chain(list).collect()
+                changed_inputs(inputs, &now)
+                    .map(str::to_owned)
+                    .chain(list)
+                    .collect()
             }
             (Native::Unknown, _) if self.binary.is_none() => {
                 return Err(refused!(
@@ -147,37 +205,72 @@ impl Swap<'_> {
                 )
                 .hint("gate the image again with --commit REV, or swap with --binary FILE"));
             }
-            _ => return require_waived(BTreeSet::new(), self.waivers).map(|()| NativeCheck::NotChecked),
+            _ => {
+                return require_waived(BTreeSet::new(), self.waivers)
+                    .map(|()| NativeCheck::NotChecked);
+            }
         };
         require_waived(changed, self.waivers).map(|()| NativeCheck::allowed_by(native))
     }
 
-    fn build_front(&self, site: Site, order: Order, before: &Files, front: &str) -> Result<NewFront> {
+    fn build_front(
+        &self,
+        site: Site,
+        order: Order,
+        before: &Files,
+        front: &str,
+    ) -> Result<NewFront> {
         let files = ProjectFiles::new(order.project, site.store());
-        let plan = Plan::new(site, order, &files, |payload| order.recipe.is_front(payload))?;
-        let payload =
-            plan.payloads.first().ok_or_else(|| bad_input!("{} names no `front`", order.recipe.image.file))?;
+        let plan = Plan::new(site, order, &files, |payload| {
+            order.recipe.is_front(payload)
+        })?;
+        let payload = plan
+            .payloads
+            .first()
+            .ok_or_else(|| bad_input!("{} names no `front`", order.recipe.image.file))?;
         let mut runner = Runner::new(site, order.project, false);
         runner.run_all(&Payload::steps(payload).cloned().collect::<Vec<_>>())?;
         let mut gathered = payload.gather(site.store(), &runner)?;
         let packages = gathered.packages.drain(..).collect();
-        let part = Part { inputs: plan.inputs(&files, true)?, packages, ..Part::with_toolchains(&plan, true) };
+        let part = Part {
+            inputs: plan.inputs(&files, true)?,
+            packages,
+            ..Part::with_toolchains(&plan, true)
+        };
         files.save()?;
 
         let tree = land(before, gathered)?;
         if tree.get(front).and_then(Entry::as_file).is_none() {
-            return Err(bad_input!("the payload `{}` does not hold the front, {front}", payload.name)
-                .hint("correct its `to`, or use --front"));
+            return Err(bad_input!(
+                "the payload `{}` does not hold the front, {front}",
+                payload.name
+            )
+            .hint("correct its `to`, or use --front"));
         }
         let contents = tree.par_try_map(|_, item| match (item.file.hash()?, item.stored) {
-            (found, Some(expected)) if found != expected => Err(site.store().evict_damaged(expected.digest)),
+            (found, Some(expected)) if found != expected => {
+                Err(site.store().evict_damaged(expected.digest))
+            }
             (found, _) => Ok(found),
         })?;
         let is_changed = |(name, entry): &(&str, &Entry)| {
-            *name != front && before.get(name).map(|old| old.map(|file| file.content)).as_ref() != Some(entry)
+            *name != front
+                && before
+                    .get(name)
+                    .map(|old| old.map(|file| file.content))
+                    .as_ref()
+                    != Some(entry)
         };
-        match &contents.iter().filter(is_changed).map(|(name, _)| name).collect::<Vec<_>>()[..] {
-            [] => Ok(NewFront { files: tree.map(|item| item.file.clone()), part }),
+        match &contents
+            .iter()
+            .filter(is_changed)
+            .map(|(name, _)| name)
+            .collect::<Vec<_>>()[..]
+        {
+            [] => Ok(NewFront {
+                files: tree.map(|item| item.file.clone()),
+                part,
+            }),
             others => Err(refused!("{MORE_THAN_ONE_FILE}{}", text::listing(others))),
         }
     }
@@ -198,13 +291,22 @@ impl Swap<'_> {
             .flat_map(|last| put_entries(last))
             .map(|(name, entry)| (name.clone(), entry.clone()))
             .collect();
-        let built_front =
-            if let Native::Derived(built) = &self.gated.gate.native { built.front.as_ref() } else { None };
+        let built_front = if let Native::Derived(built) = &self.gated.gate.native {
+            built.front.as_ref()
+        } else {
+            None
+        };
         let is_front_layer = |payload: &&str| {
             last.get(front).is_some()
-                && (last.files().count() == 1 || built_front.is_some_and(|built| built.payload == *payload))
+                && (last.files().count() == 1
+                    || built_front.is_some_and(|built| built.payload == *payload))
         };
-        let replaced = gated.image.payloads().pop().flatten().filter(is_front_layer);
+        let replaced = gated
+            .image
+            .payloads()
+            .pop()
+            .flatten()
+            .filter(is_front_layer);
         let entries = match replaced {
             Some(_) => last,
             None => path::ancestors(front)
@@ -232,11 +334,19 @@ impl Swap<'_> {
             None => HostFile::at(disk::host_path(scratch.path(), name)),
         })?;
 
-        let is_zstd = gated.image.layers().last().is_some_and(|layer| layer.blob.media_type == media::OCI_ZSTD);
+        let is_zstd = gated
+            .image
+            .layers()
+            .last()
+            .is_some_and(|layer| layer.blob.media_type == media::OCI_ZSTD);
         let (layer, new_changes) = layer::write::<Scanner>(
             store,
             &tree,
-            if is_zstd { Compression::Zstd } else { Compression::Gzip },
+            if is_zstd {
+                Compression::Zstd
+            } else {
+                Compression::Gzip
+            },
             "front",
         )?;
         layer::remember::<Scanner>(store, &layer, &new_changes)?;
@@ -253,9 +363,16 @@ impl Swap<'_> {
 }
 
 /// The gate's options for an image with a new front, which opens what the recipe now says that it does.
-pub(super) fn with_new_front(gated: &CheckOptions, front: &str, declared: &CheckOptions) -> CheckOptions {
+pub(super) fn with_new_front(
+    gated: &CheckOptions,
+    front: &str,
+    declared: &CheckOptions,
+) -> CheckOptions {
     fn union<T: Clone + PartialEq>(old: &[T], new: &[T]) -> Vec<T> {
-        old.iter().chain(new.iter().filter(|item| !old.contains(item))).cloned().collect()
+        old.iter()
+            .chain(new.iter().filter(|item| !old.contains(item)))
+            .cloned()
+            .collect()
     }
     let mut options = CheckOptions {
         dlopen: union(&gated.dlopen, &declared.dlopen),
@@ -263,6 +380,9 @@ pub(super) fn with_new_front(gated: &CheckOptions, front: &str, declared: &Check
         host_libraries: union(&gated.host_libraries, &declared.host_libraries),
         ..gated.clone()
     };
-    options.payload.iter_mut().for_each(|ours| _ = ours.insert(front.into()));
+    options
+        .payload
+        .iter_mut()
+        .for_each(|ours| _ = ours.insert(front.into()));
     options
 }

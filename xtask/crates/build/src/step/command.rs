@@ -14,31 +14,56 @@ struct Script {
 }
 
 pub(super) fn derive(table: &Command, targets: &[Target]) -> Derived {
-    Derived::new(Tree::new(), Script { table: table.clone(), targets: targets.into() })
-        .with("targets", arch_list(targets))
+    Derived::new(
+        Tree::new(),
+        Script {
+            table: table.clone(),
+            targets: targets.into(),
+        },
+    )
+    .with("targets", arch_list(targets))
 }
 
 pub(super) fn arch_list(targets: &[Target]) -> String {
-    targets.iter().map(Target::to_string).collect::<Vec<_>>().join(",")
+    targets
+        .iter()
+        .map(Target::to_string)
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 /// The targets in the forms that builds want.
 pub(super) fn target_variables(targets: &[Target]) -> [(&'static str, String); 4] {
-    let list = |name: &dyn Fn(&Target) -> Option<String>| targets.iter().filter_map(name).collect::<Vec<_>>().join(";");
+    let list = |name: &dyn Fn(&Target) -> Option<String>| {
+        targets
+            .iter()
+            .filter_map(name)
+            .collect::<Vec<_>>()
+            .join(";")
+    };
     let cuda = list(&|target| Some(format!("{}-real", target.to_string().strip_prefix("sm_")?)));
     let amd = list(&|target| matches!(target, Target::Gfx(_)).then(|| target.to_string()));
-    [("DUNNAGE_ARCH", arch_list(targets)), ("CUDAARCHS", cuda), ("AMDGPU_TARGETS", amd.clone()), ("GPU_TARGETS", amd)]
+    [
+        ("DUNNAGE_ARCH", arch_list(targets)),
+        ("CUDAARCHS", cuda),
+        ("AMDGPU_TARGETS", amd.clone()),
+        ("GPU_TARGETS", amd),
+    ]
 }
 
 impl Action for Script {
     fn run(&self, workshop: &Workshop) -> Result<Vec<Package>> {
         let mut shell = workshop.command("/bin/sh");
-        shell.args(["-euc", &self.table.run]).envs(target_variables(&self.targets));
+        shell
+            .args(["-euc", &self.table.run])
+            .envs(target_variables(&self.targets));
         shell.env("JOBS", rayon::current_num_threads().to_string());
         if self.table.cache {
             // A build folder in the cache would otherwise take every input for older than its own output.
             workshop.touch_inputs()?;
-            shell.env("CACHE", workshop.path("cache")).env("CCACHE_DIR", workshop.path("cache"));
+            shell
+                .env("CACHE", workshop.path("cache"))
+                .env("CCACHE_DIR", workshop.path("cache"));
         }
         workshop.isolated(&shell).map(|()| Vec::new())
     }

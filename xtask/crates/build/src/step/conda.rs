@@ -21,7 +21,8 @@ impl Action for Unpack {
             packages.push(pin.describe(&prefix)?);
             let licenses = prefix.join("info/licenses");
             if licenses.exists() {
-                std::fs::rename(&licenses, workshop.path("licenses").join(&pin.name)).or_failed(&pin.file)?;
+                std::fs::rename(&licenses, workshop.path("licenses").join(&pin.name))
+                    .or_failed(&pin.file)?;
             }
         }
         disk::remove_folder(&prefix.join("info"))?;

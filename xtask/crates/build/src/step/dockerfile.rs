@@ -23,32 +23,48 @@ struct Stage {
 
 pub(super) fn derive(planner: &Planner, table: &Dockerfile, targets: &[Target]) -> Result<Derived> {
     if table.take.is_empty() {
-        return Err(bad_input!("`take` must name the paths to take out of the stage"));
+        return Err(bad_input!(
+            "`take` must name the paths to take out of the stage"
+        ));
     }
     let file = table.file.clone().unwrap_or("Dockerfile".into());
     let files = planner.files.select_all(std::slice::from_ref(&file))?;
-    let pinned =
-        table.images.iter().map(|(argument, image)| Ok((argument.clone(), planner.pins.image(&image.parse()?)?)));
-    let images = pinned.collect::<Result<Vec<_>>>()?;
-    let stage = Stage { file, table: table.clone(), images: images.clone(), targets: targets.into() };
-    let derived = Derived::new(files, stage).with("targets", command::arch_list(targets));
-    Ok(images
+    let pinned = table
+        .images
         .iter()
-        .fold(derived, |derived, (argument, image)| derived.with(&format!("image {argument}"), image.digest.hex())))
+        .map(|(argument, image)| Ok((argument.clone(), planner.pins.image(&image.parse()?)?)));
+    let images = pinned.collect::<Result<Vec<_>>>()?;
+    let stage = Stage {
+        file,
+        table: table.clone(),
+        images: images.clone(),
+        targets: targets.into(),
+    };
+    let derived = Derived::new(files, stage).with("targets", command::arch_list(targets));
+    Ok(images.iter().fold(derived, |derived, (argument, image)| {
+        derived.with(&format!("image {argument}"), image.digest.hex())
+    }))
 }
 
 impl Action for Stage {
     fn run(&self, workshop: &Workshop) -> Result<Vec<Package>> {
-        let mut arguments: Vec<_> =
-            command::target_variables(&self.targets).map(|(key, value)| (key.to_owned(), value)).into();
-        arguments.push(("SOURCE_DATE_EPOCH".into(), super::workshop::SOURCE_DATE_EPOCH.to_string()));
+        let mut arguments: Vec<_> = command::target_variables(&self.targets)
+            .map(|(key, value)| (key.to_owned(), value))
+            .into();
+        arguments.push((
+            "SOURCE_DATE_EPOCH".into(),
+            super::workshop::SOURCE_DATE_EPOCH.to_string(),
+        ));
         arguments.extend(workshop.step.env.clone());
         for (argument, image) in &self.images {
             let name = match image.exact_reference(workshop.project) {
                 Reference::Registry(name) => name,
-                Reference::Daemon(name) => image.open(workshop.project, workshop.site).map(|_| name)?,
+                Reference::Daemon(name) => {
+                    image.open(workshop.project, workshop.site).map(|_| name)?
+                }
                 other => {
-                    return Err(bad_input!("Docker cannot build on {other}").hint("use docker:// or docker-daemon:"));
+                    return Err(bad_input!("Docker cannot build on {other}")
+                        .hint("use docker:// or docker-daemon:"));
                 }
             };
             arguments.push((argument.clone(), name));
@@ -58,9 +74,23 @@ impl Action for Stage {
         }
         let id_file = workshop.path("tmp/image-id");
         let mut build = Command::new("docker");
-        build.arg("build").arg("--file").arg(workshop.source(&self.file)).arg("--iidfile").arg(&id_file);
-        build.args(self.table.stage.iter().map(|stage| format!("--target={stage}")));
-        build.args(arguments.iter().map(|(key, value)| format!("--build-arg={key}={value}")));
+        build
+            .arg("build")
+            .arg("--file")
+            .arg(workshop.source(&self.file))
+            .arg("--iidfile")
+            .arg(&id_file);
+        build.args(
+            self.table
+                .stage
+                .iter()
+                .map(|stage| format!("--target={stage}")),
+        );
+        build.args(
+            arguments
+                .iter()
+                .map(|(key, value)| format!("--build-arg={key}={value}")),
+        );
         // A remote builder keeps its result unless told otherwise.
         build
             .args(std::env::var_os("BUILDX_BUILDER").map(|_| "--load"))
@@ -68,13 +98,25 @@ impl Action for Stage {
         workshop.on_host(build.arg("--force-rm").arg(workshop.source("/")))?;
 
         let image = fs::read_to_string(&id_file).or_failed("the stage's image ID")?;
-        let container = process::output(Command::new("docker").args(["create", image.trim(), "never-started"]))?;
+        let container = process::output(Command::new("docker").args([
+            "create",
+            image.trim(),
+            "never-started",
+        ]))?;
         let taken = self.table.take.iter().try_for_each(|name| {
             let name = path::normalize(name)?;
             let to = disk::host_path(&workshop.path("out"), &name);
             disk::make_folder(&disk::host_path(&workshop.path("out"), path::parent(&name)))?;
-            let from = if name == "/" { format!("{container}:/.") } else { format!("{container}:{name}") };
-            workshop.on_host(Command::new("docker").args(["cp", "--follow-link", &from]).arg(to))
+            let from = if name == "/" {
+                format!("{container}:/.")
+            } else {
+                format!("{container}:{name}")
+            };
+            workshop.on_host(
+                Command::new("docker")
+                    .args(["cp", "--follow-link", &from])
+                    .arg(to),
+            )
         });
         process::output(Command::new("docker").args(["rm", "--volumes", &container]))?;
         taken.map(|()| Vec::new())

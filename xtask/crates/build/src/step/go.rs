@@ -16,8 +16,7 @@ use crate::recipe::Go;
 use crate::{Site, process};
 
 /// The fields of `go list` that name a package's files.
-const FILE_LISTS: &str =
-    "GoFiles,CgoFiles,CFiles,CXXFiles,MFiles,HFiles,FFiles,SFiles,SwigFiles,SwigCXXFiles,SysoFiles,EmbedFiles";
+const FILE_LISTS: &str = "GoFiles,CgoFiles,CFiles,CXXFiles,MFiles,HFiles,FFiles,SFiles,SwigFiles,SwigCXXFiles,SysoFiles,EmbedFiles";
 /// Go's cache notices changes to these, but not to what cgo includes from outside a package's folder.
 const TRACKED: &[&str] = &[".go", "go.mod", "go.sum"];
 /// The work folder for downloaded modules, which `go.sum` pins.
@@ -58,14 +57,26 @@ struct Listing {
     fingerprint: Digest,
 }
 
-pub(super) fn derive(planner: &Planner, name: &str, table: &Go, targets: &[Target], pins: &[Pin]) -> Result<Derived> {
-    let (os, arch) = if targets == [Target::Metal] { ("darwin", "arm64") } else { ("linux", "amd64") };
+pub(super) fn derive(
+    planner: &Planner,
+    name: &str,
+    table: &Go,
+    targets: &[Target],
+    pins: &[Pin],
+) -> Result<Derived> {
+    let (os, arch) = if targets == [Target::Metal] {
+        ("darwin", "arm64")
+    } else {
+        ("linux", "amd64")
+    };
     if table.cgo && os == "darwin" {
-        return Err(
-            bad_input!("cgo cannot be built for macOS from Linux").hint("build it on a Mac, and use `swap --binary`")
-        );
+        return Err(bad_input!("cgo cannot be built for macOS from Linux")
+            .hint("build it on a Mac, and use `swap --binary`"));
     }
-    let flags = format!("-buildvcs=false -modcacherw -trimpath -tags={}", table.tags.join(","));
+    let flags = format!(
+        "-buildvcs=false -modcacherw -trimpath -tags={}",
+        table.tags.join(",")
+    );
     let cgo = if table.cgo { "1" } else { "0" };
     let fixed = [
         ("GOOS", os),
@@ -76,7 +87,8 @@ pub(super) fn derive(planner: &Planner, name: &str, table: &Go, targets: &[Targe
         ("GOWORK", "off"),
     ];
     if let Some((key, _)) = fixed.iter().find(|(key, _)| table.env.contains_key(*key)) {
-        return Err(bad_input!("`env` cannot set {key}").hint("use the keys `tags`, `ldflags` and `cgo`, and --arch"));
+        return Err(bad_input!("`env` cannot set {key}")
+            .hint("use the keys `tags`, `ldflags` and `cgo`, and --arch"));
     }
     let build = Build {
         name: name.into(),
@@ -84,11 +96,16 @@ pub(super) fn derive(planner: &Planner, name: &str, table: &Go, targets: &[Targe
         package: table.package.clone().unwrap_or(".".into()),
         ldflags: planner.stamped(&table.ldflags),
         cgo: table.cgo,
-        settings: fixed.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
+        settings: fixed
+            .iter()
+            .map(|(key, value)| (key.to_string(), value.to_string()))
+            .collect(),
     };
     let mut files = Tree::new();
     for name in build.source_files(planner, pins)? {
-        let at = disk::host_path(planner.files.project.root(), &name).canonicalize().or_bad_input(&name)?;
+        let at = disk::host_path(planner.files.project.root(), &name)
+            .canonicalize()
+            .or_bad_input(&name)?;
         files.insert(name, disk::entry(&at)?.normalized());
     }
     Ok(Derived::new(files, build).with("platform", format!("{os}/{arch}")))
@@ -97,13 +114,25 @@ pub(super) fn derive(planner: &Planner, name: &str, table: &Go, targets: &[Targe
 /// Changes when a file is added or removed, or one that can import or embed another is edited.
 fn fingerprint(modules: &BTreeSet<PathBuf>) -> Result<Digest> {
     let states = modules.iter().map(|module| {
-        let is_cargos =
-            |name: &str| name.ends_with("/target") && disk::host_path(module, name).join("CACHEDIR.TAG").exists();
+        let is_cargos = |name: &str| {
+            name.ends_with("/target") && disk::host_path(module, name).join("CACHEDIR.TAG").exists()
+        };
         let may_matter = |name: &str| path::file_name(name) != ".git" && !is_cargos(name);
         let tree = disk::walk(module, &may_matter)?;
-        let steers = |name: &str| [".go", ".mod", ".s", ".c", ".h", ".txt"].iter().any(|ending| name.ends_with(ending));
-        let stats =
-            tree.iter().map(|(name, entry)| (name, entry.as_file().filter(|_| steers(name)).map(|file| file.stat)));
+        let steers = |name: &str| {
+            [".go", ".mod", ".s", ".c", ".h", ".txt"]
+                .iter()
+                .any(|ending| name.ends_with(ending))
+        };
+        let stats = tree.iter().map(|(name, entry)| {
+            (
+                name,
+                entry
+                    .as_file()
+                    .filter(|_| steers(name))
+                    .map(|file| file.stat),
+            )
+        });
         Ok(Digest::of_value(&stats.collect::<Vec<_>>()))
     });
     Ok(Digest::of_value(&states.collect::<Result<Vec<_>>>()?))
@@ -114,7 +143,8 @@ impl Build {
         let (project, store) = (planner.files.project, planner.site.store());
         let module = disk::host_path(project.root(), &self.module);
         if !module.join("go.mod").exists() {
-            return Err(bad_input!("there is no go.mod in {}", module.display()).hint("set `module` to its folder"));
+            return Err(bad_input!("there is no go.mod in {}", module.display())
+                .hint("set `module` to its folder"));
         }
         let key = Digest::of_value(&(
             &module,
@@ -123,7 +153,9 @@ impl Build {
             pins.iter().map(|pin| &pin.file).collect::<Vec<_>>(),
         ));
         let known = store.recall::<Listing>("go-list", key);
-        if let Some(known) = known.as_ref().filter(|known| fingerprint(&known.modules).ok() == Some(known.fingerprint))
+        if let Some(known) = known
+            .as_ref()
+            .filter(|known| fingerprint(&known.modules).ok() == Some(known.fingerprint))
         {
             return Ok(known.files.clone());
         }
@@ -135,17 +167,38 @@ impl Build {
             modules: BTreeSet::new(),
         };
         // Listing needs no C compiler, and a machine that finds the result in a cache should not fetch one.
-        let go: Vec<_> = pins.iter().filter(|pin| pin.name == "go").cloned().collect();
+        let go: Vec<_> = pins
+            .iter()
+            .filter(|pin| pin.name == "go")
+            .cloned()
+            .collect();
         let prefix = toolchain::prefix(planner.site, &go)?;
         let (downloads, listed) = self.with_modules(planner.site, |downloads| {
-            Ok((downloads.to_owned(), self.list(&prefix, &module, downloads)?))
+            Ok((
+                downloads.to_owned(),
+                self.list(&prefix, &module, downloads)?,
+            ))
         })?;
         for Listed { dir, module, files } in listed {
-            let (Some(dir), Some(module)) = (dir.filter(|dir| !dir.starts_with(&downloads)), module) else { continue };
-            let root = module.go_mod.as_deref().filter(|file| !file.starts_with(&downloads)).and_then(Path::parent);
-            let beside =
-                root.iter().flat_map(|root| ["go.mod", "go.sum", "vendor/modules.txt"].map(|name| root.join(name)));
-            for file in files.values().flatten().map(|name| dir.join(name)).chain(beside.filter(|file| file.exists())) {
+            let (Some(dir), Some(module)) =
+                (dir.filter(|dir| !dir.starts_with(&downloads)), module)
+            else {
+                continue;
+            };
+            let root = module
+                .go_mod
+                .as_deref()
+                .filter(|file| !file.starts_with(&downloads))
+                .and_then(Path::parent);
+            let beside = root.iter().flat_map(|root| {
+                ["go.mod", "go.sum", "vendor/modules.txt"].map(|name| root.join(name))
+            });
+            for file in files
+                .values()
+                .flatten()
+                .map(|name| dir.join(name))
+                .chain(beside.filter(|file| file.exists()))
+            {
                 listing.files.insert(project.name_of(&file)?);
             }
             listing.modules.extend(root.map(Path::to_owned));
@@ -155,7 +208,8 @@ impl Build {
     }
 
     fn with_modules<T>(&self, site: Site, work: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
-        site.store().with_work_folder(MODULES, |folder, _| Ok(work(folder)))?
+        site.store()
+            .with_work_folder(MODULES, |folder, _| Ok(work(folder)))?
     }
 
     /// Lists the program's packages, and downloads the modules that they are in with the user's proxy settings.
@@ -166,7 +220,10 @@ impl Build {
             .envs(self.settings.clone())
             .env("GOMODCACHE", downloads.join("mod"))
             .env("GOCACHE", downloads.join("list"));
-        go.env_remove("GOROOT").env_remove("GOEXPERIMENT").env("GOAMD64", "v1").env("PWD", module);
+        go.env_remove("GOROOT")
+            .env_remove("GOEXPERIMENT")
+            .env("GOAMD64", "v1")
+            .env("PWD", module);
         let printed = process::output(go.args([
             "list",
             "-deps",
@@ -174,7 +231,10 @@ impl Build {
             "--",
             &self.package,
         ]))?;
-        serde_json::Deserializer::from_str(&printed).into_iter().collect::<Result<_, _>>().or_failed("go list")
+        serde_json::Deserializer::from_str(&printed)
+            .into_iter()
+            .collect::<Result<_, _>>()
+            .or_failed("go list")
     }
 }
 
@@ -182,10 +242,15 @@ impl Action for Build {
     fn run(&self, workshop: &Workshop) -> Result<Vec<Package>> {
         self.with_modules(workshop.site, |downloads| {
             // The copy may lack a file that cgo needs, which the build then says better than `go list` would.
-            let listed =
-                self.list(&workshop.prefix, &disk::host_path(workshop.project.root(), &self.module), downloads)?;
+            let listed = self.list(
+                &workshop.prefix,
+                &disk::host_path(workshop.project.root(), &self.module),
+                downloads,
+            )?;
             let mut go = workshop.command(&workshop.prefix.join("go/bin/go").to_string_lossy());
-            go.current_dir(workshop.source(&self.module)).envs(self.settings.clone()).env("GOPROXY", "off");
+            go.current_dir(workshop.source(&self.module))
+                .envs(self.settings.clone())
+                .env("GOPROXY", "off");
             go.env("GOMODCACHE", downloads.join("mod")).env(
                 "GOCACHE",
                 workshop.path("cache").join(if self.cgo {
@@ -194,16 +259,32 @@ impl Action for Build {
                     "pure".into()
                 }),
             );
-            go.args(["build", &format!("-ldflags=-buildid= {}", self.ldflags), "-o"])
-                .arg(workshop.path("out").join(&self.name));
+            go.args([
+                "build",
+                &format!("-ldflags=-buildid= {}", self.ldflags),
+                "-o",
+            ])
+            .arg(workshop.path("out").join(&self.name));
             workshop.isolated(go.args(["--", &self.package]))?;
 
             let modules = listed.into_iter().filter_map(|package| package.module);
-            let modules: BTreeSet<_> = modules.filter_map(|module| Some((module.path, module.version?))).collect();
-            let go = workshop.step.toolchain.iter().find(|pin| pin.name == "go").map(|pin| pin.package().version);
-            let all = go.map(|version| ("stdlib".to_owned(), version)).into_iter().chain(modules);
+            let modules: BTreeSet<_> = modules
+                .filter_map(|module| Some((module.path, module.version?)))
+                .collect();
+            let go = workshop
+                .step
+                .toolchain
+                .iter()
+                .find(|pin| pin.name == "go")
+                .map(|pin| pin.package().version);
+            let all = go
+                .map(|version| ("stdlib".to_owned(), version))
+                .into_iter()
+                .chain(modules);
             Ok(all
-                .map(|(path, version)| Package::new(&path, &version, format!("pkg:golang/{path}@{version}")))
+                .map(|(path, version)| {
+                    Package::new(&path, &version, format!("pkg:golang/{path}@{version}"))
+                })
                 .collect())
         })
     }

@@ -27,13 +27,20 @@ pub(super) fn derive(planner: &Planner, table: &Kernels, target: Target) -> Resu
         "!**/*.md".into(),
         "!**/.*".into(),
     ])?;
-    let compile = Compile { source: format!(".{source}"), flags: table.flags.clone(), target };
+    let compile = Compile {
+        source: format!(".{source}"),
+        flags: table.flags.clone(),
+        target,
+    };
     Ok(Derived::new(files, compile).with("target", target.to_string()))
 }
 
 impl Action for Compile {
     fn run(&self, workshop: &Workshop) -> Result<Vec<Package>> {
-        let (code, between) = (workshop.path("out").join(CODE), workshop.path("tmp/between"));
+        let (code, between) = (
+            workshop.path("out").join(CODE),
+            workshop.path("tmp/between"),
+        );
         let mut clang = workshop.command("clang");
         match self.target {
             Target::Sm(_) => {
@@ -49,30 +56,66 @@ impl Action for Compile {
                 clang.arg(format!("--cuda-gpu-arch={}", self.target));
             }
             Target::Gfx(_) => {
-                clang.args(["-x", "hip", "--cuda-device-only", "--no-gpu-bundle-output", "-nogpulib", "-nogpuinc"]);
-                clang.args(["-mcode-object-version=5", &format!("--offload-arch={}", self.target)]);
+                clang.args([
+                    "-x",
+                    "hip",
+                    "--cuda-device-only",
+                    "--no-gpu-bundle-output",
+                    "-nogpulib",
+                    "-nogpuinc",
+                ]);
+                clang.args([
+                    "-mcode-object-version=5",
+                    &format!("--offload-arch={}", self.target),
+                ]);
             }
             // Linux has no Metal compiler, so the source is only gathered into one file, to be compiled on the Mac.
             Target::Metal | Target::Cpu => {
                 disk::replace(&workshop.path("tmp/metal_stdlib"), b"")?;
                 clang
-                    .args(["-x", "c++", "-E", "-P", "-nostdinc", "-D__METAL_VERSION__=310", "-I"])
+                    .args([
+                        "-x",
+                        "c++",
+                        "-E",
+                        "-P",
+                        "-nostdinc",
+                        "-D__METAL_VERSION__=310",
+                        "-I",
+                    ])
                     .arg(workshop.path("tmp"));
             }
         }
         // The compilation unit's ID is a hash of its path.
-        clang.args(["-fuse-cuid=none", "-Wno-unused-command-line-argument", "-std=c++17", "-O3"]).args(&self.flags);
+        clang
+            .args([
+                "-fuse-cuid=none",
+                "-Wno-unused-command-line-argument",
+                "-std=c++17",
+                "-O3",
+            ])
+            .args(&self.flags);
         workshop.isolated(clang.arg(&self.source).arg("-o").arg(&between))?;
         match self.target {
             Target::Sm(_) => {
                 let arch = format!("-arch={}", self.target);
-                workshop.isolated(workshop.command("ptxas").args([&arch, "-O3"]).arg(&between).arg("-o").arg(&code))?;
+                workshop.isolated(
+                    workshop
+                        .command("ptxas")
+                        .args([&arch, "-O3"])
+                        .arg(&between)
+                        .arg("-o")
+                        .arg(&code),
+                )?;
             }
             Target::Gfx(_) => workshop.deliver(&between, CODE)?,
             Target::Metal | Target::Cpu => {
                 disk::replace(
                     &code,
-                    &[b"#include <metal_stdlib>\n".to_vec(), fs::read(&between).or_failed("shader")?].concat(),
+                    &[
+                        b"#include <metal_stdlib>\n".to_vec(),
+                        fs::read(&between).or_failed("shader")?,
+                    ]
+                    .concat(),
                 )?;
             }
         }
@@ -86,7 +129,13 @@ struct Bundle {
 }
 
 pub(super) fn derive_bundle(name: &str, targets: &[Target]) -> Derived {
-    Derived::new(Tree::new(), Bundle { name: name.into(), targets: targets.into() })
+    Derived::new(
+        Tree::new(),
+        Bundle {
+            name: name.into(),
+            targets: targets.into(),
+        },
+    )
 }
 
 impl Action for Bundle {
@@ -96,7 +145,9 @@ impl Action for Bundle {
             let code = format!("{name}.{target}/{CODE}");
             let deliver = |to: String| workshop.deliver(&workshop.path("deps").join(&code), &to);
             match target {
-                Target::Sm(number) => cubins.push(format!("--image3=kind=elf,sm={number},file=../deps/{code}")),
+                Target::Sm(number) => {
+                    cubins.push(format!("--image3=kind=elf,sm={number},file=../deps/{code}"))
+                }
                 Target::Gfx(_) => deliver(format!("rocm/{name}-{target}.hsaco"))?,
                 Target::Metal | Target::Cpu => deliver(format!("metal/{name}.metal"))?,
             }
@@ -104,7 +155,12 @@ impl Action for Bundle {
         if !cubins.is_empty() {
             disk::make_folder(&workshop.path("out/cuda"))?;
             let create = format!("--create=../out/cuda/{name}.fatbin");
-            workshop.isolated(workshop.command("fatbinary").args(["--64", &create]).args(cubins))?;
+            workshop.isolated(
+                workshop
+                    .command("fatbinary")
+                    .args(["--64", &create])
+                    .args(cubins),
+            )?;
         }
         Ok(Vec::new())
     }

@@ -84,7 +84,10 @@ pub(crate) struct Output {
 
 impl Output {
     pub(crate) fn blobs(&self) -> impl Iterator<Item = Content> {
-        self.tree.files().chain(self.licenses.files()).map(|(_, content)| *content)
+        self.tree
+            .files()
+            .chain(self.licenses.files())
+            .map(|(_, content)| *content)
     }
 }
 
@@ -96,8 +99,16 @@ impl Step {
     /// A digest of the inputs whose changes a compiler's own cache cannot be trusted to notice: all but the stamp and the
     /// files with one of these `endings`.
     fn inputs_apart_from(&self, endings: &[&str]) -> Digest {
-        let is_tracked = |name: &str| name == VERSION_INPUT || endings.iter().any(|ending| name.ends_with(ending));
-        Digest::of_value(&self.inputs.iter().filter(|(name, _)| !is_tracked(name)).collect::<Vec<_>>())
+        let is_tracked = |name: &str| {
+            name == VERSION_INPUT || endings.iter().any(|ending| name.ends_with(ending))
+        };
+        Digest::of_value(
+            &self
+                .inputs
+                .iter()
+                .filter(|(name, _)| !is_tracked(name))
+                .collect::<Vec<_>>(),
+        )
     }
 
     pub(crate) fn compiles(&self) -> bool {

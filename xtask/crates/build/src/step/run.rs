@@ -37,7 +37,13 @@ pub(crate) struct Runner<'a> {
 
 impl<'a> Runner<'a> {
     pub(crate) fn new(site: Site<'a>, project: &'a Project, from_nothing: bool) -> Self {
-        Self { site, project, from_nothing, outputs: BTreeMap::new(), reused: Vec::new() }
+        Self {
+            site,
+            project,
+            from_nothing,
+            outputs: BTreeMap::new(),
+            reused: Vec::new(),
+        }
     }
 
     /// The output of a step that has been through [`Runner::run_all`].
@@ -47,13 +53,20 @@ impl<'a> Runner<'a> {
 
     pub(crate) fn run_all(&mut self, wanted: &[Arc<Step>]) -> Result<()> {
         let mut to_run = Vec::new();
-        wanted.iter().try_for_each(|step| self.find_work(step, &mut to_run))?;
+        wanted
+            .iter()
+            .try_for_each(|step| self.find_work(step, &mut to_run))?;
 
         let mut seen = HashSet::new();
-        let pins = to_run.iter().flat_map(|step| step.toolchain.iter().chain(step.action.packages()));
-        let missing: Vec<_> =
-            pins.filter(|pin| seen.insert(pin.content) && !self.site.store().has(pin.content)).collect();
-        let downloads = rayon::ThreadPoolBuilder::new().num_threads(missing.len().clamp(1, 6)).build();
+        let pins = to_run
+            .iter()
+            .flat_map(|step| step.toolchain.iter().chain(step.action.packages()));
+        let missing: Vec<_> = pins
+            .filter(|pin| seen.insert(pin.content) && !self.site.store().has(pin.content))
+            .collect();
+        let downloads = rayon::ThreadPoolBuilder::new()
+            .num_threads(missing.len().clamp(1, 6))
+            .build();
         downloads
             .or_failed("cannot start threads")?
             .install(|| missing.par_iter().try_for_each(|pin| pin.fetch(self.site)))?;
@@ -70,15 +83,21 @@ impl<'a> Runner<'a> {
 
     /// Adds what must run for `step` to `to_run`, each after what it uses.
     fn find_work(&mut self, step: &Arc<Step>, to_run: &mut Vec<Arc<Step>>) -> Result<()> {
-        if self.outputs.contains_key(&step.label) || to_run.iter().any(|queued| queued.label == step.label) {
+        if self.outputs.contains_key(&step.label)
+            || to_run.iter().any(|queued| queued.label == step.label)
+        {
             return Ok(());
         }
         let found = match self.site.store().recall("step", step.key()) {
             Some(output) => Some((output, Reuse::LocalCache)),
-            None => shared_cache::get_step(self.site, step)?.map(|output| (output, Reuse::SharedCache)),
+            None => {
+                shared_cache::get_step(self.site, step)?.map(|output| (output, Reuse::SharedCache))
+            }
         };
         let Some((output, from)) = found else {
-            step.uses.iter().try_for_each(|used| self.find_work(used, to_run))?;
+            step.uses
+                .iter()
+                .try_for_each(|used| self.find_work(used, to_run))?;
             to_run.push(step.clone());
             return Ok(());
         };
@@ -88,7 +107,10 @@ impl<'a> Runner<'a> {
         }
         shared_cache::put_step(self.site, step, &output)?;
         self.share_used_by(step)?;
-        self.reused.push(Reused { what: step.label.clone(), from });
+        self.reused.push(Reused {
+            what: step.label.clone(),
+            from,
+        });
         self.outputs.insert(step.label.clone(), output);
         Ok(())
     }
@@ -114,16 +136,31 @@ impl<'a> Runner<'a> {
         }
         progress::note(format!("{}: running, {}", step.label, self.reason(step)));
         let started = Instant::now();
-        let used: Vec<_> = step.uses.iter().map(|used| (used.name.as_str(), self.output(used))).collect();
+        let used: Vec<_> = step
+            .uses
+            .iter()
+            .map(|used| (used.name.as_str(), self.output(used)))
+            .collect();
         let output = Workshop::run(self.site, self.project, step, &used, self.from_nothing)?;
         self.remember(step, &output)?;
-        progress::note(format!("{}: done in {:.1} s", step.label, started.elapsed().as_secs_f32()));
+        progress::note(format!(
+            "{}: done in {:.1} s",
+            step.label,
+            started.elapsed().as_secs_f32()
+        ));
         Ok(output)
     }
 
     fn remember(&self, step: &Step, output: &Output) -> Result<()> {
-        self.site.store().remember("step", step.key(), output, &output.blobs().collect::<Vec<_>>())?;
-        self.site.store().remember("last-inputs", self.history_key(step), &step.inputs, &[])
+        self.site.store().remember(
+            "step",
+            step.key(),
+            output,
+            &output.blobs().collect::<Vec<_>>(),
+        )?;
+        self.site
+            .store()
+            .remember("last-inputs", self.history_key(step), &step.inputs, &[])
     }
 
     fn history_key(&self, step: &Step) -> Digest {
@@ -131,13 +168,20 @@ impl<'a> Runner<'a> {
     }
 
     fn reason(&self, step: &Step) -> String {
-        let Some(last) = self.site.store().recall::<Inputs>("last-inputs", self.history_key(step)) else {
+        let Some(last) = self
+            .site
+            .store()
+            .recall::<Inputs>("last-inputs", self.history_key(step))
+        else {
             return "for the first time".into();
         };
         match changed_inputs(&last, &step.inputs).collect::<Vec<_>>()[..] {
             [] => "as its output is no longer in the cache".into(),
             [first, second, third, _, ref more @ ..] => {
-                format!("as {first}, {second}, {third} and {} more changed", more.len() + 1)
+                format!(
+                    "as {first}, {second}, {third} and {} more changed",
+                    more.len() + 1
+                )
             }
             ref few => format!("as {} changed", few.join(", ")),
         }

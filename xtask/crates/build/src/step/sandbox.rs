@@ -11,18 +11,32 @@ use std::sync::OnceLock;
 use dunnage_store::progress;
 
 /// Kills the process group when its input closes, which happens however dunnage ends, even by SIGKILL.
-const WATCHDOG: &str = r#"exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) & umask 022; exec "$@" 3<&-"#;
+const WATCHDOG: &str =
+    r#"exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) & umask 022; exec "$@" 3<&-"#;
 
-const UNSHARE: [&str; 8] =
-    ["unshare", "--user", "--map-root-user", "--mount", "--net", "--pid", "--fork", "--kill-child"];
+const UNSHARE: [&str; 8] = [
+    "unshare",
+    "--user",
+    "--map-root-user",
+    "--mount",
+    "--net",
+    "--pid",
+    "--fork",
+    "--kill-child",
+];
 
 /// Covers the project `$1`. The store `$2` may be inside it, and is brought back through the working directory.
 const HIDE_PROJECT: &str = r#"cd "$2" && mount -t tmpfs hidden "$1" && mkdir -p "$2" &&
 mount --no-canonicalize --rbind . "$2" && cd "$3" && shift 3 && exec "$@""#;
 
 fn isolation(project: &Path, store: &Path, folder: &Path) -> Vec<OsString> {
-    let script = UNSHARE.into_iter().chain(["/bin/sh", "-c", HIDE_PROJECT, "sandbox"]).map(OsString::from);
-    script.chain([project, store, folder].map(OsString::from)).collect()
+    let script = UNSHARE
+        .into_iter()
+        .chain(["/bin/sh", "-c", HIDE_PROJECT, "sandbox"])
+        .map(OsString::from);
+    script
+        .chain([project, store, folder].map(OsString::from))
+        .collect()
 }
 
 fn is_available(project: &Path, store: &Path) -> bool {
@@ -31,18 +45,33 @@ fn is_available(project: &Path, store: &Path) -> bool {
         let trial = isolation(project, store, store);
         let outcome = crate::process::output(Command::new(&trial[0]).args(&trial[1..]).arg("true"));
         if let Err(error) = &outcome {
-            progress::note(format!("note: steps are not cut off from the network and the project here ({error})"));
+            progress::note(format!(
+                "note: steps are not cut off from the network and the project here ({error})"
+            ));
         }
         outcome.is_ok()
     })
 }
 
 /// Runs `command` with only the variables that were set on it, with no network and no sight of the project.
-pub(super) fn run_isolated(command: &Command, project: &Path, store: &Path, log: &File) -> io::Result<ExitStatus> {
+pub(super) fn run_isolated(
+    command: &Command,
+    project: &Path,
+    store: &Path,
+    log: &File,
+) -> io::Result<ExitStatus> {
     let folder = command.get_current_dir().unwrap_or(store);
-    let mut words = if is_available(project, store) { isolation(project, store, folder) } else { Vec::new() };
+    let mut words = if is_available(project, store) {
+        isolation(project, store, folder)
+    } else {
+        Vec::new()
+    };
     words.extend(["/usr/bin/env".into(), "-i".into()]);
-    words.extend(command.get_envs().filter_map(|(key, value)| Some([key, "=".as_ref(), value?].into_iter().collect())));
+    words.extend(
+        command
+            .get_envs()
+            .filter_map(|(key, value)| Some([key, "=".as_ref(), value?].into_iter().collect())),
+    );
     // `env` would take a program with `=` in its path for one more variable.
     words.extend(["/bin/sh", "-c", r#"exec "$@""#, "sh"].map(OsString::from));
     watch(Command::new("/bin/sh"), &words, command, log)
@@ -60,10 +89,25 @@ pub(super) fn run_on_host(command: &Command, log: &File) -> io::Result<ExitStatu
     watch(shell, &[], command, log)
 }
 
-fn watch(mut shell: Command, before: &[OsString], command: &Command, log: &File) -> io::Result<ExitStatus> {
-    shell.args(["-c", WATCHDOG, "watchdog"]).args(before).arg(command.get_program()).args(command.get_args());
-    shell.current_dir(command.get_current_dir().unwrap_or(Path::new("/"))).process_group(0);
-    let mut child = shell.stdin(Stdio::piped()).stdout(log.try_clone()?).stderr(log.try_clone()?).spawn()?;
+fn watch(
+    mut shell: Command,
+    before: &[OsString],
+    command: &Command,
+    log: &File,
+) -> io::Result<ExitStatus> {
+    shell
+        .args(["-c", WATCHDOG, "watchdog"])
+        .args(before)
+        .arg(command.get_program())
+        .args(command.get_args());
+    shell
+        .current_dir(command.get_current_dir().unwrap_or(Path::new("/")))
+        .process_group(0);
+    let mut child = shell
+        .stdin(Stdio::piped())
+        .stdout(log.try_clone()?)
+        .stderr(log.try_clone()?)
+        .spawn()?;
     let _lifeline = child.stdin.take();
     child.wait()
 }

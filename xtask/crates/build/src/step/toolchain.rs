@@ -19,38 +19,50 @@ const TRIPLE: &str = "x86_64-conda-linux-gnu";
 /// Unpacks the packages unless they already are, untouched, and returns the prefix.
 pub(super) fn prefix(site: Site, pins: &[Pin]) -> Result<PathBuf> {
     if !pins.is_empty() && !cfg!(all(target_os = "linux", target_arch = "x86_64")) {
-        return Err(failed!("the pinned toolchains run on x86-64 Linux only").hint("build in Dockerfiles/builder"));
+        return Err(failed!("the pinned toolchains run on x86-64 Linux only")
+            .hint("build in Dockerfiles/builder"));
     }
     let digests: Vec<_> = pins.iter().map(|pin| pin.content.digest).collect();
-    site.store().with_work_folder(&format!("toolchain-{}", Digest::of_value(&digests).short()), |prefix, intact| {
-        if !intact {
-            Pin::install_all(pins, site, prefix)?;
-            // nvcc looks for its own compiler beside its headers, and the package that links it there brings gcc.
-            let nvvm = prefix.join("targets/x86_64-linux/nvvm");
-            if prefix.join("nvvm").exists() && !nvvm.exists() {
-                symlink("../../nvvm", &nvvm).or_failed(nvvm.display())?;
+    site.store().with_work_folder(
+        &format!("toolchain-{}", Digest::of_value(&digests).short()),
+        |prefix, intact| {
+            if !intact {
+                Pin::install_all(pins, site, prefix)?;
+                // nvcc looks for its own compiler beside its headers, and the package that links it there brings gcc.
+                let nvvm = prefix.join("targets/x86_64-linux/nvvm");
+                if prefix.join("nvvm").exists() && !nvvm.exists() {
+                    symlink("../../nvvm", &nvvm).or_failed(nvvm.display())?;
+                }
             }
-        }
-        Ok(prefix.into())
-    })
+            Ok(prefix.into())
+        },
+    )
 }
 
 /// Fills `bin` with links to the host's utilities, and to the `extra` programs that the recipe names.
 pub(super) fn link_host_tools(bin: &Path, extra: &[String]) -> Result<()> {
     disk::make_folder(bin)?;
     let find = |name: &str, path: &std::ffi::OsStr| {
-        std::env::split_paths(path).map(|folder| folder.join(name)).find(|at| at.is_file())
+        std::env::split_paths(path)
+            .map(|folder| folder.join(name))
+            .find(|at| at.is_file())
     };
-    let mut tools: Vec<_> =
-        UTILITIES.split_whitespace().filter_map(|name| find(name, "/usr/bin:/bin".as_ref())).collect();
+    let mut tools: Vec<_> = UTILITIES
+        .split_whitespace()
+        .filter_map(|name| find(name, "/usr/bin:/bin".as_ref()))
+        .collect();
     for name in extra {
         let found = find(name, &std::env::var_os("PATH").unwrap_or_default());
-        tools.push(
-            found.ok_or_else(|| failed!("the host has no `{name}`").hint("install it, or pin it in `toolchain`"))?,
-        );
+        tools.push(found.ok_or_else(|| {
+            failed!("the host has no `{name}`").hint("install it, or pin it in `toolchain`")
+        })?);
     }
-    let links = tools.iter().filter_map(|tool| Some((tool, bin.join(tool.file_name()?))));
-    links.filter(|(_, link)| !link.exists()).try_for_each(|(tool, link)| symlink(tool, &link).or_failed(link.display()))
+    let links = tools
+        .iter()
+        .filter_map(|tool| Some((tool, bin.join(tool.file_name()?))));
+    links
+        .filter(|(_, link)| !link.exists())
+        .try_for_each(|(tool, link)| symlink(tool, &link).or_failed(link.display()))
 }
 
 /// Writes `cc` and its kin into `bin`. They read `$TOOLCHAIN` and `$WORK`, so no path is ever spliced into a script.
@@ -61,8 +73,12 @@ pub(super) fn write_wrappers(bin: &Path, prefix: &Path) -> Result<()> {
         .flatten()
         .flatten()
         .filter_map(|file| file.file_name().into_string().ok());
-    let clang =
-        clang.filter(|name| name.strip_prefix("clang-").is_some_and(|version| version.parse::<u32>().is_ok())).max();
+    let clang = clang
+        .filter(|name| {
+            name.strip_prefix("clang-")
+                .is_some_and(|version| version.parse::<u32>().is_ok())
+        })
+        .max();
     let mut wrappers = Vec::new();
     if let Some(clang) = clang {
         let bare = format!(
@@ -77,11 +93,20 @@ pub(super) fn write_wrappers(bin: &Path, prefix: &Path) -> Result<()> {
         wrappers.push(("cc", format!(r#"{hosted} "$@""#)));
         wrappers.push(("c++", format!(r#"{hosted} --driver-mode=g++ "$@""#)));
     }
-    for tool in ["ar", "nm", "objcopy", "objdump", "ranlib", "readelf", "strip"] {
+    for tool in [
+        "ar", "nm", "objcopy", "objdump", "ranlib", "readelf", "strip",
+    ] {
         if prefix.join(format!("bin/{TRIPLE}-{tool}")).exists() {
             // Without `-D` an archive holds its members' times and owners.
-            let flag = if ["ar", "objcopy", "ranlib", "strip"].contains(&tool) { "-D" } else { "" };
-            wrappers.push((tool, format!(r#"exec "$TOOLCHAIN/bin/{TRIPLE}-{tool}" {flag} "$@""#)));
+            let flag = if ["ar", "objcopy", "ranlib", "strip"].contains(&tool) {
+                "-D"
+            } else {
+                ""
+            };
+            wrappers.push((
+                tool,
+                format!(r#"exec "$TOOLCHAIN/bin/{TRIPLE}-{tool}" {flag} "$@""#),
+            ));
         }
     }
     if prefix.join("bin/rustc").exists() {

@@ -44,13 +44,32 @@ impl Workshop<'_> {
     ) -> Result<Output> {
         let (store, prefix) = (site.store(), toolchain::prefix(site, &step.toolchain)?);
         // Steps of one name and toolchain share a folder across projects where Cargo or Go checks what lasts in it.
-        let owner = step.action.keeps_own_cache().then(|| project.root().display().to_string());
-        let name = format!("{}-{}", step.label, Digest::of_value(&(prefix.display().to_string(), owner)).short());
+        let owner = step
+            .action
+            .keeps_own_cache()
+            .then(|| project.root().display().to_string());
+        let name = format!(
+            "{}-{}",
+            step.label,
+            Digest::of_value(&(prefix.display().to_string(), owner)).short()
+        );
         store.with_work_folder(&name, |folder, _| {
-            let log_path = store.root().join(format!("logs/{}-{}.log", step.label, step.key().short()));
+            let log_path =
+                store
+                    .root()
+                    .join(format!("logs/{}-{}.log", step.label, step.key().short()));
             disk::make_folder(&store.root().join("logs"))?;
             let log = File::create(&log_path).or_failed(log_path.display())?;
-            let workshop = Workshop { site, project, step, prefix, from_nothing, folder, log_path, log };
+            let workshop = Workshop {
+                site,
+                project,
+                step,
+                prefix,
+                from_nothing,
+                folder,
+                log_path,
+                log,
+            };
             let _spinner = progress::waiting(&step.label);
             // A step that fails keeps its compiler cache.
             let output = workshop.stock(used).and_then(|()| workshop.work(used));
@@ -69,11 +88,16 @@ impl Workshop<'_> {
     }
 
     fn clear(&self) -> Result<()> {
-        FRESH_EACH_RUN.iter().try_for_each(|name| disk::remove_folder(&self.path(name)))
+        FRESH_EACH_RUN
+            .iter()
+            .try_for_each(|name| disk::remove_folder(&self.path(name)))
     }
 
     fn stock(&self, used: &[(&str, &Output)]) -> Result<()> {
-        FRESH_EACH_RUN.iter().chain(&["cache"]).try_for_each(|name| disk::make_folder(&self.path(name)))?;
+        FRESH_EACH_RUN
+            .iter()
+            .chain(&["cache"])
+            .try_for_each(|name| disk::make_folder(&self.path(name)))?;
         toolchain::write_wrappers(&self.path("bin"), &self.prefix)?;
         toolchain::link_host_tools(&self.path("host"), &self.step.host_tools)?;
         let epoch = SystemTime::UNIX_EPOCH + Duration::from_secs(SOURCE_DATE_EPOCH);
@@ -103,24 +127,44 @@ impl Workshop<'_> {
         let mut packages = self.step.action.run(self)?;
         let (tree, mut licenses) = (self.ingest("out")?, self.ingest("licenses")?);
         if tree.is_empty() {
-            return Err(bad_input!("it made nothing").hint("a command's output is what it writes to $OUT"));
+            return Err(
+                bad_input!("it made nothing").hint("a command's output is what it writes to $OUT")
+            );
         }
         // Whatever a step used may have been linked in.
         for (_, output) in used {
-            packages.extend(
-                output
-                    .packages
-                    .iter()
-                    .cloned()
-                    .map(|package| crate::evidence::Package { paths: Vec::new(), ..package }),
-            );
-            output.licenses.iter().for_each(|(name, entry)| licenses.insert(name.into(), entry.clone()));
+            packages.extend(output.packages.iter().cloned().map(|package| {
+                crate::evidence::Package {
+                    paths: Vec::new(),
+                    ..package
+                }
+            }));
+            output
+                .licenses
+                .iter()
+                .for_each(|(name, entry)| licenses.insert(name.into(), entry.clone()));
         }
-        let sources = self.step.uses.iter().zip(used).filter(|(step, _)| !step.compiles());
-        let theirs: HashSet<_> =
-            sources.flat_map(|(_, (_, output))| output.tree.files()).map(|(_, content)| content).collect();
-        let passed_on = tree.files().map(|(_, content)| *content).filter(|content| theirs.contains(content)).collect();
-        Ok(Output { tree, packages, licenses, passed_on })
+        let sources = self
+            .step
+            .uses
+            .iter()
+            .zip(used)
+            .filter(|(step, _)| !step.compiles());
+        let theirs: HashSet<_> = sources
+            .flat_map(|(_, (_, output))| output.tree.files())
+            .map(|(_, content)| content)
+            .collect();
+        let passed_on = tree
+            .files()
+            .map(|(_, content)| *content)
+            .filter(|content| theirs.contains(content))
+            .collect();
+        Ok(Output {
+            tree,
+            packages,
+            licenses,
+            passed_on,
+        })
     }
 
     /// Moves a folder's files into the store.
@@ -128,8 +172,10 @@ impl Workshop<'_> {
         let folder = self.path(name);
         let found = disk::walk(&folder, &|_| true)?.normalized();
         for (name, entry) in found.iter() {
-            if matches!(&entry.kind, Kind::Link(target) if Path::new(target).starts_with(self.site.store().root())) {
-                return Err(bad_input!("{name} is a link into the build folder").hint("make it relative, or a copy"));
+            if matches!(&entry.kind, Kind::Link(target) if Path::new(target).starts_with(self.site.store().root()))
+            {
+                return Err(bad_input!("{name} is a link into the build folder")
+                    .hint("make it relative, or a copy"));
             }
         }
         found.par_try_map(|_, file| self.site.store().adopt(file))
@@ -139,7 +185,16 @@ impl Workshop<'_> {
     pub(super) fn keep_licenses(&self, package: &str, folder: &Path) -> Result<()> {
         let is_license = |name: &str| {
             let name = path::file_name(name).to_uppercase();
-            ["LICENSE", "LICENCE", "COPYING", "COPYRIGHT", "NOTICE", "EULA"].iter().any(|start| name.starts_with(start))
+            [
+                "LICENSE",
+                "LICENCE",
+                "COPYING",
+                "COPYRIGHT",
+                "NOTICE",
+                "EULA",
+            ]
+            .iter()
+            .any(|start| name.starts_with(start))
         };
         for (name, file) in disk::walk(folder, &is_license)?.files() {
             let kept = disk::host_path(&self.path("licenses").join(package), name);
@@ -154,27 +209,52 @@ impl Workshop<'_> {
         let path = [self.path("bin"), self.prefix.join("bin"), self.path("host")]
             .map(PathBuf::into_os_string)
             .join(":".as_ref());
-        command.current_dir(self.path("src")).env("PATH", path).env("WORK", self.folder).env("TOOLCHAIN", &self.prefix);
+        command
+            .current_dir(self.path("src"))
+            .env("PATH", path)
+            .env("WORK", self.folder)
+            .env("TOOLCHAIN", &self.prefix);
         command.envs(
-            [("HOME", "tmp"), ("TMPDIR", "tmp"), ("OUT", "out"), ("DEPS", "deps")]
-                .map(|(key, name)| (key, self.path(name))),
+            [
+                ("HOME", "tmp"),
+                ("TMPDIR", "tmp"),
+                ("OUT", "out"),
+                ("DEPS", "deps"),
+            ]
+            .map(|(key, name)| (key, self.path(name))),
         );
-        command.envs([("LC_ALL", "C"), ("TZ", "UTC"), ("CC", "cc"), ("CXX", "c++"), ("PYTHONDONTWRITEBYTECODE", "1")]);
+        command.envs([
+            ("LC_ALL", "C"),
+            ("TZ", "UTC"),
+            ("CC", "cc"),
+            ("CXX", "c++"),
+            ("PYTHONDONTWRITEBYTECODE", "1"),
+        ]);
         command.env("SOURCE_DATE_EPOCH", SOURCE_DATE_EPOCH.to_string());
-        let (deps, prefix) = (self.path("deps").display().to_string(), self.prefix.display().to_string());
-        command.envs(
-            self.step
-                .env
-                .iter()
-                .map(|(key, value)| (key, value.replace("{deps}", &deps).replace("{toolchain}", &prefix))),
+        let (deps, prefix) = (
+            self.path("deps").display().to_string(),
+            self.prefix.display().to_string(),
         );
+        command.envs(self.step.env.iter().map(|(key, value)| {
+            (
+                key,
+                value
+                    .replace("{deps}", &deps)
+                    .replace("{toolchain}", &prefix),
+            )
+        }));
         command
     }
 
     /// Runs a [`Workshop::command`] in isolation.
     pub(super) fn isolated(&self, command: &Command) -> Result<()> {
         self.logged(command, || {
-            sandbox::run_isolated(command, self.project.root(), self.site.store().root(), &self.log)
+            sandbox::run_isolated(
+                command,
+                self.project.root(),
+                self.site.store().root(),
+                &self.log,
+            )
         })
     }
 
@@ -183,14 +263,33 @@ impl Workshop<'_> {
         self.logged(command, || sandbox::run_on_host(command, &self.log))
     }
 
-    fn logged(&self, command: &Command, run: impl FnOnce() -> io::Result<ExitStatus>) -> Result<()> {
-        let words = [command.get_program()].into_iter().chain(command.get_args());
-        let line = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
+    fn logged(
+        &self,
+        command: &Command,
+        run: impl FnOnce() -> io::Result<ExitStatus>,
+    ) -> Result<()> {
+        let words = [command.get_program()]
+            .into_iter()
+            .chain(command.get_args());
+        let line = words
+            .map(|word| word.to_string_lossy())
+            .collect::<Vec<_>>()
+            .join(" ");
         writeln!(&self.log, "$ {line}").or_failed(self.log_path.display())?;
-        let skipped = self.log.metadata().or_failed(self.log_path.display())?.len();
+        let skipped = self
+            .log
+            .metadata()
+            .or_failed(self.log_path.display())?
+            .len();
         match run().or_failed(format_args!("cannot run {line}"))? {
             status if status.success() => Ok(()),
-            status => Err(diagnose::failure(self, &line, status, &self.log_path, skipped)),
+            status => Err(diagnose::failure(
+                self,
+                &line,
+                status,
+                &self.log_path,
+                skipped,
+            )),
         }
     }
 
@@ -199,15 +298,20 @@ impl Workshop<'_> {
         let touch = |(_, file): (&str, &disk::HostFile)| {
             File::open(&file.path).and_then(|file| file.set_modified(SystemTime::now()))
         };
-        ["src", "deps"]
-            .iter()
-            .try_for_each(|name| disk::walk(&self.path(name), &|_| true)?.files().try_for_each(touch).or_failed(name))
+        ["src", "deps"].iter().try_for_each(|name| {
+            disk::walk(&self.path(name), &|_| true)?
+                .files()
+                .try_for_each(touch)
+                .or_failed(name)
+        })
     }
 
     /// Puts a file that a tool made into the output.
     pub(super) fn deliver(&self, file: &Path, name: &str) -> Result<()> {
         let delivered = disk::host_path(&self.path("out"), name);
         disk::make_folder(delivered.parent().unwrap_or(self.folder))?;
-        fs::copy(file, &delivered).map(drop).or_failed(file.display())
+        fs::copy(file, &delivered)
+            .map(drop)
+            .or_failed(file.display())
     }
 }

@@ -32,17 +32,41 @@ const MAX_SCRIPTS: usize = 4;
 
 pub(super) fn entrypoint(checker: &mut Checker) {
     let system = checker.system;
-    let Some(name) = system.options.entrypoint.as_deref() else { return };
+    let Some(name) = system.options.entrypoint.as_deref() else {
+        return;
+    };
     checker.ran.insert(ENTRYPOINT);
-    let is_executable = |file: &File| system.tree.get(file.path).is_some_and(|entry| entry.mode & 0o111 != 0);
-    let folders = system.options.variable("PATH").unwrap_or(DEFAULT_PATH).split(':').filter(|_| !name.contains('/'));
+    let is_executable = |file: &File| {
+        system
+            .tree
+            .get(file.path)
+            .is_some_and(|entry| entry.mode & 0o111 != 0)
+    };
+    let folders = system
+        .options
+        .variable("PATH")
+        .unwrap_or(DEFAULT_PATH)
+        .split(':')
+        .filter(|_| !name.contains('/'));
     let searched: Vec<String> = folders.map(String::from).collect();
-    let mut found: Vec<_> = searched.iter().filter_map(|folder| system.open(&path::join(folder, name))).collect();
+    let mut found: Vec<_> = searched
+        .iter()
+        .filter_map(|folder| system.open(&path::join(folder, name)))
+        .collect();
     found.extend(system.open(name).filter(|_| name.contains('/')));
-    let Some(mut file) = found.iter().copied().find(is_executable).or(found.first().copied()) else {
+    let Some(mut file) = found
+        .iter()
+        .copied()
+        .find(is_executable)
+        .or(found.first().copied())
+    else {
         return checker.add(Finding {
             searched,
-            ..Finding::failure(ENTRYPOINT, name, "is the entrypoint, but is not in the image")
+            ..Finding::failure(
+                ENTRYPOINT,
+                name,
+                "is the entrypoint, but is not in the image",
+            )
         });
     };
     for _ in 0..=MAX_SCRIPTS {
@@ -57,26 +81,51 @@ pub(super) fn entrypoint(checker: &mut Checker) {
                 None if program.ends_with('\r') => {
                     return checker.add(failure("has a carriage return in its #! line".into()));
                 }
-                None => return checker.add(failure(format!("is run by {program}, which is not in the image"))),
+                None => {
+                    return checker.add(failure(format!(
+                        "is run by {program}, which is not in the image"
+                    )));
+                }
             },
-            Some(Format::Elf(elf)) if elf.is_program || elf.interpreter.is_some() || elf.needed.is_empty() => return,
+            Some(Format::Elf(elf))
+                if elf.is_program || elf.interpreter.is_some() || elf.needed.is_empty() =>
+            {
+                return;
+            }
             Some(Format::MachO(macho)) if macho.is_program => return,
-            Some(Format::Unreadable(trouble)) => return checker.add(Finding::troubled(ENTRYPOINT, file.path, trouble)),
-            _ => return checker.add(failure("is to be started, but is neither a program nor a script".into())),
+            Some(Format::Unreadable(trouble)) => {
+                return checker.add(Finding::troubled(ENTRYPOINT, file.path, trouble));
+            }
+            _ => {
+                return checker.add(failure(
+                    "is to be started, but is neither a program nor a script".into(),
+                ));
+            }
         }
     }
-    checker.add(Finding::failure(ENTRYPOINT, name, "is a script whose #! lines lead to no program"));
+    checker.add(Finding::failure(
+        ENTRYPOINT,
+        name,
+        "is a script whose #! lines lead to no program",
+    ));
 }
 
 pub(super) fn unreadable(checker: &mut Checker) {
     for (path, entry) in checker.system.tree.iter() {
-        let Some(facts) = entry.as_file() else { continue };
+        let Some(facts) = entry.as_file() else {
+            continue;
+        };
         if let Some(Format::Unreadable(trouble)) = facts.format() {
-            let is_gpu_code = [".cubin", ".hsaco", ".co", ".metallib"].iter().any(|suffix| path.ends_with(suffix));
-            let finding = Finding::troubled(if is_gpu_code { GPU } else { LIBRARIES }, path, trouble);
+            let is_gpu_code = [".cubin", ".hsaco", ".co", ".metallib"]
+                .iter()
+                .any(|suffix| path.ends_with(suffix));
+            let finding =
+                Finding::troubled(if is_gpu_code { GPU } else { LIBRARIES }, path, trouble);
             // Compilers and debuggers ship damaged files to test themselves on.
-            let looks_loadable =
-                entry.mode & 0o111 != 0 || [".so", ".dylib"].iter().any(|s| path::file_name(path).contains(s));
+            let looks_loadable = entry.mode & 0o111 != 0
+                || [".so", ".dylib"]
+                    .iter()
+                    .any(|s| path::file_name(path).contains(s));
             let matters = is_gpu_code || looks_loadable || checker.is_vital(path);
             checker.add(if matters || matches!(trouble, Trouble::Unsupported(_)) {
                 finding
@@ -94,11 +143,19 @@ pub(super) fn links(checker: &mut Checker) {
     let system = checker.system;
     checker.ran.insert(LINKS);
     for (link, entry) in system.tree.iter() {
-        let Kind::Link(target) = &entry.kind else { continue };
+        let Kind::Link(target) = &entry.kind else {
+            continue;
+        };
         let message = match system.tree.locate(link) {
             None => "is a loop of links".into(),
             Some(end) if end == "/" || system.tree.get(&end).is_some() => continue,
-            Some(end) if NOT_EXPECTED.iter().any(|folder| path::strip(&end, folder).is_some()) => continue,
+            Some(end)
+                if NOT_EXPECTED
+                    .iter()
+                    .any(|folder| path::strip(&end, folder).is_some()) =>
+            {
+                continue;
+            }
             Some(end) if system.host_supplies(path::file_name(&end)) => continue,
             Some(_) => format!("is a link to {target}, which is not in the image"),
         };
@@ -112,14 +169,21 @@ pub(super) fn links(checker: &mut Checker) {
 pub(super) fn copies(checker: &mut Checker) {
     let mut seen = BTreeMap::new();
     for (path, elf) in checker.system.elves() {
-        let Some(soname) = elf.soname.as_deref() else { continue };
+        let Some(soname) = elf.soname.as_deref() else {
+            continue;
+        };
         // Plugins that were built from one template can share a SONAME that is none of their names.
         if path::file_name(path).split('.').next() == soname.split('.').next()
             && let Some(first) = seen.insert((path::parent(path), soname), path)
         {
-            let finding = Finding::warning(LIBRARIES, path, format!("has the same SONAME, {soname}, as {first}"));
-            checker
-                .add(finding.hint("copy libraries with their links: a program that opens both gets two of everything"));
+            let finding = Finding::warning(
+                LIBRARIES,
+                path,
+                format!("has the same SONAME, {soname}, as {first}"),
+            );
+            checker.add(finding.hint(
+                "copy libraries with their links: a program that opens both gets two of everything",
+            ));
         }
     }
 }

@@ -28,23 +28,47 @@ struct Linker<'c, 'a> {
 
 pub(super) fn check(checker: &mut Checker) {
     let system = checker.system;
-    let mut files: Vec<_> = system.elves().filter(|(path, elf)| is_runnable(checker, path, elf)).collect();
+    let mut files: Vec<_> = system
+        .elves()
+        .filter(|(path, elf)| is_runnable(checker, path, elf))
+        .collect();
     if system.elves().next().is_some() {
         checker.ran.extend([LIBRARIES, SYMBOLS, DRIVER]);
     }
     // What others need is best judged where they load it, so it goes last.
-    let needed: HashSet<&str> =
-        files.iter().flat_map(|(_, elf)| &elf.needed).map(|name| path::file_name(name)).collect();
+    let needed: HashSet<&str> = files
+        .iter()
+        .flat_map(|(_, elf)| &elf.needed)
+        .map(|name| path::file_name(name))
+        .collect();
     files.sort_by_cached_key(|(path, elf)| {
         let is_needed = needed.contains(elf.soname.as_deref().unwrap_or(path::file_name(path)));
-        (!elf.is_program, is_needed, checker.entrypoint != Some(path), !checker.is_ours(path))
+        (
+            !elf.is_program,
+            is_needed,
+            checker.entrypoint != Some(path),
+            !checker.is_ours(path),
+        )
     });
     let (programs, libraries) = files.split_at(files.partition_point(|(_, elf)| elf.is_program));
 
     let (reached, hosts, roots) = Default::default();
-    let mut linker = Linker { checker, binder: Binder::default(), reached, hosts, roots, has_missed_libc: false };
-    programs.iter().for_each(|(path, elf)| linker.program(path, elf));
-    system.options.dlopen.iter().for_each(|declared| linker.declared(declared));
+    let mut linker = Linker {
+        checker,
+        binder: Binder::default(),
+        reached,
+        hosts,
+        roots,
+        has_missed_libc: false,
+    };
+    programs
+        .iter()
+        .for_each(|(path, elf)| linker.program(path, elf));
+    system
+        .options
+        .dlopen
+        .iter()
+        .for_each(|declared| linker.declared(declared));
     for (path, elf) in libraries {
         if !linker.reached.contains(path) {
             linker.plugin(path, elf);
@@ -61,13 +85,22 @@ fn is_runnable<'a>(checker: &mut Checker<'a>, path: &str, elf: &'a Elf) -> bool 
     let system = checker.system;
     let loader = system.loader_for(elf);
     let has_loader = system.has_loader(elf, loader.is_musl);
-    let message = if elf.machine != checker.machine && (!has_loader || checker.entrypoint == Some(path)) {
+    let message = if elf.machine != checker.machine
+        && (!has_loader || checker.entrypoint == Some(path))
+    {
         if (elf.machine.as_str(), checker.machine) == ("386", "amd64") && elf.needed.is_empty() {
             return true;
         }
-        format!("is for {}, and the image is for {}", elf.machine, checker.machine)
+        format!(
+            "is for {}, and the image is for {}",
+            elf.machine, checker.machine
+        )
     } else if !elf.is_program && !has_loader && system.has_loader(elf, !loader.is_musl) {
-        let (its, ours) = if loader.is_musl { ("musl", "glibc") } else { ("glibc", "musl") };
+        let (its, ours) = if loader.is_musl {
+            ("musl", "glibc")
+        } else {
+            ("glibc", "musl")
+        };
         format!("is for {its}, and the image has {ours}")
     } else {
         return true;
@@ -79,22 +112,45 @@ fn is_runnable<'a>(checker: &mut Checker<'a>, path: &str, elf: &'a Elf) -> bool 
 impl<'a> Linker<'_, 'a> {
     fn program(&mut self, path: &'a str, elf: &'a Elf) {
         let system = self.checker.system;
-        if let Some(name) = elf.interpreter.as_deref().filter(|name| !system.host_supplies(path::file_name(name))) {
-            let is_sound = |file: loader::File| file.facts.elf().is_some_and(|loader| loader.machine == elf.machine);
+        if let Some(name) = elf
+            .interpreter
+            .as_deref()
+            .filter(|name| !system.host_supplies(path::file_name(name)))
+        {
+            let is_sound = |file: loader::File| {
+                file.facts
+                    .elf()
+                    .is_some_and(|loader| loader.machine == elf.machine)
+            };
             let fault = match system.open(name) {
                 None => Some("is not in the image".into()),
-                Some(file) if !is_sound(file) => Some(format!("is not a loader for {}", elf.machine)),
-                Some(file) => {
-                    system.tree.get(file.path).filter(|e| e.mode & 0o111 == 0).map(|_| "is not executable".into())
+                Some(file) if !is_sound(file) => {
+                    Some(format!("is not a loader for {}", elf.machine))
                 }
+                Some(file) => system
+                    .tree
+                    .get(file.path)
+                    .filter(|e| e.mode & 0o111 == 0)
+                    .map(|_| "is not executable".into()),
             };
             if let Some(fault) = fault {
-                let finding = Finding::failure(LIBRARIES, path, format!("needs the interpreter {name}, which {fault}"));
-                return self.checker.add(Finding { hint: self.hint_without_libc(elf), ..finding });
+                let finding = Finding::failure(
+                    LIBRARIES,
+                    path,
+                    format!("needs the interpreter {name}, which {fault}"),
+                );
+                return self.checker.add(Finding {
+                    hint: self.hint_without_libc(elf),
+                    ..finding
+                });
             }
         }
         let process = Process::start(system, path, elf);
-        for (name, _) in process.names.iter().filter(|(_, loaded)| matches!(loaded, Loaded::Object(_))) {
+        for (name, _) in process
+            .names
+            .iter()
+            .filter(|(_, loaded)| matches!(loaded, Loaded::Object(_)))
+        {
             self.hosts.entry(name).or_insert((path, elf));
         }
         self.report(&process, true);
@@ -103,11 +159,18 @@ impl<'a> Linker<'_, 'a> {
     /// A library that no program needs is there to be opened by one.
     fn plugin(&mut self, path: &'a str, elf: &'a Elf) {
         let alone = Process::start(self.checker.system, path, elf);
-        let host = alone.problems.first().and_then(|problem| Some((problem.name, *self.hosts.get(problem.name)?)));
-        if let Some((name, (program, host))) = host.filter(|(_, (_, host))| host.machine == elf.machine) {
+        let host = alone
+            .problems
+            .first()
+            .and_then(|problem| Some((problem.name, *self.hosts.get(problem.name)?)));
+        if let Some((name, (program, host))) =
+            host.filter(|(_, (_, host))| host.machine == elf.machine)
+        {
             let mut hosted = Process::start(self.checker.system, program, host);
             if hosted.problems.is_empty() && hosted.dlopen(0, path) != Loaded::Failed {
-                let message = format!("finds {name} only in a program that has loaded it already, such as {program}");
+                let message = format!(
+                    "finds {name} only in a program that has loaded it already, such as {program}"
+                );
                 self.checker.add(Finding::warning(LIBRARIES, path, message));
                 hosted.plugin = Some(path);
                 return self.report(&hosted, false);
@@ -117,14 +180,23 @@ impl<'a> Linker<'_, 'a> {
     }
 
     fn declared(&mut self, declared: &'a Dlopen) {
-        let (system, Dlopen { by, library, symbols }) = (self.checker.system, declared);
+        let (
+            system,
+            Dlopen {
+                by,
+                library,
+                symbols,
+            },
+        ) = (self.checker.system, declared);
         self.checker.ran.insert(DLOPEN);
         let opener = system.open(by);
         if opener.is_some_and(|opener| opener.facts.macho().is_some()) {
             return;
         }
-        let Some((opener, elf)) = opener.and_then(|file| Some((file.path, file.facts.elf()?))) else {
-            let message = format!("is declared to open {library}, but is no program or library of the image");
+        let Some((opener, elf)) = opener.and_then(|file| Some((file.path, file.facts.elf()?)))
+        else {
+            let message =
+                format!("is declared to open {library}, but is no program or library of the image");
             return self.checker.add(Finding::failure(DLOPEN, by, message));
         };
         let (root, root_elf) = self.roots.get(opener).copied().unwrap_or((opener, elf));
@@ -147,14 +219,23 @@ impl<'a> Linker<'_, 'a> {
                 }
             }
             Loaded::Failed => {
-                for problem in process.problems.extract_if(.., |problem| problem.name == library).collect::<Vec<_>>() {
+                for problem in process
+                    .problems
+                    .extract_if(.., |problem| problem.name == library)
+                    .collect::<Vec<_>>()
+                {
                     let finding = self.missing(&process, &problem, "opens");
-                    self.checker.add(Finding { check: DLOPEN.into(), ..finding });
+                    self.checker.add(Finding {
+                        check: DLOPEN.into(),
+                        ..finding
+                    });
                 }
             }
             Loaded::FromHost | Loaded::Unknown => {}
         }
-        self.checker.relied_on.extend(process.objects.iter().map(|object| object.path));
+        self.checker
+            .relied_on
+            .extend(process.objects.iter().map(|object| object.path));
         self.report(&process, root_elf.is_program);
     }
 
@@ -164,18 +245,29 @@ impl<'a> Linker<'_, 'a> {
         let mut sonames = HashMap::new();
         for (index, object) in process.objects.iter().enumerate() {
             self.reached.insert(object.path);
-            self.roots.entry(object.path).or_insert((root.path, root.elf));
+            self.roots
+                .entry(object.path)
+                .or_insert((root.path, root.elf));
             if self.checker.is_ours(object.path) || self.checker.relied_on.contains(object.path) {
-                let needs = object.elf.needed.iter().filter_map(|name| process.object_named(name));
+                let needs = object
+                    .elf
+                    .needed
+                    .iter()
+                    .filter_map(|name| process.object_named(name));
                 self.checker.relied_on.extend(needs.map(|need| need.path));
             }
-            let Some(soname) = object.elf.soname.as_deref() else { continue };
-            if let Some(first) =
-                sonames.insert(soname, object.path).filter(|first| path::parent(first) == path::parent(object.path))
+            let Some(soname) = object.elf.soname.as_deref() else {
+                continue;
+            };
+            if let Some(first) = sonames
+                .insert(soname, object.path)
+                .filter(|first| path::parent(first) == path::parent(object.path))
             {
                 let message = format!("is loaded as well as {first}, and both are {soname}");
-                self.checker
-                    .add(Finding { chain: process.chain(index), ..Finding::failure(LIBRARIES, object.path, message) });
+                self.checker.add(Finding {
+                    chain: process.chain(index),
+                    ..Finding::failure(LIBRARIES, object.path, message)
+                });
             }
             if index > 0 {
                 self.stub(process, index);
@@ -196,7 +288,8 @@ impl<'a> Linker<'_, 'a> {
                 && problem.rejected.is_none()
                 && loader::python_packages(root.path).is_some();
             let finding = self.missing(process, problem, "needs");
-            self.checker.add(finding.fails_if(!is_optional || self.checker.is_vital(root.path)));
+            self.checker
+                .add(finding.fails_if(!is_optional || self.checker.is_vital(root.path)));
         }
         self.binder.check(self.checker, process, is_whole);
     }
@@ -207,13 +300,25 @@ impl<'a> Linker<'_, 'a> {
             Some((file, why)) => format!("{verb} {name}, but {file} {why}"),
             None => format!("{verb} {name}, which is not found"),
         };
-        let hint = self.elsewhere(name, needer.elf).or_else(|| self.hint_without_libc(needer.elf));
+        let hint = self
+            .elsewhere(name, needer.elf)
+            .or_else(|| self.hint_without_libc(needer.elf));
         let (chain, searched) = (process.chain(problem.needed_by), problem.searched.clone());
-        Finding { chain, searched, hint, ..Finding::failure(LIBRARIES, needer.path, message) }
+        Finding {
+            chain,
+            searched,
+            hint,
+            ..Finding::failure(LIBRARIES, needer.path, message)
+        }
     }
 
     fn elsewhere(&self, name: &str, needer: &Elf) -> Option<String> {
-        let folder = path::parent(self.checker.system.libraries_named(path::file_name(name), needer).next()?);
+        let folder = path::parent(
+            self.checker
+                .system
+                .libraries_named(path::file_name(name), needer)
+                .next()?,
+        );
         Some(format!(
             "it is in {folder}, off the search path: add that to the RUNPATH or ld.so.cache, or if a launcher sets \
              LD_LIBRARY_PATH, say so with --library-path {folder}"
@@ -222,8 +327,9 @@ impl<'a> Linker<'_, 'a> {
 
     fn hint_without_libc(&self, elf: &Elf) -> Option<String> {
         let system = self.checker.system;
-        let is_absent =
-            !system.has_loader(elf, true) && !system.has_loader(elf, false) && !system.host_supplies("libc.so.6");
+        let is_absent = !system.has_loader(elf, true)
+            && !system.has_loader(elf, false)
+            && !system.host_supplies("libc.so.6");
         is_absent.then(|| {
             "there is no C library here; if the host supplies glibc, say so with --host-library libc.so.6".into()
         })
@@ -241,11 +347,28 @@ impl<'a> Linker<'_, 'a> {
 
     fn stub(&mut self, process: &Process<'a>, index: usize) {
         let object = &process.objects[index];
-        let names = [object.elf.soname.as_deref().unwrap_or_default(), path::file_name(&object.opened_as)];
-        if object.elf.size <= LARGEST_STUB && loader::DRIVER.iter().any(|(driver, _)| names.contains(driver)) {
-            let finding = Finding::failure(DRIVER, object.path, "is a stub of NVIDIA's driver, and hides the host's");
-            let hint = format!("remove {}, or take its folder off the search path", object.opened_as);
-            self.checker.add(Finding { chain: process.chain(index), ..finding.hint(hint) });
+        let names = [
+            object.elf.soname.as_deref().unwrap_or_default(),
+            path::file_name(&object.opened_as),
+        ];
+        if object.elf.size <= LARGEST_STUB
+            && loader::DRIVER
+                .iter()
+                .any(|(driver, _)| names.contains(driver))
+        {
+            let finding = Finding::failure(
+                DRIVER,
+                object.path,
+                "is a stub of NVIDIA's driver, and hides the host's",
+            );
+            let hint = format!(
+                "remove {}, or take its folder off the search path",
+                object.opened_as
+            );
+            self.checker.add(Finding {
+                chain: process.chain(index),
+                ..finding.hint(hint)
+            });
         }
     }
 }

@@ -59,17 +59,28 @@ impl<'a> Checker<'a> {
         // Programs say more than libraries, which are often shipped for every processor at once.
         let mut votes: BTreeMap<&str, (usize, usize)> = BTreeMap::new();
         for (_, facts) in system.tree.files() {
-            let elf = facts.elf().map(|elf| (std::slice::from_ref(&elf.machine), elf.is_program));
-            if let Some((machines, is_program)) = elf.or(facts.macho().map(|m| (&m.machines[..], m.is_program))) {
+            let elf = facts
+                .elf()
+                .map(|elf| (std::slice::from_ref(&elf.machine), elf.is_program));
+            if let Some((machines, is_program)) =
+                elf.or(facts.macho().map(|m| (&m.machines[..], m.is_program)))
+            {
                 for machine in machines {
                     let (programs, all) = votes.entry(machine).or_default();
                     (*programs, *all) = (*programs + usize::from(is_program), *all + 1);
                 }
             }
         }
-        let commonest = votes.iter().max_by_key(|(_, votes)| **votes).map(|(machine, _)| *machine);
+        let commonest = votes
+            .iter()
+            .max_by_key(|(_, votes)| **votes)
+            .map(|(machine, _)| *machine);
         let stated = system.options.architecture.as_deref();
-        let apple = system.options.targets.contains(&Target::Metal).then_some("arm64");
+        let apple = system
+            .options
+            .targets
+            .contains(&Target::Metal)
+            .then_some("arm64");
         Self {
             system,
             machine: stated.or(apple).or(commonest).unwrap_or_default(),
@@ -84,13 +95,22 @@ impl<'a> Checker<'a> {
     fn add(&mut self, finding: Finding) {
         let key = (finding.path.clone(), finding.message.clone());
         let rank = |finding: &Finding| (!self.concerns_us(finding), finding.severity);
-        if self.findings.get(&key).is_none_or(|known| rank(&finding) < rank(known)) {
+        if self
+            .findings
+            .get(&key)
+            .is_none_or(|known| rank(&finding) < rank(known))
+        {
             self.findings.insert(key, finding);
         }
     }
 
     fn is_ours(&self, path: &str) -> bool {
-        self.system.options.payload.as_ref().is_none_or(|payload| payload.contains(path)) || self.is_vital(path)
+        self.system
+            .options
+            .payload
+            .as_ref()
+            .is_none_or(|payload| payload.contains(path))
+            || self.is_vital(path)
     }
 
     /// A fault in the base is the payload's too where the payload runs into it.
@@ -113,22 +133,48 @@ impl<'a> Checker<'a> {
         let mut findings: Vec<_> = std::mem::take(&mut self.findings).into_values().collect();
         findings.sort_by_key(|finding| finding.severity);
 
-        let (findings, base): (Vec<_>, Vec<_>) = findings.into_iter().partition(|finding| self.concerns_us(finding));
+        let (findings, base): (Vec<_>, Vec<_>) = findings
+            .into_iter()
+            .partition(|finding| self.concerns_us(finding));
 
-        let names =
-            [DLOPEN, DRIVER, ENTRYPOINT, GPU, LIBRARIES, LINKS, SYMBOLS].into_iter().chain(self.ran.iter().copied());
-        let status = |name: &str| match findings.iter().find(|finding| finding.check == name).map(|f| f.severity) {
+        let names = [DLOPEN, DRIVER, ENTRYPOINT, GPU, LIBRARIES, LINKS, SYMBOLS]
+            .into_iter()
+            .chain(self.ran.iter().copied());
+        let status = |name: &str| match findings
+            .iter()
+            .find(|finding| finding.check == name)
+            .map(|f| f.severity)
+        {
             Some(Severity::Failure) => Status::Failed,
             Some(Severity::NotChecked) => Status::NotRun,
             _ if self.ran.contains(name) => Status::Passed,
             _ => Status::NotRun,
         };
         let checks = names.map(|name| (name.into(), status(name))).collect();
-        let ours = self.system.elves().filter(|(path, elf)| elf.machine == self.machine && self.is_ours(path));
-        let floor = ours.filter_map(|(path, elf)| Some((elf.glibc_floor()?, std::cmp::Reverse(path)))).max();
-        let glibc_floor =
-            floor.map(|(version, path)| report::Floor { version: version.to_string(), set_by: path.0.into() });
-        let binaries = self.system.tree.files().filter(|(_, f)| f.elf().is_some() || f.macho().is_some()).count();
-        Report { checks, findings, base, binaries, glibc_floor, ..self.report }
+        let ours = self
+            .system
+            .elves()
+            .filter(|(path, elf)| elf.machine == self.machine && self.is_ours(path));
+        let floor = ours
+            .filter_map(|(path, elf)| Some((elf.glibc_floor()?, std::cmp::Reverse(path))))
+            .max();
+        let glibc_floor = floor.map(|(version, path)| report::Floor {
+            version: version.to_string(),
+            set_by: path.0.into(),
+        });
+        let binaries = self
+            .system
+            .tree
+            .files()
+            .filter(|(_, f)| f.elf().is_some() || f.macho().is_some())
+            .count();
+        Report {
+            checks,
+            findings,
+            base,
+            binaries,
+            glibc_floor,
+            ..self.report
+        }
     }
 }

@@ -26,11 +26,23 @@ pub struct Side<'a> {
 /// With `paths`, it compares only what is at or inside them, and not the configuration.
 pub fn diff(old: Side, new: Side, paths: &[String]) -> Diff {
     // `/lib/x` is `/usr/lib/x` in most images.
-    let real = paths.iter().flat_map(|path| [old, new].map(|side| side.tree.locate(path))).flatten();
-    let roots: BTreeSet<String> = paths.iter().filter_map(|path| path::normalize(path).ok()).chain(real).collect();
-    let is_wanted = |path: &str| paths.is_empty() || roots.iter().any(|root| path::strip(path, root).is_some());
-    let [before, after] =
-        [old, new].map(|side| side.tree.iter().filter(|(path, _)| is_wanted(path)).collect::<BTreeMap<_, _>>());
+    let real = paths
+        .iter()
+        .flat_map(|path| [old, new].map(|side| side.tree.locate(path)))
+        .flatten();
+    let roots: BTreeSet<String> = paths
+        .iter()
+        .filter_map(|path| path::normalize(path).ok())
+        .chain(real)
+        .collect();
+    let is_wanted =
+        |path: &str| paths.is_empty() || roots.iter().any(|root| path::strip(path, root).is_some());
+    let [before, after] = [old, new].map(|side| {
+        side.tree
+            .iter()
+            .filter(|(path, _)| is_wanted(path))
+            .collect::<BTreeMap<_, _>>()
+    });
     let facts = [&before, &after].map(|entries| {
         entries
             .iter()
@@ -45,7 +57,10 @@ pub fn diff(old: Side, new: Side, paths: &[String]) -> Diff {
         links: changes(facts.each_ref().map(links)),
         gpu_coverage: coverage_changes(&facts),
         glibc_floor: facts.each_ref().map(|tree| {
-            tree.files().filter_map(|(_, facts)| facts.elf()?.glibc_floor()).max().map(|floor| floor.to_string())
+            tree.files()
+                .filter_map(|(_, facts)| facts.elf()?.glibc_floor())
+                .max()
+                .map(|floor| floor.to_string())
         }),
         config: if compares_config {
             changes([old, new].map(|side| config::settings(side.config)))
@@ -68,26 +83,50 @@ pub fn diff(old: Side, new: Side, paths: &[String]) -> Diff {
             Some(other) => diff.changed.extend(entries::compare(path, entry, other)),
         }
     }
-    diff.added = after.keys().filter(|path| !before.contains_key(*path)).map(ToString::to_string).collect();
+    diff.added = after
+        .keys()
+        .filter(|path| !before.contains_key(*path))
+        .map(ToString::to_string)
+        .collect();
     diff
 }
 
 fn changes([old, new]: [BTreeMap<String, String>; 2]) -> Vec<Change> {
-    let names: BTreeSet<_> = old.keys().chain(new.keys()).filter(|name| old.get(*name) != new.get(*name)).collect();
+    let names: BTreeSet<_> = old
+        .keys()
+        .chain(new.keys())
+        .filter(|name| old.get(*name) != new.get(*name))
+        .collect();
     names
         .into_iter()
-        .map(|name| Change { name: name.clone(), old: old.get(name).cloned(), new: new.get(name).cloned() })
+        .map(|name| Change {
+            name: name.clone(),
+            old: old.get(name).cloned(),
+            new: new.get(name).cloned(),
+        })
         .collect()
 }
 
 /// The SONAMEs that each folder offers, whatever the files are called. The name of a change is the folder and the stem.
 fn sonames(tree: &Tree<Facts>) -> BTreeMap<String, String> {
     let mut offered: BTreeMap<String, BTreeSet<&str>> = BTreeMap::new();
-    for (file, soname) in tree.files().filter_map(|(file, facts)| Some((file, facts.soname()?))) {
-        let stem = path::file_name(soname).split('.').next().unwrap_or_default();
-        offered.entry(path::join(path::parent(file), stem)).or_default().insert(soname);
+    for (file, soname) in tree
+        .files()
+        .filter_map(|(file, facts)| Some((file, facts.soname()?)))
+    {
+        let stem = path::file_name(soname)
+            .split('.')
+            .next()
+            .unwrap_or_default();
+        offered
+            .entry(path::join(path::parent(file), stem))
+            .or_default()
+            .insert(soname);
     }
-    offered.into_iter().map(|(name, sonames)| (name, Vec::from_iter(sonames).join(", "))).collect()
+    offered
+        .into_iter()
+        .map(|(name, sonames)| (name, Vec::from_iter(sonames).join(", ")))
+        .collect()
 }
 
 fn links(tree: &Tree<Facts>) -> BTreeMap<String, String> {
@@ -100,18 +139,27 @@ fn links(tree: &Tree<Facts>) -> BTreeMap<String, String> {
 
 /// Both sides are asked about the GPUs that either was compiled for, since code for one GPU may serve another.
 fn coverage_changes(trees: &[Tree<Facts>; 2]) -> Vec<Change> {
-    let sides = trees.each_ref().map(|tree| Folders::of(tree, &CheckOptions::default()));
+    let sides = trees
+        .each_ref()
+        .map(|tree| Folders::of(tree, &CheckOptions::default()));
     let targets = sides.iter().flat_map(Folders::targets).collect();
     let tables = sides.map(|folders| folders.table(&targets));
     let mut moved: BTreeMap<_, Vec<String>> = BTreeMap::new();
-    for folder in tables.iter().flat_map(BTreeMap::keys).collect::<BTreeSet<_>>() {
+    for folder in tables
+        .iter()
+        .flat_map(BTreeMap::keys)
+        .collect::<BTreeSet<_>>()
+    {
         for target in &targets {
             let [old, new] = tables
                 .each_ref()
                 .map(|table| table.get(folder)?.get(target).copied())
                 .map(|cell| cell.unwrap_or(Coverage::None));
             if old != new {
-                moved.entry((folder, old, new)).or_default().push(target.to_string());
+                moved
+                    .entry((folder, old, new))
+                    .or_default()
+                    .push(target.to_string());
             }
         }
     }

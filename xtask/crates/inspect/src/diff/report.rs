@@ -62,13 +62,19 @@ pub enum GpuChange {
 
 impl Names {
     pub(super) fn between([old, new]: [BTreeSet<String>; 2]) -> Self {
-        Self { added: new.difference(&old).cloned().collect(), removed: old.difference(&new).cloned().collect() }
+        Self {
+            added: new.difference(&old).cloned().collect(),
+            removed: old.difference(&new).cloned().collect(),
+        }
     }
 
     fn lines(&self, what: &str) -> Vec<String> {
-        let lists =
-            [("removed", &self.removed), ("added", &self.added)].into_iter().filter(|(_, names)| !names.is_empty());
-        lists.map(|(verb, names)| format!("{what} {verb}: {}", some_of(names))).collect()
+        let lists = [("removed", &self.removed), ("added", &self.added)]
+            .into_iter()
+            .filter(|(_, names)| !names.is_empty());
+        lists
+            .map(|(verb, names)| format!("{what} {verb}: {}", some_of(names)))
+            .collect()
     }
 }
 
@@ -91,23 +97,55 @@ impl Changed {
 impl Diff {
     /// The file systems and the run configuration are the same.
     pub fn is_same(&self) -> bool {
-        self.added.is_empty() && self.removed.is_empty() && self.changed.is_empty() && self.config.is_empty()
+        self.added.is_empty()
+            && self.removed.is_empty()
+            && self.changed.is_empty()
+            && self.config.is_empty()
     }
 
     /// One line for a release record: `1863 = 1863 entries, no SONAME or symlink change, 96/96 gfx1151 kernels`.
     pub fn summary(&self) -> String {
         let [old, new] = self.entries;
-        let counts = [(self.added.len(), "added"), (self.removed.len(), "removed"), (self.changed.len(), "changed")];
-        let counts: Vec<_> = counts.iter().filter(|(n, _)| *n > 0).map(|(n, verb)| format!("{n} {verb}")).collect();
-        let counts = if counts.is_empty() { String::new() } else { format!(" ({})", counts.join(", ")) };
-        let mut parts = vec![format!("{old} {} {new} entries{counts}", if old == new { "=" } else { "→" })];
+        let counts = [
+            (self.added.len(), "added"),
+            (self.removed.len(), "removed"),
+            (self.changed.len(), "changed"),
+        ];
+        let counts: Vec<_> = counts
+            .iter()
+            .filter(|(n, _)| *n > 0)
+            .map(|(n, verb)| format!("{n} {verb}"))
+            .collect();
+        let counts = if counts.is_empty() {
+            String::new()
+        } else {
+            format!(" ({})", counts.join(", "))
+        };
+        let mut parts = vec![format!(
+            "{old} {} {new} entries{counts}",
+            if old == new { "=" } else { "→" }
+        )];
         parts.push(match (self.sonames.len(), self.links.len()) {
             (0, 0) => "no SONAME or symlink change".into(),
-            (sonames, links) => format!("{}, {}", counted(sonames, "SONAME change"), counted(links, "symlink change")),
+            (sonames, links) => format!(
+                "{}, {}",
+                counted(sonames, "SONAME change"),
+                counted(links, "symlink change")
+            ),
         });
-        parts.extend(self.kernels.iter().map(|(processor, [old, new])| format!("{old}/{new} {processor} kernels")));
-        parts.extend(self.floor_change().map(|change| change.line().replace(':', "")));
-        for (changes, noun) in [(&self.gpu_coverage, "GPU coverage change"), (&self.config, "configuration change")] {
+        parts.extend(
+            self.kernels
+                .iter()
+                .map(|(processor, [old, new])| format!("{old}/{new} {processor} kernels")),
+        );
+        parts.extend(
+            self.floor_change()
+                .map(|change| change.line().replace(':', "")),
+        );
+        for (changes, noun) in [
+            (&self.gpu_coverage, "GPU coverage change"),
+            (&self.config, "configuration change"),
+        ] {
             parts.extend((!changes.is_empty()).then(|| counted(changes.len(), noun)));
         }
         parts.join(", ")
@@ -123,7 +161,11 @@ impl Diff {
 
     fn floor_change(&self) -> Option<Change> {
         let [old, new] = self.glibc_floor.clone();
-        (old != new).then(|| Change { name: "glibc floor".into(), old, new })
+        (old != new).then(|| Change {
+            name: "glibc floor".into(),
+            old,
+            new,
+        })
     }
 
     fn render(&self, style: Style) -> String {
@@ -139,7 +181,10 @@ impl Diff {
             ("Run configuration", &self.config),
             ("Pinned sources and patches", &self.pins),
         ] {
-            document.list(title, changes.iter().map(|change| (change.line(), Vec::new())));
+            document.list(
+                title,
+                changes.iter().map(|change| (change.line(), Vec::new())),
+            );
         }
         document.paragraph(&self.summary());
         document.finish()

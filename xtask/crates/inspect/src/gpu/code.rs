@@ -21,8 +21,16 @@ const AMD_GENERICS: [(&str, &[u32]); 6] = [
     ("gfx9-generic", &[0x900, 0x902, 0x904, 0x906, 0x909, 0x90c]),
     ("gfx9-4-generic", &[0x942, 0x950]),
     ("gfx10-1-generic", &[0x1010, 0x1011, 0x1012, 0x1013]),
-    ("gfx10-3-generic", &[0x1030, 0x1031, 0x1032, 0x1033, 0x1034, 0x1035, 0x1036]),
-    ("gfx11-generic", &[0x1100, 0x1101, 0x1102, 0x1103, 0x1150, 0x1151, 0x1152, 0x1153]),
+    (
+        "gfx10-3-generic",
+        &[0x1030, 0x1031, 0x1032, 0x1033, 0x1034, 0x1035, 0x1036],
+    ),
+    (
+        "gfx11-generic",
+        &[
+            0x1100, 0x1101, 0x1102, 0x1103, 0x1150, 0x1151, 0x1152, 0x1153,
+        ],
+    ),
     ("gfx12-generic", &[0x1200, 0x1201]),
 ];
 
@@ -42,17 +50,25 @@ impl Code {
     }
 
     pub fn from_amd_flags(flags: u64, abi_version: u8) -> Option<Self> {
-        let name =
-            AMD_PROCESSORS.split(' ').nth((flags as usize & 0xff).checked_sub(0x20)?).filter(|name| *name != "-")?;
+        let name = AMD_PROCESSORS
+            .split(' ')
+            .nth((flags as usize & 0xff).checked_sub(0x20)?)
+            .filter(|name| *name != "-")?;
         let needs_xnack = abi_version >= 2 && flags & 0x300 == 0x300;
-        Some(Self(format!("gfx{name}{}", if needs_xnack { ":xnack+" } else { "" })))
+        Some(Self(format!(
+            "gfx{name}{}",
+            if needs_xnack { ":xnack+" } else { "" }
+        )))
     }
 
     /// The AMD processors that a path names, as in `Kernels.so-000-gfx90a-xnack-.hsaco`.
     pub fn named_in(path: &str) -> impl Iterator<Item = Self> {
         path.match_indices("gfx").filter_map(|(at, _)| {
             let rest = &path[at..];
-            if let Some((generic, _)) = AMD_GENERICS.iter().find(|(generic, _)| rest.starts_with(generic)) {
+            if let Some((generic, _)) = AMD_GENERICS
+                .iter()
+                .find(|(generic, _)| rest.starts_with(generic))
+            {
                 return Some(Self((*generic).into()));
             }
             let name = rest.split(|c: char| !c.is_ascii_alphanumeric()).next()?;
@@ -66,7 +82,10 @@ impl Code {
             return vec![Target::Sm(capability)];
         }
         let processor = self.0.split(':').next().unwrap_or_default();
-        match AMD_GENERICS.iter().find(|(generic, _)| *generic == processor) {
+        match AMD_GENERICS
+            .iter()
+            .find(|(generic, _)| *generic == processor)
+        {
             Some((_, members)) => members.iter().copied().map(Target::Gfx).collect(),
             None => Target::named(processor).into_iter().collect(),
         }
@@ -76,7 +95,11 @@ impl Code {
     fn nvidia(&self) -> Option<(bool, u32, &str)> {
         let (kind, rest) = self.0.split_once('_')?;
         let digits = rest.trim_end_matches(['a', 'f']);
-        Some((kind == "compute", digits.parse().ok()?, &rest[digits.len()..]))
+        Some((
+            kind == "compute",
+            digits.parse().ok()?,
+            &rest[digits.len()..],
+        ))
     }
 
     /// `None` where the target is another vendor's.
@@ -92,7 +115,10 @@ impl Code {
             }
             (Target::Gfx(_), None) if self.0 == "amdgcnspirv" => (true, true),
             // XNACK is off unless the host turns it on.
-            (Target::Gfx(_), None) => (self.targets().contains(&target) && !self.0.contains(":xnack+"), false),
+            (Target::Gfx(_), None) => (
+                self.targets().contains(&target) && !self.0.contains(":xnack+"),
+                false,
+            ),
             _ => return None,
         };
         Some(match (runs, is_compiled_late) {
@@ -121,16 +147,31 @@ mod tests {
             ("gfx11-generic", "gfx1100,gfx1151", "gfx1030,gfx1200"),
             ("gfx90a:sramecc+:xnack-", "gfx90a", "gfx908"),
         ] {
-            let served = |target| Code::new(code.into()).coverage(target).unwrap() != Coverage::None;
-            assert!(Target::parse_list(runs_on).unwrap().into_iter().all(served), "{code} on {runs_on}");
-            assert!(!Target::parse_list(not_on).unwrap().into_iter().any(served), "{code} on {not_on}");
+            let served =
+                |target| Code::new(code.into()).coverage(target).unwrap() != Coverage::None;
+            assert!(
+                Target::parse_list(runs_on).unwrap().into_iter().all(served),
+                "{code} on {runs_on}"
+            );
+            assert!(
+                !Target::parse_list(not_on).unwrap().into_iter().any(served),
+                "{code} on {not_on}"
+            );
         }
-        assert_eq!(Code::new("gfx90a:xnack+".into()).coverage(Target::Gfx(0x90a)), Some(Coverage::None));
+        assert_eq!(
+            Code::new("gfx90a:xnack+".into()).coverage(Target::Gfx(0x90a)),
+            Some(Coverage::None)
+        );
     }
 
     #[test]
     fn amd_processors_have_their_numbers() {
-        for (number, name) in [(0x2c, "gfx900"), (0x3f, "gfx90a"), (0x4a, "gfx1151"), (0x5f, "gfx9-4-generic")] {
+        for (number, name) in [
+            (0x2c, "gfx900"),
+            (0x3f, "gfx90a"),
+            (0x4a, "gfx1151"),
+            (0x5f, "gfx9-4-generic"),
+        ] {
             assert_eq!(Code::from_amd_flags(number, 3).unwrap().name(), name);
         }
         assert_eq!(Code::from_amd_flags(0x4d, 3), None);

@@ -53,7 +53,10 @@ pub(crate) struct Share {
 
 impl GpuCode {
     pub fn troubled(trouble: Trouble) -> Self {
-        Self { trouble: Some(trouble), ..Self::default() }
+        Self {
+            trouble: Some(trouble),
+            ..Self::default()
+        }
     }
 
     pub fn codes(&self) -> impl Iterator<Item = &Code> {

@@ -15,7 +15,8 @@ use crate::facts::{Elf, Format};
 use crate::{CheckOptions, Facts};
 
 /// What NVIDIA's container toolkit mounts, and how the names of its symbols begin.
-pub(crate) const DRIVER: [(&str, &str); 2] = [("libcuda.so.1", "cu"), ("libnvidia-ml.so.1", "nvml")];
+pub(crate) const DRIVER: [(&str, &str); 2] =
+    [("libcuda.so.1", "cu"), ("libnvidia-ml.so.1", "nvml")];
 
 /// What comes with `libc.so.6`.
 const GLIBC: [&str; 11] = [
@@ -68,9 +69,13 @@ impl<'a> System<'a> {
             opened: RefCell::default(),
             by_name: OnceCell::new(),
         };
-        if let Some(Format::LoaderCache(entries)) = system.open("/etc/ld.so.cache").and_then(|file| file.facts.format())
+        if let Some(Format::LoaderCache(entries)) = system
+            .open("/etc/ld.so.cache")
+            .and_then(|file| file.facts.format())
         {
-            entries.iter().for_each(|(name, path)| system.cache.entry(name).or_default().push(path));
+            entries
+                .iter()
+                .for_each(|(name, path)| system.cache.entry(name).or_default().push(path));
         }
         // The one that most programs name; failing that, any that is there.
         let mut uses: BTreeMap<(&str, &str), usize> = BTreeMap::new();
@@ -79,25 +84,37 @@ impl<'a> System<'a> {
                 uses.entry((&elf.machine, path)).or_default();
             }
             let fits = |path: &&str| {
-                system.open(path).and_then(|file| file.facts.elf()).is_some_and(|it| it.machine == elf.machine)
+                system
+                    .open(path)
+                    .and_then(|file| file.facts.elf())
+                    .is_some_and(|it| it.machine == elf.machine)
             };
             if let Some(interpreter) = elf.interpreter.as_deref().filter(fits) {
                 *uses.entry((&elf.machine, interpreter)).or_default() += 1;
             }
         }
-        for (path, _) in tree.inside("/lib").chain(tree.inside("/usr/lib")).filter(|(path, _)| is_musl(path)) {
+        for (path, _) in tree
+            .inside("/lib")
+            .chain(tree.inside("/usr/lib"))
+            .filter(|(path, _)| is_musl(path))
+        {
             if let Some(elf) = system.open(path).and_then(|file| file.facts.elf()) {
                 uses.entry((&elf.machine, path)).or_default();
             }
         }
         let mut uses: Vec<_> = uses.into_iter().collect();
         uses.sort_by_key(|((_, path), count)| (*count, std::cmp::Reverse(path.len())));
-        system.loaders = uses.into_iter().map(|((machine, path), _)| ((machine, is_musl(path)), path)).collect();
+        system.loaders = uses
+            .into_iter()
+            .map(|((machine, path), _)| ((machine, is_musl(path)), path))
+            .collect();
         system
     }
 
     pub fn elves(&self) -> impl Iterator<Item = (&'a str, &'a Elf)> + use<'a> {
-        self.tree.files().filter_map(|(path, facts)| Some((path, facts.elf()?)))
+        self.tree
+            .files()
+            .filter_map(|(path, facts)| Some((path, facts.elf()?)))
     }
 
     /// A relative path starts at the working folder.
@@ -117,11 +134,20 @@ impl<'a> System<'a> {
         let full = self.absolute(path);
         // The kernel does not step back out of a folder that is not there.
         let is_folder = |at: &str| {
-            self.tree.locate(at).is_some_and(|at| at == "/" || self.tree.get(&at).is_some_and(Entry::is_folder))
+            self.tree
+                .locate(at)
+                .is_some_and(|at| at == "/" || self.tree.get(&at).is_some_and(Entry::is_folder))
         };
-        let found =
-            self.tree.resolve(&full).filter(|_| full.match_indices("/../").all(|(at, _)| is_folder(&full[..at])));
-        let file = found.and_then(|(path, entry)| Some(File { path, facts: entry.as_file()? }));
+        let found = self.tree.resolve(&full).filter(|_| {
+            full.match_indices("/../")
+                .all(|(at, _)| is_folder(&full[..at]))
+        });
+        let file = found.and_then(|(path, entry)| {
+            Some(File {
+                path,
+                facts: entry.as_file()?,
+            })
+        });
         self.opened.borrow_mut().insert(path.into(), file);
         file
     }
@@ -130,23 +156,40 @@ impl<'a> System<'a> {
     pub fn libraries_named(&self, name: &str, needer: &Elf) -> impl Iterator<Item = &'a str> {
         let by_name = self.by_name.get_or_init(|| {
             let mut by_name: HashMap<_, Vec<_>> = HashMap::new();
-            self.tree.iter().for_each(|(path, _)| by_name.entry(path::file_name(path)).or_default().push(path));
+            self.tree
+                .iter()
+                .for_each(|(path, _)| by_name.entry(path::file_name(path)).or_default().push(path));
             by_name
         });
         let fits = |path: &&str| {
-            self.open(path).and_then(|file| file.facts.elf()).is_some_and(|elf| elf.machine == needer.machine)
+            self.open(path)
+                .and_then(|file| file.facts.elf())
+                .is_some_and(|elf| elf.machine == needer.machine)
         };
-        by_name.get(name).into_iter().flatten().copied().filter(fits)
+        by_name
+            .get(name)
+            .into_iter()
+            .flatten()
+            .copied()
+            .filter(fits)
     }
 
     pub fn loader_for(&self, elf: &'a Elf) -> Loader<'a> {
         if let Some(path) = elf.interpreter.as_deref().filter(|_| elf.is_program) {
-            return Loader { is_musl: is_musl(path), path: Some(path) };
+            return Loader {
+                is_musl: is_musl(path),
+                path: Some(path),
+            };
         }
         let needs = |test: fn(&str) -> bool| elf.needed.iter().any(|name| test(name));
         let is_musl = needs(|name| name == "libc.so" || name.starts_with("libc.musl-"))
-            || (!needs(|name| name == "libc.so.6") && !self.has_loader(elf, false) && self.has_loader(elf, true));
-        Loader { is_musl, path: self.loaders.get(&(elf.machine.as_str(), is_musl)).copied() }
+            || (!needs(|name| name == "libc.so.6")
+                && !self.has_loader(elf, false)
+                && self.has_loader(elf, true));
+        Loader {
+            is_musl,
+            path: self.loaders.get(&(elf.machine.as_str(), is_musl)).copied(),
+        }
     }
 
     pub fn has_loader(&self, elf: &Elf, is_musl: bool) -> bool {
@@ -154,19 +197,29 @@ impl<'a> System<'a> {
     }
 
     pub fn host_supplies(&self, name: &str) -> bool {
-        let declared = |name: &str| self.options.host_libraries.iter().any(|library| library == name);
+        let declared = |name: &str| {
+            self.options
+                .host_libraries
+                .iter()
+                .any(|library| library == name)
+        };
 
-        DRIVER.iter().any(|(driver, _)| *driver == name) || declared(name) || (is_glibc(name) && declared("libc.so.6"))
+        DRIVER.iter().any(|(driver, _)| *driver == name)
+            || declared(name)
+            || (is_glibc(name) && declared("libc.so.6"))
     }
 }
 
 /// The folder of Python packages that holds `file`, if one does.
 pub(crate) fn python_packages(file: &str) -> Option<&str> {
-    path::ancestors(file).find(|folder| ["site-packages", "dist-packages"].contains(&path::file_name(folder)))
+    path::ancestors(file)
+        .find(|folder| ["site-packages", "dist-packages"].contains(&path::file_name(folder)))
 }
 
 pub(crate) fn is_glibc(library: &str) -> bool {
-    library.split_once(".so.").is_some_and(|(stem, _)| GLIBC.contains(&stem))
+    library
+        .split_once(".so.")
+        .is_some_and(|(stem, _)| GLIBC.contains(&stem))
 }
 
 fn is_musl(loader: &str) -> bool {

@@ -63,14 +63,23 @@ impl<'a> Process<'a> {
         process.add(path, path.into(), elf, None);
         if let Some(name) = loader.path
             && let Some(file) = system.open(name).filter(|file| file.path != path)
-            && let Some(interpreter) = file.facts.elf().filter(|interpreter| interpreter.machine == elf.machine)
+            && let Some(interpreter) = file
+                .facts
+                .elf()
+                .filter(|interpreter| interpreter.machine == elf.machine)
         {
             let loaded = process.add(file.path, name.into(), interpreter, Some(0));
             process.names.insert(path::file_name(name), loaded);
         }
         if elf.interpreter.is_some() {
-            let preloads = system.options.variable("LD_PRELOAD").unwrap_or_default().split([':', ' ']);
-            preloads.filter(|name| !name.is_empty()).for_each(|name| _ = process.load(0, name));
+            let preloads = system
+                .options
+                .variable("LD_PRELOAD")
+                .unwrap_or_default()
+                .split([':', ' ']);
+            preloads
+                .filter(|name| !name.is_empty())
+                .for_each(|name| _ = process.load(0, name));
             // The loader carries on without a preload that it cannot find.
             process.problems.clear();
             process.names.retain(|_, loaded| *loaded != Loaded::Failed);
@@ -89,7 +98,9 @@ impl<'a> Process<'a> {
     /// Breadth first, as both loaders go.
     fn load_needs(&mut self) {
         while let Some(elf) = self.objects.get(self.done).map(|object| object.elf) {
-            elf.needed.iter().for_each(|name| _ = self.load(self.done, name));
+            elf.needed
+                .iter()
+                .for_each(|name| _ = self.load(self.done, name));
             self.done += 1;
         }
     }
@@ -98,7 +109,11 @@ impl<'a> Process<'a> {
         if let Some(loaded) = self.names.get(name) {
             return *loaded;
         }
-        let loaded = match self.loader.path.and_then(|loader| self.names.get(path::file_name(loader))) {
+        let loaded = match self
+            .loader
+            .path
+            .and_then(|loader| self.names.get(path::file_name(loader)))
+        {
             Some(musl) if self.loader.is_musl && is_part_of_musl(name) => *musl,
             _ => self.search(by, name),
         };
@@ -107,9 +122,17 @@ impl<'a> Process<'a> {
     }
 
     fn search(&mut self, by: usize, name: &'a str) -> Loaded {
-        let mut problem = Problem { needed_by: by, name, searched: Vec::new(), rejected: None };
+        let mut problem = Problem {
+            needed_by: by,
+            name,
+            searched: Vec::new(),
+            rejected: None,
+        };
         for place in self.places(by, name) {
-            let Some((file, opened_as)) = place.path.and_then(|path| Some((self.system.open(&path)?, path))) else {
+            let Some((file, opened_as)) = place
+                .path
+                .and_then(|path| Some((self.system.open(&path)?, path)))
+            else {
                 problem.searched.push(place.description);
                 continue;
             };
@@ -119,14 +142,21 @@ impl<'a> Process<'a> {
             }
             problem.searched.push(place.description);
             // glibc passes over a library for another machine. Anything else that is found is final.
-            if self.loader.is_musl || file.facts.elf().is_none_or(|elf| elf.machine == self.objects[0].elf.machine) {
+            if self.loader.is_musl
+                || file
+                    .facts
+                    .elf()
+                    .is_none_or(|elf| elf.machine == self.objects[0].elf.machine)
+            {
                 break;
             }
         }
         if self.system.host_supplies(name) {
             return Loaded::FromHost;
         }
-        let earlier = self.opened_earlier(name).and_then(|path| Some((self.system.open(path)?, path)));
+        let earlier = self
+            .opened_earlier(name)
+            .and_then(|path| Some((self.system.open(path)?, path)));
         if let Some(Ok(loaded)) = earlier.map(|(file, path)| self.admit(by, file, path.into())) {
             return loaded;
         }
@@ -138,8 +168,14 @@ impl<'a> Process<'a> {
     /// open their extensions. Those then name libraries that are on no search path.
     fn opened_earlier(&self, name: &str) -> Option<&'a str> {
         let root = self.objects.first().filter(|root| !root.elf.is_program)?;
-        let within = if name == "libjvm.so" { "/" } else { super::python_packages(root.path)? };
-        self.system.libraries_named(name, root.elf).find(|file| path::strip(file, within).is_some())
+        let within = if name == "libjvm.so" {
+            "/"
+        } else {
+            super::python_packages(root.path)?
+        };
+        self.system
+            .libraries_named(name, root.elf)
+            .find(|file| path::strip(file, within).is_some())
     }
 
     fn admit(&mut self, by: usize, file: File<'a>, opened_as: String) -> Result<Loaded, String> {
@@ -150,7 +186,9 @@ impl<'a> Process<'a> {
             Some(Format::Elf(elf)) if elf.machine != self.objects[0].elf.machine => {
                 Err(format!("is for {}", elf.machine))
             }
-            Some(Format::Elf(elf)) if elf.is_program && !self.loader.is_musl => Err("is a program".into()),
+            Some(Format::Elf(elf)) if elf.is_program && !self.loader.is_musl => {
+                Err("is a program".into())
+            }
             Some(Format::Elf(elf)) => Ok(self.add(file.path, opened_as, elf, Some(by))),
             Some(Format::Unreadable(crate::facts::Trouble::Unsupported(_))) => Ok(Loaded::Unknown),
             Some(Format::Unreadable(trouble)) => Err(trouble.to_string()),
@@ -158,18 +196,33 @@ impl<'a> Process<'a> {
         }
     }
 
-    fn add(&mut self, path: &'a str, opened_as: String, elf: &'a Elf, needed_by: Option<usize>) -> Loaded {
+    fn add(
+        &mut self,
+        path: &'a str,
+        opened_as: String,
+        elf: &'a Elf,
+        needed_by: Option<usize>,
+    ) -> Loaded {
         let loaded = Loaded::Object(self.objects.len());
         // musl knows a library only by the name that it was asked for.
         if let Some(soname) = elf.soname.as_deref().filter(|_| !self.loader.is_musl) {
             self.names.entry(soname).or_insert(loaded);
         }
-        self.objects.push(Object { path, opened_as, elf, needed_by });
+        self.objects.push(Object {
+            path,
+            opened_as,
+            elf,
+            needed_by,
+        });
         loaded
     }
 
     pub fn object_named(&self, name: &str) -> Option<&Object<'a>> {
-        if let Loaded::Object(index) = self.names.get(name)? { Some(&self.objects[*index]) } else { None }
+        if let Loaded::Object(index) = self.names.get(name)? {
+            Some(&self.objects[*index])
+        } else {
+            None
+        }
     }
 
     pub fn index_of(&self, path: &str) -> Option<usize> {
@@ -178,30 +231,44 @@ impl<'a> Process<'a> {
 
     /// An object, then the one that needed it, and so on to the root.
     pub fn lineage(&self, index: usize) -> impl Iterator<Item = &Object<'a>> {
-        std::iter::successors(Some(&self.objects[index]), |object| object.needed_by.map(|by| &self.objects[by]))
+        std::iter::successors(Some(&self.objects[index]), |object| {
+            object.needed_by.map(|by| &self.objects[by])
+        })
     }
 
     /// The paths from the root to an object.
     pub fn chain(&self, index: usize) -> Vec<String> {
-        let mut chain: Vec<_> = self.lineage(index).map(|object| object.path.to_owned()).collect();
+        let mut chain: Vec<_> = self
+            .lineage(index)
+            .map(|object| object.path.to_owned())
+            .collect();
         chain.reverse();
-        let start = chain.iter().position(|path| Some(path.as_str()) == self.plugin);
+        let start = chain
+            .iter()
+            .position(|path| Some(path.as_str()) == self.plugin);
         chain.split_off(start.unwrap_or(0))
     }
 
     /// Whether a reference to `wanted` binds to a definition in `provider`.
     pub fn binds(&self, wanted: Symbol, provider: &Elf) -> bool {
-        provider.exports.named(wanted.name).any(|defined| match (wanted.version, defined.version) {
-            _ if self.loader.is_musl => defined.is_default,
-            (Some(wanted), Some(defined)) => wanted == defined,
-            // What was linked before a library had versions gets its oldest.
-            (None, Some(version)) => defined.is_default || provider.versions.first().is_some_and(|v| v == version),
-            (_, None) => defined.is_default,
-        })
+        provider
+            .exports
+            .named(wanted.name)
+            .any(|defined| match (wanted.version, defined.version) {
+                _ if self.loader.is_musl => defined.is_default,
+                (Some(wanted), Some(defined)) => wanted == defined,
+                // What was linked before a library had versions gets its oldest.
+                (None, Some(version)) => {
+                    defined.is_default || provider.versions.first().is_some_and(|v| v == version)
+                }
+                (_, None) => defined.is_default,
+            })
     }
 }
 
 fn is_part_of_musl(name: &str) -> bool {
-    let stem = name.strip_prefix("lib").and_then(|rest| rest.split_once('.'));
+    let stem = name
+        .strip_prefix("lib")
+        .and_then(|rest| rest.split_once('.'));
     stem.is_some_and(|(stem, _)| ["c", "pthread", "rt", "m", "dl", "util", "xnet"].contains(&stem))
 }

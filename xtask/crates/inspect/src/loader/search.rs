@@ -26,10 +26,17 @@ struct Places<'n> {
 
 impl Places<'_> {
     fn add(&mut self, source: &str, folders: impl IntoIterator<Item = impl AsRef<str>>) {
-        for folder in folders.into_iter().take(MAX_FOLDERS.saturating_sub(self.list.len())) {
-            let folder = Some(folder.as_ref()).filter(|folder| !folder.is_empty()).unwrap_or(".");
-            self.list
-                .push(Place { path: Some(path::join(folder, self.name)), description: format!("{folder} ({source})") });
+        for folder in folders
+            .into_iter()
+            .take(MAX_FOLDERS.saturating_sub(self.list.len()))
+        {
+            let folder = Some(folder.as_ref())
+                .filter(|folder| !folder.is_empty())
+                .unwrap_or(".");
+            self.list.push(Place {
+                path: Some(path::join(folder, self.name)),
+                description: format!("{folder} ({source})"),
+            });
         }
     }
 }
@@ -37,10 +44,20 @@ impl Places<'_> {
 impl Process<'_> {
     pub(super) fn places(&self, by: usize, name: &str) -> Vec<Place> {
         if name.contains('/') {
-            let path = if self.loader.is_musl { name.into() } else { self.expand(name, &self.objects[by]) };
-            return vec![Place { path: Some(path.clone()), description: path }];
+            let path = if self.loader.is_musl {
+                name.into()
+            } else {
+                self.expand(name, &self.objects[by])
+            };
+            return vec![Place {
+                path: Some(path.clone()),
+                description: path,
+            }];
         }
-        let mut places = Places { name, list: Vec::new() };
+        let mut places = Places {
+            name,
+            list: Vec::new(),
+        };
         if self.loader.is_musl {
             self.musl_places(by, &mut places)
         } else {
@@ -53,7 +70,10 @@ impl Process<'_> {
     fn glibc_places(&self, by: usize, places: &mut Places) {
         let (needer, options) = (&self.objects[by], self.system.options);
         let mut add = |source: &str, list: Option<&str>, separators: &[char], owner: &Object| {
-            let folders = list.filter(|list| !list.is_empty()).into_iter().flat_map(|list| list.split(separators));
+            let folders = list
+                .filter(|list| !list.is_empty())
+                .into_iter()
+                .flat_map(|list| list.split(separators));
             places.add(source, folders.map(|folder| self.expand(folder, owner)));
         };
         // RPATH is inherited and RUNPATH is not. An object that has both has only its RUNPATH.
@@ -62,21 +82,38 @@ impl Process<'_> {
                 add("RPATH", owner.elf.rpath.as_deref(), &[':'], owner);
             }
         }
-        options.library_path.iter().for_each(|folder| add("library path", Some(folder), &[':'], &self.objects[0]));
-        add("LD_LIBRARY_PATH", options.variable("LD_LIBRARY_PATH"), &[':', ';'], &self.objects[0]);
+        options
+            .library_path
+            .iter()
+            .for_each(|folder| add("library path", Some(folder), &[':'], &self.objects[0]));
+        add(
+            "LD_LIBRARY_PATH",
+            options.variable("LD_LIBRARY_PATH"),
+            &[':', ';'],
+            &self.objects[0],
+        );
         add("RUNPATH", needer.elf.runpath.as_deref(), &[':'], needer);
 
         let defaults = self.default_folders();
-        let is_shunned =
-            |file: &str| needer.elf.shuns_default_folders && defaults.iter().any(|f| path::strip(file, f).is_some());
+        let is_shunned = |file: &str| {
+            needer.elf.shuns_default_folders
+                && defaults.iter().any(|f| path::strip(file, f).is_some())
+        };
         if !self.system.cache.is_empty() {
             let fits = |file: &&str| {
                 let elf = self.system.open(file).and_then(|file| file.facts.elf());
                 elf.is_none_or(|elf| elf.machine == needer.elf.machine)
             };
-            let cached = self.system.cache.get(places.name).and_then(|files| files.iter().copied().find(fits));
+            let cached = self
+                .system
+                .cache
+                .get(places.name)
+                .and_then(|files| files.iter().copied().find(fits));
             let path = cached.filter(|file| !is_shunned(file)).map(String::from);
-            places.list.push(Place { path, description: "/etc/ld.so.cache".into() });
+            places.list.push(Place {
+                path,
+                description: "/etc/ld.so.cache".into(),
+            });
         }
         if !needer.elf.shuns_default_folders {
             places.add("default", defaults);
@@ -84,8 +121,14 @@ impl Process<'_> {
     }
 
     fn default_folders(&self) -> Vec<&str> {
-        let loader = self.loader.path.and_then(|path| self.system.open(path)?.facts.elf());
-        match loader.map(|loader| &loader.default_folders).filter(|folders| !folders.is_empty()) {
+        let loader = self
+            .loader
+            .path
+            .and_then(|path| self.system.open(path)?.facts.elf());
+        match loader
+            .map(|loader| &loader.default_folders)
+            .filter(|folders| !folders.is_empty())
+        {
             Some(folders) => folders.iter().map(String::as_str).collect(),
             None => USUAL_FOLDERS.into(),
         }
@@ -96,21 +139,38 @@ impl Process<'_> {
         let mut pieces = text.split('$');
         let mut expanded = pieces.next().unwrap_or_default().to_owned();
         for piece in pieces {
-            let (name, rest) = match piece.strip_prefix('{').and_then(|braced| braced.split_once('}')) {
+            let (name, rest) = match piece
+                .strip_prefix('{')
+                .and_then(|braced| braced.split_once('}'))
+            {
                 Some(braced) => braced,
-                None => {
-                    piece.split_at(piece.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(piece.len()))
-                }
+                None => piece.split_at(
+                    piece
+                        .find(|c: char| !c.is_ascii_alphanumeric() && c != '_')
+                        .unwrap_or(piece.len()),
+                ),
             };
             match name {
                 // No path is this long, so there is no use in making it longer.
                 _ if expanded.len() > 4096 => break,
-                "ORIGIN" => expanded.extend([path::parent(&self.system.absolute(&owner.opened_as)), rest]),
+                "ORIGIN" => {
+                    expanded.extend([path::parent(&self.system.absolute(&owner.opened_as)), rest])
+                }
                 "LIB" => {
                     let first = self.default_folders()[0];
-                    expanded.extend([&first[first.rfind("/lib").map_or(0, |slash| slash + 1)..], rest]);
+                    expanded.extend([
+                        &first[first.rfind("/lib").map_or(0, |slash| slash + 1)..],
+                        rest,
+                    ]);
                 }
-                "PLATFORM" => expanded.extend([if owner.elf.machine == "arm64" { "aarch64" } else { "x86_64" }, rest]),
+                "PLATFORM" => expanded.extend([
+                    if owner.elf.machine == "arm64" {
+                        "aarch64"
+                    } else {
+                        "x86_64"
+                    },
+                    rest,
+                ]),
                 _ => expanded.extend(["$", piece]),
             }
         }
@@ -123,18 +183,39 @@ impl Process<'_> {
             list.split([':', '\n']).filter(|folder| !folder.is_empty())
         }
         let options = self.system.options;
-        places.add("library path", options.library_path.iter().flat_map(|list| folders(list)));
-        places.add("LD_LIBRARY_PATH", folders(options.variable("LD_LIBRARY_PATH").unwrap_or_default()));
+        places.add(
+            "library path",
+            options.library_path.iter().flat_map(|list| folders(list)),
+        );
+        places.add(
+            "LD_LIBRARY_PATH",
+            folders(options.variable("LD_LIBRARY_PATH").unwrap_or_default()),
+        );
         for owner in self.lineage(by) {
-            let list = owner.elf.runpath.as_deref().or(owner.elf.rpath.as_deref()).unwrap_or_default();
+            let list = owner
+                .elf
+                .runpath
+                .as_deref()
+                .or(owner.elf.rpath.as_deref())
+                .unwrap_or_default();
             // Any other variable spoils the whole list.
-            if list.split('$').skip(1).all(|rest| rest.starts_with("ORIGIN") || rest.starts_with("{ORIGIN}")) {
-                places.add("RPATH", folders(list).map(|folder| self.expand(folder, owner)));
+            if list
+                .split('$')
+                .skip(1)
+                .all(|rest| rest.starts_with("ORIGIN") || rest.starts_with("{ORIGIN}"))
+            {
+                places.add(
+                    "RPATH",
+                    folders(list).map(|folder| self.expand(folder, owner)),
+                );
             }
         }
         let loader = self.loader.path.unwrap_or_default();
         let name = path::file_name(loader).trim_end_matches(".so.1");
-        let file = path::join(path::parent(path::parent(loader)), &format!("etc/{name}.path"));
+        let file = path::join(
+            path::parent(path::parent(loader)),
+            &format!("etc/{name}.path"),
+        );
         match self.system.open(&file).and_then(|file| file.facts.format()) {
             Some(Format::MuslPath(list)) => places.add(&file, folders(list)),
             _ => places.add("default", folders(MUSL_FOLDERS)),

@@ -35,7 +35,10 @@ impl<'a> Bytes<'a> {
         let end = offset.checked_add(length).filter(|end| *end <= self.len());
         let end = end.ok_or_else(|| Trouble::damaged(format!("it ends before its {what}")))?;
         if length > MAX_TABLE {
-            return Err(Trouble::unsupported(format!("the size of its {what} is over {} MiB", MAX_TABLE >> 20)));
+            return Err(Trouble::unsupported(format!(
+                "the size of its {what} is over {} MiB",
+                MAX_TABLE >> 20
+            )));
         }
         let blocks = match self {
             Self::Mapped(all) => return Ok(Cow::Borrowed(&all[offset as usize..end as usize])),
@@ -44,9 +47,13 @@ impl<'a> Bytes<'a> {
         let (mut joined, mut at) = (Vec::new(), offset);
         while at < end {
             let within = (at % BLOCK) as usize..(at % BLOCK + end - at).min(BLOCK) as usize;
-            let piece = blocks.get(&(at / BLOCK)).and_then(|block| block.get(within));
+            let piece = blocks
+                .get(&(at / BLOCK))
+                .and_then(|block| block.get(within));
             let piece = piece.ok_or_else(|| {
-                Trouble::unsupported(format!("one pass over it missed its {what}; unpack it and check the folder"))
+                Trouble::unsupported(format!(
+                    "one pass over it missed its {what}; unpack it and check the folder"
+                ))
             })?;
             if piece.len() as u64 == length {
                 return Ok(Cow::Borrowed(piece));
@@ -60,19 +67,26 @@ impl<'a> Bytes<'a> {
 
     pub fn whole(&self) -> Result<Cow<'a, [u8]>, Trouble> {
         if self.len() > MAX_WHOLE {
-            return Err(Trouble::unsupported(format!("it is over {} MiB", MAX_WHOLE >> 20)));
+            return Err(Trouble::unsupported(format!(
+                "it is over {} MiB",
+                MAX_WHOLE >> 20
+            )));
         }
         self.get(0, self.len(), "contents")
     }
 
     pub fn records<T: Pod>(&self, offset: u64, count: u64, what: &str) -> Result<Vec<T>, Trouble> {
         let bytes = self.get(offset, count.saturating_mul(size_of::<T>() as u64), what)?;
-        Ok(pod::slice_from_all_bytes(&bytes).expect("whole records, which need no alignment").to_vec())
+        Ok(pod::slice_from_all_bytes(&bytes)
+            .expect("whole records, which need no alignment")
+            .to_vec())
     }
 
     pub fn record<T: Pod>(&self, offset: u64, what: &str) -> Result<T, Trouble> {
         let bytes = self.get(offset, size_of::<T>() as u64, what)?;
-        Ok(*pod::from_bytes(&bytes).expect("a whole record, which needs no alignment").0)
+        Ok(*pod::from_bytes(&bytes)
+            .expect("a whole record, which needs no alignment")
+            .0)
     }
 }
 

@@ -85,7 +85,11 @@ struct Container {
 
 impl Walker {
     pub fn for_stream(size: u64) -> Self {
-        Self { limit: size, checksum: Some(Crc::new()), ..Self::for_map() }
+        Self {
+            limit: size,
+            checksum: Some(Crc::new()),
+            ..Self::for_map()
+        }
     }
 
     pub fn for_map() -> Self {
@@ -107,7 +111,10 @@ impl Walker {
     }
 
     pub fn is_in_container(&self) -> bool {
-        !matches!(self.state, State::Searching | State::Magic | State::PastLimits)
+        !matches!(
+            self.state,
+            State::Searching | State::Magic | State::PastLimits
+        )
     }
 
     pub fn feed(&mut self, mut bytes: &[u8]) {
@@ -115,7 +122,10 @@ impl Walker {
             if self.state == State::Searching {
                 self.search(bytes);
             }
-            let skip = self.from.saturating_sub(self.position).min(bytes.len() as u64) as usize;
+            let skip = self
+                .from
+                .saturating_sub(self.position)
+                .min(bytes.len() as u64) as usize;
             let take = (self.wanted - self.gathered.len()).min(bytes.len() - skip);
             let is_in_container = self.is_in_container();
             if let Some(checksum) = self.checksum.as_mut().filter(|_| is_in_container) {
@@ -137,11 +147,16 @@ impl Walker {
     /// those that `bytes` holds only part of.
     fn search(&mut self, bytes: &[u8]) {
         let first = self.position.next_multiple_of(8);
-        let last = (first + WINDOW).min((self.position + bytes.len() as u64) / 8 * 8).max(first);
-        let mut before =
-            bytes.get((first - self.position) as usize..(last - self.position) as usize).unwrap_or_default();
+        let last = (first + WINDOW)
+            .min((self.position + bytes.len() as u64) / 8 * 8)
+            .max(first);
+        let mut before = bytes
+            .get((first - self.position) as usize..(last - self.position) as usize)
+            .unwrap_or_default();
         for finder in FINDERS.iter() {
-            before = finder.find(before).map_or(before, |at| &before[..at.next_multiple_of(8)]);
+            before = finder
+                .find(before)
+                .map_or(before, |at| &before[..at.next_multiple_of(8)]);
         }
         self.ask(State::Magic, first + before.len() as u64, 8);
     }
@@ -155,16 +170,23 @@ impl Walker {
     fn step(&mut self) -> Result<(), Trouble> {
         match self.state {
             State::Magic if self.gathered == fatbin::MAGIC => self.open(State::FatbinHeader, 16),
-            State::Magic if bundle::recognises(&self.gathered) => self.open(State::BundleHeader, 24),
+            State::Magic if bundle::recognises(&self.gathered) => {
+                self.open(State::BundleHeader, 24)
+            }
             State::FatbinHeader => {
-                let end = self.end_of(number::<8>(&self.gathered, 8).and_then(|size| size.checked_add(16)))?;
+                let end = self
+                    .end_of(number::<8>(&self.gathered, 8).and_then(|size| size.checked_add(16)))?;
                 self.next_entry(self.position, end)?;
             }
             State::FatbinEntry { end } => {
-                let (code, size) = fatbin::entry(&self.gathered).ok_or_else(|| Trouble::damaged("has a bad entry"))?;
+                let (code, size) = fatbin::entry(&self.gathered)
+                    .ok_or_else(|| Trouble::damaged("has a bad entry"))?;
                 self.codes.extend(code);
                 let is_alone = self.from == self.start + 16 && size == end - self.from;
-                if is_alone && self.empty.len() < MAX_EMPTY && fatbin::may_be_empty(&self.gathered, size) {
+                if is_alone
+                    && self.empty.len() < MAX_EMPTY
+                    && fatbin::may_be_empty(&self.gathered, size)
+                {
                     (self.state, self.wanted) = (State::LoneCubin, size as usize);
                 } else {
                     self.next_entry(self.from.saturating_add(size), end)?;
@@ -201,15 +223,21 @@ impl Walker {
     }
 
     fn end_of(&self, size: Option<u64>) -> Result<u64, Trouble> {
-        let end = size.and_then(|size| self.start.checked_add(size)).filter(|end| *end <= self.limit);
+        let end = size
+            .and_then(|size| self.start.checked_add(size))
+            .filter(|end| *end <= self.limit);
         end.ok_or_else(|| Trouble::damaged("is cut short"))
     }
 
     fn next_entry(&mut self, at: u64, end: u64) -> Result<(), Trouble> {
         match end.checked_sub(at) {
-            _ if self.codes.len() > MAX_CODES => return Err(Trouble::unsupported("has too many entries")),
+            _ if self.codes.len() > MAX_CODES => {
+                return Err(Trouble::unsupported("has too many entries"));
+            }
             Some(0) => self.ask(State::Rest, end, 0),
-            Some(left) if left >= ENTRY_HEADER as u64 => self.ask(State::FatbinEntry { end }, at, ENTRY_HEADER),
+            Some(left) if left >= ENTRY_HEADER as u64 => {
+                self.ask(State::FatbinEntry { end }, at, ENTRY_HEADER)
+            }
             _ => return Err(Trouble::damaged("has a bad entry")),
         }
         Ok(())
@@ -232,7 +260,11 @@ impl Walker {
             kind,
         });
         let is_past_limits = self.found.len() > MAX_CONTAINERS || self.codes_in_kinds > MAX_CODES;
-        self.state = if is_past_limits { State::PastLimits } else { State::Searching };
+        self.state = if is_past_limits {
+            State::PastLimits
+        } else {
+            State::Searching
+        };
     }
 
     /// The GPU code in `sections`, which must be sorted. Without them, whatever in the file reads as GPU code.
@@ -240,33 +272,58 @@ impl Walker {
         if let Bytes::Mapped(all) = file {
             for range in sections.unwrap_or(std::slice::from_ref(&(0..file.len()))) {
                 if self.state != State::PastLimits && range.start < file.len() {
-                    (self.position, self.limit, self.state) = (range.start, file.len(), State::Searching);
+                    (self.position, self.limit, self.state) =
+                        (range.start, file.len(), State::Searching);
                     self.feed(&all[range.start as usize..range.end.min(file.len()) as usize]);
                 }
             }
         }
         if self.state == State::PastLimits {
-            return Some(GpuCode::troubled(Trouble::unsupported("it holds more GPU code objects than the limit")));
+            return Some(GpuCode::troubled(Trouble::unsupported(
+                "it holds more GPU code objects than the limit",
+            )));
         }
         let mut trouble = None;
         match sections {
             None => self.found.retain(|container| container.kind.is_ok()),
             Some(sections) => {
-                self.found.retain(|container| sections.iter().any(|range| range.contains(&container.start)));
-                trouble = sections.iter().find_map(|section| self.first_trouble(section));
+                self.found.retain(|container| {
+                    sections
+                        .iter()
+                        .any(|range| range.contains(&container.start))
+                });
+                trouble = sections
+                    .iter()
+                    .find_map(|section| self.first_trouble(section));
             }
         }
-        if self.found.iter().all(|container| self.empty.contains(&container.start)) {
+        if self
+            .found
+            .iter()
+            .all(|container| self.empty.contains(&container.start))
+        {
             self.found.clear();
         }
         let mut counts = vec![0; self.kinds.len()];
-        self.found.iter().filter_map(|container| container.kind.as_ref().ok()).for_each(|kind| counts[*kind] += 1);
-        let is_whole =
-            self.checksum.is_some() && trouble.is_none() && self.found.iter().all(|found| found.end.is_some());
-        let sums: Vec<_> =
-            self.found.iter().map(|found| (found.end.map(|end| end - found.start), found.checksum)).collect();
-        let containers = self.kinds.into_iter().map(|(codes, kind)| (codes, counts[kind]));
-        let containers: Vec<_> = containers.filter(|(codes, count)| !codes.is_empty() && *count > 0).collect();
+        self.found
+            .iter()
+            .filter_map(|container| container.kind.as_ref().ok())
+            .for_each(|kind| counts[*kind] += 1);
+        let is_whole = self.checksum.is_some()
+            && trouble.is_none()
+            && self.found.iter().all(|found| found.end.is_some());
+        let sums: Vec<_> = self
+            .found
+            .iter()
+            .map(|found| (found.end.map(|end| end - found.start), found.checksum))
+            .collect();
+        let containers = self
+            .kinds
+            .into_iter()
+            .map(|(codes, kind)| (codes, counts[kind]));
+        let containers: Vec<_> = containers
+            .filter(|(codes, count)| !codes.is_empty() && *count > 0)
+            .collect();
         let checksum = is_whole.then(|| Digest::of_value(&sums).short());
         (!containers.is_empty() || trouble.is_some()).then_some(GpuCode {
             containers,
@@ -278,18 +335,30 @@ impl Walker {
 
     /// A section holds containers from end to end, with only padding between them.
     fn first_trouble(&self, section: &Range<u64>) -> Option<Trouble> {
-        let unknown = |at| Trouble::unsupported(format!("the GPU code at offset {at:#x} is in no known format"));
+        let unknown = |at| {
+            Trouble::unsupported(format!(
+                "the GPU code at offset {at:#x} is in no known format"
+            ))
+        };
         let mut reached = Some(section.start).filter(|_| !section.is_empty());
 
-        for container in self.found.iter().filter(|container| section.contains(&container.start)) {
+        for container in self
+            .found
+            .iter()
+            .filter(|container| section.contains(&container.start))
+        {
             let place = |why: &str| format!("the GPU code at offset {:#x} {why}", container.start);
             match (&container.kind, reached) {
                 (_, Some(end)) if container.start >= end + PADDING => return Some(unknown(end)),
                 (Err(Trouble::Damaged(why)), _) => return Some(Trouble::Damaged(place(why))),
-                (Err(Trouble::Unsupported(why)), _) => return Some(Trouble::Unsupported(place(why))),
+                (Err(Trouble::Unsupported(why)), _) => {
+                    return Some(Trouble::Unsupported(place(why)));
+                }
                 (Ok(_), _) => reached = container.end,
             }
         }
-        reached.filter(|end| *end == section.start || section.end >= end.saturating_add(PADDING)).map(unknown)
+        reached
+            .filter(|end| *end == section.start || section.end >= end.saturating_add(PADDING))
+            .map(unknown)
     }
 }

@@ -41,10 +41,18 @@ struct Version<'a> {
 impl<'a> Dynamic<'a> {
     /// A static program has no entries.
     pub fn read(layout: &'a Layout, file: &'a Bytes<'a>) -> Result<Self, Trouble> {
-        let mut dynamic = Self { layout, file, endian: layout.header.endian, entries: Vec::new() };
+        let mut dynamic = Self {
+            layout,
+            file,
+            endian: layout.header.endian,
+            entries: Vec::new(),
+        };
         if let Some(range) = &layout.dynamic {
-            dynamic.entries =
-                if layout.header.is_64 { dynamic.entries::<Elf64>(range)? } else { dynamic.entries::<Elf32>(range)? };
+            dynamic.entries = if layout.header.is_64 {
+                dynamic.entries::<Elf64>(range)?
+            } else {
+                dynamic.entries::<Elf32>(range)?
+            };
         }
         Ok(dynamic)
     }
@@ -54,23 +62,40 @@ impl<'a> Dynamic<'a> {
         at: &Range<u64>,
     ) -> Result<Vec<(elf::DynamicTag, u64)>, Trouble> {
         let count = (at.end - at.start) / size_of::<E::Dyn>() as u64;
-        let records = self.file.records::<E::Dyn>(at.start, count.min(MAX_ENTRIES), "dynamic section")?;
-        let entries = records.iter().map(|entry| (entry.tag(self.endian), entry.val(self.endian)));
-        let entries: Vec<_> = entries.take_while(|(tag, _)| *tag != elf::DT_NULL).collect();
+        let records =
+            self.file
+                .records::<E::Dyn>(at.start, count.min(MAX_ENTRIES), "dynamic section")?;
+        let entries = records
+            .iter()
+            .map(|entry| (entry.tag(self.endian), entry.val(self.endian)));
+        let entries: Vec<_> = entries
+            .take_while(|(tag, _)| *tag != elf::DT_NULL)
+            .collect();
         if entries.len() as u64 == MAX_ENTRIES {
-            return Err(Trouble::unsupported(format!("its dynamic section has over {MAX_ENTRIES} entries")));
+            return Err(Trouble::unsupported(format!(
+                "its dynamic section has over {MAX_ENTRIES} entries"
+            )));
         }
         Ok(entries)
     }
 
     fn value(&self, wanted: elf::DynamicTag) -> Option<u64> {
-        self.entries.iter().rfind(|(tag, _)| *tag == wanted).map(|(_, value)| *value)
+        self.entries
+            .iter()
+            .rfind(|(tag, _)| *tag == wanted)
+            .map(|(_, value)| *value)
     }
 
     /// Where in the file the table with this tag begins, if there is one.
     fn table(&self, tag: elf::DynamicTag) -> Result<Option<u64>, Trouble> {
-        let located = self.value(tag).map(|address| self.layout.locate(address).map(|range| range.start));
-        located.map(|start| start.ok_or_else(|| Trouble::damaged("its dynamic section points outside it"))).transpose()
+        let located = self
+            .value(tag)
+            .map(|address| self.layout.locate(address).map(|range| range.start));
+        located
+            .map(|start| {
+                start.ok_or_else(|| Trouble::damaged("its dynamic section points outside it"))
+            })
+            .transpose()
     }
 
     /// Ranges that are sure to hold the tables. Only the strings have a stated size, and no other is much larger.
@@ -92,19 +117,40 @@ impl<'a> Dynamic<'a> {
     }
 
     pub fn describe(&self, sections: &[Section], facts: &mut Elf) -> Result<(), Trouble> {
-        let Some(start) = self.table(elf::DT_STRTAB)? else { return Ok(()) };
-        let table = self.file.get(start, self.value(elf::DT_STRSZ).unwrap_or(0), "string table")?;
-        let strings = Strings { budget: Cell::new((table.len() as u64 * 8 + 4096).min(MAX_TABLE)), table };
-        let text = |tag| self.value(tag).map(|offset| strings.bytes(offset).map(path::from_bytes)).transpose();
-        (facts.soname, facts.rpath, facts.runpath) =
-            (text(elf::DT_SONAME)?, text(elf::DT_RPATH)?, text(elf::DT_RUNPATH)?);
-        for (_, offset) in self.entries.iter().filter(|(tag, _)| [elf::DT_NEEDED, elf::DT_FILTER].contains(tag)) {
+        let Some(start) = self.table(elf::DT_STRTAB)? else {
+            return Ok(());
+        };
+        let table = self.file.get(
+            start,
+            self.value(elf::DT_STRSZ).unwrap_or(0),
+            "string table",
+        )?;
+        let strings = Strings {
+            budget: Cell::new((table.len() as u64 * 8 + 4096).min(MAX_TABLE)),
+            table,
+        };
+        let text = |tag| {
+            self.value(tag)
+                .map(|offset| strings.bytes(offset).map(path::from_bytes))
+                .transpose()
+        };
+        (facts.soname, facts.rpath, facts.runpath) = (
+            text(elf::DT_SONAME)?,
+            text(elf::DT_RPATH)?,
+            text(elf::DT_RUNPATH)?,
+        );
+        for (_, offset) in self
+            .entries
+            .iter()
+            .filter(|(tag, _)| [elf::DT_NEEDED, elf::DT_FILTER].contains(tag))
+        {
             facts.needed.push(path::from_bytes(strings.bytes(*offset)?));
         }
         let flags = self.value(elf::DT_FLAGS_1).unwrap_or(0);
         facts.shuns_default_folders = flags & elf::DF_1_NODEFLIB.0 != 0;
         // libc has an interpreter too, so that it can print its version.
-        facts.is_program |= flags & elf::DF_1_PIE.0 != 0 || (facts.interpreter.is_some() && facts.soname.is_none());
+        facts.is_program |=
+            flags & elf::DF_1_PIE.0 != 0 || (facts.interpreter.is_some() && facts.soname.is_none());
 
         let mut versions = BTreeMap::new();
         self.defined_versions(&strings, &mut versions, facts)?;
@@ -118,14 +164,20 @@ impl<'a> Dynamic<'a> {
     }
 
     /// A list of records from `start`, each of which says how far on the next one is.
-    fn chain<T: object::Pod>(&self, start: Option<u64>, next: impl Fn(&T) -> u32) -> Result<Vec<(u64, T)>, Trouble> {
+    fn chain<T: object::Pod>(
+        &self,
+        start: Option<u64>,
+        next: impl Fn(&T) -> u32,
+    ) -> Result<Vec<(u64, T)>, Trouble> {
         let (mut records, mut at) = (Vec::new(), start);
         while let Some(offset) = at {
             if records.len() == MAX_VERSIONS {
                 return Err(Trouble::damaged("its list of symbol versions has no end"));
             }
             let record: T = self.file.record(offset, "symbol versions")?;
-            at = Some(next(&record)).filter(|step| *step != 0).map(|step| offset + u64::from(step));
+            at = Some(next(&record))
+                .filter(|step| *step != 0)
+                .map(|step| offset + u64::from(step));
             records.push((offset, record));
         }
         Ok(records)
@@ -138,13 +190,22 @@ impl<'a> Dynamic<'a> {
         facts: &mut Elf,
     ) -> Result<(), Trouble> {
         let e = self.endian;
-        for (at, definition) in self.chain(self.table(elf::DT_VERDEF)?, |d: &elf::Verdef<_>| d.vd_next.get(e))? {
+        for (at, definition) in self.chain(self.table(elf::DT_VERDEF)?, |d: &elf::Verdef<_>| {
+            d.vd_next.get(e)
+        })? {
             if !definition.vd_flags.get(e).contains(elf::VER_FLG_BASE) {
-                let first: elf::Verdaux<_> =
-                    self.file.record(at + u64::from(definition.vd_aux.get(e)), "symbol versions")?;
+                let first: elf::Verdaux<_> = self
+                    .file
+                    .record(at + u64::from(definition.vd_aux.get(e)), "symbol versions")?;
                 let name = strings.word(first.vda_name.get(e))?;
                 facts.versions.push(name.to_string());
-                versions.insert(definition.vd_ndx.get(e).0, Version { name, is_required: false });
+                versions.insert(
+                    definition.vd_ndx.get(e).0,
+                    Version {
+                        name,
+                        is_required: false,
+                    },
+                );
             }
         }
         Ok(())
@@ -157,7 +218,9 @@ impl<'a> Dynamic<'a> {
         facts: &mut Elf,
     ) -> Result<(), Trouble> {
         let e = self.endian;
-        for (at, library) in self.chain(self.table(elf::DT_VERNEED)?, |n: &elf::Verneed<_>| n.vn_next.get(e))? {
+        for (at, library) in self.chain(self.table(elf::DT_VERNEED)?, |n: &elf::Verneed<_>| {
+            n.vn_next.get(e)
+        })? {
             let file = path::from_bytes(strings.bytes(library.vn_file.get(e).into())?);
             let required = facts.required_versions.entry(file).or_default();
             let first = at + u64::from(library.vn_aux.get(e));
@@ -166,7 +229,13 @@ impl<'a> Dynamic<'a> {
                 if !version.vna_flags.get(e).contains(elf::VER_FLG_WEAK) {
                     required.push(name.to_string());
                 }
-                versions.insert(version.vna_other(e).index().0, Version { name, is_required: true });
+                versions.insert(
+                    version.vna_other(e).index().0,
+                    Version {
+                        name,
+                        is_required: true,
+                    },
+                );
             }
         }
         Ok(())
@@ -179,34 +248,57 @@ impl<'a> Dynamic<'a> {
         strings: &Strings,
         versions: &BTreeMap<u16, Version>,
     ) -> Result<(Symbols, Symbols), Trouble> {
-        let Some(start) = self.table(elf::DT_SYMTAB)? else { return Ok(Default::default()) };
-        let count =
-            match sections.iter().find(|section| section.kind == elf::SHT_DYNSYM && section.range.start == start) {
-                Some(section) => (section.range.end - start) / size_of::<E::Sym>() as u64,
-                None => self.count_by_hash_table(size_of::<E::Word>() as u64)?,
-            };
+        let Some(start) = self.table(elf::DT_SYMTAB)? else {
+            return Ok(Default::default());
+        };
+        let count = match sections
+            .iter()
+            .find(|section| section.kind == elf::SHT_DYNSYM && section.range.start == start)
+        {
+            Some(section) => (section.range.end - start) / size_of::<E::Sym>() as u64,
+            None => self.count_by_hash_table(size_of::<E::Word>() as u64)?,
+        };
         if count > MAX_SYMBOLS {
-            return Err(Trouble::unsupported(format!("it has over {MAX_SYMBOLS} dynamic symbols")));
+            return Err(Trouble::unsupported(format!(
+                "it has over {MAX_SYMBOLS} dynamic symbols"
+            )));
         }
         let table = self.file.records::<E::Sym>(start, count, "symbol table")?;
         let numbers: Vec<elf::Versym<Endianness>> = match self.table(elf::DT_VERSYM)? {
             Some(start) => self.file.records(start, count, "symbol versions")?,
             None => Vec::new(),
         };
-        let is_visible = |symbol: &E::Sym| symbol.st_bind() != elf::STB_LOCAL && symbol.st_name(self.endian) != 0;
-        let visible = || table.iter().enumerate().filter(|(_, symbol)| is_visible(symbol));
-        let names =
-            visible().map(|(_, symbol)| strings.word(symbol.st_name(self.endian))).collect::<Result<Vec<_>, _>>()?;
+        let is_visible = |symbol: &E::Sym| {
+            symbol.st_bind() != elf::STB_LOCAL && symbol.st_name(self.endian) != 0
+        };
+        let visible = || {
+            table
+                .iter()
+                .enumerate()
+                .filter(|(_, symbol)| is_visible(symbol))
+        };
+        let names = visible()
+            .map(|(_, symbol)| strings.word(symbol.st_name(self.endian)))
+            .collect::<Result<Vec<_>, _>>()?;
 
         let (mut exports, mut imports) = (Vec::new(), Vec::new());
         for ((index, entry), name) in visible().zip(&names) {
             let number = numbers.get(index).map(|number| number.0.get(self.endian));
             let version = number.and_then(|number| versions.get(&number.index().0));
-            let symbol = Symbol { name, version: version.map(|version| &*version.name), is_default: false };
+            let symbol = Symbol {
+                name,
+                version: version.map(|version| &*version.name),
+                is_default: false,
+            };
             strings.spend(symbol.version.map_or(0, str::len) / 4)?;
             // A program's copy of a library's variable is defined, but at a version that it requires.
-            if !entry.is_undefined(self.endian) && !version.is_some_and(|version| version.is_required) {
-                exports.push(Symbol { is_default: !number.is_some_and(|number| number.is_hidden()), ..symbol });
+            if !entry.is_undefined(self.endian)
+                && !version.is_some_and(|version| version.is_required)
+            {
+                exports.push(Symbol {
+                    is_default: !number.is_some_and(|number| number.is_hidden()),
+                    ..symbol
+                });
             } else if entry.st_bind() != elf::STB_WEAK {
                 imports.push(symbol);
             }
@@ -216,18 +308,34 @@ impl<'a> Dynamic<'a> {
 
     fn count_by_hash_table(&self, word_size: u64) -> Result<u64, Trouble> {
         let e = self.endian;
-        let word = |at| self.file.record::<U32<Endianness>>(at, "hash table").map(|word| u64::from(word.get(e)));
+        let word = |at| {
+            self.file
+                .record::<U32<Endianness>>(at, "hash table")
+                .map(|word| u64::from(word.get(e)))
+        };
         if let Some(start) = self.table(elf::DT_HASH)? {
             return word(start + 4);
         }
-        let Some(start) = self.table(elf::DT_GNU_HASH)? else { return Ok(0) };
+        let Some(start) = self.table(elf::DT_GNU_HASH)? else {
+            return Ok(0);
+        };
         let (bucket_count, first_hashed) = (word(start)?, word(start + 4)?);
         let buckets = start + 16 + word(start + 8)? * word_size;
-        let starts = self.file.records::<U32<Endianness>>(buckets, bucket_count, "hash table")?;
-        let last = starts.iter().map(|start| u64::from(start.get(e))).max().filter(|last| *last >= first_hashed.max(1));
-        let Some(mut last) = last else { return Ok(first_hashed) };
+        let starts = self
+            .file
+            .records::<U32<Endianness>>(buckets, bucket_count, "hash table")?;
+        let last = starts
+            .iter()
+            .map(|start| u64::from(start.get(e)))
+            .max()
+            .filter(|last| *last >= first_hashed.max(1));
+        let Some(mut last) = last else {
+            return Ok(first_hashed);
+        };
         // The lowest bit ends a chain, and the last chain ends the table.
-        while last <= MAX_SYMBOLS && word(buckets + (bucket_count + last - first_hashed) * 4)? & 1 == 0 {
+        while last <= MAX_SYMBOLS
+            && word(buckets + (bucket_count + last - first_hashed) * 4)? & 1 == 0
+        {
             last += 1;
         }
         Ok(last + 1)
@@ -237,13 +345,15 @@ impl<'a> Dynamic<'a> {
 impl Strings<'_> {
     fn spend(&self, bytes: usize) -> Result<(), Trouble> {
         let left = self.budget.get().checked_sub(bytes as u64);
-        self.budget.set(left.ok_or_else(|| Trouble::unsupported("its names add up to far more than their table"))?);
+        self.budget.set(left.ok_or_else(|| {
+            Trouble::unsupported("its names add up to far more than their table")
+        })?);
         Ok(())
     }
 
     fn bytes(&self, offset: u64) -> Result<&[u8], Trouble> {
-        let text =
-            c_string(&self.table, offset).ok_or_else(|| Trouble::damaged("a name is outside its string table"))?;
+        let text = c_string(&self.table, offset)
+            .ok_or_else(|| Trouble::damaged("a name is outside its string table"))?;
         self.spend(text.len() + 1)?;
         Ok(text)
     }
@@ -253,7 +363,10 @@ impl Strings<'_> {
         let bytes = self.bytes(offset.into())?;
         Ok(match str::from_utf8(bytes) {
             Ok(name) if memchr::memchr2(b' ', b'@', bytes).is_none() => name.into(),
-            _ => path::from_bytes(bytes).replace(' ', "%20").replace('@', "%40").into(),
+            _ => path::from_bytes(bytes)
+                .replace(' ', "%20")
+                .replace('@', "%40")
+                .into(),
         })
     }
 }

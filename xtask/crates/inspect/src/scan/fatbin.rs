@@ -23,7 +23,10 @@ const SMALL: u64 = 4096;
 pub fn entry(header: &[u8]) -> Option<(Option<Code>, u64)> {
     let header_size = number::<4>(header, 4).filter(|size| *size >= ENTRY_HEADER as u64)?;
     let (capability, flags) = (number::<4>(header, 28)?, number::<8>(header, 40)?);
-    let suffix = SUFFIXES.iter().find(|(bit, _)| flags & bit != 0).map_or("", |(_, suffix)| suffix);
+    let suffix = SUFFIXES
+        .iter()
+        .find(|(bit, _)| flags & bit != 0)
+        .map_or("", |(_, suffix)| suffix);
     let code = match number::<2>(header, 0)? {
         PTX => Some(Code::new(format!("compute_{capability}{suffix}"))),
         CUBIN => Some(Code::new(format!("sm_{capability}{suffix}"))),
@@ -43,10 +46,16 @@ pub fn has_no_kernels(entry: &[u8]) -> bool {
         let payload = entry.get(number::<4>(entry, 4)? as usize..)?;
         match number::<8>(entry, 40)? & ZSTD {
             0 => Some(payload.to_vec()),
-            _ => zstd::bulk::decompress(payload.get(..number::<4>(entry, 16)? as usize)?, SMALL as usize).ok(),
+            _ => zstd::bulk::decompress(
+                payload.get(..number::<4>(entry, 16)? as usize)?,
+                SMALL as usize,
+            )
+            .ok(),
         }
     };
     // Each kernel has a section `.text.NAME`.
     let names = |cubin: &[u8], section: &[u8]| memmem::find(cubin, section).is_some();
-    cubin().is_some_and(|cubin| cubin.starts_with(b"\x7fELF") && names(&cubin, b"\0.nv.") && !names(&cubin, b".text."))
+    cubin().is_some_and(|cubin| {
+        cubin.starts_with(b"\x7fELF") && names(&cubin, b"\0.nv.") && !names(&cubin, b".text.")
+    })
 }

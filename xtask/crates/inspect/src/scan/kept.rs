@@ -54,13 +54,22 @@ pub struct ElfPlan {
 
 impl Plan {
     pub fn elf() -> Self {
-        Self::Elf(ElfPlan { guess: 0..PATIENCE, guess_limit: MAX_TABLE, ..ElfPlan::default() })
+        Self::Elf(ElfPlan {
+            guess: 0..PATIENCE,
+            guess_limit: MAX_TABLE,
+            ..ElfPlan::default()
+        })
     }
 }
 
 impl Kept {
     pub fn new(size: u64, plan: Plan) -> Self {
-        Self { size, position: 0, blocks: BTreeMap::new(), plan }
+        Self {
+            size,
+            position: 0,
+            blocks: BTreeMap::new(),
+            plan,
+        }
     }
 
     pub fn bytes(&self) -> Bytes<'_> {
@@ -81,7 +90,8 @@ impl Kept {
             };
             if wanted && self.blocks.len() as u64 * BLOCK < MAX_KEPT {
                 let capacity = self.size.saturating_sub(self.position).min(BLOCK);
-                self.blocks.insert(number, Vec::with_capacity(capacity as usize));
+                self.blocks
+                    .insert(number, Vec::with_capacity(capacity as usize));
             }
         }
         if let Some(block) = self.blocks.get_mut(&number) {
@@ -92,20 +102,40 @@ impl Kept {
 }
 
 impl ElfPlan {
-    fn wants(&mut self, number: u64, size: u64, blocks: &mut BTreeMap<u64, Vec<u8>>, in_gpu_code: bool) -> bool {
-        let Some(previous) = number.checked_sub(1) else { return true };
+    fn wants(
+        &mut self,
+        number: u64,
+        size: u64,
+        blocks: &mut BTreeMap<u64, Vec<u8>>,
+        in_gpu_code: bool,
+    ) -> bool {
+        let Some(previous) = number.checked_sub(1) else {
+            return true;
+        };
         let start = number * BLOCK;
         self.learn(&Bytes::Blocks(size, blocks), start);
-        if self.guess.contains(&(previous * BLOCK)) && !in_gpu_code && looks_like_tables(blocks.get(&previous)) {
+        if self.guess.contains(&(previous * BLOCK))
+            && !in_gpu_code
+            && looks_like_tables(blocks.get(&previous))
+        {
             self.guess.end = (start + PATIENCE).min(self.guess_limit);
         }
         let Some(layout) = &self.layout else {
             self.sift(number, size, blocks);
             return true;
         };
-        if let Some(segment) = layout.segments.iter().rfind(|segment| segment.range.start / BLOCK == number) {
+        if let Some(segment) = layout
+            .segments
+            .iter()
+            .rfind(|segment| segment.range.start / BLOCK == number)
+        {
             // Read-only data looks like tables too, and only Go puts tables after it.
-            self.guess_limit = start + if segment.is_writable { MAX_TABLE } else { MAX_TABLE / 4 };
+            self.guess_limit = start
+                + if segment.is_writable {
+                    MAX_TABLE
+                } else {
+                    MAX_TABLE / 4
+                };
             self.guess = start..start + PATIENCE;
         }
         (!self.knows_tables && self.guess.contains(&start)) || touches(&self.ranges, number)
@@ -114,12 +144,20 @@ impl ElfPlan {
     /// Plans by whatever has arrived before `position`.
     fn learn(&mut self, file: &Bytes, position: u64) {
         if self.layout.is_none() {
-            let Ok(layout) = Header::read(file).and_then(|header| Layout::read(header, file)) else { return };
+            let Ok(layout) = Header::read(file).and_then(|header| Layout::read(header, file))
+            else {
+                return;
+            };
             // The names of the sections come just before their headers, or before segments that were added later.
             let starts = layout.segments.iter().map(|segment| segment.range.start);
             let places = starts.chain([layout.header.sections.start, file.len()]);
             self.ranges.extend(places.map(|at| around(&(at..at))));
-            self.ranges.extend([&layout.dynamic, &layout.interpreter].into_iter().flatten().map(around));
+            self.ranges.extend(
+                [&layout.dynamic, &layout.interpreter]
+                    .into_iter()
+                    .flatten()
+                    .map(around),
+            );
             self.ranges.push(layout.header.sections.clone());
             self.layout = Some(layout);
         }
@@ -127,12 +165,24 @@ impl ElfPlan {
         if !self.knows_sections && layout.header.sections.end <= position {
             self.knows_sections = true;
             let sections = layout.sections(file).unwrap_or_default();
-            let tables = sections.into_iter().filter(|section| section.is_table()).take(16);
+            let tables = sections
+                .into_iter()
+                .filter(|section| section.is_table())
+                .take(16);
             self.ranges.extend(tables.map(|section| section.range));
         }
-        if !self.knows_tables && layout.dynamic.as_ref().is_none_or(|dynamic| dynamic.end <= position) {
+        if !self.knows_tables
+            && layout
+                .dynamic
+                .as_ref()
+                .is_none_or(|dynamic| dynamic.end <= position)
+        {
             self.knows_tables = true;
-            self.ranges.extend(Dynamic::read(layout, file).map(|dynamic| dynamic.table_ranges()).unwrap_or_default());
+            self.ranges.extend(
+                Dynamic::read(layout, file)
+                    .map(|dynamic| dynamic.table_ranges())
+                    .unwrap_or_default(),
+            );
         }
     }
 
@@ -140,11 +190,19 @@ impl ElfPlan {
     /// once it is clear that neither it nor a neighbour has them.
     fn sift(&mut self, number: u64, size: u64, blocks: &mut BTreeMap<u64, Vec<u8>>) {
         let start = number * BLOCK;
-        if blocks.get(&(number - 1)).is_some_and(|block| memmem::find(block, DYNAMIC_MARK).is_some()) {
+        if blocks
+            .get(&(number - 1))
+            .is_some_and(|block| memmem::find(block, DYNAMIC_MARK).is_some())
+        {
             self.ranges.push(start.saturating_sub(2 * BLOCK)..start + 1);
         }
-        let Some(old) = number.checked_sub(2) else { return };
-        if !self.guess.contains(&(old * BLOCK)) && start + TAIL < size && !touches(&self.ranges, old) {
+        let Some(old) = number.checked_sub(2) else {
+            return;
+        };
+        if !self.guess.contains(&(old * BLOCK))
+            && start + TAIL < size
+            && !touches(&self.ranges, old)
+        {
             blocks.remove(&old);
         }
     }
@@ -155,11 +213,15 @@ fn around(range: &Range<u64>) -> Range<u64> {
 }
 
 fn touches(ranges: &[Range<u64>], block: u64) -> bool {
-    ranges.iter().any(|range| range.start < (block + 1) * BLOCK && block * BLOCK < range.end)
+    ranges
+        .iter()
+        .any(|range| range.start < (block + 1) * BLOCK && block * BLOCK < range.end)
 }
 
 /// Names are ASCII, and over a third of the bytes of the other tables are zero. Machine code is neither.
 fn looks_like_tables(block: Option<&Vec<u8>>) -> bool {
-    let Some(sample) = block.and_then(|block| block.get(..2048)) else { return false };
+    let Some(sample) = block.and_then(|block| block.get(..2048)) else {
+        return false;
+    };
     sample.is_ascii() || sample.iter().filter(|byte| **byte == 0).count() * 3 > sample.len()
 }

@@ -24,15 +24,19 @@ fn starts(head: &[u8]) -> Vec<u64> {
     match word(4) {
         _ if head.starts_with(THIN) => vec![0],
         // A Java class has the same magic number, and then a version of 45 or more.
-        Some(count @ 1..=16) if head.starts_with(UNIVERSAL) => {
-            (0..count as usize).filter_map(|part| word(16 + part * 20).map(u64::from)).collect()
-        }
+        Some(count @ 1..=16) if head.starts_with(UNIVERSAL) => (0..count as usize)
+            .filter_map(|part| word(16 + part * 20).map(u64::from))
+            .collect(),
         _ => Vec::new(),
     }
 }
 
 pub fn header_ranges(head: &[u8]) -> Vec<Range<u64>> {
-    starts(head).into_iter().chain([0]).map(|start| start..start + MAX_COMMANDS).collect()
+    starts(head)
+        .into_iter()
+        .chain([0])
+        .map(|start| start..start + MAX_COMMANDS)
+        .collect()
 }
 
 /// `None` is a file that is never loaded.
@@ -43,8 +47,14 @@ pub fn read(file: &Bytes) -> Result<Option<MachO>, Trouble> {
             parts.extend(part(file, start)?);
         }
     }
-    let machines = parts.iter().flat_map(|part| part.machines.clone()).collect();
-    Ok(parts.into_iter().max_by_key(|part| part.machines == ["arm64"]).map(|part| MachO { machines, ..part }))
+    let machines = parts
+        .iter()
+        .flat_map(|part| part.machines.clone())
+        .collect();
+    Ok(parts
+        .into_iter()
+        .max_by_key(|part| part.machines == ["arm64"])
+        .map(|part| MachO { machines, ..part }))
 }
 
 fn part(file: &Bytes, start: u64) -> Result<Option<MachO>, Trouble> {
@@ -57,19 +67,33 @@ fn part(file: &Bytes, start: u64) -> Result<Option<MachO>, Trouble> {
         macho::CPU_TYPE_X86_64 => "amd64".into(),
         other => format!("processor {:#x}", other.0),
     };
-    let mut facts =
-        MachO { machines: vec![machine], is_program: header.filetype(LE) == macho::MH_EXECUTE, ..MachO::default() };
+    let mut facts = MachO {
+        machines: vec![machine],
+        is_program: header.filetype(LE) == macho::MH_EXECUTE,
+        ..MachO::default()
+    };
     let length = (size_of_val(&header) as u64 + u64::from(header.sizeofcmds(LE))).min(MAX_COMMANDS);
-    let end = commands(&header, &file.get(start, length, "load commands")?, &mut facts)
-        .map_err(|_| Trouble::damaged("it has a bad load command"))?;
+    let end = commands(
+        &header,
+        &file.get(start, length, "load commands")?,
+        &mut facts,
+    )
+    .map_err(|_| Trouble::damaged("it has a bad load command"))?;
     if start.saturating_add(end) > file.len() {
-        return Err(Trouble::damaged(format!("it is cut short at {} bytes", file.len())));
+        return Err(Trouble::damaged(format!(
+            "it is cut short at {} bytes",
+            file.len()
+        )));
     }
     Ok(Some(facts))
 }
 
 /// Returns where the last segment ends.
-fn commands(header: &macho::MachHeader64<LE>, bytes: &[u8], facts: &mut MachO) -> object::Result<u64> {
+fn commands(
+    header: &macho::MachHeader64<LE>,
+    bytes: &[u8],
+    facts: &mut MachO,
+) -> object::Result<u64> {
     let version = |packed: macho::Version| Some(Version(packed.0 >> 16, packed.0 >> 8 & 0xff));
     let (mut commands, mut end) = (header.load_commands(LE, bytes, 0)?, 0);
     while let Some(command) = commands.next()? {
@@ -79,13 +103,19 @@ fn commands(header: &macho::MachHeader64<LE>, bytes: &[u8], facts: &mut MachO) -
             Command::Dylib(library) => facts.needed.push(text(library.dylib.name)?),
             Command::IdDylib(library) => facts.install_name = Some(text(library.dylib.name)?),
             Command::Rpath(rpath) => facts.rpaths.push(text(rpath.path)?),
-            Command::BuildVersion(build, _) => facts.minimum_os = facts.minimum_os.or(version(build.minos.get(LE))),
+            Command::BuildVersion(build, _) => {
+                facts.minimum_os = facts.minimum_os.or(version(build.minos.get(LE)))
+            }
             Command::VersionMin(minimum) => facts.minimum_os = version(minimum.version.get(LE)),
             Command::LinkeditData(data) if command.cmd() == macho::LC_CODE_SIGNATURE => {
                 facts.is_signed = data.datasize.get(LE) > 0;
             }
             Command::Segment64(segment, _) => {
-                end = segment.fileoff.get(LE).saturating_add(segment.filesize.get(LE)).max(end);
+                end = segment
+                    .fileoff
+                    .get(LE)
+                    .saturating_add(segment.filesize.get(LE))
+                    .max(end);
             }
             _ => {}
         }

@@ -53,7 +53,9 @@ impl Kind {
         Ok(match self {
             Self::Elf => elf::read(file, walked)?.map(|elf| Format::Elf(elf.into())),
             Self::MachO => macho::read(file)?.map(Format::MachO),
-            Self::Containers => walked.finish(file, Some(std::slice::from_ref(&(0..file.len())))).map(Format::Kernels),
+            Self::Containers => walked
+                .finish(file, Some(std::slice::from_ref(&(0..file.len()))))
+                .map(Format::Kernels),
             Self::LoaderCache => Some(small::loader_cache(&file.whole()?)?),
             Self::MuslPath => Some(Format::MuslPath(path::from_bytes(&file.whole()?))),
             Self::Other => small::from_head(head, file.len())?,
@@ -87,9 +89,18 @@ impl Scanner {
             Kind::Elf => Plan::elf(),
             Kind::MachO => Plan::Ranges(macho::header_ranges(&self.head)),
             Kind::Containers => Plan::Ranges(Vec::new()),
-            Kind::LoaderCache | Kind::MuslPath => Plan::Ranges(std::iter::once(0..bytes::MAX_WHOLE).collect()),
+            Kind::LoaderCache | Kind::MuslPath => {
+                Plan::Ranges(std::iter::once(0..bytes::MAX_WHOLE).collect())
+            }
         };
-        self.stage = Stage::Reading((kind, Kept::new(self.size, plan), Walker::for_stream(self.size)).into());
+        self.stage = Stage::Reading(
+            (
+                kind,
+                Kept::new(self.size, plan),
+                Walker::for_stream(self.size),
+            )
+                .into(),
+        );
         self.stage.feed(&self.head);
     }
 }
@@ -115,7 +126,12 @@ impl Probe for Scanner {
     const VERSION: &'static str = "facts-2";
 
     fn begin(path: &str, size: u64) -> Self {
-        Self { size, is_musl_path: is_musl_path(path), head: Vec::new(), stage: Stage::Head }
+        Self {
+            size,
+            is_musl_path: is_musl_path(path),
+            head: Vec::new(),
+            stage: Stage::Head,
+        }
     }
 
     fn feed(&mut self, mut bytes: &[u8]) {
@@ -134,7 +150,9 @@ impl Probe for Scanner {
         if matches!(self.stage, Stage::Head) {
             self.classify();
         }
-        let Stage::Reading(reading) = self.stage else { return Facts::new(small::from_head(&self.head, self.size)) };
+        let Stage::Reading(reading) = self.stage else {
+            return Facts::new(small::from_head(&self.head, self.size));
+        };
         let (kind, kept, walker) = *reading;
         Facts::new(kind.read(&self.head, &kept.bytes(), walker))
     }
@@ -156,7 +174,10 @@ pub fn scan_file(path_in_tree: &str, file: &HostFile) -> Result<Facts> {
     let name = file.path.display();
     let mut head = Vec::with_capacity(HEAD);
     let opened = File::open(&file.path).or_bad_input(&name)?;
-    (&opened).take(HEAD as u64).read_to_end(&mut head).or_bad_input(&name)?;
+    (&opened)
+        .take(HEAD as u64)
+        .read_to_end(&mut head)
+        .or_bad_input(&name)?;
     let kind = Kind::of(&head, is_musl_path(path_in_tree));
     if kind == Kind::Other {
         return Ok(Facts::new(small::from_head(&head, file.stat.size)));
@@ -164,5 +185,9 @@ pub fn scan_file(path_in_tree: &str, file: &HostFile) -> Result<Facts> {
     // SAFETY: the map is only read, with every offset checked. A file that another process cuts short meanwhile ends
     // this one with SIGBUS, before anything has been written.
     let map = unsafe { memmap2::Mmap::map(&opened) }.or_failed(&name)?;
-    Ok(Facts::new(kind.read(&head, &Bytes::Mapped(&map), Walker::for_map())))
+    Ok(Facts::new(kind.read(
+        &head,
+        &Bytes::Mapped(&map),
+        Walker::for_map(),
+    )))
 }

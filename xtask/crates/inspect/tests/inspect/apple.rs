@@ -5,13 +5,27 @@ use dunnage_inspect::{CheckOptions, Coverage, Severity, Status, Target};
 use crate::formats::{MachO, metallib, universal};
 use crate::support::*;
 
-const LIBRARY: MachO = MachO { install_name: Some("@rpath/libk.dylib"), ..MachO::PROGRAM };
+const LIBRARY: MachO = MachO {
+    install_name: Some("@rpath/libk.dylib"),
+    ..MachO::PROGRAM
+};
 
 fn artifact() -> Root {
     let root = Root::empty();
-    let needed =
-        &["@rpath/libk.dylib", "/usr/lib/libSystem.B.dylib", "/System/Library/Frameworks/Metal.framework/Metal"];
-    root.write("/bin/main", MachO { needed, rpaths: &["@executable_path/../lib"], ..MachO::PROGRAM }.bytes());
+    let needed = &[
+        "@rpath/libk.dylib",
+        "/usr/lib/libSystem.B.dylib",
+        "/System/Library/Frameworks/Metal.framework/Metal",
+    ];
+    root.write(
+        "/bin/main",
+        MachO {
+            needed,
+            rpaths: &["@executable_path/../lib"],
+            ..MachO::PROGRAM
+        }
+        .bytes(),
+    );
     root.write("/lib/libk.dylib", LIBRARY.bytes());
     root
 }
@@ -22,22 +36,57 @@ fn libraries_resolve_through_rpaths_and_the_system() {
     assert_eq!(root.check(&plain()).findings, []);
     root.write(
         "/lib/libk.dylib",
-        MachO { needed: &["@loader_path/libdep.dylib", "/opt/homebrew/libz.dylib"], ..LIBRARY }.bytes(),
+        MachO {
+            needed: &["@loader_path/libdep.dylib", "/opt/homebrew/libz.dylib"],
+            ..LIBRARY
+        }
+        .bytes(),
     );
-    root.write("/lib/libdep.dylib", MachO { install_name: Some("libdep.dylib"), ..LIBRARY }.bytes());
-    assert_eq!(root.failures(&plain()), ["/lib/libk.dylib needs /opt/homebrew/libz.dylib, which is not found"]);
+    root.write(
+        "/lib/libdep.dylib",
+        MachO {
+            install_name: Some("libdep.dylib"),
+            ..LIBRARY
+        }
+        .bytes(),
+    );
+    assert_eq!(
+        root.failures(&plain()),
+        ["/lib/libk.dylib needs /opt/homebrew/libz.dylib, which is not found"]
+    );
 }
 
 #[test]
 fn code_must_be_for_arm64_and_signed() {
     let root = artifact();
-    let (arm, intel) = (LIBRARY.bytes(), MachO { is_arm: false, is_signed: false, ..LIBRARY }.bytes());
+    let (arm, intel) = (
+        LIBRARY.bytes(),
+        MachO {
+            is_arm: false,
+            is_signed: false,
+            ..LIBRARY
+        }
+        .bytes(),
+    );
     root.write("/lib/libk.dylib", universal(&[arm, intel.clone()]));
     assert_eq!(root.failures(&plain()), NONE);
     root.write("/lib/libk.dylib", intel);
-    assert_eq!(root.failures(&plain())[1], "/lib/libk.dylib is for amd64, and the image is for arm64");
-    root.write("/lib/libk.dylib", MachO { is_signed: false, ..LIBRARY }.bytes());
-    assert_eq!(root.failures(&plain()), ["/lib/libk.dylib is not signed, and Apple Silicon runs only signed code"]);
+    assert_eq!(
+        root.failures(&plain())[1],
+        "/lib/libk.dylib is for amd64, and the image is for arm64"
+    );
+    root.write(
+        "/lib/libk.dylib",
+        MachO {
+            is_signed: false,
+            ..LIBRARY
+        }
+        .bytes(),
+    );
+    assert_eq!(
+        root.failures(&plain()),
+        ["/lib/libk.dylib is not signed, and Apple Silicon runs only signed code"]
+    );
 }
 
 #[test]
@@ -57,10 +106,22 @@ fn a_metallib_must_not_be_newer_than_the_deployment_target() {
 #[test]
 fn shader_source_serves_metal_and_its_absence_is_never_green() {
     let root = artifact();
-    assert_eq!(root.check(&targets("metal")).statuses()["gpu"], Status::NotRun);
-    let built = CheckOptions { built: strings(&["/bin/main"]), ..targets("metal") };
-    assert_eq!(root.failures(&built), ["the image has no folder that serves metal"]);
+    assert_eq!(
+        root.check(&targets("metal")).statuses()["gpu"],
+        Status::NotRun
+    );
+    let built = CheckOptions {
+        built: strings(&["/bin/main"]),
+        ..targets("metal")
+    };
+    assert_eq!(
+        root.failures(&built),
+        ["the image has no folder that serves metal"]
+    );
     root.write("/lib/k.metal", "kernel void k() {}");
     let report = root.check(&built);
-    assert_eq!((report.statuses()["gpu"], report.gpu["/lib"][&Target::Metal]), (Status::Passed, Coverage::JitOnly));
+    assert_eq!(
+        (report.statuses()["gpu"], report.gpu["/lib"][&Target::Metal]),
+        (Status::Passed, Coverage::JitOnly)
+    );
 }

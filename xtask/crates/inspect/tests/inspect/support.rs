@@ -20,14 +20,19 @@ pub struct Root {
 
 impl Root {
     pub fn empty() -> Self {
-        Self { folder: TempDir::new().unwrap() }
+        Self {
+            folder: TempDir::new().unwrap(),
+        }
     }
 
     /// With the host's loader and C library.
     pub fn with_glibc() -> Self {
         let root = Self::empty();
         let libc = run(Command::new("cc").arg("-print-file-name=libc.so.6"));
-        root.write(&format!("{SYSTEM}/libc.so.6"), fs::read(libc.trim()).unwrap());
+        root.write(
+            &format!("{SYSTEM}/libc.so.6"),
+            fs::read(libc.trim()).unwrap(),
+        );
         root.write(glibc_loader(), fs::read(glibc_loader()).unwrap());
         root
     }
@@ -68,9 +73,17 @@ impl Root {
     pub fn compile(&self, compiler: &str, path: &str, source: &str, flags: &[&str]) {
         let file = tempfile::Builder::new().suffix(".c").tempfile().unwrap();
         fs::write(&file, source).unwrap();
-        let flags = flags.iter().map(|flag| if flag.starts_with('/') { self.at(flag) } else { flag.into() });
+        let flags = flags.iter().map(|flag| {
+            if flag.starts_with('/') {
+                self.at(flag)
+            } else {
+                flag.into()
+            }
+        });
         let mut command = Command::new(compiler);
-        command.args(["-fPIC", "-Wl,--no-as-needed,--allow-shlib-undefined", "-o"]).arg(self.at(path));
+        command
+            .args(["-fPIC", "-Wl,--no-as-needed,--allow-shlib-undefined", "-o"])
+            .arg(self.at(path));
         run(command.arg(file.path()).args(flags));
     }
 
@@ -95,30 +108,44 @@ impl Root {
     pub fn library_with_section(&self, path: &str, section: &str, bytes: &[u8], host_code: &str) {
         let blob = tempfile::NamedTempFile::new().unwrap();
         fs::write(&blob, bytes).unwrap();
-        let (alignment, blob) = (if section == ".hip_fatbin" { 4096 } else { 8 }, blob.path().display());
-        let assembly = format!(r#".pushsection {section},\"a\"\n.balign {alignment}\n.incbin \"{blob}\"\n.popsection"#);
+        let (alignment, blob) = (
+            if section == ".hip_fatbin" { 4096 } else { 8 },
+            blob.path().display(),
+        );
+        let assembly = format!(
+            r#".pushsection {section},\"a\"\n.balign {alignment}\n.incbin \"{blob}\"\n.popsection"#
+        );
         self.library(path, &format!("__asm__(\"{assembly}\");\n{host_code}"), &[]);
     }
 
     pub fn facts(&self) -> Tree<Facts> {
-        disk::walk(self.path(), &|_| true).unwrap().par_try_map(scan_file).unwrap()
+        disk::walk(self.path(), &|_| true)
+            .unwrap()
+            .par_try_map(scan_file)
+            .unwrap()
     }
 
     /// As a layer would give it.
     pub fn scanned(&self) -> Tree<Scanned<Facts>> {
         let scan = |path: &str, file: &disk::HostFile| {
-            fs::read(&file.path)
-                .map(|bytes| Scanned { content: Content::of(&bytes), facts: stream(path, &bytes, 70_001) })
+            fs::read(&file.path).map(|bytes| Scanned {
+                content: Content::of(&bytes),
+                facts: stream(path, &bytes, 70_001),
+            })
         };
-        disk::walk(self.path(), &|_| true).unwrap().par_try_map(scan).unwrap()
+        disk::walk(self.path(), &|_| true)
+            .unwrap()
+            .par_try_map(scan)
+            .unwrap()
     }
 
     /// Every test of `check` is also one that a stream and a map agree.
     pub fn check(&self, options: &CheckOptions) -> Report {
         let report = check(&self.facts(), options);
         let streamed = disk::walk(self.path(), &|_| true).unwrap();
-        let streamed =
-            streamed.par_try_map(|path, file| fs::read(&file.path).map(|bytes| stream(path, &bytes, 70_001)));
+        let streamed = streamed.par_try_map(|path, file| {
+            fs::read(&file.path).map(|bytes| stream(path, &bytes, 70_001))
+        });
         assert_eq!(report, check(&streamed.unwrap(), options));
         report
     }
@@ -129,8 +156,19 @@ impl Root {
 }
 
 pub fn findings(report: &Report, severity: Severity) -> Vec<String> {
-    assert_eq!(report.passed(), report.findings.iter().all(|finding| finding.severity != Severity::Failure));
-    report.findings.iter().filter(|finding| finding.severity == severity).map(ToString::to_string).collect()
+    assert_eq!(
+        report.passed(),
+        report
+            .findings
+            .iter()
+            .all(|finding| finding.severity != Severity::Failure)
+    );
+    report
+        .findings
+        .iter()
+        .filter(|finding| finding.severity == severity)
+        .map(ToString::to_string)
+        .collect()
 }
 
 pub fn plain() -> CheckOptions {
@@ -138,7 +176,10 @@ pub fn plain() -> CheckOptions {
 }
 
 pub fn targets(list: &str) -> CheckOptions {
-    CheckOptions { targets: Target::parse_list(list).unwrap(), ..plain() }
+    CheckOptions {
+        targets: Target::parse_list(list).unwrap(),
+        ..plain()
+    }
 }
 
 pub fn strings<C: FromIterator<String>>(items: &[&str]) -> C {
@@ -154,7 +195,11 @@ pub fn stream(path: &str, bytes: &[u8], piece: usize) -> Facts {
 }
 
 pub fn glibc_loader() -> &'static str {
-    if cfg!(target_arch = "aarch64") { "/lib/ld-linux-aarch64.so.1" } else { "/lib64/ld-linux-x86-64.so.2" }
+    if cfg!(target_arch = "aarch64") {
+        "/lib/ld-linux-aarch64.so.1"
+    } else {
+        "/lib64/ld-linux-x86-64.so.2"
+    }
 }
 
 /// Makes an ELF file one for RISC-V.
@@ -165,12 +210,21 @@ pub fn for_another_machine(mut elf: Vec<u8>) -> Vec<u8> {
 
 /// Whether a command works here. Without it a test is skipped, except in CI.
 pub fn has(command: &[&str]) -> bool {
-    let works = Command::new(command[0]).args(&command[1..]).output().is_ok_and(|output| output.status.success());
+    let works = Command::new(command[0])
+        .args(&command[1..])
+        .output()
+        .is_ok_and(|output| output.status.success());
     dunnage_testkit::require(&command.join(" "), works)
 }
 
 /// The same cases on every run. `PROPTEST_CASES` asks for more.
 pub fn seeded(cases: u32) -> Config {
     let cases = std::env::var("PROPTEST_CASES").map_or(cases, |cases| cases.parse().unwrap());
-    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 64, ..Config::default() }
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        max_shrink_iters: 64,
+        ..Config::default()
+    }
 }

@@ -24,18 +24,27 @@ struct Ahead {
 }
 
 impl Ahead {
-    fn new<'scope>(scope: &'scope Scope<'scope, '_>, mut reader: impl Read + Send + 'scope) -> Self {
+    fn new<'scope>(
+        scope: &'scope Scope<'scope, '_>,
+        mut reader: impl Read + Send + 'scope,
+    ) -> Self {
         let ((filled, arriving), (emptied, reusable)) = (sync_channel(8), channel());
         scope.spawn(move || {
             loop {
                 let chunk = fill(&mut reader, reusable.try_recv().unwrap_or_default());
-                let is_last = !chunk.as_ref().is_ok_and(|chunk| chunk.len() == disk::BUFFER);
+                let is_last = !chunk
+                    .as_ref()
+                    .is_ok_and(|chunk| chunk.len() == disk::BUFFER);
                 if filled.send(chunk).is_err() || is_last {
                     return;
                 }
             }
         });
-        Self { arriving, emptied, chunk: io::Cursor::default() }
+        Self {
+            arriving,
+            emptied,
+            chunk: io::Cursor::default(),
+        }
     }
 }
 
@@ -57,7 +66,9 @@ impl Read for Ahead {
         if self.chunk.fill_buf()?.is_empty()
             && let Ok(next) = self.arriving.recv()
         {
-            let _ = self.emptied.send(std::mem::replace(&mut self.chunk, io::Cursor::new(next?)).into_inner());
+            let _ = self
+                .emptied
+                .send(std::mem::replace(&mut self.chunk, io::Cursor::new(next?)).into_inner());
         }
         self.chunk.read(buffer)
     }

@@ -44,7 +44,9 @@ impl Blocks {
     pub(super) fn room(&mut self) -> io::Result<&mut [u8]> {
         if self.current.filled == BLOCK {
             let number = self.current.number + 1;
-            self.full.send(std::mem::take(&mut self.current)).map_err(io::Error::other)?;
+            self.full
+                .send(std::mem::take(&mut self.current))
+                .map_err(io::Error::other)?;
             match self.spare.checked_sub(1) {
                 Some(fewer) => self.spare = fewer,
                 None => self.current = self.returned.recv().map_err(io::Error::other)?,
@@ -103,19 +105,31 @@ pub(super) fn compress<T>(
         }
         let writer = scope.spawn(move || write_in_order(&to_write, &written, blob));
 
-        let mut blocks = Blocks { current: Block::default(), spare: 2 * compressors + 4, returned, full };
+        let mut blocks = Blocks {
+            current: Block::default(),
+            spare: 2 * compressors + 4,
+            returned,
+            full,
+        };
         let produced = produce(&mut blocks);
         let Blocks { current, full, .. } = blocks;
         let _ = full.send(current);
         drop(full);
         // A writer that fails stops the producer, so its error is the cause.
-        writer.join().expect("the writer does not panic").or_failed("cannot write a layer")?;
+        writer
+            .join()
+            .expect("the writer does not panic")
+            .or_failed("cannot write a layer")?;
         Ok((produced?, hasher.join().expect("hashing does not panic")))
     })
 }
 
 /// Hashes the files, and with them the `tar` if it is given.
-fn hash_files(blocks: &Receiver<Block>, hashed: &Sender<Block>, mut tar: Option<&mut Hasher>) -> Vec<Content> {
+fn hash_files(
+    blocks: &Receiver<Block>,
+    hashed: &Sender<Block>,
+    mut tar: Option<&mut Hasher>,
+) -> Vec<Content> {
     let (mut open_file, mut files) = (None::<Hasher>, Vec::new());
     for mut block in blocks {
         let mut start = 0;
@@ -155,12 +169,19 @@ fn hash_blocks(blocks: Receiver<Block>, hashed: &Sender<Block>, has_core_to_spar
     } else {
         hash_files(&blocks, hashed, Some(&mut tar))
     };
-    Hashed { tar: tar.content(), files }
+    Hashed {
+        tar: tar.content(),
+        files,
+    }
 }
 
 type Compressed = io::Result<(Block, usize)>;
 
-fn compress_blocks(compression: Compression, blocks: &Mutex<Receiver<Block>>, compressed: Sender<Compressed>) {
+fn compress_blocks(
+    compression: Compression,
+    blocks: &Mutex<Receiver<Block>>,
+    compressed: Sender<Compressed>,
+) {
     let mut encoder = None;
     let next = || blocks.lock().ok()?.recv().ok();
     while let Some(mut block) = next() {
@@ -176,7 +197,11 @@ fn compress_blocks(compression: Compression, blocks: &Mutex<Receiver<Block>>, co
     }
 }
 
-fn write_in_order(compressed: &Receiver<Compressed>, written: &Sender<Block>, blob: &mut impl Write) -> io::Result<()> {
+fn write_in_order(
+    compressed: &Receiver<Compressed>,
+    written: &Sender<Block>,
+    blob: &mut impl Write,
+) -> io::Result<()> {
     let (mut early, mut next) = (BTreeMap::new(), 0);
     for arrival in compressed {
         let (block, length) = arrival?;

@@ -44,8 +44,10 @@ pub fn decompress<'a>(mut raw: impl Read + Send + 'a) -> io::Result<Box<dyn Read
     let mut start = Vec::new();
     raw.by_ref().take(4).read_to_end(&mut start)?;
     let compression = Compression::sniff(&start);
-    let whole: Box<dyn BufRead + Send> =
-        Box::new(BufReader::with_capacity(disk::BUFFER, io::Cursor::new(start).chain(raw)));
+    let whole: Box<dyn BufRead + Send> = Box::new(BufReader::with_capacity(
+        disk::BUFFER,
+        io::Cursor::new(start).chain(raw),
+    ));
     Ok(match compression {
         Some(Compression::Gzip) => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
         Some(Compression::Zstd) => Box::new(zstd::Decoder::with_buffer(whole)?),
@@ -54,15 +56,22 @@ pub fn decompress<'a>(mut raw: impl Read + Send + 'a) -> io::Result<Box<dyn Read
 }
 
 pub(super) enum Encoder {
-    Gzip { deflate: Compressor, store: Compressor },
+    Gzip {
+        deflate: Compressor,
+        store: Compressor,
+    },
     Zstd(zstd::bulk::Compressor<'static>),
 }
 
 impl Encoder {
     pub(super) fn new(compression: Compression) -> io::Result<Self> {
-        let level = |level| Compressor::new(CompressionLvl::new(level).expect("0 and 1 are levels"));
+        let level =
+            |level| Compressor::new(CompressionLvl::new(level).expect("0 and 1 are levels"));
         Ok(match compression {
-            Compression::Gzip => Self::Gzip { deflate: level(1), store: level(0) },
+            Compression::Gzip => Self::Gzip {
+                deflate: level(1),
+                store: level(0),
+            },
             Compression::Zstd => Self::Zstd(zstd::bulk::Compressor::new(1)?),
         })
     }
@@ -88,7 +97,9 @@ impl Encoder {
                 Texture::Random => (&mut *store, run.len()),
             };
             for member in run.chunks(member_size) {
-                written += compressor.gzip_compress(member, &mut output[written..]).map_err(io::Error::other)?;
+                written += compressor
+                    .gzip_compress(member, &mut output[written..])
+                    .map_err(io::Error::other)?;
             }
             rest = after;
         }
@@ -110,11 +121,17 @@ impl Texture {
     /// every machine decides alike.
     fn of(piece: &[u8]) -> Self {
         let mut counts = [0_u32; 256];
-        for byte in piece.chunks(2048).flat_map(|stretch| stretch.iter().take(64)) {
+        for byte in piece
+            .chunks(2048)
+            .flat_map(|stretch| stretch.iter().take(64))
+        {
             counts[usize::from(*byte)] += 1;
         }
         let pairs = |count: u32| u64::from(count) * u64::from(count.saturating_sub(1));
-        let (equal, all) = (counts.into_iter().map(pairs).sum::<u64>(), pairs(counts.iter().sum()));
+        let (equal, all) = (
+            counts.into_iter().map(pairs).sum::<u64>(),
+            pairs(counts.iter().sum()),
+        );
         let rarer_than_one_in = |draws: u64| equal * draws < all;
         if rarer_than_one_in(128) {
             Self::Random

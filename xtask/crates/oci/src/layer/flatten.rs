@@ -8,13 +8,17 @@ use super::Change;
 
 pub fn flatten<F: Clone>(layers: &[Vec<(String, Change<F>)>]) -> Result<Tree<F>> {
     let mut tree = Tree::new();
-    layers.iter().try_for_each(|changes| apply(&mut tree, changes))?;
+    layers
+        .iter()
+        .try_for_each(|changes| apply(&mut tree, changes))?;
     Ok(tree)
 }
 
 pub fn apply<F: Clone>(tree: &mut Tree<F>, changes: &[(String, Change<F>)]) -> Result<()> {
     // A whiteout hides only what lower layers put there, wherever it stands in its own.
-    let has_whiteouts = changes.iter().any(|(_, change)| matches!(change, Change::Remove | Change::Empty));
+    let has_whiteouts = changes
+        .iter()
+        .any(|(_, change)| matches!(change, Change::Remove | Change::Empty));
     let mut ours = HashSet::new();
     // Most entries lie in the same real folder as the one before, which then need not be looked for.
     let mut last_folder = None;
@@ -24,10 +28,12 @@ pub fn apply<F: Clone>(tree: &mut Tree<F>, changes: &[(String, Change<F>)]) -> R
         let entry = match change {
             Change::Put(entry) => entry.clone(),
             Change::Alias(target) => {
-                let original = tree.get(&place(tree, target)?).filter(|entry| !entry.is_folder());
-                original
-                    .cloned()
-                    .ok_or_else(|| bad_input!("`{name}` is a hard link to `{target}`, which is no file"))?
+                let original = tree
+                    .get(&place(tree, target)?)
+                    .filter(|entry| !entry.is_folder());
+                original.cloned().ok_or_else(|| {
+                    bad_input!("`{name}` is a hard link to `{target}`, which is no file")
+                })?
             }
             Change::Remove => {
                 let at = place(tree, name)?;
@@ -43,7 +49,11 @@ pub fn apply<F: Clone>(tree: &mut Tree<F>, changes: &[(String, Change<F>)]) -> R
                 continue;
             }
         };
-        let at = if is_in_place { name.clone() } else { place(tree, name)? };
+        let at = if is_in_place {
+            name.clone()
+        } else {
+            place(tree, name)?
+        };
         if has_whiteouts {
             ours.extend(path::ancestors(&at).chain([&*at]).map(str::to_owned));
         }
@@ -63,12 +73,16 @@ fn is_folder<F>(tree: &Tree<F>, path: &str) -> bool {
 }
 
 fn locate<F>(tree: &Tree<F>, folder: &str) -> Result<String> {
-    tree.locate(folder).ok_or_else(|| bad_input!("`{folder}` is a loop of links"))
+    tree.locate(folder)
+        .ok_or_else(|| bad_input!("`{folder}` is a loop of links"))
 }
 
 /// Where an entry lands: links above it are followed, and one at its own name is not.
 fn place<F>(tree: &Tree<F>, name: &str) -> Result<String> {
-    Ok(path::join(&locate(tree, path::parent(name))?, path::file_name(name)))
+    Ok(path::join(
+        &locate(tree, path::parent(name))?,
+        path::file_name(name),
+    ))
 }
 
 fn make_folder_for<F>(tree: &mut Tree<F>, at: &str) {
@@ -82,6 +96,13 @@ fn make_folder_for<F>(tree: &mut Tree<F>, at: &str) {
 }
 
 fn hide_inside<F>(tree: &mut Tree<F>, folder: &str, ours: &HashSet<String>) {
-    let lower = tree.inside(folder).map(|(name, _)| name).filter(|name| !ours.contains(*name));
-    lower.map(str::to_owned).collect::<Vec<_>>().iter().for_each(|name| tree.remove(name));
+    let lower = tree
+        .inside(folder)
+        .map(|(name, _)| name)
+        .filter(|name| !ours.contains(*name));
+    lower
+        .map(str::to_owned)
+        .collect::<Vec<_>>()
+        .iter()
+        .for_each(|name| tree.remove(name));
 }

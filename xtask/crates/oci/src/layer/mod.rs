@@ -48,8 +48,14 @@ pub fn remember<P: Probe>(store: &Store, layer: &Layer, changes: &Changes<P::Fac
 }
 
 /// What a layer does to the file system. It is read unless that is known already.
-pub fn changes<P: Probe>(source: &dyn Source, layer: &Layer, cache: Cache) -> Result<Changes<P::Facts>> {
-    let Cache::Use(store) = cache else { return read::read::<P>(source, layer) };
+pub fn changes<P: Probe>(
+    source: &dyn Source,
+    layer: &Layer,
+    cache: Cache,
+) -> Result<Changes<P::Facts>> {
+    let Cache::Use(store) = cache else {
+        return read::read::<P>(source, layer);
+    };
     if let Some(known) = store.recall("layer", memo_key::<P>(layer)) {
         return Ok(known);
     }

@@ -20,7 +20,10 @@ pub fn read<P: Probe>(source: &dyn Source, layer: &Layer) -> Result<Changes<P::F
                 Ok(())
             })?;
             match hasher.content() {
-                content if content.size == *size => io::Result::Ok(Scanned { content, facts: probe.finish() }),
+                content if content.size == *size => io::Result::Ok(Scanned {
+                    content,
+                    facts: probe.finish(),
+                }),
                 _ => Err(bad_input!("the layer ends in the middle of {name}").into()),
             }
         };
@@ -53,6 +56,9 @@ pub(super) fn visit(
     disk::copy(&mut raw, io::sink()).or_bad_input(&subject)?;
     match parsed.or_bad_input(&subject)? {
         digest if digest == layer.diff_id.0 => Ok(()),
-        digest => Err(bad_input!("{subject}: diff ID mismatch: the config says {}, found {digest}", layer.diff_id.0)),
+        digest => Err(bad_input!(
+            "{subject}: diff ID mismatch: the config says {}, found {digest}",
+            layer.diff_id.0
+        )),
     }
 }

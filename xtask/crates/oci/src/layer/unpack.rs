@@ -11,7 +11,12 @@ use crate::{Layer, Opened, Source};
 
 /// Fills the empty `folder` with `wanted`, taking each file from whichever of the image's `layers` has its content.
 /// Paths come from the tree and never from a tar, and no entry of a tree lies under a link.
-pub fn unpack<Facts>(opened: &Opened, layers: &[Changes<Facts>], wanted: &Tree, folder: &Path) -> Result<()> {
+pub fn unpack<Facts>(
+    opened: &Opened,
+    layers: &[Changes<Facts>],
+    wanted: &Tree,
+    folder: &Path,
+) -> Result<()> {
     let mut missing: HashMap<Content, Vec<PathBuf>> = HashMap::new();
     disk::lay_out(wanted, folder, |content, at| {
         missing.entry(*content).or_default().push(at.into());
@@ -22,15 +27,22 @@ pub fn unpack<Facts>(opened: &Opened, layers: &[Changes<Facts>], wanted: &Tree, 
             Change::Put(entry) => entry.as_file().map(|file| file.content),
             _ => None,
         });
-        let mut destinations: Vec<_> = contents.map(|content| missing.remove(&content?)).rev().collect();
+        let mut destinations: Vec<_> = contents
+            .map(|content| missing.remove(&content?))
+            .rev()
+            .collect();
         if destinations.iter().all(Option::is_none) {
             continue;
         }
         read::visit(&*opened.source, layer, |_, _, data| {
             let paths = destinations.pop().flatten().unwrap_or_default();
-            let [first, copies @ ..] = &paths[..] else { return Ok(()) };
+            let [first, copies @ ..] = &paths[..] else {
+                return Ok(());
+            };
             disk::copy(data, File::create(first)?)?;
-            copies.iter().try_for_each(|copy| disk::copy(File::open(first)?, File::create(copy)?))
+            copies
+                .iter()
+                .try_for_each(|copy| disk::copy(File::open(first)?, File::create(copy)?))
         })?;
     }
     Ok(())

@@ -6,7 +6,9 @@ use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStringExt;
 
 use dunnage_store::disk::{self, HostFile, Stat};
-use dunnage_store::{Context, DiffId, Entry, Kind, Probe, Result, Scanned, Store, Tree, bad_input, path, progress};
+use dunnage_store::{
+    Context, DiffId, Entry, Kind, Probe, Result, Scanned, Store, Tree, bad_input, path, progress,
+};
 use tar::{Builder, EntryType, Header};
 
 use super::blocks::{self, Blocks, Hashed};
@@ -33,31 +35,62 @@ pub fn write<P: Probe>(
         let (mut tar, mut facts) = (Builder::new(blocks), Vec::new());
         for (name, entry) in tree.iter() {
             write_header(&mut tar, name, entry).or_bad_input(name)?;
-            facts.extend(entry.as_file().map(|file| write_file::<P>(tar.get_mut(), name, file, &bar)).transpose()?);
+            facts.extend(
+                entry
+                    .as_file()
+                    .map(|file| write_file::<P>(tar.get_mut(), name, file, &bar))
+                    .transpose()?,
+            );
         }
         tar.finish().or_failed(label)?;
         Ok(facts)
     })?;
-    let mut scanned = files.into_iter().zip(facts).map(|(content, facts)| Scanned { content, facts });
+    let mut scanned = files
+        .into_iter()
+        .zip(facts)
+        .map(|(content, facts)| Scanned { content, facts });
     let changes = tree.iter().map(|(name, entry)| {
-        (name.to_owned(), Change::Put(entry.map(|_| scanned.next().expect("each file was hashed"))))
+        (
+            name.to_owned(),
+            Change::Put(entry.map(|_| scanned.next().expect("each file was hashed"))),
+        )
     });
     let changes = changes.collect();
     let diff_id = DiffId(tar.digest);
     store.remember(TAR_SIZES, diff_id.0, &tar.size, &[])?;
-    Ok((Layer { blob: Descriptor::new(compression.media_type(), blob.finish()?), diff_id }, changes))
+    Ok((
+        Layer {
+            blob: Descriptor::new(compression.media_type(), blob.finish()?),
+            diff_id,
+        },
+        changes,
+    ))
 }
 
-fn write_header(tar: &mut Builder<&mut Blocks>, name: &str, entry: &Entry<HostFile>) -> io::Result<()> {
+fn write_header(
+    tar: &mut Builder<&mut Blocks>,
+    name: &str,
+    entry: &Entry<HostFile>,
+) -> io::Result<()> {
     if path::file_name(name).starts_with(entries::WHITEOUT) {
-        return Err(bad_input!("a name that begins with `.wh.` would delete a file instead of adding one").into());
+        return Err(bad_input!(
+            "a name that begins with `.wh.` would delete a file instead of adding one"
+        )
+        .into());
     }
     if !entry.xattrs.is_empty() {
         let records = entry.xattrs.iter().map(|(key, value)| {
-            Ok((format!("{}{key}", entries::XATTR), hex::decode(value).map_err(io::Error::other)?))
+            Ok((
+                format!("{}{key}", entries::XATTR),
+                hex::decode(value).map_err(io::Error::other)?,
+            ))
         });
         let records = records.collect::<io::Result<Vec<_>>>()?;
-        tar.append_pax_extensions(records.iter().map(|(key, value)| (key.as_str(), value.as_slice())))?;
+        tar.append_pax_extensions(
+            records
+                .iter()
+                .map(|(key, value)| (key.as_str(), value.as_slice())),
+        )?;
     }
     let mut header = Header::new_gnu();
     header.set_mode(entry.mode);
@@ -105,7 +138,10 @@ fn write_file<P: Probe>(
             blocks.advance(count);
             bar.inc(count as u64);
         }
-        Ok((Stat::from(&reader.get_ref().metadata()?), size - reader.limit()))
+        Ok((
+            Stat::from(&reader.get_ref().metadata()?),
+            size - reader.limit(),
+        ))
     };
     let (after, bytes_read) = blocks.file(copy).or_bad_input(file.path.display())?;
     file.must_be_unchanged(after, bytes_read)?;

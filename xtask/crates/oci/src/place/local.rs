@@ -6,7 +6,10 @@ use std::sync::Arc;
 use dunnage_store::{Content, Digest, Result, Store, bad_input, disk, failed, progress};
 
 use super::note_moved_tag;
-use crate::{BlobReader, Descriptor, Evidence, Layer, Manifest, Opened, Reference, Sink, Source, Verified, media};
+use crate::{
+    BlobReader, Descriptor, Evidence, Layer, Manifest, Opened, Reference, Sink, Source, Verified,
+    media,
+};
 use crate::{MAX_DOCUMENT, split_tag};
 
 const TAGS: &str = "tag";
@@ -38,9 +41,11 @@ impl Local {
             Ok(digest) => self.manifest(digest)?,
             Err(_) => self.tagged(name)?,
         };
-        let hint =
-            format!("`dunnage cache` lists the store; other places are docker-daemon:{name} and docker://{name}");
-        let manifest = manifest.ok_or_else(|| bad_input!("there is no such image in the store").hint(hint))?;
+        let hint = format!(
+            "`dunnage cache` lists the store; other places are docker-daemon:{name} and docker://{name}"
+        );
+        let manifest =
+            manifest.ok_or_else(|| bad_input!("there is no such image in the store").hint(hint))?;
         Opened::new(Arc::new(self.clone()), manifest, None)
     }
 
@@ -68,9 +73,17 @@ impl Local {
     pub fn leave_at_origin(&self, blob: Content, from: &dyn Source) -> Result<()> {
         match from.origin(blob.digest) {
             Some(origin) => {
-                let earlier = self.origins(blob.digest).into_iter().filter(|earlier| *earlier != origin);
-                let origins: Vec<_> = [origin.clone()].into_iter().chain(earlier).take(MAX_ORIGINS).collect();
-                self.store.set_record(ORIGINS, &blob.digest.to_string(), &origins)
+                let earlier = self
+                    .origins(blob.digest)
+                    .into_iter()
+                    .filter(|earlier| *earlier != origin);
+                let origins: Vec<_> = [origin.clone()]
+                    .into_iter()
+                    .chain(earlier)
+                    .take(MAX_ORIGINS)
+                    .collect();
+                self.store
+                    .set_record(ORIGINS, &blob.digest.to_string(), &origins)
             }
             None => self.put_blob(blob, from),
         }
@@ -79,11 +92,19 @@ impl Local {
     /// Attaches evidence in place of any other of its type, which described an earlier build of the same digest.
     pub fn supersede(&self, evidence: &Manifest) -> Result<()> {
         self.store.put(evidence.bytes())?;
-        self.list_referrer(evidence, |other| other.artifact_type.as_deref() != Some(evidence.artifact_type()))
+        self.list_referrer(evidence, |other| {
+            other.artifact_type.as_deref() != Some(evidence.artifact_type())
+        })
     }
 
-    fn list_referrer(&self, evidence: &Manifest, keeps: impl Fn(&Descriptor) -> bool) -> Result<()> {
-        let Some(subject) = &evidence.subject else { return Ok(()) };
+    fn list_referrer(
+        &self,
+        evidence: &Manifest,
+        keeps: impl Fn(&Descriptor) -> bool,
+    ) -> Result<()> {
+        let Some(subject) = &evidence.subject else {
+            return Ok(());
+        };
         let _lock = self.store.lock_briefly(REFERRERS)?;
         let (mut referrers, entry) = (self.referrers(subject.digest)?, evidence.descriptor());
         referrers.retain(|other| *other == entry || keeps(other));
@@ -92,21 +113,31 @@ impl Local {
         }
         // Only the order within a type means anything. Between types it must not follow which thread came first.
         referrers.sort_by(|a, b| a.artifact_type.cmp(&b.artifact_type));
-        self.store.set_record(REFERRERS, &subject.digest.to_string(), &referrers)
+        self.store
+            .set_record(REFERRERS, &subject.digest.to_string(), &referrers)
     }
 
     /// Every blob of the images that are tagged or gated, and of their evidence.
     pub fn pinned(&self) -> Result<BTreeSet<Content>> {
-        let mut images: BTreeSet<Digest> = self.tags()?.iter().map(|(_, entry)| entry.digest).collect();
+        let mut images: BTreeSet<Digest> =
+            self.tags()?.iter().map(|(_, entry)| entry.digest).collect();
         for (subject, referrers) in self.store.records::<Vec<Descriptor>>(REFERRERS)? {
-            if referrers.iter().any(|entry| entry.artifact_type.as_deref() == Some(media::GATE)) {
+            if referrers
+                .iter()
+                .any(|entry| entry.artifact_type.as_deref() == Some(media::GATE))
+            {
                 images.insert(subject.parse()?);
             }
         }
         let mut pinned = BTreeSet::new();
         for digest in images {
-            let image = self.manifest(digest)?.map(|bytes| Manifest::parse(&bytes)).transpose()?;
-            let evidence = Evidence::all_about(self, digest)?.into_iter().map(|evidence| evidence.manifest);
+            let image = self
+                .manifest(digest)?
+                .map(|bytes| Manifest::parse(&bytes))
+                .transpose()?;
+            let evidence = Evidence::all_about(self, digest)?
+                .into_iter()
+                .map(|evidence| evidence.manifest);
             for manifest in image.into_iter().chain(evidence) {
                 pinned.extend(manifest.with_blobs());
             }
@@ -116,15 +147,25 @@ impl Local {
 
     /// The places where a blob was seen, newest first.
     pub fn origins(&self, blob: Digest) -> Vec<Reference> {
-        self.store.record(ORIGINS, &blob.to_string()).ok().flatten().unwrap_or_default()
+        self.store
+            .record(ORIGINS, &blob.to_string())
+            .ok()
+            .flatten()
+            .unwrap_or_default()
     }
 
-    fn read_at_origin(&self, blob: Digest, read: impl Fn(&dyn Source) -> Result<BlobReader>) -> Result<BlobReader> {
+    fn read_at_origin(
+        &self,
+        blob: Digest,
+        read: impl Fn(&dyn Source) -> Result<BlobReader>,
+    ) -> Result<BlobReader> {
         let mut trouble = failed!("blob {blob} is not in the store");
         for origin in self.origins(blob) {
             match (self.open_origin)(&origin).and_then(|source| read(&*source)) {
                 Ok(reader) => return Ok(reader),
-                Err(error) => trouble = failed!("blob {} was left in {origin}: {error}", blob.short()),
+                Err(error) => {
+                    trouble = failed!("blob {} was left in {origin}: {error}", blob.short())
+                }
             }
         }
         Err(trouble.hint("build or copy the image again"))
@@ -132,7 +173,11 @@ impl Local {
 }
 
 fn with_tag(name: &str) -> String {
-    if split_tag(name).1.is_some() { name.into() } else { format!("{name}:latest") }
+    if split_tag(name).1.is_some() {
+        name.into()
+    } else {
+        format!("{name}:latest")
+    }
 }
 
 impl Source for Local {
@@ -142,7 +187,9 @@ impl Source for Local {
         }
         let store = self.store.clone();
         let reader = Verified::new(self.store.open_blob(blob.digest)?, blob);
-        Ok(Box::new(reader.on_damage(move || store.evict_damaged(blob.digest))))
+        Ok(Box::new(
+            reader.on_damage(move || store.evict_damaged(blob.digest)),
+        ))
     }
 
     fn layer(&self, layer: &Layer) -> Result<BlobReader> {
@@ -159,17 +206,31 @@ impl Source for Local {
     }
 
     fn manifest(&self, digest: Digest) -> Result<Option<Vec<u8>>> {
-        let Ok(file) = disk::HostFile::at(self.store.blob_path(digest)) else { return Ok(None) };
-        self.read(Content { size: file.stat.size, digest }, MAX_DOCUMENT).map(Some)
+        let Ok(file) = disk::HostFile::at(self.store.blob_path(digest)) else {
+            return Ok(None);
+        };
+        self.read(
+            Content {
+                size: file.stat.size,
+                digest,
+            },
+            MAX_DOCUMENT,
+        )
+        .map(Some)
     }
 
     fn tagged(&self, name: &str) -> Result<Option<Vec<u8>>> {
         let entry: Option<Descriptor> = self.store.record(TAGS, &with_tag(name))?;
-        entry.map(|entry| self.read(entry.content(), MAX_DOCUMENT)).transpose()
+        entry
+            .map(|entry| self.read(entry.content(), MAX_DOCUMENT))
+            .transpose()
     }
 
     fn referrers(&self, subject: Digest) -> Result<Vec<Descriptor>> {
-        Ok(self.store.record(REFERRERS, &subject.to_string())?.unwrap_or_default())
+        Ok(self
+            .store
+            .record(REFERRERS, &subject.to_string())?
+            .unwrap_or_default())
     }
 
     fn origin(&self, blob: Digest) -> Option<Reference> {
@@ -184,14 +245,18 @@ impl Sink for Local {
         }
         disk::require_space(self.store.root(), blob.size)?;
         let bar = progress::bytes(&format!("storing {}", blob.digest.short()), blob.size);
-        self.store.put_stream(bar.wrap_read(from.blob(blob)?), Some(blob)).map(drop)
+        self.store
+            .put_stream(bar.wrap_read(from.blob(blob)?), Some(blob))
+            .map(drop)
     }
 
     fn put_manifest(&self, manifest: &Manifest, tag: Option<&str>) -> Result<()> {
         self.store.put(manifest.bytes())?;
         let entry = manifest.descriptor();
         self.list_referrer(manifest, |_| true)?;
-        let Some(name) = tag.map(with_tag) else { return Ok(()) };
+        let Some(name) = tag.map(with_tag) else {
+            return Ok(());
+        };
         // A damaged record is being replaced, which is the cure for it.
         let old = self.store.record::<Descriptor>(TAGS, &name).ok().flatten();
         note_moved_tag(&name, old.map(|old| old.digest), entry.digest);

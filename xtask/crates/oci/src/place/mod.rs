@@ -14,6 +14,10 @@ use dunnage_store::{Digest, progress};
 /// Says that a tag is being taken from another image.
 pub fn note_moved_tag(tag: &str, from: Option<Digest>, to: Digest) {
     if let Some(from) = from.filter(|from| *from != to) {
-        progress::note(format!("moved the tag {tag} from {} to {}", from.short(), to.short()));
+        progress::note(format!(
+            "moved the tag {tag} from {} to {}",
+            from.short(),
+            to.short()
+        ));
     }
 }

@@ -20,21 +20,38 @@ struct Bench {
 impl Bench {
     fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
-        Self { store: Store::open(&folder.path().join("store")).unwrap(), folder }
+        Self {
+            store: Store::open(&folder.path().join("store")).unwrap(),
+            folder,
+        }
     }
 
     fn image(&self, layers: impl IntoIterator<Item = Layer>) -> Opened {
         let mut draft = Draft::scratch(&Platform::host());
-        layers.into_iter().for_each(|layer| draft.push_layer(layer, "test").unwrap());
-        let source = Arc::new(Local::new(self.store.clone(), Arc::new(|_| Err(failed!("no origin")))));
-        Opened { image: draft.finish(&self.store).unwrap(), source }
+        layers
+            .into_iter()
+            .for_each(|layer| draft.push_layer(layer, "test").unwrap());
+        let source = Arc::new(Local::new(
+            self.store.clone(),
+            Arc::new(|_| Err(failed!("no origin"))),
+        ));
+        Opened {
+            image: draft.finish(&self.store).unwrap(),
+            source,
+        }
     }
 
     fn gzipped(&self, tar: &[u8]) -> Layer {
         let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
         gzip.write_all(tar).unwrap();
-        let blob = Descriptor::new(media::OCI_GZIP, self.store.put(&gzip.finish().unwrap()).unwrap());
-        Layer { blob, diff_id: DiffId(Digest::of(tar)) }
+        let blob = Descriptor::new(
+            media::OCI_GZIP,
+            self.store.put(&gzip.finish().unwrap()).unwrap(),
+        );
+        Layer {
+            blob,
+            diff_id: DiffId(Digest::of(tar)),
+        }
     }
 
     fn flatten(&self, tars: &[Vec<u8>]) -> Result<Tree> {

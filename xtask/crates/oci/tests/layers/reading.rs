@@ -5,39 +5,72 @@ use super::*;
 
 #[test]
 fn an_opaque_whiteout_hides_lower_layers_only_wherever_it_stands() {
-    let lower = tar_of(&[(Regular, "d/a", 0o644, "a"), (Regular, "d/sub/old", 0o644, "")]);
-    let upper = tar_of(&[(Regular, "d/sub/new", 0o644, ""), (Regular, "d/.wh..wh..opq", 0, "")]);
-    assert_eq!(names(&Bench::new().flatten(&[lower, upper]).unwrap()), ["/d", "/d/sub", "/d/sub/new"]);
+    let lower = tar_of(&[
+        (Regular, "d/a", 0o644, "a"),
+        (Regular, "d/sub/old", 0o644, ""),
+    ]);
+    let upper = tar_of(&[
+        (Regular, "d/sub/new", 0o644, ""),
+        (Regular, "d/.wh..wh..opq", 0, ""),
+    ]);
+    assert_eq!(
+        names(&Bench::new().flatten(&[lower, upper]).unwrap()),
+        ["/d", "/d/sub", "/d/sub/new"]
+    );
 }
 
 #[test]
 fn three_spellings_are_one_path() {
-    let tar = tar_of(&[(Directory, "a/", 0o700, ""), (Directory, "./a", 0o750, ""), (Directory, "a/.", 0o711, "")]);
+    let tar = tar_of(&[
+        (Directory, "a/", 0o700, ""),
+        (Directory, "./a", 0o750, ""),
+        (Directory, "a/.", 0o711, ""),
+    ]);
     let tree = Bench::new().flatten(&[tar]).unwrap();
-    assert_eq!((names(&tree), tree.get("/a").unwrap().mode), (vec!["/a"], 0o711));
+    assert_eq!(
+        (names(&tree), tree.get("/a").unwrap().mode),
+        (vec!["/a"], 0o711)
+    );
 }
 
 #[test]
 fn a_hard_link_keeps_the_content_that_it_was_made_from() {
     let lower = tar_of(&[(Regular, "a", 0o755, "old"), (Link, "b", 0, "./a")]);
-    let tree = Bench::new().flatten(&[lower, tar_of(&[(Regular, "a", 0o644, "new")])]).unwrap();
-    assert_eq!(tree.get("/b").unwrap().as_file(), Some(&Content::of(b"old")));
+    let tree = Bench::new()
+        .flatten(&[lower, tar_of(&[(Regular, "a", 0o644, "new")])])
+        .unwrap();
+    assert_eq!(
+        tree.get("/b").unwrap().as_file(),
+        Some(&Content::of(b"old"))
+    );
 }
 
 #[test]
 fn a_link_out_of_the_root_stays_inside_it() {
-    let tar = tar_of(&[(Symlink, "up", 0o777, "../../.."), (Regular, "up/etc/x", 0o644, "")]);
-    assert_eq!(names(&Bench::new().flatten(&[tar]).unwrap()), ["/etc", "/etc/x", "/up"]);
+    let tar = tar_of(&[
+        (Symlink, "up", 0o777, "../../.."),
+        (Regular, "up/etc/x", 0o644, ""),
+    ]);
+    assert_eq!(
+        names(&Bench::new().flatten(&[tar]).unwrap()),
+        ["/etc", "/etc/x", "/up"]
+    );
 }
 
 #[test]
 fn capabilities_with_a_line_break_in_them_are_read() {
     let mut tar = tar::Builder::new(Vec::new());
-    tar.append(&header(Regular, "odd", 0o644, 3), &b"odd"[..]).unwrap();
-    tar.append_pax_extensions([("SCHILY.xattr.security.capability", &b"\x01\x00\x0a\x00"[..])]).unwrap();
-    tar.append(&header(Regular, "ping", 0o755, 0), &b""[..]).unwrap();
+    tar.append(&header(Regular, "odd", 0o644, 3), &b"odd"[..])
+        .unwrap();
+    tar.append_pax_extensions([("SCHILY.xattr.security.capability", &b"\x01\x00\x0a\x00"[..])])
+        .unwrap();
+    tar.append(&header(Regular, "ping", 0o755, 0), &b""[..])
+        .unwrap();
     let tree = Bench::new().flatten(&[tar.into_inner().unwrap()]).unwrap();
-    assert_eq!(tree.get("/ping").unwrap().xattrs["security.capability"], "01000a00");
+    assert_eq!(
+        tree.get("/ping").unwrap().xattrs["security.capability"],
+        "01000a00"
+    );
 }
 
 #[test]
@@ -46,11 +79,21 @@ fn bad_layers_are_refused_by_cause() {
     let mut bomb = header(Regular, "zeros", 0o644, 0);
     bomb.set_size(1 << 40);
     bomb.set_cksum();
-    let endless_header = [header(XHeader, "pax", 0, 1 << 30).as_bytes(), &vec![b'1'; 5 << 20][..]].concat();
+    let endless_header = [
+        header(XHeader, "pax", 0, 1 << 30).as_bytes(),
+        &vec![b'1'; 5 << 20][..],
+    ]
+    .concat();
     let cases = [
-        (tar_of(&[(Regular, "a/../../b", 0o644, "")]), "climbs out of the root"),
+        (
+            tar_of(&[(Regular, "a/../../b", 0o644, "")]),
+            "climbs out of the root",
+        ),
         (tar_of(&[(Link, "a", 0o644, "nothing")]), "hard link"),
-        (tar_of(&[(Regular, "a/.wh...", 0o644, "")]), "whiteout of nothing"),
+        (
+            tar_of(&[(Regular, "a/.wh...", 0o644, "")]),
+            "whiteout of nothing",
+        ),
         (whole[..1000].to_vec(), "ends in the middle of /a"),
         (bomb.as_bytes().to_vec(), "expands to over"),
         (endless_header, "headers or padding"),
@@ -58,7 +101,10 @@ fn bad_layers_are_refused_by_cause() {
     ];
     for (tar, cause) in cases {
         let error = Bench::new().flatten(&[tar]).unwrap_err();
-        assert!(error.fault == Fault::Input && error.message.contains(cause), "{cause}: {error}");
+        assert!(
+            error.fault == Fault::Input && error.message.contains(cause),
+            "{cause}: {error}"
+        );
     }
 }
 
@@ -66,9 +112,21 @@ fn bad_layers_are_refused_by_cause() {
 fn a_wrong_diff_id_is_refused_even_when_the_blob_is_known() {
     let bench = Bench::new();
     let layer = bench.gzipped(&tar_of(&[(Regular, "a", 0o644, "a")]));
-    bench.image([layer.clone()]).tree::<()>(Cache::Use(&bench.store)).unwrap();
-    let mispaired = bench.image([Layer { diff_id: DiffId(Digest::of("other")), ..layer }]);
-    assert!(mispaired.tree::<()>(Cache::Use(&bench.store)).unwrap_err().message.contains("diff ID mismatch"));
+    bench
+        .image([layer.clone()])
+        .tree::<()>(Cache::Use(&bench.store))
+        .unwrap();
+    let mispaired = bench.image([Layer {
+        diff_id: DiffId(Digest::of("other")),
+        ..layer
+    }]);
+    assert!(
+        mispaired
+            .tree::<()>(Cache::Use(&bench.store))
+            .unwrap_err()
+            .message
+            .contains("diff ID mismatch")
+    );
 }
 
 #[test]

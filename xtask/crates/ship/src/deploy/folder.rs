@@ -32,15 +32,28 @@ pub struct Folder<'a> {
 
 impl<'a> Folder<'a> {
     pub fn take(root: &'a Path, restart: Option<&'a str>) -> Result<Self> {
-        let lock = disk::lock(File::open(root).or_bad_input(root.display())?, &root.to_string_lossy())?;
-        Ok(Self { root, restart, _lock: lock })
+        let lock = disk::lock(
+            File::open(root).or_bad_input(root.display())?,
+            &root.to_string_lossy(),
+        )?;
+        Ok(Self {
+            root,
+            restart,
+            _lock: lock,
+        })
     }
 
     /// Undoes a switch that was cut short. Says whether there was one.
     pub fn recover(&self) -> Result<bool> {
-        let Some(journal) = disk::read_if_present(&self.root.join(JOURNAL))? else { return Ok(false) };
-        progress::note(format!("undoing a switch of {} that was cut short", self.root.display()));
-        self.restore(&serde_json::from_slice(&journal).or_failed(JOURNAL)?).map(|()| true)
+        let Some(journal) = disk::read_if_present(&self.root.join(JOURNAL))? else {
+            return Ok(false);
+        };
+        progress::note(format!(
+            "undoing a switch of {} that was cut short",
+            self.root.display()
+        ));
+        self.restore(&serde_json::from_slice(&journal).or_failed(JOURNAL)?)
+            .map(|()| true)
     }
 
     /// Makes the release `name` current. `fill` makes it in an empty folder; `verify` checks one that is there already.
@@ -51,7 +64,10 @@ impl<'a> Folder<'a> {
         verify: impl Fn(&Path) -> Result<()>,
     ) -> Result<PathBuf> {
         let release = Path::new("versions").join(name);
-        let (whole, partial) = (self.root.join(&release), self.root.join("versions/.partial"));
+        let (whole, partial) = (
+            self.root.join(&release),
+            self.root.join("versions/.partial"),
+        );
         if whole.exists() {
             verify(&whole).map_err(|error| error.hint("remove that folder, and deploy again"))?;
         } else {
@@ -60,7 +76,8 @@ impl<'a> Folder<'a> {
             fill(&partial).inspect_err(|_| _ = disk::remove_folder(&partial))?;
             // The service seldom runs as whoever deploys it, whose umask must not lock it out.
             for folder in [&partial, &self.root.join("versions")] {
-                fs::set_permissions(folder, fs::Permissions::from_mode(0o755)).or_failed(folder.display())?;
+                fs::set_permissions(folder, fs::Permissions::from_mode(0o755))
+                    .or_failed(folder.display())?;
             }
             fs::rename(&partial, &whole).or_failed(whole.display())?;
         }
@@ -68,19 +85,36 @@ impl<'a> Folder<'a> {
     }
 
     pub fn roll_back(&self) -> Result<PathBuf> {
-        let previous = self.links()?.previous.filter(|previous| self.root.join(previous).is_dir());
-        self.switch(previous.ok_or_else(|| bad_input!("{} has no previous release", self.root.display()))?)
+        let previous = self
+            .links()?
+            .previous
+            .filter(|previous| self.root.join(previous).is_dir());
+        self.switch(
+            previous
+                .ok_or_else(|| bad_input!("{} has no previous release", self.root.display()))?,
+        )
     }
 
     fn switch(&self, release: PathBuf) -> Result<PathBuf> {
         let old = self.links()?;
-        disk::replace(&self.root.join(JOURNAL), &serde_json::to_vec(&old).or_failed(JOURNAL)?)?;
-        let previous = if old.current.as_ref() == Some(&release) { &old.previous } else { &old.current };
+        disk::replace(
+            &self.root.join(JOURNAL),
+            &serde_json::to_vec(&old).or_failed(JOURNAL)?,
+        )?;
+        let previous = if old.current.as_ref() == Some(&release) {
+            &old.previous
+        } else {
+            &old.current
+        };
         if let Err(error) = self
-            .point(&Links { current: Some(release.clone()), previous: previous.clone() })
+            .point(&Links {
+                current: Some(release.clone()),
+                previous: previous.clone(),
+            })
             .and_then(|()| self.run_restart())
         {
-            self.restore(&old).map_err(|worse| worse.within(format_args!("{error}\nand then, going back")))?;
+            self.restore(&old)
+                .map_err(|worse| worse.within(format_args!("{error}\nand then, going back")))?;
             return Err(error.hint("`current` is as it was"));
         }
         fs::remove_file(self.root.join(JOURNAL)).or_failed(JOURNAL)?;
@@ -90,15 +124,23 @@ impl<'a> Folder<'a> {
     fn restore(&self, old: &Links) -> Result<()> {
         self.point(old)?;
         let restarted = old.current.as_ref().map_or(Ok(()), |_| self.run_restart());
-        fs::remove_file(self.root.join(JOURNAL)).or_failed(JOURNAL).and(restarted)
+        fs::remove_file(self.root.join(JOURNAL))
+            .or_failed(JOURNAL)
+            .and(restarted)
     }
 
     fn links(&self) -> Result<Links> {
         let read = |name: &str| match fs::read_link(self.root.join(name)) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
-            found => found.map(Some).or_bad_input(format_args!("{} must be a link", self.root.join(name).display())),
+            found => found.map(Some).or_bad_input(format_args!(
+                "{} must be a link",
+                self.root.join(name).display()
+            )),
         };
-        Ok(Links { current: read("current")?, previous: read("previous")? })
+        Ok(Links {
+            current: read("current")?,
+            previous: read("previous")?,
+        })
     }
 
     fn point(&self, links: &Links) -> Result<()> {
@@ -106,7 +148,8 @@ impl<'a> Folder<'a> {
             let (link, partial) = (self.root.join(name), self.root.join(".partial-link"));
             let _ = fs::remove_file(&partial);
             let pointed = match target {
-                Some(target) => std::os::unix::fs::symlink(target, &partial).and_then(|()| fs::rename(&partial, &link)),
+                Some(target) => std::os::unix::fs::symlink(target, &partial)
+                    .and_then(|()| fs::rename(&partial, &link)),
                 None if link.is_symlink() => fs::remove_file(&link),
                 None => Ok(()),
             };

@@ -48,29 +48,59 @@ fn text(value: &Value) -> &str {
 }
 
 fn variables(list: &Value) -> BTreeMap<String, String> {
-    items(list).filter_map(|pair| text(pair).split_once('=')).map(|(key, value)| (key.into(), value.into())).collect()
+    items(list)
+        .filter_map(|pair| text(pair).split_once('='))
+        .map(|(key, value)| (key.into(), value.into()))
+        .collect()
 }
 
 /// Any value may be a secret, so only switches, small numbers and what the recipe itself says are shown.
 fn shown(variable: &str, value: &str, settings: &Settings) -> String {
-    let sounds_secret = ["KEY", "TOKEN", "SECRET", "PASS", "AUTH", "CREDENTIAL", "PIN"]
-        .iter()
-        .any(|word| variable.to_uppercase().contains(word));
-    let is_plain =
-        ["true", "false", "on", "off", ""].contains(&value) || value.len() <= 6 && value.parse::<f64>().is_ok();
-    let is_declared = settings.declared.get(variable).is_some_and(|declared| declared == value || value.len() <= 8);
-    if !sounds_secret && (is_plain || is_declared) { value.into() } else { "(hidden)".into() }
+    let sounds_secret = [
+        "KEY",
+        "TOKEN",
+        "SECRET",
+        "PASS",
+        "AUTH",
+        "CREDENTIAL",
+        "PIN",
+    ]
+    .iter()
+    .any(|word| variable.to_uppercase().contains(word));
+    let is_plain = ["true", "false", "on", "off", ""].contains(&value)
+        || value.len() <= 6 && value.parse::<f64>().is_ok();
+    let is_declared = settings
+        .declared
+        .get(variable)
+        .is_some_and(|declared| declared == value || value.len() <= 8);
+    if !sounds_secret && (is_plain || is_declared) {
+        value.into()
+    } else {
+        "(hidden)".into()
+    }
 }
 
 impl Plan {
     /// `live` is what `docker inspect` says of the container, and `inherited` is its image's run configuration.
     pub(super) fn new(live: &Value, inherited: &Value, settings: &Settings) -> Result<Self> {
         refuse_what_cannot_be_replaced(live)?;
-        let (mut body, short_id) = (live["Config"].clone(), text(&live["Id"]).get(..12).unwrap_or_default());
+        let (mut body, short_id) = (
+            live["Config"].clone(),
+            text(&live["Id"]).get(..12).unwrap_or_default(),
+        );
         let mode = text(&live["HostConfig"]["NetworkMode"]);
         // A command belongs to its entrypoint: under the container's own entrypoint it is the container's own too.
         let own_entrypoint = body["Entrypoint"] != inherited["Entrypoint"];
-        for key in ["Cmd", "Entrypoint", "WorkingDir", "User", "StopSignal", "Healthcheck", "Shell", "OnBuild"] {
+        for key in [
+            "Cmd",
+            "Entrypoint",
+            "WorkingDir",
+            "User",
+            "StopSignal",
+            "Healthcheck",
+            "Shell",
+            "OnBuild",
+        ] {
             if body[key] == inherited[key] && !(key == "Cmd" && own_entrypoint) {
                 body[key] = Value::Null;
             }
@@ -91,9 +121,16 @@ impl Plan {
             .declared
             .iter()
             .map(|(key, value)| (key, Some(value)))
-            .chain(settings.given.iter().map(|(key, value)| (key, value.as_ref())));
+            .chain(
+                settings
+                    .given
+                    .iter()
+                    .map(|(key, value)| (key, value.as_ref())),
+            );
         let had = variables(&body["Env"]);
-        let changes_a_variable = BTreeMap::from_iter(wanted).iter().any(|(key, value)| had.get(*key) != *value);
+        let changes_a_variable = BTreeMap::from_iter(wanted)
+            .iter()
+            .any(|(key, value)| had.get(*key) != *value);
         let drift = set_environment(&mut body, inherited, settings);
         body["HostConfig"] = live["HostConfig"].clone();
         keep_ports(&mut body, live);
@@ -103,8 +140,7 @@ impl Plan {
         let first = networks.iter().position(|(name, endpoint)| {
             name == mode || endpoint["NetworkID"] == mode || (name == "bridge" && mode == "default")
         });
-        body["NetworkingConfig"] =
-            json!({"EndpointsConfig": BTreeMap::from_iter(first.map(|first| networks.remove(first)))});
+        body["NetworkingConfig"] = json!({"EndpointsConfig": BTreeMap::from_iter(first.map(|first| networks.remove(first)))});
         Ok(Self {
             mirrored: account(&body["HostConfig"], live),
             body,
@@ -125,13 +161,14 @@ fn refuse_what_cannot_be_replaced(live: &Value) -> Result<()> {
         )));
     }
     if let Some(service) = label("swarm.service.name") {
-        return Err(
-            bad_input!("Swarm manages this container").hint(format!("use `docker service update --image … {service}`"))
-        );
+        return Err(bad_input!("Swarm manages this container")
+            .hint(format!("use `docker service update --image … {service}`")));
     }
     if live["HostConfig"]["AutoRemove"] == true {
-        return Err(bad_input!("it was started with --rm, so stopping it would delete it and its anonymous volumes")
-            .hint("start it without --rm"));
+        return Err(bad_input!(
+            "it was started with --rm, so stopping it would delete it and its anonymous volumes"
+        )
+        .hint("start it without --rm"));
     }
     Ok(())
 }
@@ -143,20 +180,38 @@ fn set_environment(body: &mut Value, inherited: &Value, settings: &Settings) -> 
         .filter(|(key, value)| inherited.get(*key) != Some(value))
         .map(|(key, value)| (key, (Some(value), "not in the recipe")))
         .collect();
-    own.extend(settings.declared.iter().map(|(key, value)| (key, (Some(value), "the recipe's"))));
-    own.extend(settings.given.iter().map(|(key, value)| (key, (value.as_ref(), "given"))));
+    own.extend(
+        settings
+            .declared
+            .iter()
+            .map(|(key, value)| (key, (Some(value), "the recipe's"))),
+    );
+    own.extend(
+        settings
+            .given
+            .iter()
+            .map(|(key, value)| (key, (value.as_ref(), "given"))),
+    );
     // A name with no `=` is how Docker is told to leave out a variable that the image sets.
     let left_out = items(&body["Env"])
         .map(text)
         .filter(|name| !name.contains('=') && !own.keys().any(|key| key == name))
         .map(str::to_owned);
-    let pairs = own.iter().map(|(key, (value, _))| value.map_or(key.to_string(), |value| format!("{key}={value}")));
+    let pairs = own
+        .iter()
+        .map(|(key, (value, _))| value.map_or(key.to_string(), |value| format!("{key}={value}")));
     body["Env"] = Value::from_iter(pairs.chain(left_out).collect::<Vec<_>>());
-    let drifting =
-        own.into_iter().filter(|(key, (value, _))| live.get(*key) != *value || !settings.declared.contains_key(*key));
+    let drifting = own.into_iter().filter(|(key, (value, _))| {
+        live.get(*key) != *value || !settings.declared.contains_key(*key)
+    });
     let describe = |(key, (new, why)): (&String, (Option<&String>, _))| {
         let show = |value: &String| shown(key, value, settings);
-        Drift { variable: key.clone(), live: live.get(key).map(show), new: new.map(show), why }
+        Drift {
+            variable: key.clone(),
+            live: live.get(key).map(show),
+            new: new.map(show),
+            why,
+        }
     };
     drifting.map(describe).collect()
 }
@@ -172,13 +227,19 @@ fn keep_ports(body: &mut Value, live: &Value) {
         let asked = &live["HostConfig"]["PortBindings"][port];
         if items(asked).next().is_none()
             || items(asked).any(|binding| {
-                ["", "0"].contains(&text(&binding["HostPort"])) || text(&binding["HostPort"]).contains('-')
+                ["", "0"].contains(&text(&binding["HostPort"]))
+                    || text(&binding["HostPort"]).contains('-')
             })
         {
             body["HostConfig"]["PortBindings"][port] = actual.clone();
         }
     }
-    for port in body["HostConfig"]["PortBindings"].clone().as_object().into_iter().flat_map(|bound| bound.keys()) {
+    for port in body["HostConfig"]["PortBindings"]
+        .clone()
+        .as_object()
+        .into_iter()
+        .flat_map(|bound| bound.keys())
+    {
         body["ExposedPorts"][port] = json!({});
     }
 }
@@ -187,12 +248,20 @@ fn keep_anonymous_volumes(host: &mut Value, live: &Value) {
     for volume in items(&live["Mounts"]).filter(|mount| mount["Type"] == "volume") {
         let (name, at) = (text(&volume["Name"]), text(&volume["Destination"]));
         let is_here = |target: &str| target.trim_end_matches('/') == at.trim_end_matches('/');
-        if let Some(mount) =
-            host["Mounts"].as_array_mut().into_iter().flatten().find(|mount| is_here(text(&mount["Target"])))
+        if let Some(mount) = host["Mounts"]
+            .as_array_mut()
+            .into_iter()
+            .flatten()
+            .find(|mount| is_here(text(&mount["Target"])))
         {
             mount["Source"] = name.into();
-        } else if !items(&host["Binds"]).any(|bind| text(bind).split(':').nth(1).is_some_and(is_here)) {
-            let bind = json!(format!("{name}:{at}:{}", if volume["RW"] == false { "ro" } else { "rw" }));
+        } else if !items(&host["Binds"])
+            .any(|bind| text(bind).split(':').nth(1).is_some_and(is_here))
+        {
+            let bind = json!(format!(
+                "{name}:{at}:{}",
+                if volume["RW"] == false { "ro" } else { "rw" }
+            ));
             host["Binds"] = items(&host["Binds"]).cloned().chain([bind]).collect();
         }
     }
@@ -201,31 +270,59 @@ fn keep_anonymous_volumes(host: &mut Value, live: &Value) {
 /// What was asked of each network, and not what the network then handed out.
 fn endpoints(live: &Value, short_id: &str) -> Vec<(String, Value)> {
     let asked = |(name, endpoint): (&String, &Value)| {
-        let aliases: Vec<_> = items(&endpoint["Aliases"]).filter(|alias| *alias != short_id).collect();
+        let aliases: Vec<_> = items(&endpoint["Aliases"])
+            .filter(|alias| *alias != short_id)
+            .collect();
         // Docker used to derive addresses that begin so from the IP address.
-        let address =
-            Some(text(&endpoint["MacAddress"])).filter(|address| !address.is_empty() && !address.starts_with("02:42:"));
+        let address = Some(text(&endpoint["MacAddress"]))
+            .filter(|address| !address.is_empty() && !address.starts_with("02:42:"));
         let mut asked = json!({"Aliases": aliases, "MacAddress": address});
-        ["IPAMConfig", "Links", "DriverOpts", "GwPriority", "NetworkID"]
-            .iter()
-            .for_each(|key| asked[key] = endpoint[key].clone());
+        [
+            "IPAMConfig",
+            "Links",
+            "DriverOpts",
+            "GwPriority",
+            "NetworkID",
+        ]
+        .iter()
+        .for_each(|key| asked[key] = endpoint[key].clone());
         (name.clone(), asked)
     };
-    live["NetworkSettings"]["Networks"].as_object().into_iter().flatten().map(asked).collect()
+    live["NetworkSettings"]["Networks"]
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(asked)
+        .collect()
 }
 
 fn account(host: &Value, live: &Value) -> BTreeMap<&'static str, Vec<String>> {
-    let each = |list: &Value, line: &dyn Fn(&Value) -> String| items(list).map(line).collect::<Vec<_>>();
-    let keys =
-        |object: &Value| object.as_object().into_iter().flat_map(|object| object.keys().cloned()).collect::<Vec<_>>();
+    let each =
+        |list: &Value, line: &dyn Fn(&Value) -> String| items(list).map(line).collect::<Vec<_>>();
+    let keys = |object: &Value| {
+        object
+            .as_object()
+            .into_iter()
+            .flat_map(|object| object.keys().cloned())
+            .collect::<Vec<_>>()
+    };
     let port = |port: &String| {
-        each(&host["PortBindings"][port], &|to| format!("{}:{} -> {port}", text(&to["HostIp"]), text(&to["HostPort"])))
+        each(&host["PortBindings"][port], &|to| {
+            format!(
+                "{}:{} -> {port}",
+                text(&to["HostIp"]),
+                text(&to["HostPort"])
+            )
+        })
     };
     let limits = ["Memory", "NanoCpus", "CpusetCpus", "PidsLimit", "ShmSize"]
         .into_iter()
         .filter(|key| ![Value::Null, 0.into(), "".into()].contains(&host[key]));
     let all = [
-        ("ports", keys(&host["PortBindings"]).iter().flat_map(port).collect()),
+        (
+            "ports",
+            keys(&host["PortBindings"]).iter().flat_map(port).collect(),
+        ),
         (
             "mounts",
             each(&live["Mounts"], &|mount| {
@@ -236,17 +333,38 @@ fn account(host: &Value, live: &Value) -> BTreeMap<&'static str, Vec<String>> {
                 )
             }),
         ),
-        ("devices", each(&host["Devices"], &|device| text(&device["PathOnHost"]).into())),
-        ("GPU requests", each(&host["DeviceRequests"], &Value::to_string)),
-        ("groups", each(&host["GroupAdd"], &|group| text(group).into())),
+        (
+            "devices",
+            each(&host["Devices"], &|device| {
+                text(&device["PathOnHost"]).into()
+            }),
+        ),
+        (
+            "GPU requests",
+            each(&host["DeviceRequests"], &Value::to_string),
+        ),
+        (
+            "groups",
+            each(&host["GroupAdd"], &|group| text(group).into()),
+        ),
         ("networks", keys(&live["NetworkSettings"]["Networks"])),
-        ("limits", limits.map(|key| format!("{key} {}", host[key])).collect()),
+        (
+            "limits",
+            limits.map(|key| format!("{key} {}", host[key])).collect(),
+        ),
         (
             "restart",
-            Vec::from_iter(host["RestartPolicy"]["Name"].as_str().filter(|name| !name.is_empty()).map(str::to_owned)),
+            Vec::from_iter(
+                host["RestartPolicy"]["Name"]
+                    .as_str()
+                    .filter(|name| !name.is_empty())
+                    .map(str::to_owned),
+            ),
         ),
     ];
-    all.into_iter().filter(|(_, lines)| !lines.is_empty()).collect()
+    all.into_iter()
+        .filter(|(_, lines)| !lines.is_empty())
+        .collect()
 }
 
 #[cfg(test)]
@@ -261,23 +379,46 @@ mod tests {
             "Devices": [{"PathOnHost": "/dev/kfd", "PathInContainer": "/dev/kfd", "CgroupPermissions": "rwm"}],
             "Runtime": "nvidia",
         });
-        let plan = Plan::new(&json!({"Config": {}, "HostConfig": host}), &json!({}), &Settings::default()).unwrap();
+        let plan = Plan::new(
+            &json!({"Config": {}, "HostConfig": host}),
+            &json!({}),
+            &Settings::default(),
+        )
+        .unwrap();
         let body: bollard::models::ContainerCreateBody = serde_json::from_value(plan.body).unwrap();
         assert_eq!(json!(body)["HostConfig"], host);
     }
 
     #[test]
     fn a_wrong_setting_is_shown_and_corrected_and_secrets_are_not_shown() {
-        let live =
-            json!({"Config": {"Env": ["PATH=/old", "SLOTS=1", "API_KEY=7", "DB=postgres://u:p@h"]}, "HostConfig": {}});
-        let settings = Settings { declared: [("SLOTS".into(), "4".into())].into(), ..Settings::default() };
+        let live = json!({"Config": {"Env": ["PATH=/old", "SLOTS=1", "API_KEY=7", "DB=postgres://u:p@h"]}, "HostConfig": {}});
+        let settings = Settings {
+            declared: [("SLOTS".into(), "4".into())].into(),
+            ..Settings::default()
+        };
         let plan = Plan::new(&live, &json!({"Env": ["PATH=/old"]}), &settings).unwrap();
-        assert_eq!(plan.body["Env"], json!(["API_KEY=7", "DB=postgres://u:p@h", "SLOTS=4"]));
+        assert_eq!(
+            plan.body["Env"],
+            json!(["API_KEY=7", "DB=postgres://u:p@h", "SLOTS=4"])
+        );
         let seen: Vec<_> = plan
             .drift
             .iter()
-            .map(|drift| (&*drift.variable, drift.live.as_deref().unwrap(), drift.new.as_deref().unwrap()))
+            .map(|drift| {
+                (
+                    &*drift.variable,
+                    drift.live.as_deref().unwrap(),
+                    drift.new.as_deref().unwrap(),
+                )
+            })
             .collect();
-        assert_eq!(seen, [("API_KEY", "(hidden)", "(hidden)"), ("DB", "(hidden)", "(hidden)"), ("SLOTS", "1", "4")]);
+        assert_eq!(
+            seen,
+            [
+                ("API_KEY", "(hidden)", "(hidden)"),
+                ("DB", "(hidden)", "(hidden)"),
+                ("SLOTS", "1", "4")
+            ]
+        );
     }
 }

@@ -56,14 +56,26 @@ pub struct Slot<'a> {
 
 impl<'a> Slot<'a> {
     pub fn take(engine: &'a Engine, store: &'a Store, name: &'a str) -> Result<Self> {
-        if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c)) {
+        if name.is_empty()
+            || !name
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
+        {
             return Err(bad_input!("`{name}` is not a container's name"));
         }
         let key = format!("{} {name}", engine.id()?);
         // Not in the store, since two users have two stores. The second may only read the first's file.
         let path = format!("/tmp/dunnage-deploy-{}.lock", Digest::of(&key).short());
-        let file = File::create_new(&path).or_else(|_| File::open(&path)).or_failed(&path)?;
-        Ok(Self { engine, store, name, key, _lock: disk::lock(file, &format!("the container {name}"))? })
+        let file = File::create_new(&path)
+            .or_else(|_| File::open(&path))
+            .or_failed(&path)?;
+        Ok(Self {
+            engine,
+            store,
+            name,
+            key,
+            _lock: disk::lock(file, &format!("the container {name}"))?,
+        })
     }
 
     /// The name of a container in one of the roles `next`, `outgoing` and `previous`.
@@ -76,12 +88,17 @@ impl<'a> Slot<'a> {
     }
 
     fn by_id(&self, id: &str) -> Container<'a> {
-        Container { engine: self.engine, id: id.into() }
+        Container {
+            engine: self.engine,
+            id: id.into(),
+        }
     }
 
     fn live(&self) -> Result<Container<'a>> {
         let hint = "there must be one to mirror: start the first with `docker run`";
-        self.engine.container(self.name)?.ok_or_else(|| bad_input!("there is no container `{}`", self.name).hint(hint))
+        self.engine
+            .container(self.name)?
+            .ok_or_else(|| bad_input!("there is no container `{}`", self.name).hint(hint))
     }
 
     /// Finishes or undoes a switch that was cut short. Says whether there was one.
@@ -99,20 +116,38 @@ impl<'a> Slot<'a> {
                 }
             };
         };
-        let verb = if journal.stage == Stage::Checked { "finishing" } else { "undoing" };
-        progress::note(format!("{verb} a switch of {} that was cut short", self.name));
+        let verb = if journal.stage == Stage::Checked {
+            "finishing"
+        } else {
+            "undoing"
+        };
+        progress::note(format!(
+            "{verb} a switch of {} that was cut short",
+            self.name
+        ));
         self.settle(&journal).map(|()| true)
     }
 
     pub fn plan(&self, settings: &Settings) -> Result<Plan> {
         let live = self.live()?.describe()?;
-        let image = self.engine.image(live["Image"].as_str().unwrap_or_default())?;
-        Plan::new(&live, &json!(image.and_then(|image| image.config)), settings)
-            .map_err(|error| error.within(self.name))
+        let image = self
+            .engine
+            .image(live["Image"].as_str().unwrap_or_default())?;
+        Plan::new(
+            &live,
+            &json!(image.and_then(|image| image.config)),
+            settings,
+        )
+        .map_err(|error| error.within(self.name))
     }
 
     /// Replaces the live container with one of the image `id`, known as `name`, and returns the time without service.
-    pub fn deploy(&self, plan: &Plan, (id, name): (&str, &str), health: &mut dyn Health) -> Result<Duration> {
+    pub fn deploy(
+        &self,
+        plan: &Plan,
+        (id, name): (&str, &str),
+        health: &mut dyn Health,
+    ) -> Result<Duration> {
         let create = || {
             self.remove_role("next")?;
             let mut body = plan.body.clone();
@@ -121,9 +156,16 @@ impl<'a> Slot<'a> {
             body["HostConfig"]["RestartPolicy"] = json!({"Name": "no"});
             let next = self.engine.create(Some(&self.role("next")), body)?;
             for (network, endpoint) in &plan.more_networks {
-                let endpoint_config = serde_json::from_value(endpoint.clone()).or_failed(network)?;
-                let request = NetworkConnectRequest { container: next.id.clone(), endpoint_config };
-                self.engine.wait("connect a network", self.engine.docker.connect_network(network, request))?;
+                let endpoint_config =
+                    serde_json::from_value(endpoint.clone()).or_failed(network)?;
+                let request = NetworkConnectRequest {
+                    container: next.id.clone(),
+                    endpoint_config,
+                };
+                self.engine.wait(
+                    "connect a network",
+                    self.engine.docker.connect_network(network, request),
+                )?;
             }
             match &next.describe()?["Image"] {
                 image if image == id => Ok(next),
@@ -137,13 +179,18 @@ impl<'a> Slot<'a> {
     pub fn already_as(&self, plan: &Plan, id: &str) -> Result<Option<Container<'a>>> {
         let live = self.live()?;
         let described = live.describe()?;
-        Ok((described["Image"] == id && described["State"]["Running"] == true && !plan.changes_a_variable)
+        Ok((described["Image"] == id
+            && described["State"]["Running"] == true
+            && !plan.changes_a_variable)
             .then_some(live))
     }
 
     /// The ID of the image that a rollback would go back to.
     pub fn previous_image(&self) -> Result<String> {
-        Ok(self.previous()?.describe()?["Image"].as_str().unwrap_or_default().into())
+        Ok(self.previous()?.describe()?["Image"]
+            .as_str()
+            .unwrap_or_default()
+            .into())
     }
 
     fn previous(&self) -> Result<Container<'a>> {
@@ -167,7 +214,10 @@ impl<'a> Slot<'a> {
         let live = self.live()?;
         let described = live.inspect()?.unwrap_or_default();
         let was_running = described.state.and_then(|state| state.running) == Some(true);
-        let restart = described.host_config.and_then(|host| host.restart_policy).unwrap_or_default();
+        let restart = described
+            .host_config
+            .and_then(|host| host.restart_policy)
+            .unwrap_or_default();
         let mut journal = Journal {
             outgoing: live.id.clone(),
             was_running,
@@ -176,7 +226,8 @@ impl<'a> Slot<'a> {
             is_rollback,
             stage: Stage::Prepared,
         };
-        self.store.set_record_durably(JOURNALS, &self.key, &journal)?;
+        self.store
+            .set_record_durably(JOURNALS, &self.key, &journal)?;
         let attempt = || {
             let incoming = incoming()?;
             // What is being fled from is no measure of what is gone back to.
@@ -184,7 +235,8 @@ impl<'a> Slot<'a> {
                 health.before(&live)?;
             }
             (journal.incoming, journal.stage) = (Some(incoming.id.clone()), Stage::Switching);
-            self.store.set_record_durably(JOURNALS, &self.key, &journal)?;
+            self.store
+                .set_record_durably(JOURNALS, &self.key, &journal)?;
             defer_interrupts()?;
             self.set_restart(&live, None)?;
             let stopped = Instant::now();
@@ -197,33 +249,53 @@ impl<'a> Slot<'a> {
             health.check(&incoming)?;
             incoming.require_running()?;
             journal.stage = Stage::Checked;
-            self.store.set_record_durably(JOURNALS, &self.key, &journal).map(|()| without_service)
+            self.store
+                .set_record_durably(JOURNALS, &self.key, &journal)
+                .map(|()| without_service)
         };
         let outcome = attempt();
         let disturbed = journal.stage == Stage::Switching;
         match (outcome, self.settle(&journal)) {
             (Ok(without_service), settled) => settled.map(|()| without_service),
-            (Err(error), Ok(())) if disturbed => Err(error.hint("the old container is back in service")),
+            (Err(error), Ok(())) if disturbed => {
+                Err(error.hint("the old container is back in service"))
+            }
             (Err(error), Ok(())) => Err(error.hint("the live container was not touched")),
             (Err(error), Err(worse)) => Err(worse
-                .within(format_args!("{error}\nand then, restoring the old container"))
+                .within(format_args!(
+                    "{error}\nand then, restoring the old container"
+                ))
                 .hint("run the command again to retry that")),
         }
     }
 
     fn settle(&self, journal: &Journal) -> Result<()> {
-        let (outgoing, incoming) =
-            (self.by_id(&journal.outgoing), journal.incoming.as_deref().map(|id| self.by_id(id)));
+        let (outgoing, incoming) = (
+            self.by_id(&journal.outgoing),
+            journal.incoming.as_deref().map(|id| self.by_id(id)),
+        );
         let exists = |container: &Container| container.inspect().map(|found| found.is_some());
-        let is_ours =
-            |holder: &Container| holder.id == journal.outgoing || Some(&holder.id) == journal.incoming.as_ref();
+        let is_ours = |holder: &Container| {
+            holder.id == journal.outgoing || Some(&holder.id) == journal.incoming.as_ref()
+        };
         match incoming {
-            Some(incoming) if self.engine.container(self.name)?.is_some_and(|holder| !is_ours(&holder)) => {
-                progress::note(format!("someone has started another {} since, which stays", self.name));
+            Some(incoming)
+                if self
+                    .engine
+                    .container(self.name)?
+                    .is_some_and(|holder| !is_ours(&holder)) =>
+            {
+                progress::note(format!(
+                    "someone has started another {} since, which stays",
+                    self.name
+                ));
                 incoming.stop()?;
                 self.keep_as_previous(&outgoing)?;
             }
-            Some(incoming) if exists(&incoming)? && (journal.stage == Stage::Checked || !exists(&outgoing)?) => {
+            Some(incoming)
+                if exists(&incoming)?
+                    && (journal.stage == Stage::Checked || !exists(&outgoing)?) =>
+            {
                 self.rename(&incoming, self.name)?;
                 self.set_restart(&incoming, Some(&journal.restart))?;
                 incoming.start()?;
@@ -231,8 +303,19 @@ impl<'a> Slot<'a> {
             }
             Some(incoming) if exists(&outgoing)? => {
                 // A stuck container can still be renamed, and must not keep the old one from being tried.
-                let stopped = if journal.is_rollback { incoming.stop() } else { incoming.remove(false) };
-                self.rename(&incoming, &self.role(if journal.is_rollback { "previous" } else { "next" }))?;
+                let stopped = if journal.is_rollback {
+                    incoming.stop()
+                } else {
+                    incoming.remove(false)
+                };
+                self.rename(
+                    &incoming,
+                    &self.role(if journal.is_rollback {
+                        "previous"
+                    } else {
+                        "next"
+                    }),
+                )?;
                 // A stop that is still under way would otherwise end it again after this start.
                 outgoing.stop()?;
                 self.rename(&outgoing, self.name)?;
@@ -246,7 +329,10 @@ impl<'a> Slot<'a> {
     }
 
     fn keep_as_previous(&self, outgoing: &Container) -> Result<()> {
-        let older = self.engine.container(&self.previous_name())?.filter(|previous| previous.id != outgoing.id);
+        let older = self
+            .engine
+            .container(&self.previous_name())?
+            .filter(|previous| previous.id != outgoing.id);
         if older.is_some() && outgoing.inspect()?.is_some() {
             self.remove_role("previous")?;
         }
@@ -254,24 +340,39 @@ impl<'a> Slot<'a> {
     }
 
     fn remove_role(&self, role: &str) -> Result<()> {
-        self.engine.container(&self.role(role))?.map_or(Ok(()), |container| container.remove(false))
+        self.engine
+            .container(&self.role(role))?
+            .map_or(Ok(()), |container| container.remove(false))
     }
 
     /// Does nothing if it has the name already, or is gone.
     fn rename(&self, container: &Container, name: &str) -> Result<()> {
-        if container.inspect()?.is_none_or(|found| found.name == Some(format!("/{name}"))) {
+        if container
+            .inspect()?
+            .is_none_or(|found| found.name == Some(format!("/{name}")))
+        {
             return Ok(());
         }
         self.engine.wait(
             "rename a container",
-            self.engine.docker.rename_container(&container.id, RenameContainerOptions { name: name.into() }),
+            self.engine
+                .docker
+                .rename_container(&container.id, RenameContainerOptions { name: name.into() }),
         )
     }
 
     fn set_restart(&self, container: &Container, policy: Option<&RestartPolicy>) -> Result<()> {
-        let never = RestartPolicy { name: Some(bollard::models::RestartPolicyNameEnum::NO), maximum_retry_count: None };
-        let update =
-            ContainerUpdateBody { restart_policy: Some(policy.cloned().unwrap_or(never)), ..Default::default() };
-        self.engine.wait("set a restart policy", self.engine.docker.update_container(&container.id, update))
+        let never = RestartPolicy {
+            name: Some(bollard::models::RestartPolicyNameEnum::NO),
+            maximum_retry_count: None,
+        };
+        let update = ContainerUpdateBody {
+            restart_policy: Some(policy.cloned().unwrap_or(never)),
+            ..Default::default()
+        };
+        self.engine.wait(
+            "set a restart policy",
+            self.engine.docker.update_container(&container.id, update),
+        )
     }
 }

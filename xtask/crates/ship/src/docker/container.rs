@@ -22,7 +22,10 @@ static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 pub(crate) fn defer_interrupts() -> Result<()> {
     use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
     let register = |signal| signal_hook::flag::register(signal, INTERRUPTED.clone()).map(drop);
-    [SIGHUP, SIGINT, SIGTERM].into_iter().try_for_each(register).or_failed("cannot handle signals")
+    [SIGHUP, SIGINT, SIGTERM]
+        .into_iter()
+        .try_for_each(register)
+        .or_failed("cannot handle signals")
 }
 
 #[derive(Clone)]
@@ -39,56 +42,111 @@ pub struct Answer {
 impl Engine {
     /// The container with exactly this name. Docker itself would also take it for the start of an ID.
     pub(crate) fn container(&self, name: &str) -> Result<Option<Container<'_>>> {
-        let found = self.find("inspect a container", self.docker.inspect_container(name, None))?;
-        let found = found.filter(|found| found.name.as_deref().and_then(|own| own.strip_prefix('/')) == Some(name));
-        Ok(found.and_then(|found| found.id).map(|id| Container { engine: self, id }))
+        let found = self.find(
+            "inspect a container",
+            self.docker.inspect_container(name, None),
+        )?;
+        let found = found.filter(|found| {
+            found.name.as_deref().and_then(|own| own.strip_prefix('/')) == Some(name)
+        });
+        Ok(found
+            .and_then(|found| found.id)
+            .map(|id| Container { engine: self, id }))
     }
 
     pub(crate) fn create(&self, name: Option<&str>, body: Value) -> Result<Container<'_>> {
-        let body: ContainerCreateBody = serde_json::from_value(body).or_failed("a container's settings")?;
-        let options = query::CreateContainerOptions { name: name.map(str::to_owned), ..Default::default() };
+        let body: ContainerCreateBody =
+            serde_json::from_value(body).or_failed("a container's settings")?;
+        let options = query::CreateContainerOptions {
+            name: name.map(str::to_owned),
+            ..Default::default()
+        };
         Ok(Container {
             engine: self,
-            id: self.wait("create a container", self.docker.create_container(Some(options), body))?.id,
+            id: self
+                .wait(
+                    "create a container",
+                    self.docker.create_container(Some(options), body),
+                )?
+                .id,
         })
     }
 }
 
 impl Container<'_> {
     pub(crate) fn inspect(&self) -> Result<Option<ContainerInspectResponse>> {
-        self.engine.find("inspect a container", self.engine.docker.inspect_container(&self.id, None))
+        self.engine.find(
+            "inspect a container",
+            self.engine.docker.inspect_container(&self.id, None),
+        )
     }
 
     /// What `docker inspect` prints.
     pub(crate) fn describe(&self) -> Result<Value> {
-        Ok(json!(self.inspect()?.ok_or_else(|| failed!("the container {} is gone", &self.id[..12]))?))
+        Ok(json!(self.inspect()?.ok_or_else(|| failed!(
+            "the container {} is gone",
+            &self.id[..12]
+        ))?))
     }
 
     pub(crate) fn start(&self) -> Result<()> {
-        self.engine.wait("start the container", self.engine.docker.start_container(&self.id, None)).map(drop)
+        self.engine
+            .wait(
+                "start the container",
+                self.engine.docker.start_container(&self.id, None),
+            )
+            .map(drop)
     }
 
     pub(crate) fn stop(&self) -> Result<()> {
-        self.engine.find("stop the container", self.engine.docker.stop_container(&self.id, None)).map(drop)
+        self.engine
+            .find(
+                "stop the container",
+                self.engine.docker.stop_container(&self.id, None),
+            )
+            .map(drop)
     }
 
     /// Removes it, running or not. Its anonymous volumes go too only if `with_volumes`.
     pub(crate) fn remove(&self, with_volumes: bool) -> Result<()> {
-        let options = query::RemoveContainerOptions { force: true, v: with_volumes, ..Default::default() };
-        self.engine.find("remove a container", self.engine.docker.remove_container(&self.id, Some(options))).map(drop)
+        let options = query::RemoveContainerOptions {
+            force: true,
+            v: with_volumes,
+            ..Default::default()
+        };
+        self.engine
+            .find(
+                "remove a container",
+                self.engine.docker.remove_container(&self.id, Some(options)),
+            )
+            .map(drop)
     }
 
     fn logs(&self, last_lines: &str) -> String {
-        let options = query::LogsOptions { stdout: true, stderr: true, tail: last_lines.into(), ..Default::default() };
-        let lines = self.engine.docker.logs(&self.id, Some(options)).map_ok(|line| line.to_string());
+        let options = query::LogsOptions {
+            stdout: true,
+            stderr: true,
+            tail: last_lines.into(),
+            ..Default::default()
+        };
+        let lines = self
+            .engine
+            .docker
+            .logs(&self.id, Some(options))
+            .map_ok(|line| line.to_string());
         // Some log drivers cannot be read back.
-        self.engine.wait("show logs", lines.try_collect()).unwrap_or_default()
+        self.engine
+            .wait("show logs", lines.try_collect())
+            .unwrap_or_default()
     }
 
     /// Fails, with the end of its output, unless it has been running since it was started.
     pub fn require_running(&self) -> Result<()> {
         let state = &self.describe()?["State"];
-        if state["Running"] == true && state["Restarting"] != true && state["Health"]["Status"] != "unhealthy" {
+        if state["Running"] == true
+            && state["Restarting"] != true
+            && state["Health"]["Status"] != "unhealthy"
+        {
             return Ok(());
         }
         let what = if state["Running"] == true {
@@ -98,7 +156,10 @@ impl Container<'_> {
         };
         Err(refused!(
             "the container {what}{}",
-            self.logs("15").lines().map(|line| format!("\n  | {line}")).collect::<String>()
+            self.logs("15")
+                .lines()
+                .map(|line| format!("\n  | {line}"))
+                .collect::<String>()
         ))
     }
 
@@ -107,8 +168,10 @@ impl Container<'_> {
         let described = self.describe()?;
         let remote = remote_host();
         let engine_host = remote.as_deref().unwrap_or("127.0.0.1");
-        let (settings, published) =
-            (&described["NetworkSettings"], &described["NetworkSettings"]["Ports"][format!("{port}/tcp")][0]);
+        let (settings, published) = (
+            &described["NetworkSettings"],
+            &described["NetworkSettings"]["Ports"][format!("{port}/tcp")][0],
+        );
         let mut own = settings["Networks"]
             .as_object()
             .into_iter()
@@ -116,13 +179,22 @@ impl Container<'_> {
             .filter_map(|(_, network)| network["IPAddress"].as_str());
         match (published["HostIp"].as_str(), published["HostPort"].as_str()) {
             (None | Some("" | "0.0.0.0" | "::"), Some(port)) => Ok(format!("{engine_host}:{port}")),
-            (Some("127.0.0.1" | "::1"), _) if !["127.0.0.1", "localhost", "[::1]"].contains(&engine_host) => {
-                Err(failed!("the port {port} is published on the loopback of {engine_host}").hint("run this there"))
+            (Some("127.0.0.1" | "::1"), _)
+                if !["127.0.0.1", "localhost", "[::1]"].contains(&engine_host) =>
+            {
+                Err(
+                    failed!("the port {port} is published on the loopback of {engine_host}")
+                        .hint("run this there"),
+                )
             }
-            (Some(ip), Some(port)) => {
-                Ok(if ip.contains(':') { format!("[{ip}]:{port}") } else { format!("{ip}:{port}") })
+            (Some(ip), Some(port)) => Ok(if ip.contains(':') {
+                format!("[{ip}]:{port}")
+            } else {
+                format!("{ip}:{port}")
+            }),
+            _ if described["HostConfig"]["NetworkMode"] == "host" => {
+                Ok(format!("{engine_host}:{port}"))
             }
-            _ if described["HostConfig"]["NetworkMode"] == "host" => Ok(format!("{engine_host}:{port}")),
             _ => own
                 .find(|ip| !ip.is_empty())
                 .map(|ip| format!("{ip}:{port}"))
@@ -131,16 +203,33 @@ impl Container<'_> {
     }
 
     /// One request to the container's `port`. An error is a failure to get any answer.
-    pub fn ask(&self, port: u16, path: &str, body: Option<&str>, limit: Duration) -> Result<Answer> {
-        let url = format!("http://{}/{}", self.address(port)?, path.trim_start_matches('/'));
+    pub fn ask(
+        &self,
+        port: u16,
+        path: &str,
+        body: Option<&str>,
+        limit: Duration,
+    ) -> Result<Answer> {
+        let url = format!(
+            "http://{}/{}",
+            self.address(port)?,
+            path.trim_start_matches('/')
+        );
         let client = crate::http::client_builder().no_proxy().tls_certs_only([]);
         let exchange = async {
             let client = client.timeout(limit).build()?;
             let request = body.map_or(client.get(&url), |body| {
-                client.post(&url).header("content-type", "application/json").body(body.to_owned())
+                client
+                    .post(&url)
+                    .header("content-type", "application/json")
+                    .body(body.to_owned())
             });
             let (mut response, mut bytes) = (request.send().await?, Vec::new());
-            while let Some(piece) = response.chunk().await?.filter(|_| (bytes.len() as u64) < MAX_ANSWER) {
+            while let Some(piece) = response
+                .chunk()
+                .await?
+                .filter(|_| (bytes.len() as u64) < MAX_ANSWER)
+            {
                 bytes.extend(piece);
             }
             reqwest::Result::Ok(Answer {
@@ -160,9 +249,15 @@ impl Container<'_> {
                 return Err(failed!("interrupted"));
             }
             if started.elapsed() > limit {
-                return Err(refused!("the container did not answer within {} s", limit.as_secs()));
+                return Err(refused!(
+                    "the container did not answer within {} s",
+                    limit.as_secs()
+                ));
             }
-            std::thread::sleep((started.elapsed() / 20).clamp(Duration::from_millis(5), Duration::from_millis(250)));
+            std::thread::sleep(
+                (started.elapsed() / 20)
+                    .clamp(Duration::from_millis(5), Duration::from_millis(250)),
+            );
         }
         Ok(())
     }
@@ -195,8 +290,11 @@ impl Engine {
     /// Starts the image `id`, with the GPUs that are asked for if the engine has any.
     pub fn try_out(&self, id: &str, setting: &Setting) -> Result<Trial<'_>> {
         let start = |with_gpus: bool| {
-            let ports: HashMap<_, _> =
-                setting.port.iter().map(|port| (format!("{port}/tcp"), json!([{"HostIp": "127.0.0.1"}]))).collect();
+            let ports: HashMap<_, _> = setting
+                .port
+                .iter()
+                .map(|port| (format!("{port}/tcp"), json!([{"HostIp": "127.0.0.1"}])))
+                .collect();
             let mounts = setting
                 .mount
                 .iter()
@@ -216,7 +314,9 @@ impl Engine {
         };
         match start(true) {
             Err(error) if (setting.nvidia || setting.amd) && error.message.contains("device") => {
-                dunnage_store::progress::note("note: Docker has no GPU to give, so this runs without one");
+                dunnage_store::progress::note(
+                    "note: Docker has no GPU to give, so this runs without one",
+                );
                 start(false)
             }
             started => started,
@@ -231,7 +331,10 @@ impl Trial<'_> {
         loop {
             match &container.describe()?["State"] {
                 state if state["Running"] != true => {
-                    return Ok((state["ExitCode"].as_i64().unwrap_or(-1), container.logs("10000")));
+                    return Ok((
+                        state["ExitCode"].as_i64().unwrap_or(-1),
+                        container.logs("10000"),
+                    ));
                 }
                 _ if started.elapsed() > limit => {
                     return Err(refused!("it did not finish within {} s", limit.as_secs()));

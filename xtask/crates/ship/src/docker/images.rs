@@ -31,7 +31,11 @@ impl Write for ToEngine {
 
 impl Engine {
     pub(crate) fn image(&self, name: &str) -> Result<Option<ImageInspect>> {
-        self.find("inspect an image", self.docker.inspect_image(name, None::<query::InspectImageOptions>))
+        self.find(
+            "inspect an image",
+            self.docker
+                .inspect_image(name, None::<query::InspectImageOptions>),
+        )
     }
 
     /// The ID under which Docker has an image: the classic store uses the config's digest, containerd's the manifest's.
@@ -45,20 +49,29 @@ impl Engine {
     }
 
     /// Has the image in Docker, under `name` if one is given, and returns its ID.
-    pub(crate) fn load(&self, opened: &Opened, name: Option<&str>, store: &Store) -> Result<String> {
+    pub(crate) fn load(
+        &self,
+        opened: &Opened,
+        name: Option<&str>,
+        store: &Store,
+    ) -> Result<String> {
         let id = match self.id_of(&opened.image)? {
             Some(id) => id,
             None => {
                 let plan = self.plan_load(&opened.image, store)?;
                 self.require_loadable(&opened.image, &plan)?;
                 self.send(opened, &plan)?;
-                self.id_of(&opened.image)?.ok_or_else(|| failed!("Docker accepted the image, but does not have it"))?
+                self.id_of(&opened.image)?
+                    .ok_or_else(|| failed!("Docker accepted the image, but does not have it"))?
             }
         };
         if let Some(name) = name {
             let old = self.image(name)?.and_then(|old| old.id?.parse().ok());
             let (repo, tag) = split_tag(name);
-            let options = query::TagImageOptions { repo: Some(repo.into()), tag: Some(tag.unwrap_or("latest").into()) };
+            let options = query::TagImageOptions {
+                repo: Some(repo.into()),
+                tag: Some(tag.unwrap_or("latest").into()),
+            };
             self.wait("tag the image", self.docker.tag_image(&id, Some(options)))?;
             note_moved_tag(&format!("{name} in Docker"), old, id.parse()?);
         }
@@ -77,19 +90,26 @@ impl Engine {
             .any(|(layer, how)| layer.blob.media_type == media::OCI_ZSTD && *how == Loading::AsItIs)
         {
             let version = self.wait("say its version", self.docker.version())?;
-            let (api, version) = (self.docker.client_version(), version.version.unwrap_or_default());
+            let (api, version) = (
+                self.docker.client_version(),
+                version.version.unwrap_or_default(),
+            );
             if (api.major_version, api.minor_version) < (1, 42)
                 && !version.starts_with(|major| ('3'..='9').contains(&major))
             {
-                return Err(failed!("zstd layers need Docker 23, and this is Docker {version}")
-                    .hint("set compression = \"gzip\""));
+                return Err(
+                    failed!("zstd layers need Docker 23, and this is Docker {version}")
+                        .hint("set compression = \"gzip\""),
+                );
             }
         }
         Ok(())
     }
 
     fn plan_load(&self, image: &Image, store: &Store) -> Result<Vec<Loading>> {
-        let Some(present) = self.layers_present(image)? else { return Ok(vec![Loading::AsItIs; image.layers().len()]) };
+        let Some(present) = self.layers_present(image)? else {
+            return Ok(vec![Loading::AsItIs; image.layers().len()]);
+        };
         let is_near = remote_host().is_none();
         let how = |(position, layer)| match layer::tar_size(store, layer) {
             _ if position < present => Loading::LeftOut,
@@ -108,18 +128,39 @@ impl Engine {
                 self.docker.list_images(None::<query::ListImagesOptions>),
             )
             .await?;
-            if info.driver_status.iter().flatten().flatten().any(|word| word.contains("containerd.snapshotter")) {
+            if info
+                .driver_status
+                .iter()
+                .flatten()
+                .flatten()
+                .any(|word| word.contains("containerd.snapshotter"))
+            {
                 return Ok(None);
             }
-            let wanted: Vec<_> = image.layers().iter().map(|layer| layer.diff_id.0.to_string()).collect();
-            let inspected = stream::iter(&listed)
-                .map(|other| self.docker.inspect_image(&other.id, None::<query::InspectImageOptions>));
+            let wanted: Vec<_> = image
+                .layers()
+                .iter()
+                .map(|layer| layer.diff_id.0.to_string())
+                .collect();
+            let inspected = stream::iter(&listed).map(|other| {
+                self.docker
+                    .inspect_image(&other.id, None::<query::InspectImageOptions>)
+            });
             // An image that was removed meanwhile shares nothing.
             let shared = inspected.buffer_unordered(8).map(|other| {
-                let layers = other.ok().and_then(|other| other.root_fs?.layers).unwrap_or_default();
-                layers.iter().zip(&wanted).take_while(|(has, wanted)| has == wanted).count()
+                let layers = other
+                    .ok()
+                    .and_then(|other| other.root_fs?.layers)
+                    .unwrap_or_default();
+                layers
+                    .iter()
+                    .zip(&wanted)
+                    .take_while(|(has, wanted)| has == wanted)
+                    .count()
             });
-            Ok(Some(shared.fold(0, async |most, shared| most.max(shared)).await))
+            Ok(Some(
+                shared.fold(0, async |most, shared| most.max(shared)).await,
+            ))
         };
         self.wait("list its images", count)
     }
@@ -130,22 +171,33 @@ impl Engine {
             let writer = scope.spawn(move || {
                 let written = write_archive(opened, None, Some(plan), ToEngine(sender.clone()));
                 // Breaks the request, so that Docker does not take half an archive for a whole one.
-                let _ = written.as_ref().map_err(|error| sender.blocking_send(Err(error.clone().into())));
+                let _ = written
+                    .as_ref()
+                    .map_err(|error| sender.blocking_send(Err(error.clone().into())));
                 written.or_else(|error| {
-                    if sender.is_closed() && error.message.contains("broken pipe") { Ok(()) } else { Err(error) }
+                    if sender.is_closed() && error.message.contains("broken pipe") {
+                        Ok(())
+                    } else {
+                        Err(error)
+                    }
                 })
             });
             let _spinner = progress::waiting("loading into Docker");
             let archive = stream::poll_fn(move |context| receiver.poll_recv(context));
             let replies = self.docker.import_image_stream(
-                query::ImportImageOptions { quiet: true, ..Default::default() },
+                query::ImportImageOptions {
+                    quiet: true,
+                    ..Default::default()
+                },
                 archive,
                 None,
             );
             let loaded = self.wait("load the image", replies.try_for_each(async |_| Ok(())));
             // The request's body is dropped by the event loop, which must turn until the writer has noticed.
             while !writer.is_finished() {
-                self.runtime.block_on(async { tokio::time::sleep(std::time::Duration::from_millis(1)).await });
+                self.runtime.block_on(async {
+                    tokio::time::sleep(std::time::Duration::from_millis(1)).await
+                });
             }
             writer.join().expect("writing does not panic").and(loaded)
         })
@@ -153,10 +205,13 @@ impl Engine {
 
     pub(super) fn save(&self, id: &str, mut to: &File) -> Result<()> {
         let _spinner = progress::waiting("reading from Docker");
-        let pieces = self.docker.export_image(id, None::<query::ExportImageOptions>);
+        let pieces = self
+            .docker
+            .export_image(id, None::<query::ExportImageOptions>);
         self.wait(
             "save the image",
-            pieces.try_for_each(|piece| std::future::ready(to.write_all(&piece).map_err(Into::into))),
+            pieces
+                .try_for_each(|piece| std::future::ready(to.write_all(&piece).map_err(Into::into))),
         )
     }
 }

@@ -19,7 +19,12 @@ const PATIENCE: Duration = Duration::from_secs(2 * 3600);
 
 /// The machine of an engine that is reached over TCP.
 fn remote_host() -> Option<String> {
-    Some(reqwest::Url::parse(&std::env::var("DOCKER_HOST").ok()?).ok()?.host_str()?.to_owned())
+    Some(
+        reqwest::Url::parse(&std::env::var("DOCKER_HOST").ok()?)
+            .ok()?
+            .host_str()?
+            .to_owned(),
+    )
 }
 
 pub struct Engine {
@@ -30,25 +35,46 @@ pub struct Engine {
 impl Engine {
     /// The engine of `DOCKER_HOST` or of the current context.
     pub fn connect() -> Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().or_failed("cannot start")?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .or_failed("cannot start")?;
         let connected = runtime.block_on(async {
-            Docker::connect_with_defaults()?.with_timeout(Duration::from_secs(20)).negotiate_version().await
+            Docker::connect_with_defaults()?
+                .with_timeout(Duration::from_secs(20))
+                .negotiate_version()
+                .await
         });
         let docker = connected
             .or_failed("cannot reach Docker")
             .map_err(|error| error.hint("start the engine, or set DOCKER_HOST"))?;
-        Ok(Self { runtime, docker: docker.with_timeout(PATIENCE) })
+        Ok(Self {
+            runtime,
+            docker: docker.with_timeout(PATIENCE),
+        })
     }
 
-    pub(crate) fn wait<T>(&self, what: &str, call: impl Future<Output = Result<T, DockerError>>) -> Result<T> {
-        self.runtime.block_on(call).or_failed(format_args!("Docker cannot {what}"))
+    pub(crate) fn wait<T>(
+        &self,
+        what: &str,
+        call: impl Future<Output = Result<T, DockerError>>,
+    ) -> Result<T> {
+        self.runtime
+            .block_on(call)
+            .or_failed(format_args!("Docker cannot {what}"))
     }
 
     /// [`Engine::wait`] for something that may not exist.
-    pub(crate) fn find<T>(&self, what: &str, call: impl Future<Output = Result<T, DockerError>>) -> Result<Option<T>> {
+    pub(crate) fn find<T>(
+        &self,
+        what: &str,
+        call: impl Future<Output = Result<T, DockerError>>,
+    ) -> Result<Option<T>> {
         self.wait(what, async {
             match call.await {
-                Err(DockerError::DockerResponseServerError { status_code: 404, .. }) => Ok(None),
+                Err(DockerError::DockerResponseServerError {
+                    status_code: 404, ..
+                }) => Ok(None),
                 other => other.map(Some),
             }
         })
@@ -56,6 +82,8 @@ impl Engine {
 
     /// Tells this engine from any other.
     pub(crate) fn id(&self) -> Result<String> {
-        self.wait("describe itself", self.docker.info())?.id.ok_or_else(|| failed!("Docker has no ID"))
+        self.wait("describe itself", self.docker.info())?
+            .id
+            .ok_or_else(|| failed!("Docker has no ID"))
     }
 }

@@ -24,23 +24,47 @@ pub(crate) struct Daemon {
 }
 
 impl Daemon {
-    pub(crate) fn new(engine: Arc<Engine>, local: Local, name: &str, platform: Option<&Platform>) -> Result<Self> {
-        let image = engine
-            .image(name)?
-            .ok_or_else(|| bad_input!("Docker has no such image").hint("`docker images` lists them"))?;
-        let (id, size) = (image.id.unwrap_or_default(), image.size.unwrap_or(0).unsigned_abs());
-        let diff_ids = image.root_fs.and_then(|root| root.layers).unwrap_or_default();
-        Ok(Self { engine, local, id, size, diff_ids, platform: platform.cloned(), saved: OnceLock::new() })
+    pub(crate) fn new(
+        engine: Arc<Engine>,
+        local: Local,
+        name: &str,
+        platform: Option<&Platform>,
+    ) -> Result<Self> {
+        let image = engine.image(name)?.ok_or_else(|| {
+            bad_input!("Docker has no such image").hint("`docker images` lists them")
+        })?;
+        let (id, size) = (
+            image.id.unwrap_or_default(),
+            image.size.unwrap_or(0).unsigned_abs(),
+        );
+        let diff_ids = image
+            .root_fs
+            .and_then(|root| root.layers)
+            .unwrap_or_default();
+        Ok(Self {
+            engine,
+            local,
+            id,
+            size,
+            diff_ids,
+            platform: platform.cloned(),
+            saved: OnceLock::new(),
+        })
     }
 
     /// Notes that Docker has `opened` as `id`, and keeps its evidence.
     pub(crate) fn remember(local: &Local, id: &str, opened: &Opened) -> Result<()> {
         local.keep_without_layers(opened)?;
         for evidence in dunnage_oci::Evidence::all_about(&*opened.source, opened.image.digest())? {
-            evidence.manifest.blobs().try_for_each(|blob| local.put_blob(blob, &*opened.source))?;
+            evidence
+                .manifest
+                .blobs()
+                .try_for_each(|blob| local.put_blob(blob, &*opened.source))?;
             local.put_manifest(&evidence.manifest, None)?;
         }
-        local.store().set_record(MANIFEST_OF_ID, id, &opened.image.digest())
+        local
+            .store()
+            .set_record(MANIFEST_OF_ID, id, &opened.image.digest())
     }
 
     pub(crate) fn manifest_of(local: &Local, id: &str) -> Result<Option<Digest>> {
@@ -51,21 +75,33 @@ impl Daemon {
         let known = Self::manifest_of(&self.local, &self.id)?;
         let is_whole = |known: &Opened| {
             let can_be_had = |layer: &Layer| {
-                self.local.store().has(layer.blob.content()) || self.local.origin(layer.blob.digest).is_some()
+                self.local.store().has(layer.blob.content())
+                    || self.local.origin(layer.blob.digest).is_some()
             };
             known.image.layers().iter().all(can_be_had)
-                && self.platform.as_ref().is_none_or(|wanted| known.image.platform().serves(wanted))
+                && self
+                    .platform
+                    .as_ref()
+                    .is_none_or(|wanted| known.image.platform().serves(wanted))
         };
-        let image = match known.and_then(|digest| self.local.open(&digest.to_string()).ok()).filter(is_whole) {
+        let image = match known
+            .and_then(|digest| self.local.open(&digest.to_string()).ok())
+            .filter(is_whole)
+        {
             Some(known) => known.image,
             None => {
                 let saved = self.saved()?;
                 self.local.keep_without_layers(saved)?;
-                self.local.store().set_record(MANIFEST_OF_ID, &self.id, &saved.image.digest())?;
+                self.local
+                    .store()
+                    .set_record(MANIFEST_OF_ID, &self.id, &saved.image.digest())?;
                 saved.image.clone()
             }
         };
-        Ok(Opened { image, source: Arc::new(self) })
+        Ok(Opened {
+            image,
+            source: Arc::new(self),
+        })
     }
 
     fn saved(&self) -> Result<&Opened> {
@@ -73,7 +109,8 @@ impl Daemon {
             disk::require_space(self.local.store().root(), self.size)?;
             let file = self.local.store().anonymous_file()?;
             self.engine.save(&self.id, &file)?;
-            let layout = Layout::in_archive(Archive::new(file)?, Reference::Daemon(self.id.clone()))?;
+            let layout =
+                Layout::in_archive(Archive::new(file)?, Reference::Daemon(self.id.clone()))?;
             let document = layout.select(None)?;
             Opened::new(Arc::new(layout), document, self.platform.as_ref())
         };
@@ -83,7 +120,10 @@ impl Daemon {
 
 impl Source for Daemon {
     fn blob(&self, blob: Content) -> Result<BlobReader> {
-        let was_left_here = self.local.origins(blob.digest).contains(&Reference::Daemon(self.id.clone()));
+        let was_left_here = self
+            .local
+            .origins(blob.digest)
+            .contains(&Reference::Daemon(self.id.clone()));
         if was_left_here && !self.local.store().has(blob) {
             self.saved()?.source.blob(blob)
         } else {
@@ -96,8 +136,14 @@ impl Source for Daemon {
             return self.blob(layer.blob.content());
         }
         let saved = self.saved()?;
-        let same = saved.image.layers().iter().find(|saved| saved.diff_id == layer.diff_id);
-        saved.source.layer(same.ok_or_else(|| bad_input!("Docker saved the image without layer {}", layer.diff_id.0))?)
+        let same = saved
+            .image
+            .layers()
+            .iter()
+            .find(|saved| saved.diff_id == layer.diff_id);
+        saved.source.layer(same.ok_or_else(|| {
+            bad_input!("Docker saved the image without layer {}", layer.diff_id.0)
+        })?)
     }
 
     fn manifest(&self, digest: Digest) -> Result<Option<Vec<u8>>> {

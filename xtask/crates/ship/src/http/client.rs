@@ -26,7 +26,10 @@ const MAX_REDIRECTS: usize = 10;
 const PIECE: u64 = 256 << 10;
 
 static RUNTIME: LazyLock<Handle> = LazyLock::new(|| {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("an event loop starts");
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .expect("an event loop starts");
     let handle = runtime.handle().clone();
     std::thread::spawn(move || runtime.block_on(std::future::pending::<()>()));
     handle
@@ -35,7 +38,10 @@ static RUNTIME: LazyLock<Handle> = LazyLock::new(|| {
 /// A client that follows no redirect by itself.
 pub(crate) fn client_builder() -> reqwest::ClientBuilder {
     // It fails only if a provider has been installed already.
-    #[allow(deprecated, reason = "the provider with post-quantum key exchange takes minutes to compile")]
+    #[allow(
+        deprecated,
+        reason = "the provider with post-quantum key exchange takes minutes to compile"
+    )]
     let _ = rustls::crypto::ring::default_provider().install_default();
     reqwest::Client::builder()
         .user_agent(concat!("dunnage/", env!("CARGO_PKG_VERSION")))
@@ -45,7 +51,9 @@ pub(crate) fn client_builder() -> reqwest::ClientBuilder {
 /// Blocks on something that `url` has to do.
 pub(super) fn wait_for<T>(url: &Url, limit: Duration, work: impl Future<Output = T>) -> Attempt<T> {
     let silent = |_| Setback::Silent(failed!("{} did not answer for {:.0?}", shown(url), limit));
-    RUNTIME.block_on(async { tokio::time::timeout(limit, work).await }).map_err(silent)
+    RUNTIME
+        .block_on(async { tokio::time::timeout(limit, work).await })
+        .map_err(silent)
 }
 
 pub(crate) enum Body<'a> {
@@ -66,11 +74,18 @@ pub(crate) struct Request<'a> {
 
 impl<'a> Request<'a> {
     pub fn new(method: Method, url: Url) -> Self {
-        Self { method, url, headers: HeaderMap::new(), body: Body::None, wait: Duration::ZERO }
+        Self {
+            method,
+            url,
+            headers: HeaderMap::new(),
+            body: Body::None,
+            wait: Duration::ZERO,
+        }
     }
 
     pub fn header(mut self, name: HeaderName, value: &str) -> Result<Self> {
-        self.headers.insert(&name, value.parse().or_bad_input(&name)?);
+        self.headers
+            .insert(&name, value.parse().or_bad_input(&name)?);
         Ok(self)
     }
 
@@ -134,7 +149,11 @@ impl Client {
                 _ => return Ok(response),
             }
         }
-        Err(failed!("{} redirects more than {MAX_REDIRECTS} times", shown(&request.url)).into())
+        Err(failed!(
+            "{} redirects more than {MAX_REDIRECTS} times",
+            shown(&request.url)
+        )
+        .into())
     }
 
     fn permit(&self, url: &Url, first: &Url) -> Result<()> {
@@ -142,8 +161,14 @@ impl Client {
         match (url.scheme(), &self.plain_http) {
             ("https", _) => Ok(()),
             ("http", PlainHttp::UnlessDowngraded) if first.scheme() == "http" => Ok(()),
-            ("http", PlainHttp::Only(hosts)) if is_loopback(url) || hosts.contains(&authority(url)) => Ok(()),
-            ("http", PlainHttp::Only(_)) => Err(refusal().hint(format!("--plain-http {} allows it", authority(url)))),
+            ("http", PlainHttp::Only(hosts))
+                if is_loopback(url) || hosts.contains(&authority(url)) =>
+            {
+                Ok(())
+            }
+            ("http", PlainHttp::Only(_)) => {
+                Err(refusal().hint(format!("--plain-http {} allows it", authority(url))))
+            }
             _ => Err(refusal()),
         }
     }
@@ -158,10 +183,15 @@ impl Client {
         let client = self.client_for(url)?;
         let mut outgoing = reqwest::Request::new(request.method.clone(), url.clone());
         *outgoing.headers_mut() = request.headers.clone();
-        outgoing.headers_mut().extend(authorization.map(|value| (AUTHORIZATION, value.clone())));
+        outgoing
+            .headers_mut()
+            .extend(authorization.map(|value| (AUTHORIZATION, value.clone())));
         let content: Option<(u64, BlobReader)> = match &request.body {
             Body::None => None,
-            Body::Bytes(bytes) => Some((bytes.len() as u64, Box::new(std::io::Cursor::new(bytes.clone())))),
+            Body::Bytes(bytes) => Some((
+                bytes.len() as u64,
+                Box::new(std::io::Cursor::new(bytes.clone())),
+            )),
             Body::Stream(size, open) => Some((*size, open()?)),
         };
         let (pieces, receiver) = mpsc::channel(2);
@@ -170,13 +200,21 @@ impl Client {
             *outgoing.body_mut() = (size > 0).then(|| reqwest::Body::wrap(Pieces(receiver)));
         }
         let mut answer = RUNTIME.spawn(async move { client.execute(outgoing).await });
-        let sent = content.map_or(Ok(()), |(size, reader)| feed(url, reader, size, pieces, patience));
+        let sent = content.map_or(Ok(()), |(size, reader)| {
+            feed(url, reader, size, pieces, patience)
+        });
         // A server that stopped reading may have said why.
-        let wait = if sent.is_ok() { request.wait.max(patience.silence) } else { Duration::ZERO };
+        let wait = if sent.is_ok() {
+            request.wait.max(patience.silence)
+        } else {
+            Duration::ZERO
+        };
         let answered = wait_for(url, wait, &mut answer);
         answer.abort();
         match (sent, answered) {
-            (Err(Setback::Silent(_)) | Ok(()), Ok(Ok(Ok(response)))) => Ok(Response::new(response, patience.silence)),
+            (Err(Setback::Silent(_)) | Ok(()), Ok(Ok(Ok(response)))) => {
+                Ok(Response::new(response, patience.silence))
+            }
             (Err(setback), _) | (_, Err(setback)) => Err(setback),
             (Ok(()), Ok(Ok(Err(error)))) => Err(classify(url, error)),
             (Ok(()), Ok(Err(panic))) => Err(failed!("{}: {panic}", shown(url)).into()),
@@ -188,9 +226,16 @@ impl Client {
         let (loopback, tls) = (is_loopback(url), url.scheme() == "https");
         let build = || {
             let builder = client_builder();
-            let builder = if loopback { builder.no_proxy() } else { builder };
-            let builder =
-                if loopback && !tls { builder.tls_certs_only([]) } else { builder.tls_certs_merge(self.roots.clone()) };
+            let builder = if loopback {
+                builder.no_proxy()
+            } else {
+                builder
+            };
+            let builder = if loopback && !tls {
+                builder.tls_certs_only([])
+            } else {
+                builder.tls_certs_merge(self.roots.clone())
+            };
             builder.build().or_failed("cannot set up HTTP")
         };
         let slot = match (loopback, tls) {
@@ -203,11 +248,19 @@ impl Client {
 }
 
 /// Hands a body to the connection, until it is all gone or the connection wants no more.
-fn feed(url: &Url, mut reader: BlobReader, size: u64, to: mpsc::Sender<Bytes>, patience: &Patience) -> Attempt<()> {
+fn feed(
+    url: &Url,
+    mut reader: BlobReader,
+    size: u64,
+    to: mpsc::Sender<Bytes>,
+    patience: &Patience,
+) -> Attempt<()> {
     let mut left = size;
     while left > 0 {
         let mut piece = vec![0; left.min(PIECE) as usize];
-        reader.read_exact(&mut piece).or_failed("cannot read what is to be sent")?;
+        reader
+            .read_exact(&mut piece)
+            .or_failed("cannot read what is to be sent")?;
         left -= piece.len() as u64;
         if wait_for(url, patience.silence, to.send(piece.into()))?.is_err() {
             break;
@@ -222,16 +275,22 @@ impl http_body::Body for Pieces {
     type Data = Bytes;
     type Error = Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Option<Result<Frame<Bytes>>>> {
-        self.0.poll_recv(context).map(|piece| piece.map(|piece| Ok(Frame::data(piece))))
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut task::Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>>>> {
+        self.0
+            .poll_recv(context)
+            .map(|piece| piece.map(|piece| Ok(Frame::data(piece))))
     }
 }
 
 pub(super) fn classify(url: &Url, error: reqwest::Error) -> Setback {
     let mut cause: &(dyn std::error::Error + 'static) = &error;
     // An `io::Error` does not give the error that it wraps as its source.
-    while let Some(deeper) =
-        cause.downcast_ref::<std::io::Error>().map_or(cause.source(), |io| Some(io.get_ref()? as _))
+    while let Some(deeper) = cause
+        .downcast_ref::<std::io::Error>()
+        .map_or(cause.source(), |io| Some(io.get_ref()? as _))
     {
         cause = deeper;
     }
@@ -251,12 +310,17 @@ pub(super) fn classify(url: &Url, error: reqwest::Error) -> Setback {
 /// `HOST[:PORT]`
 pub(crate) fn authority(url: &Url) -> String {
     let host = url.host_str().unwrap_or_default();
-    url.port().map_or(host.into(), |port| format!("{host}:{port}"))
+    url.port()
+        .map_or(host.into(), |port| format!("{host}:{port}"))
 }
 
 pub(crate) fn is_loopback(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default();
-    host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|address: IpAddr| address.is_loopback())
+    host == "localhost"
+        || host
+            .trim_matches(['[', ']'])
+            .parse()
+            .is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
 #[cfg(test)]
@@ -266,17 +330,42 @@ mod tests {
     #[test]
     fn plain_http_needs_loopback_or_permission() {
         let permits = |policy, url: &str, first: &str| {
-            Client::new(policy, Vec::new()).permit(&url.parse().unwrap(), &first.parse().unwrap()).is_ok()
+            Client::new(policy, Vec::new())
+                .permit(&url.parse().unwrap(), &first.parse().unwrap())
+                .is_ok()
         };
-        let listed = |url| permits(PlainHttp::Only(vec!["lab.example.com:5000".into()]), url, url);
-        for url in ["http://localhost:1", "http://127.0.0.2", "http://[::1]:5000", "http://lab.example.com:5000"] {
+        let listed = |url| {
+            permits(
+                PlainHttp::Only(vec!["lab.example.com:5000".into()]),
+                url,
+                url,
+            )
+        };
+        for url in [
+            "http://localhost:1",
+            "http://127.0.0.2",
+            "http://[::1]:5000",
+            "http://lab.example.com:5000",
+        ] {
             assert!(listed(url), "{url}");
         }
-        for url in ["http://lab.example.com", "http://localhost.example.com", "http://127.0.0.1.example.com", "ftp://a"]
-        {
+        for url in [
+            "http://lab.example.com",
+            "http://localhost.example.com",
+            "http://127.0.0.1.example.com",
+            "ftp://a",
+        ] {
             assert!(!listed(url), "{url}");
         }
-        assert!(permits(PlainHttp::UnlessDowngraded, "http://b.example.com", "http://a.example.com"));
-        assert!(!permits(PlainHttp::UnlessDowngraded, "http://a.example.com", "https://a.example.com"));
+        assert!(permits(
+            PlainHttp::UnlessDowngraded,
+            "http://b.example.com",
+            "http://a.example.com"
+        ));
+        assert!(!permits(
+            PlainHttp::UnlessDowngraded,
+            "http://a.example.com",
+            "https://a.example.com"
+        ));
     }
 }

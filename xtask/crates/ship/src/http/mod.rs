@@ -22,12 +22,19 @@ pub fn download(url: &str, expected: Option<Content>, label: &str) -> Result<Blo
 }
 
 /// [`download`] with other limits.
-pub fn download_with(patience: Patience, url: &str, expected: Option<Content>, label: &str) -> Result<BlobReader> {
+pub fn download_with(
+    patience: Patience,
+    url: &str,
+    expected: Option<Content>,
+    label: &str,
+) -> Result<BlobReader> {
     static CLIENT: Client = Client::new(PlainHttp::UnlessDowngraded, Vec::new());
 
     let mut url = Url::parse(url).map_err(|error| bad_input!("{label}: not a URL: {error}"))?;
     if !["http", "https"].contains(&url.scheme()) {
-        return Err(bad_input!("{label}: the URL must start with https:// or http://"));
+        return Err(bad_input!(
+            "{label}: the URL must start with https:// or http://"
+        ));
     }
     let login = take_login(&mut url);
     let name = shown(&url);
@@ -35,11 +42,16 @@ pub fn download_with(patience: Patience, url: &str, expected: Option<Content>, l
     let wait = patience.for_size(expected.map_or(USUAL_PACKAGE, |content| content.size));
     let request = Request::new(Method::GET, url).waiting(wait);
     let send = move |request: &Request| CLIENT.send(request, login.as_ref(), &patience);
-    let stream = Resuming::open(request, send, expected, patience).map_err(|error| error.within(label))?;
+    let stream =
+        Resuming::open(request, send, expected, patience).map_err(|error| error.within(label))?;
     let stream = progress::bytes(label, stream.size().unwrap_or(0)).wrap_read(stream);
-    let Some(expected) = expected else { return Ok(Box::new(stream)) };
+    let Some(expected) = expected else {
+        return Ok(Box::new(stream));
+    };
     let mismatch = move || bad_input!("digest mismatch: {name} is not {expected}");
-    Ok(Box::new(Verified::new(stream, expected).on_damage(mismatch)))
+    Ok(Box::new(
+        Verified::new(stream, expected).on_damage(mismatch),
+    ))
 }
 
 const USUAL_PACKAGE: u64 = 500_000_000;
@@ -48,9 +60,18 @@ fn take_login(url: &mut Url) -> Option<HeaderValue> {
     if url.username().is_empty() && url.password().is_none() {
         return None;
     }
-    let decode = |text: &str| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let login = basic(&decode(url.username()), &decode(url.password().unwrap_or_default()));
-    url.set_username("").and(url.set_password(None)).expect("an HTTP URL has a host");
+    let decode = |text: &str| {
+        percent_encoding::percent_decode_str(text)
+            .decode_utf8_lossy()
+            .into_owned()
+    };
+    let login = basic(
+        &decode(url.username()),
+        &decode(url.password().unwrap_or_default()),
+    );
+    url.set_username("")
+        .and(url.set_password(None))
+        .expect("an HTTP URL has a host");
     Some(login)
 }
 
@@ -66,7 +87,11 @@ pub(crate) fn basic(user: &str, password: &str) -> HeaderValue {
 /// A URL without the places where secrets travel: the login, the query, and a conda channel's `/t/TOKEN/`.
 pub fn shown(url: &Url) -> String {
     let mut parts: Vec<_> = url.path().split('/').collect();
-    if let Some(token) = parts.iter().position(|part| *part == "t").and_then(|at| parts.get_mut(at + 1)) {
+    if let Some(token) = parts
+        .iter()
+        .position(|part| *part == "t")
+        .and_then(|at| parts.get_mut(at + 1))
+    {
         *token = "***";
     }
     format!("{}://{}{}", url.scheme(), authority(url), parts.join("/"))

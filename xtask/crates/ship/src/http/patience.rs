@@ -22,7 +22,10 @@ pub struct Patience {
 
 impl Default for Patience {
     fn default() -> Self {
-        Self { silence: Duration::from_secs(20), pause: Duration::from_millis(200) }
+        Self {
+            silence: Duration::from_secs(20),
+            pause: Duration::from_millis(200),
+        }
     }
 }
 
@@ -51,7 +54,8 @@ impl Patience {
     /// How long a server may take to answer when it has to hash or fetch that many bytes first.
     pub(crate) fn for_size(&self, bytes: u64) -> Duration {
         const BYTES_PER_SILENCE: f64 = 100e6;
-        self.silence.mul_f64((1.0 + bytes as f64 / BYTES_PER_SILENCE).min(30.0))
+        self.silence
+            .mul_f64((1.0 + bytes as f64 / BYTES_PER_SILENCE).min(30.0))
     }
 
     pub(crate) fn retry<T>(&self, mut attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
@@ -82,16 +86,27 @@ impl Tries {
             Setback::Broken(error) | Setback::Silent(error) => (error, Duration::ZERO),
         };
         if asked > LONGEST_PAUSE {
-            return Err(error.hint(format!("the server asks to try again in {} seconds", asked.as_secs())));
+            return Err(error.hint(format!(
+                "the server asks to try again in {} seconds",
+                asked.as_secs()
+            )));
         }
         if self.failed >= TRIES || self.silent >= SILENT_TRIES {
-            return Err(Error { message: format!("{error} (tried {} times)", self.failed), ..error });
+            return Err(Error {
+                message: format!("{error} (tried {} times)", self.failed),
+                ..error
+            });
         }
         // Transfers that failed together should not all come back together.
         let jitter = 1.0 + f64::from(RandomState::new().hash_one(()) as u8) / 1024.0;
-        let pause = (patience.pause * (1 << (self.failed - 1))).mul_f64(jitter).max(asked);
+        let pause = (patience.pause * (1 << (self.failed - 1)))
+            .mul_f64(jitter)
+            .max(asked);
         if pause >= Duration::from_secs(1) || self.silent > 0 {
-            progress::note(format!("{error}; trying again in {:.1} s", pause.as_secs_f64()));
+            progress::note(format!(
+                "{error}; trying again in {:.1} s",
+                pause.as_secs_f64()
+            ));
         }
         std::thread::sleep(pause);
         Ok(())

@@ -25,9 +25,16 @@ pub(crate) struct Resuming<S> {
 }
 
 impl<S: Fn(&Request) -> Attempt<Response>> Resuming<S> {
-    pub fn open(request: Request<'static>, send: S, expected: Option<Content>, patience: Patience) -> Result<Self> {
+    pub fn open(
+        request: Request<'static>,
+        send: S,
+        expected: Option<Content>,
+        patience: Patience,
+    ) -> Result<Self> {
         let response = patience.retry(|| send(&request))?.successful()?;
-        let stated = response.header(CONTENT_LENGTH).and_then(|length| length.parse().ok());
+        let stated = response
+            .header(CONTENT_LENGTH)
+            .and_then(|length| length.parse().ok());
         if let (Some(stated), Some(expected)) = (stated, expected)
             && stated != expected.size
         {
@@ -36,9 +43,23 @@ impl<S: Fn(&Request) -> Attempt<Response>> Resuming<S> {
                 shown(&request.url)
             ));
         }
-        let (size, edition) = (expected.map(|content| content.size).or(stated), edition(&response));
+        let (size, edition) = (
+            expected.map(|content| content.size).or(stated),
+            edition(&response),
+        );
         let (response, unread) = (Some(response), Bytes::new());
-        Ok(Self { request, send, patience, expected, size, edition, response, received: 0, repeated: 0, unread })
+        Ok(Self {
+            request,
+            send,
+            patience,
+            expected,
+            size,
+            edition,
+            response,
+            received: 0,
+            repeated: 0,
+            unread,
+        })
     }
 
     pub fn size(&self) -> Option<u64> {
@@ -47,19 +68,29 @@ impl<S: Fn(&Request) -> Attempt<Response>> Resuming<S> {
 
     fn reconnect(&mut self) -> Attempt<Response> {
         let range = format!("bytes={}-", self.received);
-        self.request.headers.insert(RANGE, range.parse().expect("digits are a valid header"));
+        self.request
+            .headers
+            .insert(RANGE, range.parse().expect("digits are a valid header"));
         let response = (self.send)(&self.request)?.successful()?;
         let name = shown(&self.request.url);
         if self.expected.is_none()
             && self.received > 0
             && (self.edition.is_none() || self.edition != edition(&response))
         {
-            return Err(failed!("{name}: the connection broke, and the file may have changed since").into());
+            return Err(failed!(
+                "{name}: the connection broke, and the file may have changed since"
+            )
+            .into());
         }
         // A server may ignore the range, and start again.
-        let start = if response.status() == 206 { range_start(&response) } else { Some(0) };
+        let start = if response.status() == 206 {
+            range_start(&response)
+        } else {
+            Some(0)
+        };
         let repeated = start.and_then(|start| self.received.checked_sub(start));
-        self.repeated = repeated.ok_or_else(|| failed!("{name} sent another range than {range}"))?;
+        self.repeated =
+            repeated.ok_or_else(|| failed!("{name} sent another range than {range}"))?;
         Ok(response)
     }
 
@@ -79,7 +110,10 @@ impl<S: Fn(&Request) -> Attempt<Response>> Resuming<S> {
         match self.size {
             Some(size) if self.received < size => {
                 let name = shown(&self.request.url);
-                Err(Setback::Broken(failed!("{name} is truncated: {} of {size} bytes", self.received)))
+                Err(Setback::Broken(failed!(
+                    "{name} is truncated: {} of {size} bytes",
+                    self.received
+                )))
             }
             _ => {
                 self.size = Some(self.received);
@@ -106,10 +140,19 @@ impl<S: Fn(&Request) -> Attempt<Response>> Read for Resuming<S> {
 }
 
 fn edition(response: &Response) -> Option<String> {
-    response.header(ETAG).or(response.header(LAST_MODIFIED)).map(str::to_owned)
+    response
+        .header(ETAG)
+        .or(response.header(LAST_MODIFIED))
+        .map(str::to_owned)
 }
 
 /// `FIRST` of `Content-Range: bytes FIRST-LAST/SIZE`.
 fn range_start(response: &Response) -> Option<u64> {
-    response.header(CONTENT_RANGE)?.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok()
+    response
+        .header(CONTENT_RANGE)?
+        .strip_prefix("bytes ")?
+        .split_once('-')?
+        .0
+        .parse()
+        .ok()
 }

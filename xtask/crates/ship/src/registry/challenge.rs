@@ -5,7 +5,11 @@ use std::collections::BTreeMap;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Challenge {
     Basic,
-    Bearer { realm: String, service: Option<String>, scope: Option<String> },
+    Bearer {
+        realm: String,
+        service: Option<String>,
+        scope: Option<String>,
+    },
 }
 
 impl Challenge {
@@ -15,8 +19,13 @@ impl Challenge {
         for (scheme, mut parameters) in headers.flat_map(parse) {
             match (scheme.as_str(), parameters.remove("realm")) {
                 ("bearer", Some(realm)) => {
-                    let (service, scope) = (parameters.remove("service"), parameters.remove("scope"));
-                    return Some(Self::Bearer { realm, service, scope });
+                    let (service, scope) =
+                        (parameters.remove("service"), parameters.remove("scope"));
+                    return Some(Self::Bearer {
+                        realm,
+                        service,
+                        scope,
+                    });
                 }
                 ("basic", _) => basic = Some(Self::Basic),
                 _ => {}
@@ -56,7 +65,11 @@ fn take_value(text: &str) -> (String, &str) {
     };
     let (mut value, mut characters) = (String::new(), quoted.chars());
     while let Some(character) = characters.next().filter(|character| *character != '"') {
-        value.extend(if character == '\\' { characters.next() } else { Some(character) });
+        value.extend(if character == '\\' {
+            characters.next()
+        } else {
+            Some(character)
+        });
     }
     (value, characters.as_str())
 }
@@ -69,9 +82,19 @@ mod tests {
     fn bearer_is_found_among_others_with_commas_and_escapes_in_its_values() {
         let header = r#"Negotiate, Basic realm="a, Bearer b", BEARER Realm = "https://example.com/t\"", service=s,scope="repository:a:pull,push""#;
         let (service, scope) = (Some("s".into()), Some("repository:a:pull,push".into()));
-        let expected = Challenge::Bearer { realm: "https://example.com/t\"".into(), service, scope };
+        let expected = Challenge::Bearer {
+            realm: "https://example.com/t\"".into(),
+            service,
+            scope,
+        };
         assert_eq!(Challenge::choose([header].into_iter()), Some(expected));
-        assert_eq!(Challenge::choose(["Bearer", "Basic"].into_iter()), Some(Challenge::Basic));
-        assert_eq!(Challenge::choose(["", "==", "Negotiate abc==", "Bearer x=\"\\"].into_iter()), None);
+        assert_eq!(
+            Challenge::choose(["Bearer", "Basic"].into_iter()),
+            Some(Challenge::Basic)
+        );
+        assert_eq!(
+            Challenge::choose(["", "==", "Negotiate abc==", "Bearer x=\"\\"].into_iter()),
+            None
+        );
     }
 }

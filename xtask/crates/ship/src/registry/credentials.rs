@@ -31,10 +31,15 @@ fn find_in(file: &Path, name: &Name) -> Result<Option<Credential>> {
     }
     let mut config: Value = serde_json::from_slice(bytes).or_bad_input("not JSON")?;
     drop_empty_strings(&mut config);
-    match docker_credential::get_credential_from_reader(config.to_string().as_bytes(), &key_for(&config, name)) {
+    match docker_credential::get_credential_from_reader(
+        config.to_string().as_bytes(),
+        &key_for(&config, name),
+    ) {
         Ok(credential) => Ok(Some(credential)),
         Err(Failure::NoCredentialConfigured) => Ok(None),
-        Err(Failure::HelperFailure { stdout, .. }) if stdout.contains("credentials not found") => Ok(None),
+        Err(Failure::HelperFailure { stdout, .. }) if stdout.contains("credentials not found") => {
+            Ok(None)
+        }
         // What a helper prints may be a secret.
         Err(Failure::HelperFailure { helper, .. }) => Err(failed!("`{helper} get` failed")),
         Err(Failure::HelperCommunicationError) => Err(failed!("cannot run its credential helper")),
@@ -67,11 +72,18 @@ mod tests {
 
     fn user_for(name: &str, files: &[&str]) -> Result<Option<String>> {
         let folder = tempfile::tempdir().unwrap();
-        let paths: Vec<_> = (0..=files.len()).map(|number| folder.path().join(number.to_string())).collect();
-        paths[1..].iter().zip(files).for_each(|(path, text)| std::fs::write(path, text).unwrap());
-        Ok(find(&paths, &Name::parse(name)?)?.map(|(credential, _)| match credential {
-            Credential::UsernamePassword(user, _) | Credential::IdentityToken(user) => user,
-        }))
+        let paths: Vec<_> = (0..=files.len())
+            .map(|number| folder.path().join(number.to_string()))
+            .collect();
+        paths[1..]
+            .iter()
+            .zip(files)
+            .for_each(|(path, text)| std::fs::write(path, text).unwrap());
+        Ok(
+            find(&paths, &Name::parse(name)?)?.map(|(credential, _)| match credential {
+                Credential::UsernamePassword(user, _) | Credential::IdentityToken(user) => user,
+            }),
+        )
     }
 
     #[test]
@@ -79,8 +91,18 @@ mod tests {
         let file = "\u{feff}{\"credsStore\": \"\", \"auths\": {\r\n\
             \"https://example.com/v2/\": {\"auth\": \"aG9zdDpw\", \"identitytoken\": \"\"},\r\n\
             \"example.com/team\": {\"username\": \"team\", \"password\": \"p\"}}}";
-        assert_eq!(user_for("example.com/team/a", &["", file]).unwrap().unwrap(), "team");
-        assert_eq!(user_for("example.com/teams/a", &["{", file]).unwrap().unwrap(), "host");
+        assert_eq!(
+            user_for("example.com/team/a", &["", file])
+                .unwrap()
+                .unwrap(),
+            "team"
+        );
+        assert_eq!(
+            user_for("example.com/teams/a", &["{", file])
+                .unwrap()
+                .unwrap(),
+            "host"
+        );
         assert_eq!(user_for("example.com:5000/team/a", &[file]).unwrap(), None);
     }
 
@@ -93,7 +115,14 @@ mod tests {
 
     #[test]
     fn a_broken_file_is_named_and_not_quoted() {
-        let error = user_for("example.com/a", &[r#"{"auths": {"example.com": {"auth": "hunter2!"}}}"#]).unwrap_err();
-        assert!(error.message.ends_with("/1: Unable to decode credential"), "{error}");
+        let error = user_for(
+            "example.com/a",
+            &[r#"{"auths": {"example.com": {"auth": "hunter2!"}}}"#],
+        )
+        .unwrap_err();
+        assert!(
+            error.message.ends_with("/1: Unable to decode credential"),
+            "{error}"
+        );
     }
 }

@@ -28,19 +28,34 @@ pub(super) struct Connection {
 
 impl Host {
     pub fn new(name: String, settings: Arc<Settings>) -> Self {
-        Self { name, settings, connection: OnceLock::new(), holders: Mutex::default() }
+        Self {
+            name,
+            settings,
+            connection: OnceLock::new(),
+            holders: Mutex::default(),
+        }
     }
 
     /// The registry is greeted once, so one that is down costs one wait however many transfers want it.
     pub fn connection(&self) -> Result<&Connection> {
-        self.connection.get_or_init(|| self.connect()).as_ref().map_err(Clone::clone)
+        self.connection
+            .get_or_init(|| self.connect())
+            .as_ref()
+            .map_err(Clone::clone)
     }
 
     fn connect(&self) -> Result<Connection> {
-        let api = |scheme| Url::parse(&format!("{scheme}://{}/v2/", self.name)).or_bad_input(&self.name);
+        let api =
+            |scheme| Url::parse(&format!("{scheme}://{}/v2/", self.name)).or_bad_input(&self.name);
         let (plain, secure) = (api("http")?, api("https")?);
-        let as_in_a_url = |host: &String| Some(authority(&Url::parse(&format!("http://{host}")).ok()?));
-        let plain_hosts: Vec<_> = self.settings.plain_http_hosts.iter().filter_map(as_in_a_url).collect();
+        let as_in_a_url =
+            |host: &String| Some(authority(&Url::parse(&format!("http://{host}")).ok()?));
+        let plain_hosts: Vec<_> = self
+            .settings
+            .plain_http_hosts
+            .iter()
+            .filter_map(as_in_a_url)
+            .collect();
         let is_plain = plain_hosts.contains(&authority(&plain));
         let client = Client::new(PlainHttp::Only(plain_hosts), self.certificates()?);
         let patience = &self.settings.patience;
@@ -58,18 +73,26 @@ impl Host {
                 other => other,
             },
         })?;
-        Ok(Connection { challenge: Challenge::choose(response.headers(WWW_AUTHENTICATE)), client, api })
+        Ok(Connection {
+            challenge: Challenge::choose(response.headers(WWW_AUTHENTICATE)),
+            client,
+            api,
+        })
     }
 
     /// The authorities in `certs.d/HOST/*.crt`.
     fn certificates(&self) -> Result<Vec<Certificate>> {
-        let folders =
-            self.settings.certificate_folders.iter().filter_map(|folder| folder.join(&self.name).read_dir().ok());
+        let folders = self
+            .settings
+            .certificate_folders
+            .iter()
+            .filter_map(|folder| folder.join(&self.name).read_dir().ok());
         let mut certificates = Vec::new();
         for file in folders.flatten().flatten().map(|entry| entry.path()) {
             if file.extension().is_some_and(|extension| extension == "crt") {
                 let pem = std::fs::read(&file).or_failed(file.display())?;
-                certificates.extend(Certificate::from_pem_bundle(&pem).or_bad_input(file.display())?);
+                certificates
+                    .extend(Certificate::from_pem_bundle(&pem).or_bad_input(file.display())?);
             }
         }
         Ok(certificates)

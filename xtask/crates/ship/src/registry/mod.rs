@@ -35,12 +35,20 @@ pub struct Settings {
 impl Settings {
     /// The places where Docker and Podman keep credentials and certificates.
     pub fn from_environment(plain_http_hosts: Vec<String>) -> Self {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let variable = |name| {
+            std::env::var_os(name)
+                .filter(|value| !value.is_empty())
+                .map(PathBuf::from)
+        };
         let at_home = |path| Some(variable("HOME")?.join(path));
-        let podman = variable("XDG_CONFIG_HOME").or_else(|| at_home(".config")).map(|config| config.join("containers"));
+        let podman = variable("XDG_CONFIG_HOME")
+            .or_else(|| at_home(".config"))
+            .map(|config| config.join("containers"));
         let credential_files = [
             variable("REGISTRY_AUTH_FILE"),
-            variable("DOCKER_CONFIG").or_else(|| at_home(".docker")).map(|docker| docker.join("config.json")),
+            variable("DOCKER_CONFIG")
+                .or_else(|| at_home(".docker"))
+                .map(|docker| docker.join("config.json")),
             variable("XDG_RUNTIME_DIR").map(|runtime| runtime.join("containers/auth.json")),
             podman.as_ref().map(|podman| podman.join("auth.json")),
         ];
@@ -48,7 +56,10 @@ impl Settings {
         Self {
             plain_http_hosts,
             credential_files: credential_files.into_iter().flatten().collect(),
-            certificate_folders: system.into_iter().chain(podman.map(|podman| podman.join("certs.d"))).collect(),
+            certificate_folders: system
+                .into_iter()
+                .chain(podman.map(|podman| podman.join("certs.d")))
+                .collect(),
             patience: Patience::default(),
         }
     }
@@ -67,16 +78,26 @@ impl Registries {
     }
 
     pub fn with(settings: Settings) -> Self {
-        Self { settings: Arc::new(settings), hosts: Mutex::default(), repositories: Mutex::default() }
+        Self {
+            settings: Arc::new(settings),
+            hosts: Mutex::default(),
+            repositories: Mutex::default(),
+        }
     }
 
     /// The repository of `[HOST/]NAME[:TAG][@DIGEST]`.
     pub fn repository(&self, name: &str) -> Result<Arc<Repository>> {
         let name = Name::parse(name)?;
         let new_host = || Arc::new(Host::new(name.host.clone(), self.settings.clone()));
-        let host = lock(&self.hosts).entry(name.host.clone()).or_insert_with(new_host).clone();
+        let host = lock(&self.hosts)
+            .entry(name.host.clone())
+            .or_insert_with(new_host)
+            .clone();
         let new_repository = || Arc::new(Repository::new(host, name.clone()));
-        Ok(lock(&self.repositories).entry(name.clone()).or_insert_with(new_repository).clone())
+        Ok(lock(&self.repositories)
+            .entry(name.clone())
+            .or_insert_with(new_repository)
+            .clone())
     }
 }
 

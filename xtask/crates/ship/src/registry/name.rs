@@ -19,13 +19,17 @@ impl Name {
         let (name, _) = split_tag(whole.split('@').next().unwrap_or(whole));
         let is_host = |first: &str| first.contains(['.', ':']) || first == "localhost";
         match name.split_once('/') {
-            Some((host, path)) if is_host(host) && !is_default_registry(host) => {
-                Ok(Self { host: host.to_lowercase(), path: path.into() })
-            }
+            Some((host, path)) if is_host(host) && !is_default_registry(host) => Ok(Self {
+                host: host.to_lowercase(),
+                path: path.into(),
+            }),
             // The library knows the default registry's rules, but is too slow to start to be asked about every name.
             _ => {
                 let parsed: Reference = name.parse().or_bad_input(name)?;
-                Ok(Self { host: parsed.resolve_registry().into(), path: parsed.repository().into() })
+                Ok(Self {
+                    host: parsed.resolve_registry().into(),
+                    path: parsed.repository().into(),
+                })
             }
         }
     }
@@ -33,9 +37,15 @@ impl Name {
 
 /// The default registry is the only one whose address is not its name, but one label longer.
 pub(super) fn is_default_registry(host: &str) -> bool {
-    let address =
-        |name: &str| Reference::with_tag(name.into(), String::new(), String::new()).resolve_registry().to_owned();
-    address(host) != host || host.split_once('.').is_some_and(|(_, name)| address(name) == host)
+    let address = |name: &str| {
+        Reference::with_tag(name.into(), String::new(), String::new())
+            .resolve_registry()
+            .to_owned()
+    };
+    address(host) != host
+        || host
+            .split_once('.')
+            .is_some_and(|(_, name)| address(name) == host)
 }
 
 impl fmt::Display for Name {
@@ -51,9 +61,11 @@ mod tests {
     #[test]
     fn tag_and_digest_are_no_part_of_a_repository() {
         let pinned = format!("Example.com:5000/a/b:v1@{}", dunnage_store::Digest::of(""));
-        for (whole, name) in
-            [(&*pinned, "example.com:5000/a/b"), ("localhost/a:1", "localhost/a"), ("[::1]:80/a", "[::1]:80/a")]
-        {
+        for (whole, name) in [
+            (&*pinned, "example.com:5000/a/b"),
+            ("localhost/a:1", "localhost/a"),
+            ("[::1]:80/a", "[::1]:80/a"),
+        ] {
             assert_eq!(Name::parse(whole).unwrap().to_string(), name);
         }
     }
@@ -64,7 +76,11 @@ mod tests {
         assert_eq!(short.path, "library/debian");
         assert!(is_default_registry(&short.host) && !is_default_registry("registry.example.com"));
         let named = "debian".parse::<Reference>().unwrap();
-        for spelling in [short.to_string(), format!("{}/debian", short.host), format!("{}/debian", named.registry())] {
+        for spelling in [
+            short.to_string(),
+            format!("{}/debian", short.host),
+            format!("{}/debian", named.registry()),
+        ] {
             assert_eq!(Name::parse(&spelling).unwrap(), short);
         }
     }

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use dunnage_oci::place::note_moved_tag;
-use dunnage_oci::{BlobReader, Descriptor, MAX_DOCUMENT, Manifest, Reference, Sink, Source, Verified};
+use dunnage_oci::{
+    BlobReader, Descriptor, MAX_DOCUMENT, Manifest, Reference, Sink, Source, Verified,
+};
 use dunnage_oci::{media, validate_name};
 use dunnage_store::{Content, Digest, Result, bad_input, progress};
 use reqwest::Method;
@@ -34,41 +36,81 @@ enum Presence {
 impl Repository {
     pub(super) fn new(host: Arc<Host>, name: Name) -> Self {
         let (known, has_referrers_api, listing) = Default::default();
-        Self { session: Arc::new(Session::new(host, name)), known, has_referrers_api, listing }
+        Self {
+            session: Arc::new(Session::new(host, name)),
+            known,
+            has_referrers_api,
+            listing,
+        }
     }
 
     fn manifest_request<'a>(&self, method: Method, tag_or_digest: &str) -> Result<Request<'a>> {
-        let types = [media::OCI_MANIFEST, media::OCI_INDEX, media::DOCKER_MANIFEST, media::DOCKER_INDEX];
-        self.session.request(method, &format!("manifests/{tag_or_digest}"))?.header(ACCEPT, &types.join(", "))
+        let types = [
+            media::OCI_MANIFEST,
+            media::OCI_INDEX,
+            media::DOCKER_MANIFEST,
+            media::DOCKER_INDEX,
+        ];
+        self.session
+            .request(method, &format!("manifests/{tag_or_digest}"))?
+            .header(ACCEPT, &types.join(", "))
     }
 
-    pub(super) fn get_manifest(&self, tag_or_digest: &str, access: &Access) -> Result<Option<Vec<u8>>> {
+    pub(super) fn get_manifest(
+        &self,
+        tag_or_digest: &str,
+        access: &Access,
+    ) -> Result<Option<Vec<u8>>> {
         let request = self.manifest_request(Method::GET, tag_or_digest)?;
         self.session.patience().retry(|| {
-            let Some(mut response) = if_found(self.session.attempt(&request, access)?)? else { return Ok(None) };
-            if response.header(CONTENT_TYPE).is_some_and(|kind| kind.contains("distribution.manifest.v1")) {
-                return Err(bad_input!("the image is in Docker's schema 1, which is obsolete").into());
+            let Some(mut response) = if_found(self.session.attempt(&request, access)?)? else {
+                return Ok(None);
+            };
+            if response
+                .header(CONTENT_TYPE)
+                .is_some_and(|kind| kind.contains("distribution.manifest.v1"))
+            {
+                return Err(
+                    bad_input!("the image is in Docker's schema 1, which is obsolete").into(),
+                );
             }
             let bytes = response.read(MAX_DOCUMENT)?;
-            let (promised, found) = (tag_or_digest.parse().ok().or(stated_digest(&response)), Digest::of(&bytes));
+            let (promised, found) = (
+                tag_or_digest.parse().ok().or(stated_digest(&response)),
+                Digest::of(&bytes),
+            );
             match promised {
                 Some(promised) if promised != found => {
                     let name = &self.session.name;
-                    Err(bad_input!("digest mismatch: {name} gave {found} for the manifest {promised}").into())
+                    Err(bad_input!(
+                        "digest mismatch: {name} gave {found} for the manifest {promised}"
+                    )
+                    .into())
                 }
                 _ => Ok(Some(bytes)),
             }
         })
     }
 
-    pub(super) fn send_manifest(&self, tag_or_digest: &str, media_type: &str, bytes: &[u8]) -> Result<Response> {
-        let request = self.session.request(Method::PUT, &format!("manifests/{tag_or_digest}"))?;
-        let request = request.header(CONTENT_TYPE, media_type)?.body(Body::Bytes(bytes.to_vec().into()));
+    pub(super) fn send_manifest(
+        &self,
+        tag_or_digest: &str,
+        media_type: &str,
+        bytes: &[u8],
+    ) -> Result<Response> {
+        let request = self
+            .session
+            .request(Method::PUT, &format!("manifests/{tag_or_digest}"))?;
+        let request = request
+            .header(CONTENT_TYPE, media_type)?
+            .body(Body::Bytes(bytes.to_vec().into()));
         let response = self.session.send(&request, &Access::Push)?.successful()?;
         match stated_digest(&response) {
-            Some(stored) if stored != Digest::of(bytes) => {
-                Err(bad_input!("digest mismatch: {} stored {} as {stored}", self.session.name, Digest::of(bytes)))
-            }
+            Some(stored) if stored != Digest::of(bytes) => Err(bad_input!(
+                "digest mismatch: {} stored {} as {stored}",
+                self.session.name,
+                Digest::of(bytes)
+            )),
             _ => Ok(response),
         }
     }
@@ -76,9 +118,13 @@ impl Repository {
     /// The digest of a manifest that is here.
     fn resolve(&self, tag_or_digest: &str) -> Result<Option<Digest>> {
         let request = self.manifest_request(Method::HEAD, tag_or_digest)?;
-        let Some(response) = if_found(self.session.send(&request, &Access::Push)?)? else { return Ok(None) };
+        let Some(response) = if_found(self.session.send(&request, &Access::Push)?)? else {
+            return Ok(None);
+        };
         match stated_digest(&response) {
-            None => Ok(self.get_manifest(tag_or_digest, &Access::Push)?.map(Digest::of)),
+            None => Ok(self
+                .get_manifest(tag_or_digest, &Access::Push)?
+                .map(Digest::of)),
             stated => Ok(stated),
         }
     }
@@ -89,12 +135,16 @@ impl Repository {
             return Ok(true);
         }
         // It cannot have been here without one of its blobs.
-        let lacked_a_blob = manifest.blobs().any(|blob| presence(blob.digest) == Some(Presence::Added));
+        let lacked_a_blob = manifest
+            .blobs()
+            .any(|blob| presence(blob.digest) == Some(Presence::Added));
         Ok(!lacked_a_blob && self.resolve(&manifest.digest().to_string())?.is_some())
     }
 
     pub(super) fn has_blob(&self, blob: Content) -> Result<bool> {
-        let request = self.session.request(Method::HEAD, &format!("blobs/{}", blob.digest))?;
+        let request = self
+            .session
+            .request(Method::HEAD, &format!("blobs/{}", blob.digest))?;
         Ok(if_found(self.session.send(&request, &Access::Push)?)?.is_some())
     }
 
@@ -103,10 +153,13 @@ impl Repository {
         let Session { host, name, .. } = &*self.session;
         let seen = lock(&host.holders).get(&blob).cloned();
         let origin = || match from.origin(blob)? {
-            Reference::Registry(origin) => Name::parse(&origin).ok().filter(|origin| origin.host == name.host),
+            Reference::Registry(origin) => Name::parse(&origin)
+                .ok()
+                .filter(|origin| origin.host == name.host),
             _ => None,
         };
-        seen.or_else(|| Some(origin()?.path)).filter(|path| *path != name.path)
+        seen.or_else(|| Some(origin()?.path))
+            .filter(|path| *path != name.path)
     }
 
     /// Gives the subject under which it has yet to be listed, where the registry keeps no such lists itself.
@@ -128,14 +181,24 @@ impl Repository {
             (None, _) => Ok(None),
             (Some(_), Some(response)) if response.header("oci-subject").is_some() => Ok(None),
             // It may be here from a run that was cut short before it was listed.
-            (Some(subject), None) if self.referrers_by_api(subject.digest, &Access::Push)?.is_some() => Ok(None),
+            (Some(subject), None)
+                if self
+                    .referrers_by_api(subject.digest, &Access::Push)?
+                    .is_some() =>
+            {
+                Ok(None)
+            }
             (Some(subject), _) => Ok(Some(subject.digest)),
         }
     }
 
     fn checked<'a>(&self, tag: &'a str) -> Result<&'a str> {
         validate_name(&format!("name:{tag}"))?;
-        if tag.contains(['/', '@', ':']) { Err(bad_input!("`{tag}` is not a tag")) } else { Ok(tag) }
+        if tag.contains(['/', '@', ':']) {
+            Err(bad_input!("`{tag}` is not a tag"))
+        } else {
+            Ok(tag)
+        }
     }
 }
 
@@ -143,8 +206,9 @@ impl Source for Repository {
     fn blob(&self, blob: Content) -> Result<BlobReader> {
         let (session, patience) = (self.session.clone(), self.session.patience());
         // A registry that mirrors another may fetch the whole blob before it answers.
-        let request =
-            session.request(Method::GET, &format!("blobs/{}", blob.digest))?.waiting(patience.for_size(blob.size));
+        let request = session
+            .request(Method::GET, &format!("blobs/{}", blob.digest))?
+            .waiting(patience.for_size(blob.size));
         let send = move |request: &Request| session.attempt(request, &Access::Pull);
         let stream = Resuming::open(request, send, Some(blob), patience)?;
         let name = self.session.name.clone();
@@ -192,7 +256,9 @@ impl Sink for Repository {
 
     fn put_manifest(&self, manifest: &Manifest, tag: Option<&str>) -> Result<()> {
         let unlisted_under = self.store_manifest(manifest, tag)?;
-        unlisted_under.map_or(Ok(()), |subject| self.add_to_fallback_tag(subject, &[manifest.descriptor()]))
+        unlisted_under.map_or(Ok(()), |subject| {
+            self.add_to_fallback_tag(subject, &[manifest.descriptor()])
+        })
     }
 
     /// Rewrites each subject's list once, since that takes three requests.
@@ -200,15 +266,24 @@ impl Sink for Repository {
         let mut unlisted: BTreeMap<Digest, Vec<Descriptor>> = BTreeMap::new();
         for manifest in manifests {
             if let Some(subject) = self.store_manifest(manifest, None)? {
-                unlisted.entry(subject).or_default().push(manifest.descriptor());
+                unlisted
+                    .entry(subject)
+                    .or_default()
+                    .push(manifest.descriptor());
             }
         }
-        unlisted.iter().try_for_each(|(subject, entries)| self.add_to_fallback_tag(*subject, entries))
+        unlisted
+            .iter()
+            .try_for_each(|(subject, entries)| self.add_to_fallback_tag(*subject, entries))
     }
 }
 
 fn if_found(response: Response) -> Result<Option<Response>> {
-    if response.status() == 404 { Ok(None) } else { response.successful().map(Some) }
+    if response.status() == 404 {
+        Ok(None)
+    } else {
+        response.successful().map(Some)
+    }
 }
 
 fn stated_digest(response: &Response) -> Option<Digest> {

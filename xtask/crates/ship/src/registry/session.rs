@@ -41,7 +41,12 @@ struct Grant {
 
 impl Session {
     pub fn new(host: Arc<Host>, name: Name) -> Self {
-        Self { host, name, credential: OnceLock::new(), grants: Mutex::default() }
+        Self {
+            host,
+            name,
+            credential: OnceLock::new(),
+            grants: Mutex::default(),
+        }
     }
 
     pub fn patience(&self) -> Patience {
@@ -63,10 +68,18 @@ impl Session {
     /// One try, in which a refused token is renewed. A refusal after that is an error that says how to log in.
     pub fn attempt(&self, request: &Request, access: &Access) -> Attempt<Response> {
         let response = self.attempt_allowing_refusal(request, access)?;
-        if matches!(response.status(), 401 | 403) { Err(self.refusal(response).into()) } else { Ok(response) }
+        if matches!(response.status(), 401 | 403) {
+            Err(self.refusal(response).into())
+        } else {
+            Ok(response)
+        }
     }
 
-    pub fn attempt_allowing_refusal(&self, request: &Request, access: &Access) -> Attempt<Response> {
+    pub fn attempt_allowing_refusal(
+        &self,
+        request: &Request,
+        access: &Access,
+    ) -> Attempt<Response> {
         let (connection, patience) = (self.host.connection()?, self.patience());
         // An upload may be sent on to a store of blobs, which has no business with the login.
         let is_registry = |url: &Url| url.origin() == connection.api.origin();
@@ -94,33 +107,58 @@ impl Session {
         let mut grants = lock(&self.grants);
         let (refused, asked) = refused.unzip();
         let held = grants.get(access);
-        let is_good =
-            |held: &&Grant| refused != Some(&held.header) && held.renew_at.is_none_or(|at| Instant::now() < at);
+        let is_good = |held: &&Grant| {
+            refused != Some(&held.header) && held.renew_at.is_none_or(|at| Instant::now() < at)
+        };
         if let Some(held) = held.filter(is_good) {
             return Ok(held.header.clone());
         }
-        let known = held.map(|held| &held.challenge).or(self.host.connection()?.challenge.as_ref());
-        let Some(challenge) = asked.flatten().or_else(|| known.cloned()) else { return Ok(None) };
+        let known = held
+            .map(|held| &held.challenge)
+            .or(self.host.connection()?.challenge.as_ref());
+        let Some(challenge) = asked.flatten().or_else(|| known.cloned()) else {
+            return Ok(None);
+        };
         let (header, renew_at) = match &challenge {
             Challenge::Basic => (self.login(), None),
-            Challenge::Bearer { realm, service, scope } => {
+            Challenge::Bearer {
+                realm,
+                service,
+                scope,
+            } => {
                 // The greeting's scope is a placeholder, if it has one.
                 let scopes = self.scopes(access, scope.as_deref().filter(|_| refused.is_some()));
                 let (header, lifetime) = self.fetch_token(realm, service.as_deref(), scopes)?;
                 (Some(header), Instant::now().checked_add(lifetime / 4 * 3))
             }
         };
-        grants.insert(access.clone(), Grant { challenge, header: header.clone(), renew_at });
+        grants.insert(
+            access.clone(),
+            Grant {
+                challenge,
+                header: header.clone(),
+                renew_at,
+            },
+        );
         Ok(header)
     }
 
     fn scopes(&self, access: &Access, asked: Option<&str>) -> BTreeSet<String> {
-        let actions = if *access == Access::Pull { "pull" } else { "pull,push" };
+        let actions = if *access == Access::Pull {
+            "pull"
+        } else {
+            "pull,push"
+        };
         let mut scopes = BTreeSet::from([format!("repository:{}:{actions}", self.name.path)]);
         if let Access::MountFrom(other) = access {
             scopes.insert(format!("repository:{other}:pull"));
         }
-        scopes.extend(asked.unwrap_or_default().split_whitespace().map(str::to_owned));
+        scopes.extend(
+            asked
+                .unwrap_or_default()
+                .split_whitespace()
+                .map(str::to_owned),
+        );
         scopes
     }
 
@@ -130,7 +168,8 @@ impl Session {
         service: Option<&str>,
         scopes: BTreeSet<String>,
     ) -> Result<(HeaderValue, Duration)> {
-        let mut url = Url::parse(realm).or_failed(format_args!("the token service of {}", self.name.host))?;
+        let mut url =
+            Url::parse(realm).or_failed(format_args!("the token service of {}", self.name.host))?;
         let service = service.map(|service| ("service", service));
         let request = if let Some(Credential::IdentityToken(token)) = self.credential() {
             let scope = Vec::from_iter(scopes).join(" ");
@@ -140,31 +179,43 @@ impl Session {
                 ("client_id", "dunnage"),
                 ("scope", &scope),
             ];
-            let form =
-                form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).extend_pairs(service).finish();
+            let form = form_urlencoded::Serializer::new(String::new())
+                .extend_pairs(fields)
+                .extend_pairs(service)
+                .finish();
             let request = Request::new(Method::POST, url).body(Body::Bytes(form.into()));
             request.header(CONTENT_TYPE, "application/x-www-form-urlencoded")?
         } else {
-            url.query_pairs_mut().extend_pairs(service).extend_pairs(scopes.iter().map(|scope| ("scope", scope)));
+            url.query_pairs_mut()
+                .extend_pairs(service)
+                .extend_pairs(scopes.iter().map(|scope| ("scope", scope)));
             Request::new(Method::GET, url)
         };
         let (client, patience) = (&self.host.connection()?.client, self.patience());
-        let body = patience.retry(|| match client.send(&request, self.login().as_ref(), &patience)? {
-            mut response if response.status() == 200 => response.read(1 << 20),
-            response => Err(self.refusal(response).into()),
+        let body = patience.retry(|| {
+            match client.send(&request, self.login().as_ref(), &patience)? {
+                mut response if response.status() == 200 => response.read(1 << 20),
+                response => Err(self.refusal(response).into()),
+            }
         })?;
         let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let token =
-            ["token", "access_token"].iter().find_map(|key| answer[key].as_str().filter(|token| !token.is_empty()));
+        let token = ["token", "access_token"]
+            .iter()
+            .find_map(|key| answer[key].as_str().filter(|token| !token.is_empty()));
         let header = token.and_then(|token| HeaderValue::try_from(format!("Bearer {token}")).ok());
-        let mut header = header.ok_or_else(|| failed!("{} gave no token", http::shown(&request.url)))?;
+        let mut header =
+            header.ok_or_else(|| failed!("{} gave no token", http::shown(&request.url)))?;
         header.set_sensitive(true);
         // The specification's default is also its least.
-        Ok((header, Duration::from_secs(answer["expires_in"].as_u64().unwrap_or(0).max(60))))
+        Ok((
+            header,
+            Duration::from_secs(answer["expires_in"].as_u64().unwrap_or(0).max(60)),
+        ))
     }
 
     fn looked_up(&self) -> &Result<Option<(Credential, PathBuf)>> {
-        self.credential.get_or_init(|| credentials::find(&self.host.settings.credential_files, &self.name))
+        self.credential
+            .get_or_init(|| credentials::find(&self.host.settings.credential_files, &self.name))
     }
 
     /// A broken helper does not keep anyone from a public image. It is reported if the registry refuses.

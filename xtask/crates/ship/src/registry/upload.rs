@@ -29,8 +29,14 @@ impl Upload {
     fn begun(response: &Response) -> Result<Self> {
         /// Chunks are held in memory.
         const LARGEST_CHUNK: u64 = 128 << 20;
-        let least_chunk = response.header("oci-chunk-min-length").and_then(|length| length.parse().ok()).unwrap_or(0);
-        Ok(Self { location: response.location()?, least_chunk: LARGEST_CHUNK.min(least_chunk) })
+        let least_chunk = response
+            .header("oci-chunk-min-length")
+            .and_then(|length| length.parse().ok())
+            .unwrap_or(0);
+        Ok(Self {
+            location: response.location()?,
+            least_chunk: LARGEST_CHUNK.min(least_chunk),
+        })
     }
 }
 
@@ -54,7 +60,12 @@ impl Repository {
             let upload = begun.take().map_or_else(|| self.begin(), Ok)?;
             let sent = match breaks.checked_sub(1) {
                 None => self.finish(upload.location, blob, Body::Stream(blob.size, open)),
-                Some(step) => self.send_chunks(upload, blob, open, CHUNK_SIZES[step.min(CHUNK_SIZES.len() - 1)]),
+                Some(step) => self.send_chunks(
+                    upload,
+                    blob,
+                    open,
+                    CHUNK_SIZES[step.min(CHUNK_SIZES.len() - 1)],
+                ),
             };
             breaks += usize::from(matches!(sent, Err(Setback::Broken(_) | Setback::Silent(_))));
             sent
@@ -62,25 +73,49 @@ impl Repository {
     }
 
     fn mount(&self, blob: Content, holder: String) -> Result<Response> {
-        let mut request = self.session.request(Method::POST, "blobs/uploads/")?.body(Body::Bytes(Bytes::new()));
-        request.url.query_pairs_mut().append_pair("mount", &blob.digest.to_string()).append_pair("from", &holder);
+        let mut request = self
+            .session
+            .request(Method::POST, "blobs/uploads/")?
+            .body(Body::Bytes(Bytes::new()));
+        request
+            .url
+            .query_pairs_mut()
+            .append_pair("mount", &blob.digest.to_string())
+            .append_pair("from", &holder);
         self.session.send(&request, &Access::MountFrom(holder))
     }
 
     fn begin(&self) -> Attempt<Upload> {
-        let request = self.session.request(Method::POST, "blobs/uploads/")?.body(Body::Bytes(Bytes::new()));
-        Ok(Upload::begun(&self.session.attempt(&request, &Access::Push)?.successful()?)?)
+        let request = self
+            .session
+            .request(Method::POST, "blobs/uploads/")?
+            .body(Body::Bytes(Bytes::new()));
+        Ok(Upload::begun(
+            &self
+                .session
+                .attempt(&request, &Access::Push)?
+                .successful()?,
+        )?)
     }
 
     fn finish(&self, mut location: Url, blob: Content, body: Body) -> Attempt<()> {
-        location.query_pairs_mut().append_pair("digest", &blob.digest.to_string());
+        location
+            .query_pairs_mut()
+            .append_pair("digest", &blob.digest.to_string());
         let wait = self.session.patience().for_size(blob.size);
-        self.send_part(&Request::new(Method::PUT, location).header(CONTENT_TYPE, BINARY)?.body(body).waiting(wait))
-            .map(drop)
+        self.send_part(
+            &Request::new(Method::PUT, location)
+                .header(CONTENT_TYPE, BINARY)?
+                .body(body)
+                .waiting(wait),
+        )
+        .map(drop)
     }
 
     fn send_part(&self, request: &Request) -> Attempt<Response> {
-        let response = self.session.attempt_allowing_refusal(request, &Access::Push)?;
+        let response = self
+            .session
+            .attempt_allowing_refusal(request, &Access::Push)?;
         match response.status() {
             // A token that does not outlast the request, an upload that was forgotten, or a body that is too large.
             401 => Err(Setback::Broken(self.session.refusal(response))),
@@ -94,7 +129,9 @@ impl Repository {
         let (mut location, mut reader, mut start) = (upload.location, open()?, 0);
         while start < blob.size {
             let mut chunk = vec![0; size.max(upload.least_chunk).min(blob.size - start) as usize];
-            reader.read_exact(&mut chunk).or_failed("cannot read what is to be sent")?;
+            reader
+                .read_exact(&mut chunk)
+                .or_failed("cannot read what is to be sent")?;
             let end = start + chunk.len() as u64;
             location = self.send_chunk(location, start, chunk.into())?;
             start = end;
@@ -111,8 +148,15 @@ impl Repository {
             let mut from = start;
             if std::mem::replace(&mut is_retry, true) {
                 match self.progress(&location) {
-                    Ok((next, arrived)) if (start..=end).contains(&arrived) => (location, from) = (next, arrived),
-                    _ => return Ok(Err(Setback::Broken(failed!("{} lost a part of an upload", self.session.name)))),
+                    Ok((next, arrived)) if (start..=end).contains(&arrived) => {
+                        (location, from) = (next, arrived)
+                    }
+                    _ => {
+                        return Ok(Err(Setback::Broken(failed!(
+                            "{} lost a part of an upload",
+                            self.session.name
+                        ))));
+                    }
                 }
             }
             if from == end {
@@ -134,10 +178,20 @@ impl Repository {
 
     /// Where an upload goes on, and how many bytes it has.
     fn progress(&self, location: &Url) -> Result<(Url, u64)> {
-        let response = self.session.send(&Request::new(Method::GET, location.clone()), &Access::Push)?.successful()?;
-        let last = response.header(RANGE).and_then(|range| range.rsplit('-').next()?.parse::<u64>().ok());
+        let response = self
+            .session
+            .send(&Request::new(Method::GET, location.clone()), &Access::Push)?
+            .successful()?;
+        let last = response
+            .header(RANGE)
+            .and_then(|range| range.rsplit('-').next()?.parse::<u64>().ok());
         // `0-0` stands for nothing at all.
-        let arrived = last.filter(|last| *last > 0).map_or(0, |last| last.saturating_add(1));
-        Ok((response.location().unwrap_or_else(|_| location.clone()), arrived))
+        let arrived = last
+            .filter(|last| *last > 0)
+            .map_or(0, |last| last.saturating_add(1));
+        Ok((
+            response.location().unwrap_or_else(|_| location.clone()),
+            arrived,
+        ))
     }
 }

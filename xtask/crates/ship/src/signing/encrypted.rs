@@ -26,7 +26,8 @@ impl Sealed {
         let number = |name: &str| u32::try_from(file["kdf"]["params"][name].as_u64()?).ok();
         let (n, r, p) = (number("N")?, number("r")?, number("p")?);
         let work = (u64::from(n) * u64::from(r)).saturating_mul(p.into());
-        let is_known = file["kdf"]["name"] == "scrypt" && file["cipher"]["name"] == "nacl/secretbox";
+        let is_known =
+            file["kdf"]["name"] == "scrypt" && file["cipher"]["name"] == "nacl/secretbox";
         if !is_known || !n.is_power_of_two() || work > MAX_WORK {
             return None;
         }
@@ -43,12 +44,14 @@ impl Sealed {
 }
 
 pub(super) fn decrypt(json: &[u8], password: &[u8]) -> Result<Vec<u8>> {
-    let mut sealed =
-        Sealed::parse(json).ok_or_else(|| bad_input!("the key is damaged, or encrypted in an unknown way"))?;
+    let mut sealed = Sealed::parse(json)
+        .ok_or_else(|| bad_input!("the key is damaged, or encrypted in an unknown way"))?;
     let mut key = [0; 32];
-    scrypt::scrypt(password, &sealed.salt, &sealed.parameters, &mut key).expect("32 bytes is a valid length");
+    scrypt::scrypt(password, &sealed.salt, &sealed.parameters, &mut key)
+        .expect("32 bytes is a valid length");
     // The stream's first 32 bytes key the authenticator, and the rest encrypts.
-    let (mut stream, mut one_time_key) = (XSalsa20::new(&key.into(), &sealed.nonce.into()), [0; 32]);
+    let (mut stream, mut one_time_key) =
+        (XSalsa20::new(&key.into(), &sealed.nonce.into()), [0; 32]);
     stream.apply_keystream(&mut one_time_key);
     if Poly1305::new(&one_time_key.into()).compute_unpadded(&sealed.ciphertext) != sealed.tag {
         return Err(bad_input!("wrong password").hint("put the key's password in COSIGN_PASSWORD"));

@@ -7,7 +7,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use dunnage_store::{Context, Error, Result, bad_input, failed};
 use ring::rand::SystemRandom;
 use ring::signature::{
-    ECDSA_P256_SHA256_ASN1, ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, KeyPair, UnparsedPublicKey,
+    ECDSA_P256_SHA256_ASN1, ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, KeyPair,
+    UnparsedPublicKey,
 };
 
 use super::encrypted;
@@ -36,22 +37,40 @@ impl SigningKey {
 
     fn decode(label: &str, der: Vec<u8>, password: &[u8]) -> Result<Self> {
         let pkcs8 = match label {
-            "ENCRYPTED SIGSTORE PRIVATE KEY" | "ENCRYPTED COSIGN PRIVATE KEY" => encrypted::decrypt(&der, password)?,
+            "ENCRYPTED SIGSTORE PRIVATE KEY" | "ENCRYPTED COSIGN PRIVATE KEY" => {
+                encrypted::decrypt(&der, password)?
+            }
             "PRIVATE KEY" => der,
-            "PUBLIC KEY" => return Err(bad_input!("this is a public key, and signing needs the private one")),
-            _ => return Err(unsupported().hint("`openssl pkey -in FILE` writes a key as unencrypted PKCS#8")),
+            "PUBLIC KEY" => {
+                return Err(bad_input!(
+                    "this is a public key, and signing needs the private one"
+                ));
+            }
+            _ => {
+                return Err(unsupported()
+                    .hint("`openssl pkey -in FILE` writes a key as unencrypted PKCS#8"));
+            }
         };
-        let pair = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_ASN1_SIGNING, &pkcs8, &SystemRandom::new());
+        let pair = EcdsaKeyPair::from_pkcs8(
+            &ECDSA_P256_SHA256_ASN1_SIGNING,
+            &pkcs8,
+            &SystemRandom::new(),
+        );
         pair.map(Self).map_err(|_| unsupported())
     }
 
     pub fn verifying_key(&self) -> VerifyingKey {
-        VerifyingKey { point: self.0.public_key().as_ref().into() }
+        VerifyingKey {
+            point: self.0.public_key().as_ref().into(),
+        }
     }
 
     pub(super) fn sign(&self, message: &[u8]) -> Result<Vec<u8>> {
         let signature = self.0.sign(&SystemRandom::new(), message);
-        Ok(signature.map_err(|_| failed!("the system gave no random numbers to sign with"))?.as_ref().into())
+        Ok(signature
+            .map_err(|_| failed!("the system gave no random numbers to sign with"))?
+            .as_ref()
+            .into())
     }
 }
 
@@ -64,40 +83,60 @@ impl VerifyingKey {
     /// Also gives the private key, if that is what the file holds.
     pub fn load_with_private(file: &Path) -> Result<(Self, Option<SigningKey>)> {
         with_pem(file, |label, der| match label {
-            "PUBLIC KEY" => {
-                Ok((Self { point: der.strip_prefix(P256_PUBLIC_KEY).ok_or_else(unsupported)?.into() }, None))
-            }
-            _ => SigningKey::decode(label, der, &password()).map(|key| (key.verifying_key(), Some(key))),
+            "PUBLIC KEY" => Ok((
+                Self {
+                    point: der
+                        .strip_prefix(P256_PUBLIC_KEY)
+                        .ok_or_else(unsupported)?
+                        .into(),
+                },
+                None,
+            )),
+            _ => SigningKey::decode(label, der, &password())
+                .map(|key| (key.verifying_key(), Some(key))),
         })
     }
 
     /// How a bundle names its key.
     pub(super) fn hint(&self) -> String {
-        BASE64_STANDARD.encode(ring::digest::digest(&ring::digest::SHA256, &[P256_PUBLIC_KEY, &self.point].concat()))
+        BASE64_STANDARD.encode(ring::digest::digest(
+            &ring::digest::SHA256,
+            &[P256_PUBLIC_KEY, &self.point].concat(),
+        ))
     }
 
     pub(super) fn verifies(&self, message: &[u8], signature: &[u8]) -> bool {
-        UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, &self.point).verify(message, signature).is_ok()
+        UnparsedPublicKey::new(&ECDSA_P256_SHA256_ASN1, &self.point)
+            .verify(message, signature)
+            .is_ok()
     }
 }
 
 fn password() -> Vec<u8> {
-    std::env::var_os("COSIGN_PASSWORD").unwrap_or_default().into_encoded_bytes()
+    std::env::var_os("COSIGN_PASSWORD")
+        .unwrap_or_default()
+        .into_encoded_bytes()
 }
 
 fn unsupported() -> Error {
-    bad_input!("not an ECDSA P-256 key in cosign's form or PKCS#8").hint("`cosign generate-key-pair` makes one")
+    bad_input!("not an ECDSA P-256 key in cosign's form or PKCS#8")
+        .hint("`cosign generate-key-pair` makes one")
 }
 
 /// A file or, as in cosign, `env://VARIABLE`, which keeps a pipeline's key off the disk.
 fn read(file: &Path) -> Result<Vec<u8>> {
     let name = file.to_string_lossy();
     if name.contains("-----BEGIN") {
-        return Err(bad_input!("a key was given where the name of its file belongs").hint("write env://VARIABLE"));
+        return Err(
+            bad_input!("a key was given where the name of its file belongs")
+                .hint("write env://VARIABLE"),
+        );
     }
     if let Some(variable) = name.strip_prefix("env://") {
         let value = std::env::var_os(variable).filter(|value| !value.is_empty());
-        return Ok(value.ok_or_else(|| bad_input!("the variable {variable} holds no key"))?.into_encoded_bytes());
+        return Ok(value
+            .ok_or_else(|| bad_input!("the variable {variable} holds no key"))?
+            .into_encoded_bytes());
     }
     let mut bytes = Vec::new();
     std::fs::File::open(file)
@@ -116,5 +155,7 @@ fn with_pem<T>(file: &Path, decode: impl FnOnce(&str, Vec<u8>) -> Result<T>) -> 
         Some((label, BASE64_STANDARD.decode(encoded).ok()?))
     };
     let block = block().ok_or_else(|| bad_input!("not a key in PEM form"));
-    block.and_then(|(label, der)| decode(label, der)).map_err(|error| error.within(file.display()))
+    block
+        .and_then(|(label, der)| decode(label, der))
+        .map_err(|error| error.within(file.display()))
 }

@@ -15,14 +15,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dunnage_oci::place::Local;
-use dunnage_oci::{BlobReader, Descriptor, Draft, Evidence, Layer, Manifest, Opened, Platform, Sink, media};
+use dunnage_oci::{
+    BlobReader, Descriptor, Draft, Evidence, Layer, Manifest, Opened, Platform, Sink, media,
+};
 use dunnage_ship::http::Patience;
 use dunnage_ship::registry::{Registries, Repository, Settings};
 use dunnage_store::{Content, Context, DiffId, Digest, Result, Store, failed};
 
-const QUICK: Patience = Patience { silence: Duration::from_secs(20), pause: Duration::from_millis(1) };
+const QUICK: Patience = Patience {
+    silence: Duration::from_secs(20),
+    pause: Duration::from_millis(1),
+};
 /// For servers that go quiet.
-const IMPATIENT: Patience = Patience { silence: Duration::from_millis(700), ..QUICK };
+const IMPATIENT: Patience = Patience {
+    silence: Duration::from_millis(700),
+    ..QUICK
+};
 const NOTE: &str = "application/vnd.example.note";
 const MIB: usize = 1 << 20;
 
@@ -36,7 +44,10 @@ impl Bench {
     fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(&folder.path().join("store")).unwrap();
-        Self { local: Local::new(store, Arc::new(|_| Err(failed!("no origin")))), folder }
+        Self {
+            local: Local::new(store, Arc::new(|_| Err(failed!("no origin")))),
+            folder,
+        }
     }
 
     fn blob(&self, bytes: &[u8]) -> Content {
@@ -50,26 +61,47 @@ impl Bench {
             let (mut tar, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_ustar());
             header.set_size(size as u64);
             header.set_mode(0o644);
-            tar.append_data(&mut header, format!("file-{size}"), &noise(size)[..]).unwrap();
+            tar.append_data(&mut header, format!("file-{size}"), &noise(size)[..])
+                .unwrap();
             let tar = tar.into_inner().unwrap();
             let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::none());
             std::io::Write::write_all(&mut gzip, &tar).unwrap();
             let blob = Descriptor::new(media::OCI_GZIP, self.blob(&gzip.finish().unwrap()));
-            draft.push_layer(Layer { blob, diff_id: DiffId(Digest::of(tar)) }, "test").unwrap();
+            draft
+                .push_layer(
+                    Layer {
+                        blob,
+                        diff_id: DiffId(Digest::of(tar)),
+                    },
+                    "test",
+                )
+                .unwrap();
         }
-        Opened { image: draft.finish(self.local.store()).unwrap(), source: Arc::new(self.local.clone()) }
+        Opened {
+            image: draft.finish(self.local.store()).unwrap(),
+            source: Arc::new(self.local.clone()),
+        }
     }
 
     /// Evidence that is attached in the store.
     fn note(&self, subject: &Manifest, text: &str) -> Manifest {
         let blob = Descriptor::new(NOTE, self.blob(text.as_bytes()));
-        let evidence = Evidence::new(self.local.store(), subject, NOTE, &[blob], &Default::default()).unwrap();
+        let evidence = Evidence::new(
+            self.local.store(),
+            subject,
+            NOTE,
+            &[blob],
+            &Default::default(),
+        )
+        .unwrap();
         self.local.put_manifest(&evidence.manifest, None).unwrap();
         evidence.manifest
     }
 
     fn attach(&self, manifest: &Manifest, to: &Repository) -> Result<()> {
-        manifest.blobs().try_for_each(|blob| to.put_blob(blob, &self.local))?;
+        manifest
+            .blobs()
+            .try_for_each(|blob| to.put_blob(blob, &self.local))?;
         to.put_manifest(manifest, None)
     }
 }
@@ -87,7 +119,10 @@ fn noise(size: usize) -> Vec<u8> {
 }
 
 fn settings() -> Settings {
-    Settings { patience: QUICK, ..Settings::default() }
+    Settings {
+        patience: QUICK,
+        ..Settings::default()
+    }
 }
 
 /// A repository as a new process would see it.
@@ -96,7 +131,9 @@ fn repository(host: &str, name: &str) -> Arc<Repository> {
 }
 
 fn repository_with(settings: Settings, host: &str, name: &str) -> Arc<Repository> {
-    Registries::with(settings).repository(&format!("{host}/{name}")).unwrap()
+    Registries::with(settings)
+        .repository(&format!("{host}/{name}"))
+        .unwrap()
 }
 
 fn read_all(reader: Result<BlobReader>) -> Result<Vec<u8>> {
@@ -108,7 +145,11 @@ fn read_all(reader: Result<BlobReader>) -> Result<Vec<u8>> {
 #[track_caller]
 fn assert_says<T>(result: Result<T>, words: &[&str]) -> String {
     let error = result.err().expect("this should have failed");
-    let said = format!("{:?}: {error}; hint: {}", error.fault, error.hint.as_deref().unwrap_or("none"));
+    let said = format!(
+        "{:?}: {error}; hint: {}",
+        error.fault,
+        error.hint.as_deref().unwrap_or("none")
+    );
     assert!(words.iter().all(|word| said.contains(word)), "{said}");
     said
 }

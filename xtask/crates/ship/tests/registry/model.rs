@@ -35,25 +35,36 @@ impl Model {
     pub fn answer(&mut self, request: &Request) -> Reply {
         let kinds = ["/blobs/uploads/", "/blobs/", "/manifests/", "/referrers/"];
         let path = request.url.path().strip_prefix("/v2/").unwrap();
-        let Some((kind, (name, item))) = kinds.iter().find_map(|kind| Some((*kind, path.split_once(kind)?))) else {
+        let Some((kind, (name, item))) = kinds
+            .iter()
+            .find_map(|kind| Some((*kind, path.split_once(kind)?)))
+        else {
             return Reply::new(200);
         };
         let key = (name.to_owned(), item.to_owned());
         match (request.method.as_str(), kind) {
             ("POST", "/blobs/uploads/") => self.begin(name, request),
             (_, "/blobs/uploads/") => self.upload(name, item.parse().unwrap(), request),
-            (_, "/blobs/") => self.blobs.get(&key).map_or(Reply::new(404), |blob| Reply::file(request, blob)),
+            (_, "/blobs/") => self
+                .blobs
+                .get(&key)
+                .map_or(Reply::new(404), |blob| Reply::file(request, blob)),
             ("PUT", "/manifests/") => self.put_manifest(key, &request.body),
             (_, "/manifests/") => self.manifests.get(&key).map_or(Reply::new(404), |bytes| {
-                Reply::new(200).header("docker-content-digest", Digest::of(bytes)).body(&bytes[..])
+                Reply::new(200)
+                    .header("docker-content-digest", Digest::of(bytes))
+                    .body(&bytes[..])
             }),
-            _ if self.has_referrers_api => Reply::new(200).body(canonical_json(&self.referrers(item))),
+            _ if self.has_referrers_api => {
+                Reply::new(200).body(canonical_json(&self.referrers(item)))
+            }
             _ => Reply::new(404),
         }
     }
 
     fn begin(&mut self, name: &str, request: &Request) -> Reply {
-        if let (Some(from), Some(digest)) = (request.query("from").pop(), request.query("mount").pop())
+        if let (Some(from), Some(digest)) =
+            (request.query("from").pop(), request.query("mount").pop())
             && let Some(blob) = self.blobs.get(&(from, digest.clone()))
         {
             self.blobs.insert((name.into(), digest), blob.clone());
@@ -78,7 +89,8 @@ impl Model {
         match request.query("digest").pop() {
             None => self.progress(202, name, number),
             Some(digest) if digest == Digest::of(&arrived).to_string() => {
-                self.blobs.insert((name.into(), digest), std::mem::take(arrived));
+                self.blobs
+                    .insert((name.into(), digest), std::mem::take(arrived));
                 Reply::new(201)
             }
             Some(_) => Reply::new(400).body(r#"{"errors": [{"code": "DIGEST_INVALID"}]}"#),
@@ -88,26 +100,50 @@ impl Model {
     fn progress(&self, status: u16, name: &str, number: usize) -> Reply {
         let arrived = self.uploads[number].len();
         let location = format!("/v2/{name}/blobs/uploads/{number}?state=a%2B{arrived}");
-        Reply::new(status).header("location", location).header("range", format!("0-{}", arrived.saturating_sub(1)))
+        Reply::new(status)
+            .header("location", location)
+            .header("range", format!("0-{}", arrived.saturating_sub(1)))
     }
 
     fn put_manifest(&mut self, (name, tag): (String, String), bytes: &[u8]) -> Reply {
         let manifest = Manifest::parse(bytes).ok();
         let mut blobs = manifest.iter().flat_map(Manifest::blobs);
-        if !blobs.all(|blob| self.blobs.contains_key(&(name.clone(), blob.digest.to_string()))) {
+        if !blobs.all(|blob| {
+            self.blobs
+                .contains_key(&(name.clone(), blob.digest.to_string()))
+        }) {
             return Reply::new(400).body(r#"{"errors": [{"code": "MANIFEST_BLOB_UNKNOWN"}]}"#);
         }
-        self.manifests.extend([tag, Digest::of(bytes).to_string()].map(|item| ((name.clone(), item), bytes.into())));
-        match manifest.as_ref().and_then(|manifest| manifest.subject.as_ref()) {
-            Some(subject) if self.has_referrers_api => Reply::new(201).header("oci-subject", subject.digest),
+        self.manifests.extend(
+            [tag, Digest::of(bytes).to_string()].map(|item| ((name.clone(), item), bytes.into())),
+        );
+        match manifest
+            .as_ref()
+            .and_then(|manifest| manifest.subject.as_ref())
+        {
+            Some(subject) if self.has_referrers_api => {
+                Reply::new(201).header("oci-subject", subject.digest)
+            }
             _ => Reply::new(201),
         }
     }
 
     pub fn referrers(&self, subject: &str) -> Index {
-        let is_about =
-            |manifest: &Manifest| manifest.subject.as_ref().is_some_and(|of| of.digest.to_string() == subject);
-        let manifests = self.manifests.values().filter_map(|bytes| Manifest::parse(bytes).ok());
-        Index::new(manifests.filter(is_about).map(|manifest| manifest.descriptor()).collect())
+        let is_about = |manifest: &Manifest| {
+            manifest
+                .subject
+                .as_ref()
+                .is_some_and(|of| of.digest.to_string() == subject)
+        };
+        let manifests = self
+            .manifests
+            .values()
+            .filter_map(|bytes| Manifest::parse(bytes).ok());
+        Index::new(
+            manifests
+                .filter(is_about)
+                .map(|manifest| manifest.descriptor())
+                .collect(),
+        )
     }
 }

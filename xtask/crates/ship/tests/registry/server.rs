@@ -27,11 +27,16 @@ impl Request {
     }
 
     pub fn query(&self, name: &str) -> Vec<String> {
-        self.url.query_pairs().filter(|(key, _)| key == name).map(|(_, value)| value.into()).collect()
+        self.url
+            .query_pairs()
+            .filter(|(key, _)| key == name)
+            .map(|(_, value)| value.into())
+            .collect()
     }
 
     pub fn length(&self) -> usize {
-        self.header("content-length").map_or(0, |length| length.parse().unwrap())
+        self.header("content-length")
+            .map_or(0, |length| length.parse().unwrap())
     }
 }
 
@@ -52,7 +57,12 @@ enum Ending {
 
 impl Reply {
     pub fn new(status: u16) -> Self {
-        Self { status, headers: Vec::new(), body: Vec::new(), ending: Ending::Whole }
+        Self {
+            status,
+            headers: Vec::new(),
+            body: Vec::new(),
+            ending: Ending::Whole,
+        }
     }
 
     pub fn hang_up() -> Self {
@@ -65,10 +75,19 @@ impl Reply {
 
     /// A file, or the range of it that was asked for.
     pub fn file(request: &Request, bytes: &[u8]) -> Self {
-        let Some(range) = request.header("range") else { return Self::new(200).body(bytes) };
-        let start: usize = range.strip_prefix("bytes=").unwrap().trim_end_matches('-').parse().unwrap();
+        let Some(range) = request.header("range") else {
+            return Self::new(200).body(bytes);
+        };
+        let start: usize = range
+            .strip_prefix("bytes=")
+            .unwrap()
+            .trim_end_matches('-')
+            .parse()
+            .unwrap();
         let range = format!("bytes {start}-{}/{}", bytes.len() - 1, bytes.len());
-        Self::new(206).header("content-range", range).body(&bytes[start..])
+        Self::new(206)
+            .header("content-range", range)
+            .body(&bytes[start..])
     }
 
     pub fn with_status(self, status: u16) -> Self {
@@ -81,19 +100,31 @@ impl Reply {
     }
 
     pub fn body(self, body: impl Into<Vec<u8>>) -> Self {
-        Self { body: body.into(), ..self }
+        Self {
+            body: body.into(),
+            ..self
+        }
     }
 
     pub fn cut_after(self, bytes: usize) -> Self {
-        Self { ending: Ending::CutAfter(bytes), ..self }
+        Self {
+            ending: Ending::CutAfter(bytes),
+            ..self
+        }
     }
 
     pub fn stall_after(self, bytes: usize) -> Self {
-        Self { ending: Ending::StallAfter(bytes), ..self }
+        Self {
+            ending: Ending::StallAfter(bytes),
+            ..self
+        }
     }
 
     pub fn without_length(self) -> Self {
-        Self { ending: Ending::ByClosing, ..self }
+        Self {
+            ending: Ending::ByClosing,
+            ..self
+        }
     }
 }
 
@@ -113,7 +144,10 @@ impl Server {
         answer: impl FnMut(&Request) -> Reply + Send + 'static,
     ) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let server = Self { host: listener.local_addr().unwrap().to_string(), log: Arc::default() };
+        let server = Self {
+            host: listener.local_addr().unwrap().to_string(),
+            log: Arc::default(),
+        };
         let (log, answer) = (server.log.clone(), Arc::new(Mutex::new(answer)));
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
@@ -144,29 +178,59 @@ impl Server {
     }
 
     pub fn count(&self, method: &str, part: &str) -> usize {
-        self.log.lock().unwrap().iter().filter(|request| request.is(method, part)).count()
+        self.log
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|request| request.is(method, part))
+            .count()
     }
 }
 
 fn read_head(reader: &mut impl BufRead) -> Option<Request> {
     // A TLS greeting is no request.
-    reader.fill_buf().ok()?.first().filter(|byte| byte.is_ascii_uppercase())?;
-    let lines: Vec<String> = reader.lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    reader
+        .fill_buf()
+        .ok()?
+        .first()
+        .filter(|byte| byte.is_ascii_uppercase())?;
+    let lines: Vec<String> = reader
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect();
     let (method, rest) = lines.first()?.split_once(' ')?;
     let fields = lines[1..].iter().filter_map(|line| line.split_once(": "));
-    let headers: BTreeMap<_, _> = fields.map(|(name, value)| (name.to_lowercase(), value.to_owned())).collect();
-    let url = format!("http://{}{}", headers.get("host")?, rest.split(' ').next()?).parse().ok()?;
-    Some(Request { method: method.into(), url, headers, body: Vec::new() })
+    let headers: BTreeMap<_, _> = fields
+        .map(|(name, value)| (name.to_lowercase(), value.to_owned()))
+        .collect();
+    let url = format!("http://{}{}", headers.get("host")?, rest.split(' ').next()?)
+        .parse()
+        .ok()?;
+    Some(Request {
+        method: method.into(),
+        url,
+        headers,
+        body: Vec::new(),
+    })
 }
 
 /// `None` ends the connection.
 fn write(mut stream: &TcpStream, request: &Request, mut reply: Reply) -> Option<()> {
     if !matches!(reply.ending, Ending::ByClosing) {
-        reply.headers.push(("content-length", reply.body.len().to_string()));
+        reply
+            .headers
+            .push(("content-length", reply.body.len().to_string()));
     }
     if reply.status != 0 {
-        let headers: String = reply.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
-        stream.write_all(format!("HTTP/1.1 {} Scripted\r\n{headers}\r\n", reply.status).as_bytes()).ok()?;
+        let headers: String = reply
+            .headers
+            .iter()
+            .map(|(name, value)| format!("{name}: {value}\r\n"))
+            .collect();
+        stream
+            .write_all(format!("HTTP/1.1 {} Scripted\r\n{headers}\r\n", reply.status).as_bytes())
+            .ok()?;
     }
     if let Ending::CutAfter(length) | Ending::StallAfter(length) = reply.ending {
         reply.body.truncate(length);

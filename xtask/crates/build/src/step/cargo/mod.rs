@@ -33,56 +33,126 @@ struct Build {
 pub(super) fn derive(planner: &Planner, table: &Cargo, targets: &[Target]) -> Result<Derived> {
     let manifest = path::normalize(table.manifest.as_deref().unwrap_or("Cargo.toml"))?;
     let manifest = disk::host_path(planner.files.project.root(), &manifest);
-    let inputs::Sources { package, workspace, mut files, stand_ins } =
-        inputs::derive(planner.files, &manifest, table.package.as_deref())?;
-    let triple = if targets == [Target::Metal] { MACOS } else { LINUX };
+    let inputs::Sources {
+        package,
+        workspace,
+        mut files,
+        stand_ins,
+    } = inputs::derive(planner.files, &manifest, table.package.as_deref())?;
+    let triple = if targets == [Target::Metal] {
+        MACOS
+    } else {
+        LINUX
+    };
     if triple == MACOS {
-        let sdk = table.apple_sdk.as_ref().ok_or_else(|| bad_input!("a build for macOS needs `apple_sdk`"))?;
+        let sdk = table
+            .apple_sdk
+            .as_ref()
+            .ok_or_else(|| bad_input!("a build for macOS needs `apple_sdk`"))?;
         planner
             .files
             .select_all(&[sdk.clone(), "!**/*.md".into()])?
             .into_iter()
             .for_each(|(name, entry)| files.insert(name, entry));
     }
-    Ok(Derived::new(files, Build { table: table.clone(), package, workspace, stand_ins, triple })
-        .with("platform", triple))
+    Ok(Derived::new(
+        files,
+        Build {
+            table: table.clone(),
+            package,
+            workspace,
+            stand_ins,
+            triple,
+        },
+    )
+    .with("platform", triple))
 }
 
 impl Action for Build {
     fn run(&self, workshop: &Workshop) -> Result<Vec<Package>> {
-        for stand_in in self.stand_ins.iter().map(|name| workshop.source(name)).filter(|file| !file.exists()) {
+        for stand_in in self
+            .stand_ins
+            .iter()
+            .map(|name| workshop.source(name))
+            .filter(|file| !file.exists())
+        {
             disk::replace(&stand_in, b"")?;
         }
         workshop.touch_inputs()?;
         // A `-sys` crate may have bundled a library of a step that has changed since.
-        let untracked = workshop.step.inputs_apart_from(&[".rs", ".md", "Cargo.toml", "Cargo.lock"]);
-        when_changed(&workshop.path("cache/built-with"), Digest::of_value(&(BEHAVIOUR, untracked)), || {
-            disk::remove_folder(&workshop.path("cache/target"))
-        })?;
-        let (root, messages) = (workshop.source(&self.workspace), workshop.path("tmp/messages.json"));
-        let configs: Vec<_> =
-            [root.join(".cargo/config.toml"), root.join(".cargo/config"), vendor(workshop, &self.workspace)?]
-                .into_iter()
-                .filter(|file| file.exists())
-                .collect();
+        let untracked =
+            workshop
+                .step
+                .inputs_apart_from(&[".rs", ".md", "Cargo.toml", "Cargo.lock"]);
+        when_changed(
+            &workshop.path("cache/built-with"),
+            Digest::of_value(&(BEHAVIOUR, untracked)),
+            || disk::remove_folder(&workshop.path("cache/target")),
+        )?;
+        let (root, messages) = (
+            workshop.source(&self.workspace),
+            workshop.path("tmp/messages.json"),
+        );
+        let configs: Vec<_> = [
+            root.join(".cargo/config.toml"),
+            root.join(".cargo/config"),
+            vendor(workshop, &self.workspace)?,
+        ]
+        .into_iter()
+        .filter(|file| file.exists())
+        .collect();
         let cargo = |verb: &[&str], stdout: &Path| {
             let mut cargo = workshop.command("/bin/sh");
-            cargo.args(["-c", r#"exec cargo "$@" >"$STDOUT""#, "cargo"]).env("STDOUT", stdout).args(verb);
+            cargo
+                .args(["-c", r#"exec cargo "$@" >"$STDOUT""#, "cargo"])
+                .env("STDOUT", stdout)
+                .args(verb);
             // Cargo reads the configuration of every folder above its own, and those are not inputs.
-            cargo.current_dir("/").args(["--frozen", "--manifest-path"]).arg(root.join("Cargo.toml"));
-            cargo.args(configs.iter().flat_map(|file| ["--config".as_ref(), file.as_os_str()]));
+            cargo
+                .current_dir("/")
+                .args(["--frozen", "--manifest-path"])
+                .arg(root.join("Cargo.toml"));
+            cargo.args(
+                configs
+                    .iter()
+                    .flat_map(|file| ["--config".as_ref(), file.as_os_str()]),
+            );
             // Its search for a workspace stops at its home, and the store may lie inside someone else's.
-            cargo.env("CARGO_HOME", workshop.path("")).env("CARGO_TARGET_DIR", workshop.path("cache/target"));
-            cargo.env("RUSTC", workshop.path("bin/rustc")).env("CARGO_INCREMENTAL", "0");
+            cargo
+                .env("CARGO_HOME", workshop.path(""))
+                .env("CARGO_TARGET_DIR", workshop.path("cache/target"));
+            cargo
+                .env("RUSTC", workshop.path("bin/rustc"))
+                .env("CARGO_INCREMENTAL", "0");
             cargo.env("CARGO_STEP", &workshop.step.label);
             cargo
         };
 
-        let mut build = cargo(&["build", "--release", "--message-format=json-render-diagnostics"], &messages);
-        build.args(["--package", &self.package, "--target", self.triple, "--features", &self.table.features.join(",")]);
-        build.args(self.table.no_default_features.then_some("--no-default-features"));
+        let mut build = cargo(
+            &[
+                "build",
+                "--release",
+                "--message-format=json-render-diagnostics",
+            ],
+            &messages,
+        );
+        build.args([
+            "--package",
+            &self.package,
+            "--target",
+            self.triple,
+            "--features",
+            &self.table.features.join(","),
+        ]);
+        build.args(
+            self.table
+                .no_default_features
+                .then_some("--no-default-features"),
+        );
         if let (MACOS, Some(sdk)) = (self.triple, &self.table.apple_sdk) {
-            build.env("SDKROOT", workshop.source(sdk)).env("MACOSX_DEPLOYMENT_TARGET", "14.0");
+            build
+                .env("SDKROOT", workshop.source(sdk))
+                .env("MACOSX_DEPLOYMENT_TARGET", "14.0");
             // Without `-S` the UUID and the ad hoc signature follow the toolchain's path.
             build.args([
                 "--config",
@@ -94,22 +164,39 @@ impl Action for Build {
         workshop.isolated(&build)?;
 
         let described = workshop.path("tmp/metadata.json");
-        workshop.isolated(&cargo(&["metadata", "--format-version=1", "--all-features"], &described))?;
+        workshop.isolated(&cargo(
+            &["metadata", "--format-version=1", "--all-features"],
+            &described,
+        ))?;
         let metadata: Metadata =
-            serde_json::from_slice(&fs::read(&described).or_failed("cargo metadata")?).or_failed("cargo metadata")?;
-        self.collect(workshop, &metadata, &fs::read(&messages).or_failed("cargo's messages")?)
+            serde_json::from_slice(&fs::read(&described).or_failed("cargo metadata")?)
+                .or_failed("cargo metadata")?;
+        self.collect(
+            workshop,
+            &metadata,
+            &fs::read(&messages).or_failed("cargo's messages")?,
+        )
     }
 }
 
 impl Build {
     /// Delivers what the package built, and returns the crates that were compiled for the target.
-    fn collect(&self, workshop: &Workshop, metadata: &Metadata, messages: &[u8]) -> Result<Vec<Package>> {
+    fn collect(
+        &self,
+        workshop: &Workshop,
+        metadata: &Metadata,
+        messages: &[u8],
+    ) -> Result<Vec<Package>> {
         let mut packages = Vec::new();
         for message in Message::parse_stream(messages) {
             let artifact = match message.or_failed("cargo's messages")? {
                 Message::CompilerArtifact(artifact) => artifact,
                 Message::BuildScriptExecuted(script) => {
-                    require_watched_inputs(workshop, &metadata[&script.package_id], script.out_dir.as_std_path())?;
+                    require_watched_inputs(
+                        workshop,
+                        &metadata[&script.package_id],
+                        script.out_dir.as_std_path(),
+                    )?;
                     continue;
                 }
                 _ => continue,
@@ -119,12 +206,19 @@ impl Build {
             let is_library = |file: &&cargo_metadata::camino::Utf8PathBuf| {
                 artifact.target.is_cdylib() && matches!(file.extension(), Some("so" | "dylib"))
             };
-            for file in
-                artifact.executable.iter().chain(artifact.filenames.iter().filter(is_library)).filter(|_| is_ours)
+            for file in artifact
+                .executable
+                .iter()
+                .chain(artifact.filenames.iter().filter(is_library))
+                .filter(|_| is_ours)
             {
                 workshop.deliver(file.as_std_path(), file.file_name().unwrap_or_default())?;
             }
-            if artifact.filenames.iter().any(|file| file.starts_with(workshop.path("cache/target").join(self.triple))) {
+            if artifact
+                .filenames
+                .iter()
+                .any(|file| file.starts_with(workshop.path("cache/target").join(self.triple)))
+            {
                 let (name, version) = (package.name.as_str(), package.version.to_string());
                 packages.push(Package {
                     license: package.license.clone(),
@@ -132,7 +226,11 @@ impl Build {
                 });
                 workshop.keep_licenses(
                     name,
-                    package.manifest_path.parent().unwrap_or(&package.manifest_path).as_std_path(),
+                    package
+                        .manifest_path
+                        .parent()
+                        .unwrap_or(&package.manifest_path)
+                        .as_std_path(),
                 )?;
             }
         }
@@ -143,12 +241,28 @@ impl Build {
 }
 
 /// A build script may take a missing file for an empty list, and succeed. What it says it reads must be an input.
-fn require_watched_inputs(workshop: &Workshop, package: &cargo_metadata::Package, out_dir: &Path) -> Result<()> {
+fn require_watched_inputs(
+    workshop: &Workshop,
+    package: &cargo_metadata::Package,
+    out_dir: &Path,
+) -> Result<()> {
     let said = disk::read_if_present(&out_dir.with_file_name("output"))?.unwrap_or_default();
-    for watched in String::from_utf8_lossy(&said).lines().filter_map(|line| Some(line.split_once(inputs::WATCH)?.1)) {
-        let copy = package.manifest_path.as_std_path().with_file_name("").join(watched);
-        let name = copy.strip_prefix(workshop.path("src")).ok().and_then(|name| path::normalize(name.to_str()?).ok());
-        let Some(name) = name.filter(|name| !name.contains("/.git") && !copy.exists()) else { continue };
+    for watched in String::from_utf8_lossy(&said)
+        .lines()
+        .filter_map(|line| Some(line.split_once(inputs::WATCH)?.1))
+    {
+        let copy = package
+            .manifest_path
+            .as_std_path()
+            .with_file_name("")
+            .join(watched);
+        let name = copy
+            .strip_prefix(workshop.path("src"))
+            .ok()
+            .and_then(|name| path::normalize(name.to_str()?).ok());
+        let Some(name) = name.filter(|name| !name.contains("/.git") && !copy.exists()) else {
+            continue;
+        };
         if disk::host_path(workshop.project.root(), &name).exists() {
             return Err(bad_input!(
                 "the build script of {} reads `{}`, which is not an input",
@@ -172,8 +286,16 @@ fn vendor(workshop: &Workshop, workspace: &str) -> Result<PathBuf> {
             .env("RUSTC", workshop.prefix.join("bin/rustc"))
             .env_remove("RUSTC_WRAPPER")
             .env_remove("CARGO_TERM_QUIET");
-        cargo.args(["vendor", "--locked", "--versioned-dirs", "--respect-source-config"]);
-        disk::replace(&config, process::output(cargo.arg(workshop.path("cache/vendor")))?.as_bytes())
+        cargo.args([
+            "vendor",
+            "--locked",
+            "--versioned-dirs",
+            "--respect-source-config",
+        ]);
+        disk::replace(
+            &config,
+            process::output(cargo.arg(workshop.path("cache/vendor")))?.as_bytes(),
+        )
     })?;
     Ok(config)
 }
