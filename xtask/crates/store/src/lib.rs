@@ -1,6 +1,7 @@
 //! The vocabulary that every other crate shares (digests, trees, errors, progress) and the on-disk store.
 
 mod blobs;
+mod difference;
 mod digest;
 pub mod disk;
 mod error;
@@ -15,6 +16,7 @@ pub mod text;
 mod tree;
 
 pub use blobs::BlobWriter;
+pub use difference::Difference;
 pub use digest::{Content, DiffId, Digest, Hasher, Hashing};
 pub use error::{Context, Error, Fault, Result};
 pub use gc::{TrimPolicy, Trimmed, Usage};
