@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Target;
+use crate::{Target, lookup};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -42,9 +42,6 @@ pub struct Dlopen {
 
 impl CheckOptions {
     pub(crate) fn variable(&self, name: &str) -> Option<&str> {
-        self.env
-            .iter()
-            .rev()
-            .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+        lookup::variable(&self.env, name)
     }
 }

@@ -6,10 +6,7 @@ use dunnage_store::{Kind, path};
 
 use super::{Checker, ENTRYPOINT, Finding, GPU, LIBRARIES, LINKS};
 use crate::facts::{Format, Trouble};
-use crate::loader::File;
-
-/// What Docker sets where an image does not.
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+use crate::lookup;
 
 /// What a container runtime provides, and what slim images leave out on purpose.
 const NOT_EXPECTED: [&str; 12] = [
@@ -36,30 +33,14 @@ pub(super) fn entrypoint(checker: &mut Checker) {
         return;
     };
     checker.ran.insert(ENTRYPOINT);
-    let is_executable = |file: &File| {
-        system
-            .tree
-            .get(file.path)
-            .is_some_and(|entry| entry.mode & 0o111 != 0)
-    };
-    let folders = system
-        .options
-        .variable("PATH")
-        .unwrap_or(DEFAULT_PATH)
-        .split(':')
-        .filter(|_| !name.contains('/'));
-    let searched: Vec<String> = folders.map(String::from).collect();
-    let mut found: Vec<_> = searched
-        .iter()
-        .filter_map(|folder| system.open(&path::join(folder, name)))
-        .collect();
-    found.extend(system.open(name).filter(|_| name.contains('/')));
-    let Some(mut file) = found
-        .iter()
-        .copied()
-        .find(is_executable)
-        .or(found.first().copied())
-    else {
+    let env = &system.options.env;
+    let working_dir = system.options.working_dir.as_deref();
+    let found = lookup::find_program(system.tree, name, env, working_dir);
+    let Some(mut file) = found.and_then(|path| system.open(path)) else {
+        let mut searched = Vec::new();
+        if !name.contains('/') {
+            searched.extend(lookup::program_folders(env).map(String::from));
+        }
         return checker.add(Finding {
             searched,
             ..Finding::failure(
@@ -73,7 +54,7 @@ pub(super) fn entrypoint(checker: &mut Checker) {
         let failure = |message: String| Finding::failure(ENTRYPOINT, file.path, message);
         checker.entrypoint = Some(file.path);
         match file.facts.format() {
-            _ if !is_executable(&file) => {
+            _ if !lookup::is_executable(system.tree, file.path) => {
                 return checker.add(failure("is to be started, but is not executable".into()));
             }
             Some(Format::Script(program)) => match system.open(program) {

@@ -9,38 +9,51 @@ const NOT_SETTINGS: [&str; 5] = ["Labels", "Image", "Hostname", "Domainname", "A
 
 pub(super) fn settings(config: &Value) -> BTreeMap<String, String> {
     let mut settings = BTreeMap::new();
-    for (key, value) in config
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter(|(key, _)| !NOT_SETTINGS.contains(&key.as_str()))
-    {
-        match (key.as_str(), value) {
-            ("Env", Value::Array(pairs)) => {
-                settings.extend(pairs.iter().filter_map(Value::as_str).map(|pair| {
+    let Some(config) = config.as_object() else {
+        return settings;
+    };
+
+    for (key, value) in config {
+        if NOT_SETTINGS.contains(&key.as_str()) || is_default(key, value) {
+            continue;
+        }
+        match value {
+            Value::Array(pairs) if key == "Env" => {
+                for pair in pairs.iter().filter_map(Value::as_str) {
                     let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
-                    (format!("Env {name}"), value.to_owned())
-                }))
+                    settings.insert(format!("Env {name}"), value.to_owned());
+                }
             }
-            // Some tools write out the defaults, and others leave them out.
-            (_, Value::Null | Value::Bool(false)) => {}
-            (_, Value::Array(items)) if items.is_empty() => {}
-            (_, Value::String(text)) if text.is_empty() || (key == "WorkingDir" && text == "/") => {
+            Value::Object(fields) => {
+                for (name, value) in fields {
+                    settings.insert(format!("{key} {name}"), field_text(value));
+                }
             }
-            (_, Value::String(text)) => _ = settings.insert(key.clone(), text.clone()),
-            (_, Value::Object(fields)) => settings.extend(fields.iter().map(|(name, value)| {
-                let is_member_of_set = value.as_object().is_some_and(|fields| fields.is_empty());
-                (
-                    format!("{key} {name}"),
-                    if is_member_of_set {
-                        "declared".into()
-                    } else {
-                        value.to_string()
-                    },
-                )
-            })),
-            _ => _ = settings.insert(key.clone(), value.to_string()),
+            Value::String(text) => {
+                settings.insert(key.clone(), text.clone());
+            }
+            _ => {
+                settings.insert(key.clone(), value.to_string());
+            }
         }
     }
     settings
+}
+
+/// Some tools write out the defaults, and others leave them out.
+fn is_default(key: &str, value: &Value) -> bool {
+    match value {
+        Value::Null | Value::Bool(false) => true,
+        Value::Array(items) => items.is_empty(),
+        Value::String(text) => text.is_empty() || (key == "WorkingDir" && text == "/"),
+        _ => false,
+    }
+}
+
+/// Go writes a set, such as `ExposedPorts`, as an object whose values are all `{}`.
+fn field_text(value: &Value) -> String {
+    match value {
+        Value::Object(fields) if fields.is_empty() => "declared".into(),
+        _ => value.to_string(),
+    }
 }

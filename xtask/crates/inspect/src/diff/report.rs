@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::document::{Document, Item, Style, counted, some_of};
 use crate::facts::is_default;
 
+/// How much of a digest is shown: people compare only its start.
+const SHORT_DIGEST: usize = "sha256:".len() + 12;
+
 /// Each pair is old, then new.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Diff {
@@ -60,21 +63,68 @@ pub enum GpuChange {
     NotCompared,
 }
 
+impl Change {
+    /// One change for each name whose value differs, in order.
+    pub(super) fn between(
+        old: &BTreeMap<String, String>,
+        new: &BTreeMap<String, String>,
+    ) -> Vec<Self> {
+        let names: BTreeSet<_> = old
+            .keys()
+            .chain(new.keys())
+            .filter(|name| old.get(*name) != new.get(*name))
+            .collect();
+        names
+            .into_iter()
+            .map(|name| Self {
+                name: name.clone(),
+                old: old.get(name).cloned(),
+                new: new.get(name).cloned(),
+            })
+            .collect()
+    }
+
+    fn line(&self) -> String {
+        format!("{}: {} → {}", self.name, shown(&self.old), shown(&self.new))
+    }
+}
+
+fn shown(value: &Option<String>) -> &str {
+    match value.as_deref() {
+        None => "(none)",
+        Some(digest) if digest.starts_with("sha256:") => {
+            digest.get(..SHORT_DIGEST).unwrap_or(digest)
+        }
+        Some(value) => value,
+    }
+}
+
 impl Names {
-    pub(super) fn between([old, new]: [BTreeSet<String>; 2]) -> Self {
+    pub(super) fn between(old: &BTreeSet<String>, new: &BTreeSet<String>) -> Self {
         Self {
-            added: new.difference(&old).cloned().collect(),
-            removed: old.difference(&new).cloned().collect(),
+            added: new.difference(old).cloned().collect(),
+            removed: old.difference(new).cloned().collect(),
         }
     }
 
     fn lines(&self, what: &str) -> Vec<String> {
-        let lists = [("removed", &self.removed), ("added", &self.added)]
-            .into_iter()
-            .filter(|(_, names)| !names.is_empty());
-        lists
-            .map(|(verb, names)| format!("{what} {verb}: {}", some_of(names)))
-            .collect()
+        let mut lines = Vec::new();
+        for (verb, names) in [("removed", &self.removed), ("added", &self.added)] {
+            if !names.is_empty() {
+                lines.push(format!("{what} {verb}: {}", some_of(names)));
+            }
+        }
+        lines
+    }
+}
+
+impl GpuChange {
+    fn line(self) -> &'static str {
+        match self {
+            Self::Identical => "GPU code identical: only host code moved",
+            Self::Differs => "GPU code differs",
+            Self::NotCompared => "GPU code not compared",
+        }
     }
 }
 
@@ -83,13 +133,9 @@ impl Changed {
         let mut lines: Vec<_> = self.aspects.iter().map(Change::line).collect();
         lines.extend(self.needed.lines("needed libraries"));
         lines.extend(self.exports.lines("exported symbols"));
-        lines.extend(self.gpu_code.map(|change| {
-            String::from(match change {
-                GpuChange::Identical => "GPU code identical: only host code moved",
-                GpuChange::Differs => "GPU code differs",
-                GpuChange::NotCompared => "GPU code not compared",
-            })
-        }));
+        if let Some(change) = self.gpu_code {
+            lines.push(change.line().into());
+        }
         (self.path.clone(), lines)
     }
 }
@@ -103,50 +149,28 @@ impl Diff {
             && self.config.is_empty()
     }
 
-    /// One line for a release record: `1863 = 1863 entries, no SONAME or symlink change, 96/96 gfx1151 kernels`.
+    /// One line for a release record, such as
+    /// `1863 = 1863 entries, no SONAME or symlink change, 96/96 gfx1151 kernels`.
     pub fn summary(&self) -> String {
-        let [old, new] = self.entries;
-        let counts = [
-            (self.added.len(), "added"),
-            (self.removed.len(), "removed"),
-            (self.changed.len(), "changed"),
-        ];
-        let counts: Vec<_> = counts
-            .iter()
-            .filter(|(n, _)| *n > 0)
-            .map(|(n, verb)| format!("{n} {verb}"))
-            .collect();
-        let counts = if counts.is_empty() {
-            String::new()
+        let mut parts = vec![self.entry_counts()];
+
+        if self.sonames.is_empty() && self.links.is_empty() {
+            parts.push("no SONAME or symlink change".into());
         } else {
-            format!(" ({})", counts.join(", "))
-        };
-        let mut parts = vec![format!(
-            "{old} {} {new} entries{counts}",
-            if old == new { "=" } else { "→" }
-        )];
-        parts.push(match (self.sonames.len(), self.links.len()) {
-            (0, 0) => "no SONAME or symlink change".into(),
-            (sonames, links) => format!(
-                "{}, {}",
-                counted(sonames, "SONAME change"),
-                counted(links, "symlink change")
-            ),
-        });
-        parts.extend(
-            self.kernels
-                .iter()
-                .map(|(processor, [old, new])| format!("{old}/{new} {processor} kernels")),
-        );
-        parts.extend(
-            self.floor_change()
-                .map(|change| change.line().replace(':', "")),
-        );
-        for (changes, noun) in [
-            (&self.gpu_coverage, "GPU coverage change"),
-            (&self.config, "configuration change"),
-        ] {
-            parts.extend((!changes.is_empty()).then(|| counted(changes.len(), noun)));
+            parts.push(counted(self.sonames.len(), "SONAME change"));
+            parts.push(counted(self.links.len(), "symlink change"));
+        }
+        for (processor, [old, new]) in &self.kernels {
+            parts.push(format!("{old}/{new} {processor} kernels"));
+        }
+        if let Some(Change { name, old, new }) = self.floor_change() {
+            parts.push(format!("{name} {} → {}", shown(&old), shown(&new)));
+        }
+        if !self.gpu_coverage.is_empty() {
+            parts.push(counted(self.gpu_coverage.len(), "GPU coverage change"));
+        }
+        if !self.config.is_empty() {
+            parts.push(counted(self.config.len(), "configuration change"));
         }
         parts.join(", ")
     }
@@ -159,9 +183,36 @@ impl Diff {
         self.render(Style::Markdown)
     }
 
+    /// Such as `10 → 11 entries (1 added, 2 changed)`.
+    fn entry_counts(&self) -> String {
+        let [old, new] = self.entries;
+        let sign = if old == new { "=" } else { "→" };
+        let totals = format!("{old} {sign} {new} entries");
+
+        let mut details = Vec::new();
+        for (count, verb) in [
+            (self.added.len(), "added"),
+            (self.removed.len(), "removed"),
+            (self.changed.len(), "changed"),
+        ] {
+            if count > 0 {
+                details.push(format!("{count} {verb}"));
+            }
+        }
+
+        if details.is_empty() {
+            totals
+        } else {
+            format!("{totals} ({})", details.join(", "))
+        }
+    }
+
     fn floor_change(&self) -> Option<Change> {
         let [old, new] = self.glibc_floor.clone();
-        (old != new).then(|| Change {
+        if old == new {
+            return None;
+        }
+        Some(Change {
             name: "glibc floor".into(),
             old,
             new,

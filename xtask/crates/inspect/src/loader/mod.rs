@@ -7,12 +7,12 @@ mod search;
 use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 
-use dunnage_store::{Entry, Tree, path};
+use dunnage_store::{Tree, path};
 
 pub(crate) use self::dyld::Dyld;
 pub(crate) use self::process::{Loaded, Problem, Process};
 use crate::facts::{Elf, Format};
-use crate::{CheckOptions, Facts};
+use crate::{CheckOptions, Facts, lookup};
 
 /// What NVIDIA's container toolkit mounts, and how the names of its symbols begin.
 pub(crate) const DRIVER: [(&str, &str); 2] =
@@ -119,11 +119,7 @@ impl<'a> System<'a> {
 
     /// A relative path starts at the working folder.
     pub fn absolute(&self, path: &str) -> String {
-        if path.starts_with('/') {
-            path.into()
-        } else {
-            path::join(self.options.working_dir.as_deref().unwrap_or("/"), path)
-        }
+        lookup::absolute(path, self.options.working_dir.as_deref())
     }
 
     /// What `open(2)` would find.
@@ -131,23 +127,8 @@ impl<'a> System<'a> {
         if let Some(known) = self.opened.borrow().get(path) {
             return *known;
         }
-        let full = self.absolute(path);
-        // The kernel does not step back out of a folder that is not there.
-        let is_folder = |at: &str| {
-            self.tree
-                .locate(at)
-                .is_some_and(|at| at == "/" || self.tree.get(&at).is_some_and(Entry::is_folder))
-        };
-        let found = self.tree.resolve(&full).filter(|_| {
-            full.match_indices("/../")
-                .all(|(at, _)| is_folder(&full[..at]))
-        });
-        let file = found.and_then(|(path, entry)| {
-            Some(File {
-                path,
-                facts: entry.as_file()?,
-            })
-        });
+        let found = lookup::open_file(self.tree, &self.absolute(path));
+        let file = found.map(|(path, facts)| File { path, facts });
         self.opened.borrow_mut().insert(path.into(), file);
         file
     }
