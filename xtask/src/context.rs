@@ -3,11 +3,14 @@
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use dunnage_build::{Outside, Project, Site, stamp};
+use dunnage_assemble::stamp;
 use dunnage_inspect::Target;
 use dunnage_oci::{BlobReader, Opened, Platform, Reference};
-use dunnage_ship::registry::Registries;
-use dunnage_ship::{Places, http};
+use dunnage_recipe::Project;
+use dunnage_remote::registry::Registries;
+use dunnage_remote::{Places, http};
+use dunnage_steps::BuildContext;
+use dunnage_steps::Fetcher;
 use dunnage_store::{Content, Result, Store, bad_input};
 
 #[derive(clap::Args)]
@@ -101,10 +104,10 @@ impl Context {
         Ok(self.places()?.local().store())
     }
 
-    pub fn site(&self) -> Result<Site<'_>> {
-        Ok(Site {
+    pub fn site(&self) -> Result<BuildContext<'_>> {
+        Ok(BuildContext {
             local: self.places()?.local(),
-            outside: self,
+            fetcher: self,
             conda_mirror: self.conda_mirror.as_deref(),
             cache_from: &[],
             cache_to: &[],
@@ -140,7 +143,7 @@ impl Context {
     }
 }
 
-impl Outside for Context {
+impl Fetcher for Context {
     fn download(&self, url: &str, expected: Option<Content>, label: &str) -> Result<BlobReader> {
         http::download(url, expected, label)
     }

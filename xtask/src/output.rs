@@ -37,7 +37,11 @@ pub fn finish(outcome: Result<Outcome>, as_json: bool) -> ExitCode {
             } else {
                 text::printable_lines(&text)
             },
-            if passed { 0 } else { Fault::Refused as u8 },
+            if passed {
+                0
+            } else {
+                Fault::Refused.exit_status()
+            },
         ),
         Err(error) => {
             progress::note(format!("error: {}", error.message));
@@ -45,15 +49,14 @@ pub fn finish(outcome: Result<Outcome>, as_json: bool) -> ExitCode {
                 .hint
                 .iter()
                 .for_each(|hint| progress::note(format!("hint: {hint}")));
-            let json =
-                json!({"error": error.message, "hint": error.hint, "status": error.fault as u8});
+            let json = json!({"error": error.message, "hint": error.hint, "status": error.fault.exit_status()});
             (
                 if as_json {
                     format!("{json:#}")
                 } else {
                     String::new()
                 },
-                error.fault as u8,
+                error.fault.exit_status(),
             )
         }
     };
@@ -65,7 +68,7 @@ pub fn finish(outcome: Result<Outcome>, as_json: bool) -> ExitCode {
     {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
             progress::note(format!("error: cannot print the result: {error}"));
-            ExitCode::from(Fault::Environment as u8)
+            ExitCode::from(Fault::Environment.exit_status())
         }
         _ => ExitCode::from(status),
     }

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use dunnage_build::recipe::{Probe, Service};
-use dunnage_ship::deploy::Health;
-use dunnage_ship::docker::Container;
+use dunnage_deploy::Health;
+use dunnage_recipe::{Probe, Service};
+use dunnage_remote::docker::Container;
 use dunnage_store::{Result, progress, refused};
 use serde_json::Value;
 

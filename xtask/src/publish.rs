@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use dunnage_build::Site;
 use dunnage_inspect::Target;
 use dunnage_oci::place::Local;
-use dunnage_oci::{Evidence, Manifest, Opened, Reference, Sink, Source, split_tag};
-use dunnage_ship::signing::{self, SigningKey, VerifyingKey};
+use dunnage_oci::{Evidence, ImageName, Manifest, Opened, Reference, Sink, Source};
+use dunnage_release::signing::{self, SigningKey, VerifyingKey};
+use dunnage_steps::BuildContext;
 use dunnage_store::{Digest, Result, bad_input};
 
 use crate::context::{Context, reference};
@@ -82,15 +82,16 @@ pub struct Destinations {
 
 /// What fills the placeholders of `--to` and `--out`.
 pub struct Naming<'a> {
-    pub name: &'a str,
+    pub name: &'a ImageName,
     pub version: &'a str,
     pub targets: &'a [Target],
 }
 
 impl Naming<'_> {
     pub fn expand(&self, text: &str) -> String {
-        let (name, tag) = split_tag(self.name);
-        dunnage_build::image::expand(
+        let name = self.name.repository().unwrap_or_default();
+        let tag = self.name.tag();
+        dunnage_assemble::image::expand(
             &text
                 .replace("{name}", name)
                 .replace("{tag}", tag.unwrap_or("latest")),
@@ -121,17 +122,18 @@ impl Destinations {
 pub fn publish(
     context: &Context,
     opened: &Opened,
-    name: &str,
+    name: &ImageName,
     destinations: &[Reference],
 ) -> Result<Vec<String>> {
     let places = context.places()?;
     places
         .local()
-        .put_manifest(opened.image.manifest(), Some(name))?;
-    let sent = destinations
-        .iter()
-        .map(|to| places.send(opened, to, Some(name)).map(|to| to.to_string()));
-    [Ok(name.to_owned())].into_iter().chain(sent).collect()
+        .put_manifest(opened.image.manifest(), Some(&name.tagged()?))?;
+    let sent = destinations.iter().map(|to| {
+        let to = to.named_after(&Reference::Local(name.clone()))?;
+        places.send(opened, &to).map(|()| to.to_string())
+    });
+    [Ok(name.to_string())].into_iter().chain(sent).collect()
 }
 
 #[derive(clap::Args)]
@@ -152,7 +154,7 @@ impl SharedCaches {
     pub fn with_site<T>(
         &self,
         context: &Context,
-        work: impl FnOnce(Site) -> Result<T>,
+        work: impl FnOnce(BuildContext) -> Result<T>,
     ) -> Result<T> {
         let places = context.places()?;
         if let Some(local) = self
@@ -178,7 +180,7 @@ impl SharedCaches {
             .collect::<Result<Vec<_>>>()?;
         let cache_from: Vec<&dyn Source> = sources.iter().map(|source| &**source).collect();
         let cache_to: Vec<&dyn Sink> = sinks.iter().map(|sink| &**sink as &dyn Sink).collect();
-        work(Site {
+        work(BuildContext {
             cache_from: &cache_from,
             cache_to: &cache_to,
             ..context.site()?

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use dunnage_build::recipe::{ImageRecipe, SmokeCommand};
-use dunnage_build::release::Gate;
+use dunnage_deploy::Health;
 use dunnage_inspect::{Status, Target};
 use dunnage_oci::Opened;
-use dunnage_ship::Places;
-use dunnage_ship::deploy::Health;
-use dunnage_ship::docker::{Engine, Setting};
+use dunnage_recipe::{ImageRecipe, SmokeCommand};
+use dunnage_release::Gate;
+use dunnage_remote::Places;
+use dunnage_remote::docker::{Engine, Setting};
 use dunnage_store::{Context, Fault, Result, bad_input, progress, refused};
 
 use crate::probes::{Prober, excerpt};

@@ -31,7 +31,7 @@ enum Action {
     /// Remove a tag, so that a trim may drop its image unless that is gated
     Untag {
         #[arg(value_name = "NAME:TAG")]
-        name: String,
+        name: dunnage_oci::ImageName,
     },
 }
 
@@ -41,9 +41,12 @@ impl Args {
         match &self.action {
             None => show(local),
             Some(Action::Verify) => verify(local),
-            Some(Action::Untag { name }) => local
-                .untag(name)
-                .map(|()| Outcome::new(format!("untagged {name}"), json!({"untagged": name}))),
+            Some(Action::Untag { name }) => local.untag(name).map(|()| {
+                Outcome::new(
+                    format!("untagged {name}"),
+                    json!({"untagged": name.to_string()}),
+                )
+            }),
             Some(Action::Trim { older_than, max_gb }) => {
                 if max_gb.is_some_and(|gb| gb.is_nan() || gb < 0.0) {
                     return Err(bad_input!("--max-gb takes a number of gigabytes"));

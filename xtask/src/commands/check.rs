@@ -1,8 +1,8 @@
-use dunnage_build::Outside;
-use dunnage_build::evidence::Description;
-use dunnage_build::image::options_for;
+use dunnage_assemble::evidence::Description;
+use dunnage_assemble::image::options_for;
 use dunnage_inspect::{CheckOptions, Scanner, check, scan_file};
 use dunnage_oci::{Cache, Reference};
+use dunnage_steps::Fetcher;
 use dunnage_store::{Result, disk, progress};
 
 use crate::context::{Context, Targets, reference};

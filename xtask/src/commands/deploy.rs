@@ -2,12 +2,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use dunnage_build::Outside;
-use dunnage_build::image::{Install, expand};
-use dunnage_build::recipe::Recipe;
-use dunnage_build::release::{Gated, verify};
+use dunnage_assemble::image::{Install, expand};
+use dunnage_deploy::{Folder, Health, Plan, Settings, Slot};
 use dunnage_oci::{Cache, Opened, Reference};
-use dunnage_ship::deploy::{Folder, Health, Plan, Settings, Slot};
+use dunnage_recipe::Recipe;
+use dunnage_release::{Gated, verify};
+use dunnage_steps::Fetcher;
 use dunnage_store::{Result, bad_input, disk, progress};
 use serde_json::json;
 
@@ -186,7 +186,7 @@ impl Args {
             version,
             &[],
         );
-        let id = places.load(&opened, Some(&name))?;
+        let id = places.load(&opened, Some(&name.parse()?))?;
         let (start_limit, idle_limit) = (
             Duration::from_secs(self.place.start_limit),
             self.wait_idle.map(Duration::from_secs),

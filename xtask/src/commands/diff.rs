@@ -1,11 +1,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use dunnage_build::Outside;
-use dunnage_build::evidence::Description;
+use dunnage_assemble::evidence::Description;
 use dunnage_inspect::{Facts, Scanner, Side, diff};
 use dunnage_oci::layer::{self, Changes};
 use dunnage_oci::{Cache, Layer, Opened, Reference};
+use dunnage_steps::Fetcher;
 use dunnage_store::{
     DiffId, Digest, Probe, Result, Scanned, Tree, bad_input, disk, progress, text,
 };

@@ -2,13 +2,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use clap::builder::NonEmptyStringValueParser;
-use dunnage_build::evidence::Description;
-use dunnage_build::matrix::{Rules, Run};
-use dunnage_build::recipe::Recipe;
-use dunnage_build::release::{Candidate, Gate, Gated, Native};
-use dunnage_build::{Outside, Project};
+use dunnage_assemble::evidence::Description;
 use dunnage_inspect::Status;
 use dunnage_oci::{Opened, Reference};
+use dunnage_recipe::Project;
+use dunnage_recipe::Recipe;
+use dunnage_release::matrix::{Rules, Run};
+use dunnage_release::{Candidate, Gate, Gated, Native};
+use dunnage_steps::Fetcher;
 use dunnage_store::{Context as _, Result, bad_input, disk, progress, refused, text};
 use serde_json::json;
 
@@ -68,7 +69,7 @@ impl Args {
             Keys::private(self.key.as_deref())?,
         );
         // A layout or a registry also keeps the provenance of earlier builds of this digest. The store has the last.
-        let stored = places.local().open(&opened.image.digest().to_string()).ok();
+        let stored = places.local().open(&opened.image.digest().into()).ok();
         let built = stored
             .iter()
             .chain([&opened])

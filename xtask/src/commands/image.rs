@@ -1,10 +1,11 @@
 use std::path::{Path, PathBuf};
 
-use dunnage_build::image::{self, Built, Mode, Order};
-use dunnage_build::recipe::Recipe;
-use dunnage_build::{Project, Reuse};
+use dunnage_assemble::image::{self, BuildRequest, Built, Mode};
 use dunnage_inspect::Report;
 use dunnage_oci::{Reference, media};
+use dunnage_recipe::Project;
+use dunnage_recipe::Recipe;
+use dunnage_steps::Reuse;
 use dunnage_store::{Result, bad_input, progress, text};
 use serde_json::json;
 
@@ -47,14 +48,14 @@ pub struct Ready<'a> {
     project: Project,
     recipe: Recipe,
     version: String,
-    name: String,
+    name: dunnage_oci::ImageName,
 }
 
 impl Build {
     pub fn read(&self, context: &Context) -> Result<Ready<'_>> {
         let project = context.project()?;
         if self.release {
-            dunnage_build::stamp::require_release(project.root(), &context.version()?)?;
+            dunnage_assemble::stamp::require_release(project.root(), &context.version()?)?;
         }
         let recipe = project.recipe(self.name.as_deref())?;
         let mut ready = Ready {
@@ -62,7 +63,7 @@ impl Build {
             project,
             recipe,
             version: context.version()?,
-            name: String::new(),
+            name: "unnamed".parse()?,
         };
         ready.name = ready.order().name()?;
         Ok(ready)
@@ -70,8 +71,8 @@ impl Build {
 }
 
 impl Ready<'_> {
-    fn order(&self) -> Order<'_> {
-        Order {
+    fn order(&self) -> BuildRequest<'_> {
+        BuildRequest {
             project: &self.project,
             recipe: &self.recipe,
             targets: &self.build.arch.0,
@@ -168,7 +169,7 @@ impl Args {
             let (layers, size) = (opened.image.layers(), opened.image.layers().iter().map(|layer| layer.blob.size).sum());
             let summary = format!("{} layers, {}; {}", layers.len(), text::bytes(size), report.summary());
             let json = json!({
-                "digest": digest, "name": ready.name, "version": ready.version, "written": names, "size": size, "layers": layers,
+                "digest": digest, "name": ready.name.to_string(), "version": ready.version, "written": names, "size": size, "layers": layers,
                 "check": report, "reused": reused, "reproduced": self.build.repro,
             });
             Ok(Outcome::new(format!("{summary}\n{}\n{digest}", names.join("\n")), json))

@@ -1,5 +1,7 @@
-use dunnage_build::{Outside, init, pins};
+use dunnage_assemble::init;
 use dunnage_oci::Reference;
+use dunnage_recipe::pins;
+use dunnage_steps::Fetcher;
 use dunnage_store::Result;
 use serde_json::json;
 
@@ -26,7 +28,7 @@ impl Args {
             self.image.as_ref().zip(opened.as_ref()),
             context.store()?,
         )?;
-        pins::lock(&project, context.site()?, false)?;
+        dunnage_steps::lock(&project, context.site()?, false)?;
         written.push(pins::LOCK_FILE.into());
         Ok(Outcome::new(
             format!(

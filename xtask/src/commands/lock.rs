@@ -1,4 +1,5 @@
-use dunnage_build::pins::{LOCK_FILE, lock};
+use dunnage_recipe::pins::LOCK_FILE;
+use dunnage_steps::lock;
 use dunnage_store::Result;
 
 use crate::context::Context;

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use dunnage_build::matrix::{Block, Freshness, Matrix, Records, Rules};
+use dunnage_release::matrix::{Block, Freshness, Matrix, Records, Rules};
 use dunnage_store::{Result, progress};
 use serde_json::json;
 

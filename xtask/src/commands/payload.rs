@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use dunnage_build::image::{Install, archive_compression, checksum_file};
+use dunnage_assemble::image::{Install, archive_compression, checksum_file};
 use dunnage_store::{Result, text};
 use serde_json::json;
 

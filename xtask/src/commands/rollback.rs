@@ -1,9 +1,9 @@
 use std::time::Duration;
 
-use dunnage_build::Outside;
-use dunnage_build::release::Gated;
+use dunnage_deploy::{Folder, Slot};
 use dunnage_oci::Reference;
-use dunnage_ship::deploy::{Folder, Slot};
+use dunnage_release::Gated;
+use dunnage_steps::Fetcher;
 use dunnage_store::Result;
 use serde_json::json;
 
@@ -49,7 +49,7 @@ impl Args {
         let opened = context
             .places()?
             .known_in_docker(&image)?
-            .then(|| context.open(&Reference::Daemon(image.clone())))
+            .then(|| context.open(&Reference::Daemon(image.parse()?)))
             .transpose()?;
         let gated = opened
             .as_ref()

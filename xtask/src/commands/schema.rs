@@ -1,4 +1,4 @@
-use dunnage_build::recipe::schemas;
+use dunnage_recipe::schemas;
 
 use crate::output::Outcome;
 

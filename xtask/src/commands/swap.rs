@@ -1,10 +1,12 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use dunnage_build::recipe::Recipe;
-use dunnage_build::release::{Gate, Gated, Native, Swap, Swapped, Waiver};
-use dunnage_build::{Outside, Project, stamp};
-use dunnage_oci::{Reference, media, split_tag};
+use dunnage_assemble::stamp;
+use dunnage_oci::{Reference, media};
+use dunnage_recipe::Project;
+use dunnage_recipe::Recipe;
+use dunnage_release::{Gate, Gated, Native, Swap, Swapped, Waiver};
+use dunnage_steps::Fetcher;
 use dunnage_store::{Result, bad_input, progress};
 use serde_json::json;
 
@@ -72,11 +74,12 @@ impl Args {
         };
         let name = match project {
             Some((project, recipe)) => swap.order(project, recipe).name()?,
-            None => dunnage_build::image::expand(
+            None => dunnage_assemble::image::expand(
                 &format!("{}:{{version}}", self.repository(&gated.gate)),
                 &version,
                 &[],
-            ),
+            )
+            .parse()?,
         };
         let destinations = self.destinations.resolve(
             context,
@@ -94,7 +97,7 @@ impl Args {
             }
             keys.sign_with_evidence(context.places()?.local(), &opened, &[&media::OF_A_BUILD[..], &[media::PROOF]].concat())?;
             let (names, digest) = (publish(context, &opened, &name, &destinations)?, opened.image.digest());
-            let json = json!({"digest": digest, "name": name, "version": version, "written": names, "record": proof.sentence(), "proof": proof});
+            let json = json!({"digest": digest, "name": name.to_string(), "version": version, "written": names, "record": proof.sentence(), "proof": proof});
             Ok(Outcome::new(format!("{}\n{}\n{digest}", proof.sentence(), names.join("\n")), json))
         })
     }
@@ -136,10 +139,8 @@ impl Args {
     fn repository<'a>(&'a self, gate: &'a Gate) -> &'a str {
         match (&gate.native, &self.gated) {
             (Native::Derived(built), _) => &built.name,
-            (_, Reference::Local(name) | Reference::Daemon(name) | Reference::Registry(name))
-                if !name.starts_with("sha256:") =>
-            {
-                split_tag(name.split('@').next().unwrap_or(name)).0
+            (_, Reference::Local(name) | Reference::Daemon(name) | Reference::Registry(name)) => {
+                name.repository().unwrap_or("swapped")
             }
             _ => "swapped",
         }

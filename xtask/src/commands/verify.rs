@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
-use dunnage_build::Outside;
-use dunnage_build::release::verify;
 use dunnage_oci::{Cache, Reference};
+use dunnage_release::verify;
+use dunnage_steps::Fetcher;
 use dunnage_store::{Fault, Result};
 
 use crate::context::{Context, reference};
@@ -29,7 +29,7 @@ impl Args {
         let keys = Keys::either(self.key.as_deref())?;
         let opened = context.open(&self.image).map_err(|mut error| {
             // A manifest or config that is not what its digest says is a finding, as a damaged layer is.
-            if error.message.contains("digest mismatch") {
+            if error.fault == Fault::Damaged {
                 error.fault = Fault::Refused;
             }
             error

@@ -29,8 +29,12 @@ fn the_crates_depend_on_each_other_as_the_architecture_page_says() {
         ("store", ""),
         ("oci", "store"),
         ("inspect", "store"),
-        ("build", "inspect oci store"),
-        ("ship", "oci store"),
+        ("remote", "oci store"),
+        ("recipe", "inspect oci store"),
+        ("steps", "inspect oci recipe store"),
+        ("assemble", "inspect oci recipe steps store"),
+        ("release", "assemble inspect oci recipe remote steps store"),
+        ("deploy", "assemble oci recipe release remote store"),
     ] {
         assert_eq!(Vec::from_iter(arrows(name)).join(" "), wanted, "{name}");
     }
@@ -39,7 +43,7 @@ fn the_crates_depend_on_each_other_as_the_architecture_page_says() {
 #[test]
 fn the_builder_does_not_know_what_it_builds() {
     let search = format!(
-        "cd '{}/xtask'; grep -rli llama src crates/store/src crates/oci/src crates/inspect/src crates/build/src crates/ship/src",
+        "cd '{}/xtask'; grep -rli llama src crates/*/src",
         repository().display()
     );
     let found = Project::new().try_sh(&search);
@@ -53,11 +57,11 @@ fn the_published_schemas_and_the_pins_are_current() {
     project.sh(&format!(
         "for kind in image payload; do dunnage schema $kind | diff - '{root}'/docs/schema/$kind.json; done"
     ));
-    for folder in [".", "examples/cmake-cuda", "xtask/crates/ci/micromamba"] {
+    for folder in [".", "examples/cmake-cuda", "xtask/dev/ci/micromamba"] {
         project.sh(&format!("rm -rf ./*; for part in images payloads checksums; do cp -r '{root}/{folder}'/$part .; done; dunnage lock; diff -r checksums '{root}/{folder}/checksums'"));
     }
     project.sh(&format!(
-        "cmp '{root}/payloads/glibc.toml' '{root}/xtask/crates/build/src/init/glibc.toml'"
+        "cmp '{root}/payloads/glibc.toml' '{root}/xtask/crates/assemble/src/init/glibc.toml'"
     ));
     project.sh("dunnage completions bash > completions; bash -n completions; grep -q -e --cache-from completions");
 }

@@ -3,14 +3,15 @@
 use std::path::{Path, PathBuf};
 use std::{fmt, str::FromStr};
 
-use dunnage_store::{Digest, Error, Result, bad_input};
+use crate::ImageName;
+use dunnage_store::{Error, Result, bad_input};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum Reference {
     /// `NAME:TAG`, `NAME@sha256:…` or `sha256:…` in the store.
-    Local(String),
+    Local(ImageName),
     /// `oci:DIR[:TAG]`
     Layout(PathBuf, Option<String>),
     /// `oci-archive:FILE[:TAG]`
@@ -18,56 +19,11 @@ pub enum Reference {
     /// `docker-archive:FILE[:NAME:TAG]`
     DockerArchive(PathBuf, Option<String>),
     /// `docker-daemon:NAME:TAG`, or an image ID.
-    Daemon(String),
+    Daemon(ImageName),
     /// `docker://HOST/NAME:TAG` or `@sha256:…`, without the scheme.
-    Registry(String),
+    Registry(ImageName),
     /// A root file system.
     Folder(PathBuf),
-}
-
-/// The name and tag of `NAME[:TAG]`, where the name may hold a port.
-pub fn split_tag(name: &str) -> (&str, Option<&str>) {
-    match name.rsplit_once(':') {
-        Some((name, tag)) if !tag.contains('/') => (name, Some(tag)),
-        _ => (name, None),
-    }
-}
-
-/// Refuses what a registry would: `[HOST/]NAME[:TAG][@DIGEST]` goes into URLs and archives as it is.
-pub fn validate_name(whole: &str) -> Result<()> {
-    let (named, digest) = whole
-        .split_once('@')
-        .map_or((whole, None), |(named, digest)| (named, Some(digest)));
-    digest.map(Digest::from_str).transpose()?;
-    let (name, tag) = split_tag(named);
-    let made_of = |text: &str, more: &str| {
-        text.chars()
-            .all(|c| c.is_ascii_alphanumeric() || more.contains(c))
-    };
-    let is_host = |first: &str| {
-        first.contains(['.', ':']) && made_of(first, ".-:[]") && !first.starts_with('.')
-    };
-    let path = name
-        .split_once('/')
-        .filter(|(first, _)| is_host(first))
-        .map_or(name, |(_, path)| path);
-    let is_edge = |c: char| c.is_ascii_alphanumeric();
-    let is_part =
-        |part: &str| made_of(part, "._-") && part.starts_with(is_edge) && part.ends_with(is_edge);
-    if name.len() > 255 || !path.split('/').all(is_part) || path != path.to_lowercase() {
-        return Err(bad_input!("`{name}` is not an image name")
-            .hint("use lower-case letters, digits and . _ - /"));
-    }
-    match tag {
-        Some(tag)
-            if !(1..=128).contains(&tag.len())
-                || !made_of(tag, "._-")
-                || tag.starts_with(['.', '-']) =>
-        {
-            Err(bad_input!("`{tag}` is not a tag").hint("use up to 128 letters, digits and . _ -"))
-        }
-        _ => Ok(()),
-    }
 }
 
 impl Reference {
@@ -83,9 +39,59 @@ impl Reference {
         }
         whole
     }
-}
 
-impl Reference {
+    /// The name that it gives the image. The label in a layout or an archive is one only if it is `NAME:TAG`.
+    pub fn name(&self) -> Option<ImageName> {
+        match self {
+            Self::Local(name) | Self::Daemon(name) | Self::Registry(name) => Some(name.clone()),
+            _ => full_name(self.label()?),
+        }
+    }
+
+    pub fn tag(&self) -> Option<String> {
+        match self.name() {
+            Some(name) => name.tag().map(str::to_owned),
+            None => self.label().map(str::to_owned),
+        }
+    }
+
+    fn label(&self) -> Option<&str> {
+        match self {
+            Self::Layout(_, label) | Self::OciArchive(_, label) | Self::DockerArchive(_, label) => {
+                label.as_deref()
+            }
+            _ => None,
+        }
+    }
+
+    /// This destination with the tag of `image`, if it has none. An archive takes the whole name.
+    pub fn named_after(&self, image: &Self) -> Result<Self> {
+        let tag = image.tag();
+        let tag_or_default = tag.as_deref().unwrap_or(ImageName::DEFAULT_TAG);
+        let label = match image.name() {
+            Some(name) if name.tag().is_some() => Some(name.tagged()?),
+            _ => tag.clone(),
+        };
+        let complete = |name: &ImageName| match (name.tag(), name.digest()) {
+            (None, None) => name.with_tag(tag_or_default),
+            _ => Ok(name.clone()),
+        };
+
+        Ok(match self {
+            Self::Local(name) => Self::Local(complete(name)?),
+            Self::Daemon(name) => Self::Daemon(complete(name)?),
+            Self::Registry(name) => Self::Registry(complete(name)?),
+            Self::Layout(folder, None) => Self::Layout(folder.clone(), Some(tag_or_default.into())),
+            Self::OciArchive(file, None) => Self::OciArchive(file.clone(), label),
+            Self::DockerArchive(file, None) => Self::DockerArchive(file.clone(), label),
+            Self::DockerArchive(file, Some(name)) => {
+                let name = complete(&name.parse()?)?;
+                Self::DockerArchive(file.clone(), Some(name.to_string()))
+            }
+            complete => complete.clone(),
+        })
+    }
+
     /// The file or folder that it names on this machine.
     pub fn on_disk(&self) -> Option<&Path> {
         match self {
@@ -96,6 +102,12 @@ impl Reference {
             Self::Local(_) | Self::Daemon(_) | Self::Registry(_) => None,
         }
     }
+}
+
+/// The label of an image in a layout or an archive, if that is `NAME:TAG` and not a tag alone.
+pub(crate) fn full_name(label: &str) -> Option<ImageName> {
+    let name: ImageName = label.parse().ok()?;
+    name.tag().is_some().then_some(name)
 }
 
 impl FromStr for Reference {
@@ -109,7 +121,7 @@ impl FromStr for Reference {
                 Some(tag.to_owned()).filter(|tag| !tag.is_empty()),
             )),
         };
-        let named = |name: &str| validate_name(name).map(|()| name.to_owned());
+        let named = ImageName::from_str;
         match text.split_once(':') {
             Some(("oci", rest)) => on_disk(rest).map(|(path, tag)| Self::Layout(path, tag)),
             Some(("oci-archive", rest)) => {
@@ -138,7 +150,7 @@ impl FromStr for Reference {
 impl fmt::Display for Reference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (transport, path, tag) = match self {
-            Self::Local(name) => return f.write_str(name),
+            Self::Local(name) => return name.fmt(f),
             Self::Daemon(name) => return write!(f, "docker-daemon:{name}"),
             Self::Registry(name) => return write!(f, "docker://{name}"),
             Self::Folder(path) => return path.display().fmt(f),
@@ -168,6 +180,7 @@ impl From<Reference> for String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use dunnage_store::Digest;
 
     #[test]
     fn every_transport_round_trips() {
@@ -184,7 +197,7 @@ mod tests {
         }
         assert_eq!(
             "docker:24".parse::<Reference>().unwrap(),
-            Reference::Local("docker:24".into())
+            Reference::Local("docker:24".parse().unwrap())
         );
     }
 

@@ -72,7 +72,7 @@ impl Content {
                 expected.size
             ))
         } else {
-            Err(bad_input!(
+            Err(crate::damaged!(
                 "digest mismatch: expected {expected}, found {self}"
             ))
         }

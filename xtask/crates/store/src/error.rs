@@ -2,15 +2,27 @@
 
 use std::{fmt, io};
 
-/// Whose fault an error is. The discriminant is the exit status.
+/// Whose fault an error is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     /// A check, proof or comparison failed.
-    Refused = 1,
+    Refused,
     /// Bad usage, or input that cannot be read.
-    Input = 2,
+    Input,
+    /// Bytes are not those that their digest names.
+    Damaged,
     /// The network, the disk, Docker or a compiler failed.
-    Environment = 3,
+    Environment,
+}
+
+impl Fault {
+    pub fn exit_status(self) -> u8 {
+        match self {
+            Self::Refused => 1,
+            Self::Input | Self::Damaged => 2,
+            Self::Environment => 3,
+        }
+    }
 }
 
 /// A cause, and where there is one, a next step.
@@ -33,6 +45,12 @@ macro_rules! refused {
 #[macro_export]
 macro_rules! bad_input {
     ($($message:tt)*) => { $crate::Error::new($crate::Fault::Input, format!($($message)*)) };
+}
+
+/// A [`Fault::Damaged`] error, from `format!` arguments.
+#[macro_export]
+macro_rules! damaged {
+    ($($message:tt)*) => { $crate::Error::new($crate::Fault::Damaged, format!($($message)*)) };
 }
 
 /// A [`Fault::Environment`] error, from `format!` arguments.

@@ -13,7 +13,8 @@ use serde_json::json;
 use super::layout::{ARCHIVED_REFERRERS, INDEX, MARKER, blob_name};
 use crate::layer::{Compression, decompress, decompress_ahead, padding};
 use crate::media::{ANNOTATION_REF_NAME, CONTAINERD_NAME_ANNOTATION};
-use crate::{BlobReader, Evidence, Index, Layer, Opened, canonical_json, split_tag};
+use crate::reference::full_name;
+use crate::{BlobReader, Evidence, Index, Layer, Opened, canonical_json};
 
 #[derive(Clone)]
 pub(super) enum Member {
@@ -128,10 +129,11 @@ pub fn write_archive(
         None => Evidence::all_about(&*opened.source, image.digest())?,
     };
     let mut entry = image.manifest().descriptor();
-    let full_name = name.filter(|name| split_tag(name).1.is_some());
-    if let Some(name) = name {
-        entry = entry.annotated(ANNOTATION_REF_NAME, split_tag(name).1.unwrap_or(name));
+    let full_name = name.and_then(full_name);
+    if let Some(tag) = full_name.as_ref().and_then(|full| full.tag()).or(name) {
+        entry = entry.annotated(ANNOTATION_REF_NAME, tag);
     }
+    let full_name = name.filter(|_| full_name.is_some());
     if let Some(name) = full_name {
         entry = entry.annotated(CONTAINERD_NAME_ANNOTATION, name);
     }

@@ -157,9 +157,9 @@ impl Source for Layout {
 
     fn manifest(&self, digest: Digest) -> Result<Option<Vec<u8>>> {
         match self.document(&blob_name(digest))? {
-            Some(bytes) if Digest::of(&bytes) != digest => {
-                Err(bad_input!("digest mismatch in manifest {digest}"))
-            }
+            Some(bytes) if Digest::of(&bytes) != digest => Err(dunnage_store::damaged!(
+                "digest mismatch in manifest {digest}"
+            )),
             bytes => Ok(bytes),
         }
     }

@@ -10,7 +10,7 @@ use crate::{
     BlobReader, Descriptor, Evidence, Layer, Manifest, Opened, Reference, Sink, Source, Verified,
     media,
 };
-use crate::{MAX_DOCUMENT, split_tag};
+use crate::{ImageName, MAX_DOCUMENT};
 
 const TAGS: &str = "tag";
 const REFERRERS: &str = "referrers";
@@ -36,10 +36,10 @@ impl Local {
     }
 
     /// The image `NAME:TAG`, `NAME@DIGEST` or `DIGEST`.
-    pub fn open(&self, name: &str) -> Result<Opened> {
-        let manifest = match name.rsplit('@').next().unwrap_or(name).parse() {
-            Ok(digest) => self.manifest(digest)?,
-            Err(_) => self.tagged(name)?,
+    pub fn open(&self, name: &ImageName) -> Result<Opened> {
+        let manifest = match name.digest() {
+            Some(digest) => self.manifest(digest)?,
+            None => self.tagged(&name.tagged()?)?,
         };
         let hint = format!(
             "`dunnage cache` lists the store; other places are docker-daemon:{name} and docker://{name}"
@@ -53,9 +53,10 @@ impl Local {
         self.store.records(TAGS)
     }
 
-    pub fn untag(&self, name: &str) -> Result<()> {
-        match self.store.record::<Descriptor>(TAGS, &with_tag(name))? {
-            Some(_) => self.store.remove_record(TAGS, &with_tag(name)),
+    pub fn untag(&self, name: &ImageName) -> Result<()> {
+        let name = name.tagged()?;
+        match self.store.record::<Descriptor>(TAGS, &name)? {
+            Some(_) => self.store.remove_record(TAGS, &name),
             None => Err(bad_input!("there is no image {name} in the store")),
         }
     }
@@ -172,14 +173,6 @@ impl Local {
     }
 }
 
-fn with_tag(name: &str) -> String {
-    if split_tag(name).1.is_some() {
-        name.into()
-    } else {
-        format!("{name}:latest")
-    }
-}
-
 impl Source for Local {
     fn blob(&self, blob: Content) -> Result<BlobReader> {
         if !self.store.has(blob) {
@@ -220,7 +213,7 @@ impl Source for Local {
     }
 
     fn tagged(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let entry: Option<Descriptor> = self.store.record(TAGS, &with_tag(name))?;
+        let entry: Option<Descriptor> = self.store.record(TAGS, name)?;
         entry
             .map(|entry| self.read(entry.content(), MAX_DOCUMENT))
             .transpose()
@@ -254,12 +247,12 @@ impl Sink for Local {
         self.store.put(manifest.bytes())?;
         let entry = manifest.descriptor();
         self.list_referrer(manifest, |_| true)?;
-        let Some(name) = tag.map(with_tag) else {
+        let Some(name) = tag else {
             return Ok(());
         };
         // A damaged record is being replaced, which is the cure for it.
-        let old = self.store.record::<Descriptor>(TAGS, &name).ok().flatten();
-        note_moved_tag(&name, old.map(|old| old.digest), entry.digest);
-        self.store.set_record(TAGS, &name, &entry)
+        let old = self.store.record::<Descriptor>(TAGS, name).ok().flatten();
+        note_moved_tag(name, old.map(|old| old.digest), entry.digest);
+        self.store.set_record(TAGS, name, &entry)
     }
 }

@@ -1,0 +1,196 @@
+//! `checksums/linux-64.toml`: the size and sha256 of everything that a build fetches.
+
+mod conda;
+
+use std::collections::BTreeMap;
+
+use dunnage_oci::Reference;
+use dunnage_store::{Content, Digest, Result, bad_input};
+use serde::{Deserialize, Serialize};
+
+pub use conda::Pin;
+
+use crate::Project;
+use crate::read_toml;
+
+/// The one build host that the toolchains are pinned for.
+pub const LOCK_FILE: &str = "checksums/linux-64.toml";
+pub const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Pins {
+    pub format: u32,
+    /// Reference to manifest digest.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub images: BTreeMap<String, Digest>,
+    /// What a step asks for, to the files of the packages that answer it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub sets: BTreeMap<String, Vec<String>>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub packages: BTreeMap<String, PinnedPackage>,
+    /// By URL.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub archives: BTreeMap<String, Checksum>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PinnedPackage {
+    pub channel: String,
+    pub subdir: String,
+    pub size: u64,
+    pub sha256: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Checksum {
+    pub size: u64,
+    pub sha256: String,
+}
+
+/// Packages that are pinned together: a built-in set, or specifications for the solver.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Request {
+    BuiltIn(String),
+    Solved {
+        specs: Vec<String>,
+        dependencies: bool,
+    },
+}
+
+impl Request {
+    /// The built-in sets among `wanted`, in order, then all else as one problem for the solver.
+    pub fn group<'a>(wanted: impl IntoIterator<Item = &'a str>, dependencies: bool) -> Vec<Self> {
+        let (sets, specs): (Vec<_>, Vec<_>) = wanted
+            .into_iter()
+            .map(str::to_owned)
+            .partition(|item| item.starts_with('@'));
+        sets.into_iter()
+            .map(Self::BuiltIn)
+            .chain((!specs.is_empty()).then_some(Self::Solved {
+                specs,
+                dependencies,
+            }))
+            .collect()
+    }
+
+    pub fn key(&self) -> String {
+        match self {
+            Self::BuiltIn(name) => name.clone(),
+            Self::Solved {
+                specs,
+                dependencies: false,
+            } => specs.join(" + "),
+            Self::Solved {
+                specs,
+                dependencies: true,
+            } => format!("{} with dependencies", specs.join(" + ")),
+        }
+    }
+}
+
+fn not_pinned(what: &str) -> dunnage_store::Error {
+    bad_input!("`{what}` is not pinned in {LOCK_FILE}")
+        .hint("run `dunnage lock`, and commit that file")
+}
+
+impl Pins {
+    pub fn load(project: &Project) -> Result<Self> {
+        if !project.root().join(LOCK_FILE).exists() {
+            return Ok(Self::default());
+        }
+        match read_toml::<Self>(project.root(), LOCK_FILE)?.typed {
+            pins if pins.format == FORMAT => Ok(pins),
+            pins => Err(
+                bad_input!("{LOCK_FILE} has format {}, not {FORMAT}", pins.format)
+                    .hint("upgrade dunnage"),
+            ),
+        }
+    }
+
+    pub fn built_in() -> Self {
+        toml::from_str(include_str!("built-in.toml")).expect("a test reads the built-in sets")
+    }
+
+    /// The packages to unpack, in order. Of two with one name, that of the later request wins.
+    pub fn packages_for(&self, requests: &[Request]) -> Result<Vec<Pin>> {
+        let mut by_name = BTreeMap::new();
+        for key in requests.iter().map(Request::key) {
+            for file in self.sets.get(&key).ok_or_else(|| not_pinned(&key))? {
+                let pin = Pin::new(
+                    file,
+                    self.packages.get(file).ok_or_else(|| not_pinned(file))?,
+                )?;
+                by_name.insert(pin.name.clone(), pin);
+            }
+        }
+        Ok(by_name.into_values().collect())
+    }
+
+    pub fn archive(&self, url: &str, declared: Option<&str>) -> Result<Content> {
+        let agrees = |pinned: &&Checksum| {
+            declared.is_none_or(|declared| declared.eq_ignore_ascii_case(&pinned.sha256))
+        };
+        let pinned = self
+            .archives
+            .get(url)
+            .filter(agrees)
+            .ok_or_else(|| not_pinned(url))?;
+        Ok(Content {
+            size: pinned.size,
+            digest: Digest::from_hex(&pinned.sha256)?,
+        })
+    }
+
+    pub fn image(&self, reference: &Reference) -> Result<PinnedImage> {
+        let written = reference.to_string();
+        let digest = *self
+            .images
+            .get(&written)
+            .ok_or_else(|| not_pinned(&written))?;
+        Ok(PinnedImage {
+            reference: reference.clone(),
+            digest,
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct PinnedImage {
+    pub reference: Reference,
+    pub digest: Digest,
+}
+
+impl PinnedImage {
+    /// A registry is asked by digest. Any other place must still have the pinned image under its name.
+    pub fn exact_reference(&self, project: &Project) -> Reference {
+        match &self.reference {
+            Reference::Registry(name) => Reference::Registry(name.at_digest(self.digest)),
+            other => other.relative_to(project.root()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_built_in_set_is_whole_and_every_package_is_in_a_set() {
+        let pins = Pins::built_in();
+        let mut listed: Vec<_> = pins.sets.values().flatten().collect();
+        listed.sort();
+        listed.dedup();
+        assert_eq!(listed, pins.packages.keys().collect::<Vec<_>>());
+        for (set, files) in &pins.sets {
+            assert_eq!(
+                pins.packages_for(&[Request::BuiltIn(set.clone())])
+                    .unwrap()
+                    .len(),
+                files.len()
+            );
+        }
+    }
+}

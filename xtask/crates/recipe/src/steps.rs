@@ -1,0 +1,219 @@
+//! The tables that describe steps, such as `[cargo.NAME]`.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{Arches, Parsed, PayloadRecipe};
+
+/// Keys that every step that runs a tool has.
+#[derive(Clone, Copy)]
+pub struct Shared<'a> {
+    pub arch: &'a Arches,
+    pub inputs: &'a [String],
+    pub uses: &'a [String],
+    pub toolchain: &'a [String],
+    pub host_tools: &'a [String],
+    pub env: &'a BTreeMap<String, String>,
+}
+
+/// serde cannot both flatten a struct and point at an unknown key, so the shared keys are spliced in.
+macro_rules! tool_step {
+    ($(#[$about:meta])* $name:ident { $($fields:tt)* }) => {
+        $(#[$about])*
+        #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+        #[serde(deny_unknown_fields, default)]
+        pub struct $name {
+            $($fields)*
+            pub arch: Arches,
+            /// Files, folders or patterns of the project that it may see. One that begins with `!` excludes.
+            pub inputs: Vec<String>,
+            /// Steps whose output it finds in `$DEPS/NAME`.
+            pub uses: Vec<String>,
+            /// conda-forge packages such as `cmake=4.*`, and built-in sets such as `@nvcc`, on top of its own.
+            pub toolchain: Vec<String>,
+            /// Programs of the host that it may run, besides the POSIX utilities. They are not pinned.
+            pub host_tools: Vec<String>,
+            /// Values may hold `{deps}`, `{toolchain}` and, in the front only, `{version}`.
+            pub env: BTreeMap<String, String>,
+        }
+
+        impl $name {
+            fn shared(&self) -> Shared<'_> {
+                let Self { arch, inputs, uses, toolchain, host_tools, env, .. } = self;
+                Shared { arch, inputs, uses, toolchain, host_tools, env }
+            }
+        }
+    };
+}
+
+tool_step! {
+    /// Builds a Rust package. Its programs and C libraries are the output.
+    Cargo {
+        /// The default is `Cargo.toml`.
+        pub manifest: Option<String>,
+        /// Needed where the manifest is a workspace of several.
+        pub package: Option<String>,
+        pub features: Vec<String>,
+        pub no_default_features: bool,
+        /// For `metal`: a folder of the project with `.tbd` stubs, laid out as Apple's SDK.
+        pub apple_sdk: Option<String>,
+    }
+}
+
+tool_step! {
+    /// Builds a Go program. The output is one file, named as the step is.
+    Go {
+        /// The folder that holds `go.mod`. The default is the project.
+        pub module: Option<String>,
+        /// The default is `.`.
+        pub package: Option<String>,
+        /// In the front, it may hold `{version}`.
+        pub ldflags: String,
+        pub tags: Vec<String>,
+        pub cgo: bool,
+    }
+}
+
+tool_step! {
+    /// Compiles one source for every GPU, to `cuda/NAME.fatbin`, `rocm/NAME-gfxNNNN.hsaco` or `metal/NAME.metal`.
+    Kernels {
+        /// Everything in its folder but Markdown is an input.
+        pub source: String,
+        /// More arguments for clang.
+        pub flags: Vec<String>,
+    }
+}
+
+tool_step! {
+    /// Runs a script among its inputs. What it writes to `$OUT` is the output.
+    Command {
+        /// Run by `sh -eu`.
+        pub run: String,
+        /// Keeps the folder `$CACHE` from run to run, for a compiler cache.
+        pub cache: bool,
+    }
+}
+
+tool_step! {
+    /// Builds a stage of a Dockerfile with the `docker` command, and takes files out of it. `env` gives build arguments.
+    Dockerfile {
+        /// The default is `Dockerfile`. The build context is the step's inputs.
+        pub file: Option<String>,
+        pub stage: Option<String>,
+        /// Build arguments that name images, such as `BASE = "docker://…"`. `lock` pins them.
+        pub images: BTreeMap<String, String>,
+        /// Absolute paths in the stage. They keep those paths in the output.
+        pub take: Vec<String>,
+    }
+}
+
+/// Unpacks conda-forge packages over each other.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Conda {
+    /// Such as `libcublas=13.0.*`.
+    pub packages: Vec<String>,
+    /// Also takes the packages that they depend on.
+    #[serde(default)]
+    pub dependencies: bool,
+}
+
+/// Takes an archive, a git commit or a folder, and patches it. Give one of `url`, `git` and `path`.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Source {
+    /// A tar (plain, gzip, zstd, xz or bzip2), zip, wheel or deb. `lock` pins it.
+    pub url: Option<String>,
+    /// What `lock` must find at `url`.
+    pub sha256: Option<String>,
+    /// A repository, with its submodules.
+    pub git: Option<String>,
+    /// The full hash, for `git`.
+    pub commit: Option<String>,
+    /// A folder or an archive in the project.
+    pub path: Option<String>,
+    /// The folder inside it that becomes the root.
+    pub subfolder: Option<String>,
+    /// Files or patterns of the project, applied in order with `-p1`.
+    pub patches: Vec<String>,
+    /// An SPDX expression, for the SBOM.
+    pub license: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Table<'a> {
+    Cargo(&'a Cargo),
+    Go(&'a Go),
+    Kernels(&'a Kernels),
+    Command(&'a Command),
+    Dockerfile(&'a Dockerfile),
+    Conda(&'a Conda),
+    Source(&'a Source),
+}
+
+/// One step of any kind, and where it was written.
+#[derive(Clone, Copy)]
+pub struct StepRecipe<'a> {
+    pub file: &'a str,
+    pub kind: &'static str,
+    pub name: &'a str,
+    pub table: Table<'a>,
+    pub written: &'a serde_json::Value,
+    /// The architectures of the payload that it is written in, which tell `lock` what it can need.
+    pub payload_arch: &'a Arches,
+}
+
+impl<'a> StepRecipe<'a> {
+    pub fn all_in(payload: &'a Parsed<PayloadRecipe>) -> Vec<Self> {
+        fn of_kind<'a, T>(
+            payload: &'a Parsed<PayloadRecipe>,
+            kind: &'static str,
+            tables: &'a BTreeMap<String, T>,
+            wrap: fn(&'a T) -> Table<'a>,
+        ) -> Vec<StepRecipe<'a>> {
+            let (file, payload_arch) = (&payload.file, &payload.arch);
+            let step = |(name, table): (&'a String, _)| StepRecipe {
+                file,
+                kind,
+                name,
+                table: wrap(table),
+                written: &payload.written[kind][name],
+                payload_arch,
+            };
+            tables.iter().map(step).collect()
+        }
+        [
+            of_kind(payload, "cargo", &payload.cargo, Table::Cargo),
+            of_kind(payload, "go", &payload.go, Table::Go),
+            of_kind(payload, "kernels", &payload.kernels, Table::Kernels),
+            of_kind(payload, "command", &payload.command, Table::Command),
+            of_kind(
+                payload,
+                "dockerfile",
+                &payload.dockerfile,
+                Table::Dockerfile,
+            ),
+            of_kind(payload, "conda", &payload.conda, Table::Conda),
+            of_kind(payload, "source", &payload.source, Table::Source),
+        ]
+        .concat()
+    }
+
+    pub fn shared(&self) -> Option<Shared<'a>> {
+        match self.table {
+            Table::Cargo(step) => Some(step.shared()),
+            Table::Go(step) => Some(step.shared()),
+            Table::Kernels(step) => Some(step.shared()),
+            Table::Command(step) => Some(step.shared()),
+            Table::Dockerfile(step) => Some(step.shared()),
+            Table::Conda(_) | Table::Source(_) => None,
+        }
+    }
+
+    /// Where to look, for messages and as the name of an input.
+    pub fn heading(&self) -> String {
+        format!("{} [{}.{}]", self.file, self.kind, self.name)
+    }
+}

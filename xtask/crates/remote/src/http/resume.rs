@@ -1,0 +1,158 @@
+//! A download that goes on where its connection broke.
+
+use std::io::{self, Read};
+
+use bytes::{Buf, Bytes};
+use dunnage_store::{Content, Result, failed};
+use reqwest::header::{CONTENT_LENGTH, CONTENT_RANGE, ETAG, LAST_MODIFIED, RANGE};
+
+use super::patience::Tries;
+use super::{Attempt, Patience, Request, Response, Setback, shown};
+
+pub(crate) struct Resuming<S> {
+    request: Request<'static>,
+    send: S,
+    patience: Patience,
+    expected: Option<Content>,
+    size: Option<u64>,
+    /// Where no digest will tell, this is what shows that two answers are parts of one file.
+    edition: Option<String>,
+    response: Option<Response>,
+    /// How many bytes of the file have come, and how many of those the current answer has yet to repeat.
+    received: u64,
+    repeated: u64,
+    unread: Bytes,
+}
+
+impl<S: Fn(&Request) -> Attempt<Response>> Resuming<S> {
+    pub fn open(
+        request: Request<'static>,
+        send: S,
+        expected: Option<Content>,
+        patience: Patience,
+    ) -> Result<Self> {
+        let response = patience.retry(|| send(&request))?.successful()?;
+        let stated = response
+            .header(CONTENT_LENGTH)
+            .and_then(|length| length.parse().ok());
+        if let (Some(stated), Some(expected)) = (stated, expected)
+            && stated != expected.size
+        {
+            return Err(dunnage_store::damaged!(
+                "digest mismatch: {} has {stated} bytes, and is not {expected}",
+                shown(&request.url)
+            ));
+        }
+        let (size, edition) = (
+            expected.map(|content| content.size).or(stated),
+            edition(&response),
+        );
+        let (response, unread) = (Some(response), Bytes::new());
+        Ok(Self {
+            request,
+            send,
+            patience,
+            expected,
+            size,
+            edition,
+            response,
+            received: 0,
+            repeated: 0,
+            unread,
+        })
+    }
+
+    pub fn size(&self) -> Option<u64> {
+        self.size
+    }
+
+    fn reconnect(&mut self) -> Attempt<Response> {
+        let range = format!("bytes={}-", self.received);
+        self.request
+            .headers
+            .insert(RANGE, range.parse().expect("digits are a valid header"));
+        let response = (self.send)(&self.request)?.successful()?;
+        let name = shown(&self.request.url);
+        if self.expected.is_none()
+            && self.received > 0
+            && (self.edition.is_none() || self.edition != edition(&response))
+        {
+            return Err(failed!(
+                "{name}: the connection broke, and the file may have changed since"
+            )
+            .into());
+        }
+        // A server may ignore the range, and start again.
+        let start = if response.status() == 206 {
+            range_start(&response)
+        } else {
+            Some(0)
+        };
+        let repeated = start.and_then(|start| self.received.checked_sub(start));
+        self.repeated =
+            repeated.ok_or_else(|| failed!("{name} sent another range than {range}"))?;
+        Ok(response)
+    }
+
+    /// The next bytes that are new, or none at the end.
+    fn advance(&mut self) -> Attempt<Bytes> {
+        let mut response = self.response.take().map_or_else(|| self.reconnect(), Ok)?;
+        while let Some(mut piece) = response.piece()? {
+            let old = self.repeated.min(piece.len() as u64);
+            self.repeated -= old;
+            piece.advance(old as usize);
+            if !piece.is_empty() {
+                self.received += piece.len() as u64;
+                self.response = Some(response);
+                return Ok(piece);
+            }
+        }
+        match self.size {
+            Some(size) if self.received < size => {
+                let name = shown(&self.request.url);
+                Err(Setback::Broken(failed!(
+                    "{name} is truncated: {} of {size} bytes",
+                    self.received
+                )))
+            }
+            _ => {
+                self.size = Some(self.received);
+                Ok(Bytes::new())
+            }
+        }
+    }
+}
+
+impl<S: Fn(&Request) -> Attempt<Response>> Read for Resuming<S> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        // Only failures with no progress between them count, so a long download survives any number of cuts.
+        let mut tries = Tries::default();
+        while self.unread.is_empty() && self.size.is_none_or(|size| self.received < size) {
+            match self.advance() {
+                Ok(piece) => self.unread = piece,
+                Err(setback) => tries.pause_or_give_up(setback, &self.patience)?,
+            }
+        }
+        let count = buffer.len().min(self.unread.len());
+        self.unread.copy_to_slice(&mut buffer[..count]);
+        Ok(count)
+    }
+}
+
+fn edition(response: &Response) -> Option<String> {
+    response
+        .header(ETAG)
+        .or(response.header(LAST_MODIFIED))
+        .map(str::to_owned)
+}
+
+/// `FIRST` of `Content-Range: bytes FIRST-LAST/SIZE`.
+fn range_start(response: &Response) -> Option<u64> {
+    response
+        .header(CONTENT_RANGE)?
+        .strip_prefix("bytes ")?
+        .split_once('-')?
+        .0
+        .parse()
+        .ok()
+}

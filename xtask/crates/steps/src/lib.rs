@@ -1,0 +1,18 @@
+//! Build steps, with the pinned packages and toolchains that they run on.
+//!
+//! Nothing here opens a socket: downloads and other people's images come in through [`Fetcher`].
+
+pub mod conda_package;
+mod context;
+mod extract;
+pub mod files;
+mod lock;
+mod package;
+pub mod process;
+pub mod shared_cache;
+pub mod step;
+
+pub use context::{BuildContext, Fetcher};
+pub use lock::lock;
+pub use package::Package;
+pub use step::{Reuse, Reused};
