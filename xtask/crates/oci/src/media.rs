@@ -19,8 +19,11 @@ pub const PROVENANCE: &str = "application/vnd.dunnage.provenance.v1+json";
 pub const FILES: &str = "application/vnd.dunnage.files.v1+json";
 pub const GATE: &str = "application/vnd.dunnage.gate.v1+json";
 pub const PROOF: &str = "application/vnd.dunnage.proof.v1+json";
+pub const HISTORY: &str = "application/vnd.dunnage.history.v1+json";
 /// A Sigstore bundle, as cosign 3 attaches it.
 pub const SIGNATURE: &str = "application/vnd.dev.sigstore.bundle.v0.3+json";
+/// The evidence that a verdict rests on.
+pub const OF_A_VERDICT: [&str; 4] = [GATE, PROOF, HISTORY, SIGNATURE];
 /// The evidence that every build attaches.
 pub const OF_A_BUILD: [&str; 3] = [FILES, SPDX, PROVENANCE];
 /// A manifest that travels as a blob of some evidence, where no registry's garbage collector can part the two.
