@@ -7,7 +7,7 @@ use dunnage_oci::layer::{self, Changes};
 use dunnage_oci::{Cache, Layer, Opened, Reference};
 use dunnage_steps::Fetcher;
 use dunnage_store::{
-    DiffId, Digest, Probe, Result, Scanned, Tree, bad_input, disk, progress, text,
+    DiffId, Digest, FileScanner, Result, Scanned, Tree, bad_input, disk, progress, text,
 };
 use rayon::prelude::*;
 use serde_json::Value;

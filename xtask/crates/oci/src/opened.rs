@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use dunnage_store::{Content, Digest, Probe, Result, Scanned, Store, Tree, bad_input};
+use dunnage_store::{Content, Digest, FileScanner, Result, Scanned, Store, Tree, bad_input};
 use rayon::prelude::*;
 
 use crate::layer::{self, Changes};
@@ -54,17 +54,17 @@ impl Opened {
     }
 
     /// What each layer does, lowest first.
-    pub fn all_changes<P: Probe>(&self, cache: Cache) -> Result<Vec<Changes<P::Facts>>> {
+    pub fn all_changes<S: FileScanner>(&self, cache: Cache) -> Result<Vec<Changes<S::Facts>>> {
         self.image
             .layers()
             .par_iter()
-            .map(|layer| layer::changes::<P>(&*self.source, layer, cache))
+            .map(|layer| layer::changes::<S>(&*self.source, layer, cache))
             .collect()
     }
 
     /// The file system that a container sees.
-    pub fn tree<P: Probe>(&self, cache: Cache) -> Result<Tree<Scanned<P::Facts>>> {
-        layer::flatten(&self.all_changes::<P>(cache)?)
+    pub fn tree<S: FileScanner>(&self, cache: Cache) -> Result<Tree<Scanned<S::Facts>>> {
+        layer::flatten(&self.all_changes::<S>(cache)?)
     }
 
     pub fn evidence(&self, artifact_type: &str) -> Result<Vec<Evidence>> {

@@ -31,11 +31,6 @@ pub trait Source: Send + Sync {
         self.blob(layer.blob.content())
     }
 
-    /// A file with the blob in it that the caller may keep.
-    fn spare(&self, _blob: Content) -> Option<tempfile::NamedTempFile> {
-        None
-    }
-
     /// A small blob.
     fn read(&self, blob: Content, limit: u64) -> Result<Vec<u8>> {
         if blob.size > limit {

@@ -8,7 +8,7 @@ use dunnage_inspect::{CheckOptions, Facts, Report, Scanner, Status, Target, chec
 use dunnage_oci::layer::{self, Changes};
 use dunnage_oci::place::Local;
 use dunnage_oci::{Cache, Descriptor, Evidence, Image, Opened, Sink, Source, Statement, media};
-use dunnage_store::{Content, Context, Digest, Probe, Result, Scanned, Store, Tree, refused};
+use dunnage_store::{Content, Context, Digest, FileScanner, Result, Scanned, Store, Tree, refused};
 use serde::{Deserialize, Serialize};
 
 use super::{Native, Proof, Trust};

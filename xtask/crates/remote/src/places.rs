@@ -131,7 +131,9 @@ impl Places {
     pub fn sink(&self, reference: &Reference) -> Result<Arc<dyn Sink + Send>> {
         Ok(match reference {
             Reference::Registry(name) => self.registries.repository(name)?,
-            Reference::Layout(folder, _) => Arc::new(LayoutSink::create(folder)?),
+            Reference::Layout(folder, _) => {
+                Arc::new(LayoutSink::create(folder)?.taking_spares_from(self.local.store()))
+            }
             Reference::Local(_) => Arc::new(self.local.clone()),
             other => {
                 return Err(bad_input!(

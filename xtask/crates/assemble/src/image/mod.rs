@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use dunnage_inspect::{CheckOptions, Report, Scanner, check};
 use dunnage_oci::{Cache, Draft, Image, Manifest, Opened, Sink, layer, media};
-use dunnage_store::{Content, Digest, Probe, Result, Tree, bad_input, path};
+use dunnage_store::{Content, Digest, FileScanner, Result, Tree, bad_input, path};
 use serde::{Deserialize, Serialize};
 
 pub use install::{Install, archive_compression, checksum_file};

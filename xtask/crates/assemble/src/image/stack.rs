@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use dunnage_inspect::{Facts, Scanner};
 use dunnage_oci::layer::{self, Change, Changes, Compression};
 use dunnage_oci::{Cache, Draft, Layer};
-use dunnage_store::{Digest, Entry, Probe, Result, Scanned, Tree, bad_input, failed, path};
+use dunnage_store::{Digest, Entry, FileScanner, Result, Scanned, Tree, bad_input, failed, path};
 
 use crate::payload::{Gathered, Item};
 use dunnage_steps::BuildContext;

@@ -14,7 +14,7 @@ use std::fs::File;
 use std::io::{self, Read};
 
 use dunnage_store::disk::HostFile;
-use dunnage_store::{Context, Probe, Result, path};
+use dunnage_store::{Context, FileScanner, Result, path};
 
 use self::bytes::Bytes;
 use self::containers::Walker;
@@ -121,7 +121,7 @@ impl Stage {
     }
 }
 
-impl Probe for Scanner {
+impl FileScanner for Scanner {
     type Facts = Facts;
     const VERSION: &'static str = "facts-2";
 

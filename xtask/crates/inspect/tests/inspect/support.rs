@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use dunnage_inspect::{CheckOptions, Facts, Report, Scanner, Severity, Target, check, scan_file};
-use dunnage_store::{Content, Probe, Scanned, Tree, disk};
+use dunnage_store::{Content, FileScanner, Scanned, Tree, disk};
 pub use dunnage_testkit::run;
 use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;

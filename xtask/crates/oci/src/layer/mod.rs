@@ -10,7 +10,7 @@ mod split;
 mod unpack;
 mod write;
 
-use dunnage_store::{Digest, Entry, Probe, Result, Scanned, Store};
+use dunnage_store::{Digest, Entry, FileScanner, Result, Scanned, Store};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use ahead::decompress_ahead;
@@ -39,27 +39,31 @@ pub enum Change<F> {
 }
 
 /// Both digests are in the key, since an image may pair them wrongly.
-fn memo_key<P: Probe>(layer: &Layer) -> Digest {
-    Digest::of_value(&(P::VERSION, layer.blob.digest, layer.diff_id))
+fn memo_key<S: FileScanner>(layer: &Layer) -> Digest {
+    Digest::of_value(&(S::VERSION, layer.blob.digest, layer.diff_id))
 }
 
-pub fn remember<P: Probe>(store: &Store, layer: &Layer, changes: &Changes<P::Facts>) -> Result<()> {
-    store.remember("layer", memo_key::<P>(layer), changes, &[])
+pub fn remember<S: FileScanner>(
+    store: &Store,
+    layer: &Layer,
+    changes: &Changes<S::Facts>,
+) -> Result<()> {
+    store.remember("layer", memo_key::<S>(layer), changes, &[])
 }
 
 /// What a layer does to the file system. It is read unless that is known already.
-pub fn changes<P: Probe>(
+pub fn changes<S: FileScanner>(
     source: &dyn Source,
     layer: &Layer,
     cache: Cache,
-) -> Result<Changes<P::Facts>> {
+) -> Result<Changes<S::Facts>> {
     let Cache::Use(store) = cache else {
-        return read::read::<P>(source, layer);
+        return read::read::<S>(source, layer);
     };
-    if let Some(known) = store.recall("layer", memo_key::<P>(layer)) {
+    if let Some(known) = store.recall("layer", memo_key::<S>(layer)) {
         return Ok(known);
     }
-    let changes = read::read::<P>(source, layer)?;
-    remember::<P>(store, layer, &changes)?;
+    let changes = read::read::<S>(source, layer)?;
+    remember::<S>(store, layer, &changes)?;
     Ok(changes)
 }

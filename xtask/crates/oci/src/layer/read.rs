@@ -3,17 +3,19 @@
 use std::io::{self, Read};
 use std::thread;
 
-use dunnage_store::{Context, Hasher, Hashing, Probe, Result, Scanned, bad_input, disk, progress};
+use dunnage_store::{
+    Context, FileScanner, Hasher, Hashing, Result, Scanned, bad_input, disk, progress,
+};
 
 use super::{Change, Changes, decompress_ahead, entries};
 use crate::{Layer, Source};
 
 /// Hashes and probes every file, and checks the layer against both of its digests.
-pub fn read<P: Probe>(source: &dyn Source, layer: &Layer) -> Result<Changes<P::Facts>> {
+pub fn read<S: FileScanner>(source: &dyn Source, layer: &Layer) -> Result<Changes<S::Facts>> {
     let (mut changes, mut buffer) = (Vec::new(), vec![0; disk::BUFFER]);
     visit(source, layer, |name, change, data| {
         let mut scan = |size: &u64| {
-            let (mut hasher, mut probe) = (Hasher::default(), P::begin(&name, *size));
+            let (mut hasher, mut probe) = (Hasher::default(), S::begin(&name, *size));
             disk::pump(&mut *data, &mut buffer, |bytes| {
                 hasher.update(bytes);
                 probe.feed(bytes);

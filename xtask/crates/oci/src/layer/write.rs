@@ -7,7 +7,8 @@ use std::os::unix::ffi::OsStringExt;
 
 use dunnage_store::disk::{self, HostFile, Stat};
 use dunnage_store::{
-    Context, DiffId, Entry, Kind, Probe, Result, Scanned, Store, Tree, bad_input, path, progress,
+    Context, DiffId, Entry, FileScanner, Kind, Result, Scanned, Store, Tree, bad_input, path,
+    progress,
 };
 use tar::{Builder, EntryType, Header};
 
@@ -23,12 +24,12 @@ pub fn tar_size(store: &Store, layer: &Layer) -> Option<u64> {
 }
 
 /// Writes exactly the entries of `tree` to the store, reading each file once.
-pub fn write<P: Probe>(
+pub fn write<S: FileScanner>(
     store: &Store,
     tree: &Tree<HostFile>,
     compression: Compression,
     label: &str,
-) -> Result<(Layer, Changes<P::Facts>)> {
+) -> Result<(Layer, Changes<S::Facts>)> {
     let bar = progress::bytes(label, tree.files().map(|(_, file)| file.stat.size).sum());
     let mut blob = store.layer_writer()?;
     let (facts, Hashed { tar, files }) = blocks::compress(compression, &mut blob, |blocks| {
@@ -38,7 +39,7 @@ pub fn write<P: Probe>(
             facts.extend(
                 entry
                     .as_file()
-                    .map(|file| write_file::<P>(tar.get_mut(), name, file, &bar))
+                    .map(|file| write_file::<S>(tar.get_mut(), name, file, &bar))
                     .transpose()?,
             );
         }
@@ -118,13 +119,13 @@ fn write_header(
     tar.append_data(&mut header, name, io::empty())
 }
 
-fn write_file<P: Probe>(
+fn write_file<S: FileScanner>(
     blocks: &mut Blocks,
     name: &str,
     file: &HostFile,
     bar: &progress::ProgressBar,
-) -> Result<P::Facts> {
-    let (size, mut probe) = (file.stat.size, P::begin(name, file.stat.size));
+) -> Result<S::Facts> {
+    let (size, mut probe) = (file.stat.size, S::begin(name, file.stat.size));
     let copy = |blocks: &mut Blocks| -> io::Result<(Stat, u64)> {
         let mut reader = File::open(&file.path)?.take(size);
         while reader.limit() > 0 {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use dunnage_store::{Content, Context, Digest, Result, bad_input, disk, progress};
+use dunnage_store::{Content, Context, Digest, Result, Store, bad_input, disk, progress};
 use tempfile::NamedTempFile;
 
 use super::{Archive, docker_save, note_moved_tag};
@@ -203,12 +203,18 @@ impl Source for Layout {
 }
 
 /// A layout in a folder, for writing. Any number of processes may write to one.
-pub struct LayoutSink(PathBuf);
+pub struct LayoutSink {
+    folder: PathBuf,
+    spares_from: Option<Store>,
+}
 
 impl LayoutSink {
     pub fn create(folder: &Path) -> Result<Self> {
         disk::make_folder(folder)?;
-        let sink = Self(folder.into());
+        let sink = Self {
+            folder: folder.into(),
+            spares_from: None,
+        };
         let _lock = sink.lock()?;
         if !folder.join(MARKER.0).exists() {
             if folder.join(INDEX).exists() {
@@ -222,9 +228,17 @@ impl LayoutSink {
         Ok(sink)
     }
 
+    /// Takes the spare copies of new layers that `store` made, in place of copying those layers.
+    pub fn taking_spares_from(self, store: &Store) -> Self {
+        Self {
+            spares_from: Some(store.clone()),
+            ..self
+        }
+    }
+
     fn lock(&self) -> Result<File> {
-        let folder = File::open(&self.0).or_failed(self.0.display())?;
-        folder.lock().or_failed(self.0.display())?;
+        let folder = File::open(&self.folder).or_failed(self.folder.display())?;
+        folder.lock().or_failed(self.folder.display())?;
         Ok(folder)
     }
 
@@ -234,20 +248,20 @@ impl LayoutSink {
         spare: Option<NamedTempFile>,
         open: impl FnOnce() -> Result<BlobReader>,
     ) -> Result<()> {
-        let path = self.0.join(blob_name(blob.digest));
+        let path = self.folder.join(blob_name(blob.digest));
         if disk::has_sealed(&path, blob) {
             return Ok(());
         }
-        disk::make_folder(path.parent().unwrap_or(&self.0))?;
+        disk::make_folder(path.parent().unwrap_or(&self.folder))?;
         if spare.is_some_and(|spare| {
             disk::seal(spare.as_file()).is_ok() && spare.persist(&path).is_ok()
         }) {
             return Ok(());
         }
-        disk::require_space(&self.0, blob.size)?;
+        disk::require_space(&self.folder, blob.size)?;
         let bar = progress::bytes(&format!("writing {}", blob.digest.short()), blob.size);
         // Made beside `blobs`, where a file that a kill leaves behind is not taken for a blob.
-        let mut file = disk::temporary_in(&self.0)?;
+        let mut file = disk::temporary_in(&self.folder)?;
         disk::copy(bar.wrap_read(open()?), &mut file)
             .or_bad_input(format_args!("blob {}", blob.digest.short()))?;
 
@@ -258,7 +272,11 @@ impl LayoutSink {
 
 impl Sink for LayoutSink {
     fn put_blob(&self, blob: Content, from: &dyn Source) -> Result<()> {
-        self.write_blob(blob, from.spare(blob), || from.blob(blob))
+        let spare = self
+            .spares_from
+            .as_ref()
+            .and_then(|store| store.take_spare(blob));
+        self.write_blob(blob, spare, || from.blob(blob))
     }
 
     fn put_manifest(&self, manifest: &Manifest, tag: Option<&str>) -> Result<()> {
@@ -267,7 +285,7 @@ impl Sink for LayoutSink {
             Ok(Box::new(std::io::Cursor::new(manifest.bytes().to_vec())))
         })?;
         let _lock = self.lock()?;
-        let before = disk::read_if_present(&self.0.join(INDEX))?;
+        let before = disk::read_if_present(&self.folder.join(INDEX))?;
         let mut index = before
             .as_deref()
             .map_or(Ok(Index::new(Vec::new())), Index::parse)?;
@@ -282,7 +300,7 @@ impl Sink for LayoutSink {
         }
         match canonical_json(&index) {
             after if Some(&after) == before.as_ref() => Ok(()),
-            after => disk::replace(&self.0.join(INDEX), &after),
+            after => disk::replace(&self.folder.join(INDEX), &after),
         }
     }
 }

@@ -194,10 +194,6 @@ impl Source for Local {
         }
     }
 
-    fn spare(&self, blob: Content) -> Option<tempfile::NamedTempFile> {
-        self.store.take_spare(blob)
-    }
-
     fn manifest(&self, digest: Digest) -> Result<Option<Vec<u8>>> {
         let Ok(file) = disk::HostFile::at(self.store.blob_path(digest)) else {
             return Ok(None);

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::Content;
 
 /// Looks at one file as its bytes stream past, in order and in pieces of any size.
-pub trait Probe {
+pub trait FileScanner {
     /// What was learnt. It is cached, so it must not depend on how the bytes were cut into pieces.
     type Facts: Clone + Send + Sync + Serialize + DeserializeOwned;
 
@@ -18,7 +18,7 @@ pub trait Probe {
 }
 
 /// Learns nothing.
-impl Probe for () {
+impl FileScanner for () {
     type Facts = ();
     const VERSION: &'static str = "none";
 
@@ -27,7 +27,7 @@ impl Probe for () {
     fn finish(self) {}
 }
 
-/// A file that has been hashed and probed.
+/// A file that has been hashed and scanned.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Scanned<Facts> {
     pub content: Content,
