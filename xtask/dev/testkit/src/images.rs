@@ -1,5 +1,6 @@
 //! Small images and evidence in a temporary store.
 
+use std::io::Write;
 use std::sync::Arc;
 
 use dunnage_oci::place::Local;
@@ -33,24 +34,7 @@ impl Workbench {
     pub fn image(&self, sizes: &[usize]) -> Opened {
         let mut draft = Draft::scratch(&Platform::host());
         for &size in sizes {
-            let (mut tar, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_ustar());
-            header.set_size(size as u64);
-            header.set_mode(0o644);
-            tar.append_data(&mut header, format!("file-{size}"), &noise(size)[..])
-                .unwrap();
-            let tar = tar.into_inner().unwrap();
-            let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::none());
-            std::io::Write::write_all(&mut gzip, &tar).unwrap();
-            let blob = Descriptor::new(media::OCI_GZIP, self.blob(&gzip.finish().unwrap()));
-            draft
-                .push_layer(
-                    Layer {
-                        blob,
-                        diff_id: DiffId(Digest::of(tar)),
-                    },
-                    "test",
-                )
-                .unwrap();
+            draft.push_layer(self.layer(size), "test").unwrap();
         }
         Opened {
             image: draft.finish(self.local.store()).unwrap(),
@@ -58,25 +42,42 @@ impl Workbench {
         }
     }
 
+    fn layer(&self, size: usize) -> Layer {
+        let mut header = tar::Header::new_ustar();
+        header.set_size(size as u64);
+        header.set_mode(0o644);
+        let mut tar = tar::Builder::new(Vec::new());
+        tar.append_data(&mut header, format!("file-{size}"), &noise(size)[..])
+            .unwrap();
+        let tar = tar.into_inner().unwrap();
+
+        let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::none());
+        gzip.write_all(&tar).unwrap();
+        Layer {
+            blob: Descriptor::new(media::OCI_GZIP, self.blob(&gzip.finish().unwrap())),
+            diff_id: DiffId(Digest::of(tar)),
+        }
+    }
+
     /// Evidence that is attached in the store.
     pub fn note(&self, subject: &Manifest, text: &str) -> Manifest {
-        let blob = Descriptor::new(NOTE, self.blob(text.as_bytes()));
-        let evidence = Evidence::new(
-            self.local.store(),
-            subject,
-            NOTE,
-            &[blob],
-            &Default::default(),
-        )
-        .unwrap();
+        self.evidence(subject, NOTE, text.as_bytes())
+    }
+
+    /// [`Workbench::note`] of any artifact type.
+    pub fn evidence(&self, subject: &Manifest, artifact_type: &str, body: &[u8]) -> Manifest {
+        let blobs = [Descriptor::new(artifact_type, self.blob(body))];
+        let store = self.local.store();
+        let evidence =
+            Evidence::new(store, subject, artifact_type, &blobs, &Default::default()).unwrap();
         self.local.put_manifest(&evidence.manifest, None).unwrap();
         evidence.manifest
     }
 
     pub fn attach(&self, manifest: &Manifest, to: &dyn Sink) -> Result<()> {
-        manifest
-            .blobs()
-            .try_for_each(|blob| to.put_blob(blob, &self.local))?;
+        for blob in manifest.blobs() {
+            to.put_blob(blob, &self.local)?;
+        }
         to.put_manifest(manifest, None)
     }
 }
@@ -93,6 +94,7 @@ pub fn noise(size: usize) -> Vec<u8> {
     bytes
 }
 
+/// Requires an error whose fault, message and hint hold all of `words`, and returns that text.
 #[track_caller]
 pub fn assert_says<T>(result: Result<T>, words: &[&str]) -> String {
     let error = result.err().expect("this should have failed");

@@ -19,7 +19,7 @@ use reqwest::{Certificate, Method, Url};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
-use super::{Attempt, Patience, Response, Setback, shown};
+use super::{Attempt, AttemptError, Patience, Response, shown};
 
 const MAX_REDIRECTS: usize = 10;
 /// Small enough to pass within the limit on silence on a slow link, and large enough to make its overhead vanish.
@@ -50,7 +50,8 @@ pub(crate) fn client_builder() -> reqwest::ClientBuilder {
 
 /// Blocks on something that `url` has to do.
 pub(super) fn wait_for<T>(url: &Url, limit: Duration, work: impl Future<Output = T>) -> Attempt<T> {
-    let silent = |_| Setback::Silent(failed!("{} did not answer for {:.0?}", shown(url), limit));
+    let silent =
+        |_| AttemptError::TimedOut(failed!("{} did not answer for {:.0?}", shown(url), limit));
     RUNTIME
         .block_on(async { tokio::time::timeout(limit, work).await })
         .map_err(silent)
@@ -144,7 +145,7 @@ impl Client {
                 307 | 308 => url = response.location()?,
                 408 | 429 | 500 | 502..=504 | 520..=524 => {
                     let asked = response.retry_after();
-                    return Err(Setback::Unavailable(response.into_error(), asked));
+                    return Err(AttemptError::Unavailable(response.into_error(), asked));
                 }
                 _ => return Ok(response),
             }
@@ -212,10 +213,10 @@ impl Client {
         let answered = wait_for(url, wait, &mut answer);
         answer.abort();
         match (sent, answered) {
-            (Err(Setback::Silent(_)) | Ok(()), Ok(Ok(Ok(response)))) => {
+            (Err(AttemptError::TimedOut(_)) | Ok(()), Ok(Ok(Ok(response)))) => {
                 Ok(Response::new(response, patience.silence))
             }
-            (Err(setback), _) | (_, Err(setback)) => Err(setback),
+            (Err(failure), _) | (_, Err(failure)) => Err(failure),
             (Ok(()), Ok(Ok(Err(error)))) => Err(classify(url, error)),
             (Ok(()), Ok(Err(panic))) => Err(failed!("{}: {panic}", shown(url)).into()),
         }
@@ -285,7 +286,7 @@ impl http_body::Body for Pieces {
     }
 }
 
-pub(super) fn classify(url: &Url, error: reqwest::Error) -> Setback {
+pub(super) fn classify(url: &Url, error: reqwest::Error) -> AttemptError {
     let mut cause: &(dyn std::error::Error + 'static) = &error;
     // An `io::Error` does not give the error that it wraps as its source.
     while let Some(deeper) = cause
@@ -302,8 +303,8 @@ pub(super) fn classify(url: &Url, error: reqwest::Error) -> Setback {
         Some(rustls::Error::InvalidMessage(_)) if error.is_connect() => {
             described.hint(format!("if this is a registry without TLS, pass --plain-http {}", authority(url))).into()
         }
-        _ if error.is_connect() => Setback::Unavailable(described, None),
-        _ => Setback::Broken(described),
+        _ if error.is_connect() => AttemptError::Unavailable(described, None),
+        _ => AttemptError::Broken(described),
     }
 }
 

@@ -12,7 +12,7 @@ use reqwest::{Method, Url};
 
 pub(crate) use client::{Body, Client, PlainHttp, Request, authority, client_builder, is_loopback};
 pub use patience::Patience;
-pub(crate) use patience::{Attempt, Setback};
+pub(crate) use patience::{Attempt, AttemptError};
 pub(crate) use response::Response;
 pub(crate) use resume::Resuming;
 

@@ -31,22 +31,22 @@ impl Default for Patience {
 
 /// Why one try failed.
 #[derive(Debug)]
-pub(crate) enum Setback {
+pub(crate) enum AttemptError {
     /// Another try would fail too.
-    Final(Error),
+    Permanent(Error),
     /// The server could not be reached, or is busy, and may have said for how long.
     Unavailable(Error, Option<Duration>),
     /// The connection broke.
     Broken(Error),
     /// The connection went quiet.
-    Silent(Error),
+    TimedOut(Error),
 }
 
-pub(crate) type Attempt<T> = Result<T, Setback>;
+pub(crate) type Attempt<T> = Result<T, AttemptError>;
 
-impl From<Error> for Setback {
+impl From<Error> for AttemptError {
     fn from(error: Error) -> Self {
-        Self::Final(error)
+        Self::Permanent(error)
     }
 }
 
@@ -63,7 +63,7 @@ impl Patience {
         loop {
             match attempt() {
                 Ok(value) => return Ok(value),
-                Err(setback) => tries.pause_or_give_up(setback, self)?,
+                Err(failure) => tries.pause_or_give_up(failure, self)?,
             }
         }
     }
@@ -77,13 +77,13 @@ pub(super) struct Tries {
 }
 
 impl Tries {
-    pub fn pause_or_give_up(&mut self, setback: Setback, patience: &Patience) -> Result<()> {
+    pub fn pause_or_give_up(&mut self, failure: AttemptError, patience: &Patience) -> Result<()> {
         self.failed += 1;
-        self.silent += u32::from(matches!(setback, Setback::Silent(_)));
-        let (error, asked) = match setback {
-            Setback::Final(error) => return Err(error),
-            Setback::Unavailable(error, asked) => (error, asked.unwrap_or_default()),
-            Setback::Broken(error) | Setback::Silent(error) => (error, Duration::ZERO),
+        self.silent += u32::from(matches!(failure, AttemptError::TimedOut(_)));
+        let (error, asked) = match failure {
+            AttemptError::Permanent(error) => return Err(error),
+            AttemptError::Unavailable(error, asked) => (error, asked.unwrap_or_default()),
+            AttemptError::Broken(error) | AttemptError::TimedOut(error) => (error, Duration::ZERO),
         };
         if asked > LONGEST_PAUSE {
             return Err(error.hint(format!(

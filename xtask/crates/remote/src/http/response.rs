@@ -11,6 +11,12 @@ use serde_json::Value;
 use super::client::{classify, wait_for};
 use super::{Attempt, shown};
 
+const MAX_ERROR_BODY: u64 = 64 << 10;
+const MAX_REASONS: usize = 3;
+const LONGEST_REASON: usize = 300;
+/// A shorter value of a query would be found in ordinary words too.
+const SHORTEST_SECRET: usize = 4;
+
 pub(crate) struct Response {
     inner: reqwest::Response,
     url: Url,
@@ -60,18 +66,14 @@ impl Response {
         })
     }
 
+    /// `Retry-After` is a number of seconds, or a date.
     pub(super) fn retry_after(&self) -> Option<Duration> {
         let text = self.header(RETRY_AFTER)?.trim();
-        let until_date = || {
-            httpdate::parse_http_date(text)
-                .ok()?
-                .duration_since(SystemTime::now())
-                .ok()
-        };
-        text.parse()
-            .ok()
-            .map(Duration::from_secs)
-            .or_else(until_date)
+        if let Ok(seconds) = text.parse() {
+            return Some(Duration::from_secs(seconds));
+        }
+        let date = httpdate::parse_http_date(text).ok()?;
+        date.duration_since(SystemTime::now()).ok()
     }
 
     /// The next piece of the body.
@@ -102,22 +104,56 @@ impl Response {
         }
     }
 
-    /// The status, with the reasons in a registry's form. Any other body may be a page that repeats the request.
-    pub fn into_error(mut self) -> Error {
-        const LONGEST_REASON: usize = 300;
-        let body: Value =
-            serde_json::from_slice(&self.read(64 << 10).unwrap_or_default()).unwrap_or_default();
-        let reasons = body["errors"].as_array().into_iter().flatten().take(3);
-        let reasons =
-            reasons.filter_map(|reason| reason["message"].as_str().or(reason["code"].as_str()));
-        let reasons: String = reasons
-            .flat_map(|reason| ": ".chars().chain(reason.chars().take(LONGEST_REASON)))
-            .collect();
-        failed!(
-            "{} answered {}{}",
-            shown(&self.url),
-            self.inner.status(),
-            text::printable(&reasons)
-        )
+    /// The status, with the reasons that a registry gives.
+    pub fn into_error(self) -> Error {
+        self.into_error_and_codes().0
+    }
+
+    /// Also gives the registry's error codes, such as `BLOB_UNKNOWN`.
+    pub fn into_error_and_codes(mut self) -> (Error, Vec<String>) {
+        // A body in any other form is not shown: it may be a page that repeats the request.
+        let body = self.read(MAX_ERROR_BODY).unwrap_or_default();
+        let body: Value = serde_json::from_slice(&body).unwrap_or_default();
+
+        let mut message = format!("{} answered {}", shown(&self.url), self.inner.status());
+        let mut codes = Vec::new();
+        for reason in body["errors"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .take(MAX_REASONS)
+        {
+            let code = reason["code"].as_str();
+            if let Some(said) = reason["message"].as_str().or(code) {
+                let said: String = self
+                    .without_secrets(said)
+                    .chars()
+                    .take(LONGEST_REASON)
+                    .collect();
+                message += &format!(": {}", text::printable(&said));
+            }
+            if let Some(code) = code {
+                codes.push(code.to_owned());
+            }
+        }
+        (failed!("{message}"), codes)
+    }
+
+    /// A server may quote the request. So this hides the query, whole or value by value.
+    fn without_secrets(&self, said: &str) -> String {
+        let Some(query) = self.url.query().filter(|query| !query.is_empty()) else {
+            return said.to_owned();
+        };
+        let mut said = said.replace(query, "***");
+        let as_sent = query
+            .split('&')
+            .filter_map(|pair| Some(pair.split_once('=')?.1.into()));
+        let decoded = self.url.query_pairs().map(|(_, value)| value);
+        for value in as_sent.chain(decoded) {
+            if value.len() >= SHORTEST_SECRET {
+                said = said.replace(&*value, "***");
+            }
+        }
+        said
     }
 }

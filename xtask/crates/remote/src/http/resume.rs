@@ -7,7 +7,7 @@ use dunnage_store::{Content, Result, failed};
 use reqwest::header::{CONTENT_LENGTH, CONTENT_RANGE, ETAG, LAST_MODIFIED, RANGE};
 
 use super::patience::Tries;
-use super::{Attempt, Patience, Request, Response, Setback, shown};
+use super::{Attempt, AttemptError, Patience, Request, Response, shown};
 
 pub(crate) struct Resuming<S> {
     request: Request<'static>,
@@ -110,7 +110,7 @@ impl<S: Fn(&Request) -> Attempt<Response>> Resuming<S> {
         match self.size {
             Some(size) if self.received < size => {
                 let name = shown(&self.request.url);
-                Err(Setback::Broken(failed!(
+                Err(AttemptError::Broken(failed!(
                     "{name} is truncated: {} of {size} bytes",
                     self.received
                 )))
@@ -130,7 +130,7 @@ impl<S: Fn(&Request) -> Attempt<Response>> Read for Resuming<S> {
         while self.unread.is_empty() && self.size.is_none_or(|size| self.received < size) {
             match self.advance() {
                 Ok(piece) => self.unread = piece,
-                Err(setback) => tries.pause_or_give_up(setback, &self.patience)?,
+                Err(failure) => tries.pause_or_give_up(failure, &self.patience)?,
             }
         }
         let count = buffer.len().min(self.unread.len());

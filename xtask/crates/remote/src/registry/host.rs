@@ -9,7 +9,7 @@ use reqwest::{Certificate, Method, Url};
 
 use super::Settings;
 use super::challenge::Challenge;
-use crate::http::{Client, PlainHttp, Request, Setback, authority, is_loopback};
+use crate::http::{AttemptError, Client, PlainHttp, Request, authority, is_loopback};
 
 pub(super) struct Host {
     name: String,
@@ -69,7 +69,7 @@ impl Host {
             // A server that wants TLS answers plain text with 400, or hangs up.
             (false, true) => match greet(&plain) {
                 Ok((_, response)) if response.status() == 400 => greet(&secure),
-                Err(broken @ Setback::Broken(_)) => greet(&secure).map_err(|_| broken),
+                Err(broken @ AttemptError::Broken(_)) => greet(&secure).map_err(|_| broken),
                 other => other,
             },
         })?;

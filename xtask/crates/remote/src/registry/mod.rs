@@ -2,8 +2,10 @@
 
 mod challenge;
 mod credentials;
+mod fallback;
 mod host;
 mod name;
+mod pages;
 mod referrers;
 mod repository;
 mod session;

@@ -8,39 +8,41 @@ use dunnage_oci::{
     BlobReader, Descriptor, MAX_DOCUMENT, Manifest, Reference, Sink, Source, Verified,
 };
 use dunnage_oci::{media, validate_tag};
-use dunnage_store::{Content, Digest, Result, bad_input, progress};
+use dunnage_store::{Content, Digest, Result, bad_input, damaged, progress};
 use reqwest::Method;
 use reqwest::header::{ACCEPT, CONTENT_TYPE};
 
+use super::fallback::Fallback;
 use super::host::Host;
 use super::lock;
 use super::name::Name;
 use super::session::{Access, Session};
-use crate::http::{Body, Request, Response, Resuming};
+use crate::http::{AttemptError, Body, Request, Response, Resuming};
 
 pub struct Repository {
     pub(super) session: Arc<Session>,
     /// Blobs and manifests that are known to be here.
     known: Mutex<HashMap<Digest, Presence>>,
-    pub(super) has_referrers_api: OnceLock<bool>,
-    /// Held while a list of referrers is rewritten.
-    pub(super) listing: Mutex<()>,
+    /// Whether the registry has the referrers API, once it has been asked.
+    pub(super) referrers_api: OnceLock<bool>,
+    pub(super) fallback: Fallback,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Presence {
+    /// It was here already.
     Found,
+    /// This process sent it.
     Added,
 }
 
 impl Repository {
     pub(super) fn new(host: Arc<Host>, name: Name) -> Self {
-        let (known, has_referrers_api, listing) = Default::default();
         Self {
             session: Arc::new(Session::new(host, name)),
-            known,
-            has_referrers_api,
-            listing,
+            known: Mutex::default(),
+            referrers_api: OnceLock::new(),
+            fallback: Fallback::default(),
         }
     }
 
@@ -66,29 +68,24 @@ impl Repository {
             let Some(mut response) = if_found(self.session.attempt(&request, access)?)? else {
                 return Ok(None);
             };
-            if response
-                .header(CONTENT_TYPE)
-                .is_some_and(|kind| kind.contains("distribution.manifest.v1"))
-            {
-                return Err(
-                    bad_input!("the image is in Docker's schema 1, which is obsolete").into(),
-                );
+            let media_type = response.header(CONTENT_TYPE).unwrap_or_default();
+            if media_type.contains("distribution.manifest.v1") {
+                let error = bad_input!("the image is in Docker's schema 1, which is obsolete");
+                return Err(error.into());
             }
+
             let bytes = response.read(MAX_DOCUMENT)?;
-            let (promised, found) = (
-                tag_or_digest.parse().ok().or(stated_digest(&response)),
-                Digest::of(&bytes),
-            );
-            match promised {
-                Some(promised) if promised != found => {
-                    let name = &self.session.name;
-                    Err(dunnage_store::damaged!(
-                        "digest mismatch: {name} gave {found} for the manifest {promised}"
-                    )
-                    .into())
-                }
-                _ => Ok(Some(bytes)),
+            let found = Digest::of(&bytes);
+            let promised = tag_or_digest.parse().ok().or(stated_digest(&response));
+            if let Some(promised) = promised
+                && promised != found
+            {
+                let name = &self.session.name;
+                let error =
+                    damaged!("digest mismatch: {name} gave {found} for the manifest {promised}");
+                return Err(error.into());
             }
+            Ok(Some(bytes))
         })
     }
 
@@ -104,41 +101,57 @@ impl Repository {
         let request = request
             .header(CONTENT_TYPE, media_type)?
             .body(Body::Bytes(bytes.to_vec().into()));
-        let response = self.session.send(&request, &Access::Push)?.successful()?;
-        match stated_digest(&response) {
-            Some(stored) if stored != Digest::of(bytes) => Err(dunnage_store::damaged!(
-                "digest mismatch: {} stored {} as {stored}",
-                self.session.name,
-                Digest::of(bytes)
-            )),
-            _ => Ok(response),
+
+        let response = self.session.patience().retry(|| {
+            let response = self.session.attempt(&request, &Access::Push)?;
+            if response.status() != 400 {
+                return Ok(response.successful()?);
+            }
+            // Distribution loses sight of a blob for an instant while someone else sends it too.
+            let (error, codes) = response.into_error_and_codes();
+            if codes.iter().any(|code| code == "MANIFEST_BLOB_UNKNOWN") {
+                return Err(AttemptError::Unavailable(error, None));
+            }
+            Err(error.into())
+        })?;
+
+        let sent = Digest::of(bytes);
+        if let Some(stored) = stated_digest(&response)
+            && stored != sent
+        {
+            let name = &self.session.name;
+            return Err(damaged!(
+                "digest mismatch: {name} stored {sent} as {stored}"
+            ));
         }
+        Ok(response)
     }
 
     /// The digest of a manifest that is here.
-    fn resolve(&self, tag_or_digest: &str) -> Result<Option<Digest>> {
+    pub(super) fn resolve(&self, tag_or_digest: &str) -> Result<Option<Digest>> {
         let request = self.manifest_request(Method::HEAD, tag_or_digest)?;
         let Some(response) = if_found(self.session.send(&request, &Access::Push)?)? else {
             return Ok(None);
         };
-        match stated_digest(&response) {
-            None => Ok(self
-                .get_manifest(tag_or_digest, &Access::Push)?
-                .map(Digest::of)),
-            stated => Ok(stated),
+        if let Some(digest) = stated_digest(&response) {
+            return Ok(Some(digest));
         }
+        let bytes = self.get_manifest(tag_or_digest, &Access::Push)?;
+        Ok(bytes.map(Digest::of))
+    }
+
+    /// Whether this process had to send one of its blobs, without which it cannot have been here.
+    pub(super) fn is_new(&self, manifest: &Manifest) -> bool {
+        let known = lock(&self.known);
+        let was_added = |blob: Content| known.get(&blob.digest) == Some(&Presence::Added);
+        !known.contains_key(&manifest.digest()) && manifest.blobs().any(was_added)
     }
 
     fn has_manifest(&self, manifest: &Manifest) -> Result<bool> {
-        let presence = |digest| lock(&self.known).get(&digest).copied();
-        if presence(manifest.digest()).is_some() {
+        if lock(&self.known).contains_key(&manifest.digest()) {
             return Ok(true);
         }
-        // It cannot have been here without one of its blobs.
-        let lacked_a_blob = manifest
-            .blobs()
-            .any(|blob| presence(blob.digest) == Some(Presence::Added));
-        Ok(!lacked_a_blob && self.resolve(&manifest.digest().to_string())?.is_some())
+        Ok(!self.is_new(manifest) && self.resolve(&manifest.digest().to_string())?.is_some())
     }
 
     pub(super) fn has_blob(&self, blob: Content) -> Result<bool> {
@@ -150,65 +163,73 @@ impl Repository {
 
     /// Another repository of this registry that should have a blob.
     fn holder(&self, blob: Digest, from: &dyn Source) -> Option<String> {
-        let Session { host, name, .. } = &*self.session;
-        let seen = lock(&host.holders).get(&blob).cloned();
-        let origin = || match from.origin(blob)? {
-            Reference::Registry(origin) => Name::of(&origin)
-                .ok()
-                .filter(|origin| origin.host == name.host),
-            _ => None,
-        };
-        seen.or_else(|| Some(origin()?.path))
-            .filter(|path| *path != name.path)
+        let seen_in = lock(&self.session.host.holders).get(&blob).cloned();
+        let holder = seen_in.or_else(|| self.origin_in_this_registry(blob, from))?;
+        (holder != self.session.name.path).then_some(holder)
     }
 
-    /// Gives the subject under which it has yet to be listed, where the registry keeps no such lists itself.
+    fn origin_in_this_registry(&self, blob: Digest, from: &dyn Source) -> Option<String> {
+        let Reference::Registry(origin) = from.origin(blob)? else {
+            return None;
+        };
+        let origin = Name::of(&origin).ok()?;
+        (origin.host == self.session.name.host).then_some(origin.path)
+    }
+
+    /// Gives the subject in whose shared index the manifest must still be listed, if any.
     fn store_manifest(&self, manifest: &Manifest, tag: Option<&str>) -> Result<Option<Digest>> {
-        let digest = manifest.digest();
-        let send = |name: &str| self.send_manifest(name, manifest.media_type(), manifest.bytes());
+        let has_own_tag = self.store_under_own_tag(manifest)?;
         let response = match tag {
-            None if self.has_manifest(manifest)? => None,
-            None => Some(send(&digest.to_string())?),
-            Some(tag) => {
-                let old = self.resolve(self.checked(tag)?)?;
-                let response = (old != Some(digest)).then(|| send(tag)).transpose()?;
-                note_moved_tag(&format!("{}:{tag}", self.session.name), old, digest);
-                response
+            Some(tag) => self.move_tag(tag, manifest)?,
+            None if has_own_tag || self.has_manifest(manifest)? => None,
+            None => {
+                let digest = manifest.digest().to_string();
+                Some(self.send_manifest(&digest, manifest.media_type(), manifest.bytes())?)
             }
         };
-        lock(&self.known).insert(digest, Presence::Found);
-        match (&manifest.subject, response) {
-            (None, _) => Ok(None),
-            (Some(_), Some(response)) if response.header("oci-subject").is_some() => Ok(None),
+        lock(&self.known).insert(manifest.digest(), Presence::Found);
+
+        let Some(subject) = &manifest.subject else {
+            return Ok(None);
+        };
+        let registry_lists_it = match response {
+            Some(response) => response.header("oci-subject").is_some(),
             // It may be here from a run that was cut short before it was listed.
-            (Some(subject), None)
-                if self
-                    .referrers_by_api(subject.digest, &Access::Push)?
-                    .is_some() =>
-            {
-                Ok(None)
-            }
-            (Some(subject), _) => Ok(Some(subject.digest)),
-        }
+            None => self.has_referrers_api(subject.digest)?,
+        };
+        Ok((!registry_lists_it).then_some(subject.digest))
     }
 
-    fn checked<'a>(&self, tag: &'a str) -> Result<&'a str> {
-        validate_tag(tag).map(|()| tag)
+    /// Gives the registry's answer, or `None` if the tag named this manifest already.
+    fn move_tag(&self, tag: &str, manifest: &Manifest) -> Result<Option<Response>> {
+        validate_tag(tag)?;
+        let old = self.resolve(tag)?;
+        if old == Some(manifest.digest()) {
+            return Ok(None);
+        }
+        let response = self.send_manifest(tag, manifest.media_type(), manifest.bytes())?;
+        note_moved_tag(
+            &format!("{}:{tag}", self.session.name),
+            old,
+            manifest.digest(),
+        );
+        Ok(Some(response))
     }
 }
 
 impl Source for Repository {
     fn blob(&self, blob: Content) -> Result<BlobReader> {
-        let (session, patience) = (self.session.clone(), self.session.patience());
+        let session = self.session.clone();
+        let patience = session.patience();
         // A registry that mirrors another may fetch the whole blob before it answers.
         let request = session
             .request(Method::GET, &format!("blobs/{}", blob.digest))?
             .waiting(patience.for_size(blob.size));
         let send = move |request: &Request| session.attempt(request, &Access::Pull);
         let stream = Resuming::open(request, send, Some(blob), patience)?;
+
         let name = self.session.name.clone();
-        let mismatch =
-            move || dunnage_store::damaged!("digest mismatch: {name} gave other bytes for {blob}");
+        let mismatch = move || damaged!("digest mismatch: {name} gave other bytes for {blob}");
         Ok(Box::new(Verified::new(stream, blob).on_damage(mismatch)))
     }
 
@@ -217,11 +238,12 @@ impl Source for Repository {
     }
 
     fn tagged(&self, tag: &str) -> Result<Option<Vec<u8>>> {
-        self.get_manifest(self.checked(tag)?, &Access::Pull)
+        validate_tag(tag)?;
+        self.get_manifest(tag, &Access::Pull)
     }
 
     fn referrers(&self, subject: Digest) -> Result<Vec<Descriptor>> {
-        self.list_referrers(subject, &Access::Pull)
+        self.list_referrers(subject)
     }
 
     fn origin(&self, _blob: Digest) -> Option<Reference> {
@@ -253,13 +275,13 @@ impl Sink for Repository {
     }
 
     fn put_manifest(&self, manifest: &Manifest, tag: Option<&str>) -> Result<()> {
-        let unlisted_under = self.store_manifest(manifest, tag)?;
-        unlisted_under.map_or(Ok(()), |subject| {
-            self.add_to_fallback_tag(subject, &[manifest.descriptor()])
-        })
+        if let Some(subject) = self.store_manifest(manifest, tag)? {
+            self.add_to_shared_index(subject, &[manifest.descriptor()])?;
+        }
+        Ok(())
     }
 
-    /// Rewrites each subject's list once, since that takes three requests.
+    /// Rewrites each subject's shared index once, since that takes three requests.
     fn put_manifests(&self, manifests: &[&Manifest]) -> Result<()> {
         let mut unlisted: BTreeMap<Digest, Vec<Descriptor>> = BTreeMap::new();
         for manifest in manifests {
@@ -270,9 +292,10 @@ impl Sink for Repository {
                     .push(manifest.descriptor());
             }
         }
-        unlisted
-            .iter()
-            .try_for_each(|(subject, entries)| self.add_to_fallback_tag(*subject, entries))
+        for (subject, entries) in unlisted {
+            self.add_to_shared_index(subject, &entries)?;
+        }
+        Ok(())
     }
 }
 

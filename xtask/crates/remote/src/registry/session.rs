@@ -65,13 +65,17 @@ impl Session {
         self.patience().retry(|| self.attempt(request, access))
     }
 
-    /// One try, in which a refused token is renewed. A refusal after that is an error that says how to log in.
+    /// One try, in which a refused token is renewed. A refusal after that is an error.
     pub fn attempt(&self, request: &Request, access: &Access) -> Attempt<Response> {
         let response = self.attempt_allowing_refusal(request, access)?;
-        if matches!(response.status(), 401 | 403) {
-            Err(self.refusal(response).into())
-        } else {
-            Ok(response)
+        Ok(self.unless_refused(response)?)
+    }
+
+    /// Turns a refusal into an error that says how to log in.
+    pub fn unless_refused(&self, response: Response) -> Result<Response> {
+        match response.status() {
+            401 | 403 => Err(self.refusal(response)),
+            _ => Ok(response),
         }
     }
 

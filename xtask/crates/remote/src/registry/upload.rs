@@ -10,7 +10,7 @@ use reqwest::{Method, Url};
 
 use super::Repository;
 use super::session::Access;
-use crate::http::{Attempt, Body, Request, Response, Setback};
+use crate::http::{Attempt, AttemptError, Body, Request, Response};
 
 /// No chunk size suits every registry, and one request suits nearly all. So chunks are for when that has failed,
 /// behind a proxy that limits a body or on a link that breaks, and they shrink with each further failure.
@@ -67,7 +67,10 @@ impl Repository {
                     CHUNK_SIZES[step.min(CHUNK_SIZES.len() - 1)],
                 ),
             };
-            breaks += usize::from(matches!(sent, Err(Setback::Broken(_) | Setback::Silent(_))));
+            breaks += usize::from(matches!(
+                sent,
+                Err(AttemptError::Broken(_) | AttemptError::TimedOut(_))
+            ));
             sent
         })
     }
@@ -118,8 +121,8 @@ impl Repository {
             .attempt_allowing_refusal(request, &Access::Push)?;
         match response.status() {
             // A token that does not outlast the request, an upload that was forgotten, or a body that is too large.
-            401 => Err(Setback::Broken(self.session.refusal(response))),
-            404 | 413 | 416 => Err(Setback::Broken(response.into_error())),
+            401 => Err(AttemptError::Broken(self.session.refusal(response))),
+            404 | 413 | 416 => Err(AttemptError::Broken(response.into_error())),
             403 => Err(self.session.refusal(response).into()),
             _ => Ok(response.successful()?),
         }
@@ -139,7 +142,7 @@ impl Repository {
         self.finish(location, blob, Body::Bytes(Bytes::new()))
     }
 
-    /// Gives where the next chunk goes. After a setback it asks how much has arrived, and sends the rest.
+    /// Gives where the next chunk goes. After a failure it asks how much has arrived, and sends the rest.
     fn send_chunk(&self, mut location: Url, start: u64, chunk: Bytes) -> Attempt<Url> {
         let (end, patience) = (start + chunk.len() as u64, self.session.patience());
         let mut is_retry = false;
@@ -152,7 +155,7 @@ impl Repository {
                         (location, from) = (next, arrived)
                     }
                     _ => {
-                        return Ok(Err(Setback::Broken(failed!(
+                        return Ok(Err(AttemptError::Broken(failed!(
                             "{} lost a part of an upload",
                             self.session.name
                         ))));
@@ -170,8 +173,8 @@ impl Repository {
             match self.send_part(&request) {
                 Ok(response) => Ok(Ok(response.location().unwrap_or_else(|_| location.clone()))),
                 // The first chunk tries the size out.
-                Err(broken @ Setback::Broken(_)) if start == 0 => Ok(Err(broken)),
-                Err(setback) => Err(setback),
+                Err(broken @ AttemptError::Broken(_)) if start == 0 => Ok(Err(broken)),
+                Err(failure) => Err(failure),
             }
         })?
     }

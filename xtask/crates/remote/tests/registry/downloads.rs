@@ -91,7 +91,7 @@ fn other_bytes_than_were_pinned_are_refused() {
         get(&server, Some(b"right")),
         &["Damaged", "digest mismatch", "/file"],
     );
-    assert_says(get(&server, Some(b"longer")), &["Input", "has 5 bytes"]);
+    assert_says(get(&server, Some(b"longer")), &["Damaged", "has 5 bytes"]);
 }
 
 #[test]

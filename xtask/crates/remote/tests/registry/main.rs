@@ -2,6 +2,7 @@
 
 mod authentication;
 mod downloads;
+mod fallback;
 mod model;
 mod peers;
 mod pulling;

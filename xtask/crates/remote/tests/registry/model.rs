@@ -28,37 +28,71 @@ pub fn well_behaved() -> Server {
 
 /// True the first `times` that it is called.
 pub fn first(mut times: usize) -> impl FnMut() -> bool {
-    move || times.checked_sub(1).map(|left| times = left).is_some()
+    move || {
+        let is_among_the_first = times > 0;
+        times = times.saturating_sub(1);
+        is_among_the_first
+    }
+}
+
+pub fn blob_unknown() -> Reply {
+    Reply::new(400).body(r#"{"errors": [{"code": "MANIFEST_BLOB_UNKNOWN"}]}"#)
 }
 
 impl Model {
     pub fn answer(&mut self, request: &Request) -> Reply {
-        let kinds = ["/blobs/uploads/", "/blobs/", "/manifests/", "/referrers/"];
+        let routes = [
+            "/blobs/uploads/",
+            "/blobs/",
+            "/manifests/",
+            "/referrers/",
+            "/tags/",
+        ];
         let path = request.url.path().strip_prefix("/v2/").unwrap();
-        let Some((kind, (name, item))) = kinds
-            .iter()
-            .find_map(|kind| Some((*kind, path.split_once(kind)?)))
-        else {
+        let Some(route) = routes.into_iter().find(|route| path.contains(route)) else {
             return Reply::new(200);
         };
+        let (name, item) = path.split_once(route).unwrap();
         let key = (name.to_owned(), item.to_owned());
-        match (request.method.as_str(), kind) {
+
+        match (request.method.as_str(), route) {
             ("POST", "/blobs/uploads/") => self.begin(name, request),
             (_, "/blobs/uploads/") => self.upload(name, item.parse().unwrap(), request),
-            (_, "/blobs/") => self
-                .blobs
-                .get(&key)
-                .map_or(Reply::new(404), |blob| Reply::file(request, blob)),
+            (_, "/blobs/") => match self.blobs.get(&key) {
+                Some(blob) => Reply::file(request, blob),
+                None => Reply::new(404),
+            },
             ("PUT", "/manifests/") => self.put_manifest(key, &request.body),
-            (_, "/manifests/") => self.manifests.get(&key).map_or(Reply::new(404), |bytes| {
-                Reply::new(200)
+            (_, "/manifests/") => match self.manifests.get(&key) {
+                Some(bytes) => Reply::new(200)
                     .header("docker-content-digest", Digest::of(bytes))
-                    .body(&bytes[..])
-            }),
+                    .body(&bytes[..]),
+                None => Reply::new(404),
+            },
+            (_, "/tags/") => self.tag_page(name, request),
             _ if self.has_referrers_api => {
                 Reply::new(200).body(canonical_json(&self.referrers(item)))
             }
             _ => Reply::new(404),
+        }
+    }
+
+    /// One tag a page, so that a client must follow the links.
+    fn tag_page(&self, name: &str, request: &Request) -> Reply {
+        let last = request.query("last").pop().unwrap_or_default();
+        let mut tags = self
+            .manifests
+            .keys()
+            .filter(|(repository, item)| repository == name && !item.contains(':') && *item > last)
+            .map(|(_, tag)| tag);
+        let Some(tag) = tags.next() else {
+            return Reply::new(200).body(r#"{"tags": null}"#);
+        };
+
+        let page = Reply::new(200).body(format!(r#"{{"tags": ["{tag}"]}}"#));
+        match tags.next() {
+            Some(_) => page.header("link", format!(r#"<?last={tag}>; rel="next""#)),
+            None => page,
         }
     }
 
@@ -106,17 +140,20 @@ impl Model {
     }
 
     fn put_manifest(&mut self, (name, tag): (String, String), bytes: &[u8]) -> Reply {
+        // An index is stored unchecked.
         let manifest = Manifest::parse(bytes).ok();
-        let mut blobs = manifest.iter().flat_map(Manifest::blobs);
-        if !blobs.all(|blob| {
-            self.blobs
+        for blob in manifest.iter().flat_map(Manifest::blobs) {
+            if !self
+                .blobs
                 .contains_key(&(name.clone(), blob.digest.to_string()))
-        }) {
-            return Reply::new(400).body(r#"{"errors": [{"code": "MANIFEST_BLOB_UNKNOWN"}]}"#);
+            {
+                return blob_unknown();
+            }
         }
-        self.manifests.extend(
-            [tag, Digest::of(bytes).to_string()].map(|item| ((name.clone(), item), bytes.into())),
-        );
+        for item in [tag, Digest::of(bytes).to_string()] {
+            self.manifests.insert((name.clone(), item), bytes.into());
+        }
+
         match manifest
             .as_ref()
             .and_then(|manifest| manifest.subject.as_ref())
