@@ -1,4 +1,5 @@
-//! ggml's weight formats. Their bit layouts are known here alone: back ends repack from [`Group`]s.
+//! ggml's weight formats. Only this file knows their bit layouts: back ends repack weights from
+//! [`Group`]s.
 
 use std::array::from_fn;
 use std::fmt;
@@ -26,15 +27,22 @@ use Format::*;
 /// Weights in a [`Group`].
 pub const GROUP: usize = 32;
 
-/// Consecutive weights of any quantised format: weight `i` is `scales[i / 16] * quants[i] + offset`.
+/// Consecutive weights of any quantised format. Weight `i` is
+/// `scales[i / 16] * quants[i] + offset`.
 ///
-/// Formats without an offset (Q4_0, Q5_0, Q6_K, Q8_0) have signed quants, and the others have unsigned ones.
-/// The two scales differ only in Q6_K.
+/// Formats without an offset (Q4_0, Q5_0, Q6_K, Q8_0) have signed quants, and the others have
+/// unsigned ones. The two scales differ only in Q6_K.
 #[derive(Clone, Copy, Debug)]
 pub struct Group {
     pub quants: [i8; GROUP],
     pub scales: [f32; 2],
     pub offset: f32,
+}
+
+struct Layout {
+    name: &'static str,
+    block_weights: usize,
+    block_bytes: usize,
 }
 
 impl Format {
@@ -46,9 +54,9 @@ impl Format {
         Self::ALL.into_iter().find(|&format| format as u32 == id)
     }
 
-    /// The name, the weights in a block, and the bytes in a block.
-    const fn traits(self) -> (&'static str, usize, usize) {
-        match self {
+    #[inline]
+    const fn layout(self) -> Layout {
+        let (name, block_weights, block_bytes) = match self {
             F32 => ("F32", 1, 4),
             F16 => ("F16", 1, 2),
             BF16 => ("BF16", 1, 2),
@@ -60,26 +68,34 @@ impl Format {
             Q4_K => ("Q4_K", 256, 144),
             Q5_K => ("Q5_K", 256, 176),
             Q6_K => ("Q6_K", 256, 210),
+        };
+        Layout {
+            name,
+            block_weights,
+            block_bytes,
         }
     }
 
     pub const fn name(self) -> &'static str {
-        self.traits().0
+        self.layout().name
     }
 
+    #[inline]
     pub const fn block_weights(self) -> usize {
-        self.traits().1
+        self.layout().block_weights
     }
 
+    #[inline]
     pub const fn block_bytes(self) -> usize {
-        self.traits().2
+        self.layout().block_bytes
     }
 
     pub const fn is_quantized(self) -> bool {
         self.block_weights() > 1
     }
 
-    /// The size of so many weights.
+    /// The bytes that this many weights take.
+    #[inline]
     pub const fn bytes(self, weights: usize) -> usize {
         weights / self.block_weights() * self.block_bytes()
     }
@@ -88,26 +104,13 @@ impl Format {
     pub fn dequantize(self, bytes: &[u8], out: &mut [f32]) {
         assert_eq!(bytes.len(), self.bytes(out.len()));
         match self {
-            F32 => out
-                .iter_mut()
-                .zip(bytes.as_chunks().0)
-                .for_each(|(x, b)| *x = f32::from_le_bytes(*b)),
-            F16 => out
-                .iter_mut()
-                .zip(bytes.as_chunks().0)
-                .for_each(|(x, b)| *x = f16::from_le_bytes(*b).into()),
-            BF16 => out
-                .iter_mut()
-                .zip(bytes.as_chunks().0)
-                .for_each(|(x, b)| *x = bf16::from_le_bytes(*b).into()),
+            F32 => convert_floats(bytes, out, f32::from_le_bytes),
+            F16 => convert_floats(bytes, out, |bytes| f16::from_le_bytes(bytes).into()),
+            BF16 => convert_floats(bytes, out, |bytes| bf16::from_le_bytes(bytes).into()),
             _ => {
-                for (index, out) in out.as_chunks_mut::<GROUP>().0.iter_mut().enumerate() {
-                    let Group {
-                        quants,
-                        scales,
-                        offset,
-                    } = self.group(bytes, index);
-                    *out = from_fn(|i| scales[i / 16] * f32::from(quants[i]) + offset);
+                let (groups, _) = out.as_chunks_mut::<GROUP>();
+                for (index, weights) in groups.iter_mut().enumerate() {
+                    *weights = self.group(bytes, index).weights();
                 }
             }
         }
@@ -116,84 +119,158 @@ impl Format {
     /// Group `index` of quantised `bytes`.
     #[inline]
     pub fn group(self, bytes: &[u8], index: usize) -> Group {
-        let per_block = self.block_weights() / GROUP;
-        let (block, part) = (
-            &bytes[index / per_block * self.block_bytes()..][..self.block_bytes()],
-            index % per_block,
-        );
-        let half_at = |at: usize| f16::from_le_bytes([block[at], block[at + 1]]).to_f32();
-        let run =
-            |at: usize| -> &[u8; GROUP] { block[at..].first_chunk().expect("inside the block") };
-        let small = |low_at: usize, high_at: Option<usize>, zero: i8, offset: f32| {
-            let low: &[u8; 16] = block[low_at..].first_chunk().expect("inside the block");
-            let high = high_at.map_or(0, |at| u32::from_le_bytes(from_fn(|i| block[at + i])));
-            let quant = |i: usize| {
-                (low[i % 16] >> (i / 16 * 4) & 15 | ((high >> i & 1) as u8) << 4) as i8 - zero
-            };
-            Group {
-                quants: from_fn(quant),
-                scales: [half_at(0); 2],
-                offset,
-            }
-        };
+        let groups_per_block = self.block_weights() / GROUP;
+        let start = index / groups_per_block * self.block_bytes();
+        let block = Block(&bytes[start..][..self.block_bytes()]);
+        let part = index % groups_per_block;
+
         match self {
-            Q4_0 => small(2, None, 8, 0.0),
-            Q4_1 => small(4, None, 0, half_at(2)),
-            Q5_0 => small(6, Some(2), 16, 0.0),
-            Q5_1 => small(8, Some(4), 0, half_at(2)),
-            Q8_0 => Group {
-                quants: run(2).map(u8::cast_signed),
-                scales: [half_at(0); 2],
-                offset: 0.0,
-            },
-            Q4_K | Q5_K => {
-                let (low_at, high) = if self == Q5_K {
-                    (48, run(16))
-                } else {
-                    (16, &[0; GROUP])
-                };
-                let low = run(low_at + part / 2 * GROUP);
-                let (scale, minimum) = six_bit_pair(&block[4..16], part);
-                Group {
-                    quants: from_fn(|i| {
-                        (low[i] >> (part % 2 * 4) & 15 | (high[i] >> part & 1) << 4) as i8
-                    }),
-                    scales: [half_at(0) * f32::from(scale); 2],
-                    offset: -half_at(2) * f32::from(minimum),
-                }
-            }
-            Q6_K => {
-                let (side, quarter) = (part / 4, part % 4);
-                let (low, high) = (
-                    run(side * 64 + quarter % 2 * GROUP),
-                    run(128 + side * GROUP),
-                );
-                let quant = |i: usize| {
-                    low[i] >> (quarter / 2 * 4) & 15 | (high[i] >> (quarter * 2) & 3) << 4
-                };
-                Group {
-                    quants: from_fn(|i| quant(i) as i8 - 32),
-                    scales: from_fn(|i| {
-                        half_at(208) * f32::from(block[192 + part * 2 + i].cast_signed())
-                    }),
-                    offset: 0.0,
-                }
-            }
+            Q4_0 => block.small_group(block.array(2), 0, 8, 0.0),
+            Q4_1 => block.small_group(block.array(4), 0, 0, block.f16(2)),
+            Q5_0 => block.small_group(block.array(6), block.u32(2), 16, 0.0),
+            Q5_1 => block.small_group(block.array(8), block.u32(4), 0, block.f16(2)),
+            Q8_0 => block.q8_group(),
+            Q4_K | Q5_K => block.k_group(self == Q5_K, part),
+            Q6_K => block.q6_group(part),
             F32 | F16 | BF16 => unreachable!("{self} has no groups"),
         }
     }
 }
 
-/// The scale and minimum of one group, from the twelve bytes that hold all eight pairs.
-fn six_bit_pair(packed: &[u8], group: usize) -> (u8, u8) {
-    if group < 4 {
-        (packed[group] & 63, packed[group + 4] & 63)
-    } else {
-        (
-            packed[group + 4] & 15 | packed[group - 4] >> 6 << 4,
-            packed[group + 4] >> 4 | packed[group] >> 6 << 4,
-        )
+impl Group {
+    fn weights(self) -> [f32; GROUP] {
+        from_fn(|i| self.scales[i / 16] * f32::from(self.quants[i]) + self.offset)
     }
+}
+
+fn convert_floats<const SIZE: usize>(
+    bytes: &[u8],
+    out: &mut [f32],
+    convert: impl Fn([u8; SIZE]) -> f32,
+) {
+    let (floats, _) = bytes.as_chunks();
+    for (weight, &float) in out.iter_mut().zip(floats) {
+        *weight = convert(float);
+    }
+}
+
+/// One block of a quantised format. Its fields are read by their byte offsets.
+#[derive(Clone, Copy)]
+struct Block<'a>(&'a [u8]);
+
+impl<'a> Block<'a> {
+    #[inline]
+    fn array<const N: usize>(self, at: usize) -> &'a [u8; N] {
+        self.0[at..].first_chunk().expect("inside the block")
+    }
+
+    #[inline]
+    fn f16(self, at: usize) -> f32 {
+        f16::from_le_bytes(*self.array(at)).to_f32()
+    }
+
+    #[inline]
+    fn u32(self, at: usize) -> u32 {
+        u32::from_le_bytes(*self.array(at))
+    }
+
+    /// Q4_0, Q4_1, Q5_0 and Q5_1, whose block is one group and starts with its scale. The first 16
+    /// quants are in the low nibbles and the rest in the high ones. Each is stored plus `zero`.
+    // When this is inlined, the quants become 32 scalars, which slows the repacking of a model.
+    #[inline(never)]
+    fn small_group(self, nibbles: &[u8; 16], fifth_bits: u32, zero: i8, offset: f32) -> Group {
+        let quants = from_fn(|i| {
+            let low = (nibbles[i % 16] >> (i / 16 * 4)) & 0xf;
+            let high = ((fifth_bits >> i) & 1) as u8;
+            (low | (high << 4)) as i8 - zero
+        });
+        Group {
+            quants,
+            scales: [self.f16(0); 2],
+            offset,
+        }
+    }
+
+    /// Q8_0: a scale, then a signed byte for each weight.
+    #[inline]
+    fn q8_group(self) -> Group {
+        Group {
+            quants: self.array(2).map(u8::cast_signed),
+            scales: [self.f16(0); 2],
+            offset: 0.0,
+        }
+    }
+
+    /// Group `part` of Q4_K or Q5_K. The block starts with an f16 that multiplies all eight scales,
+    /// another for the minimums, and then those scales and minimums in six bits each.
+    #[inline]
+    fn k_group(self, has_fifth_bits: bool, part: usize) -> Group {
+        const QUANTS_AT: usize = 16;
+
+        // Q5_K's fifth bits come before the nibbles.
+        let (fifth_bits, nibbles_at) = if has_fifth_bits {
+            (self.array(QUANTS_AT), QUANTS_AT + GROUP)
+        } else {
+            (&[0; GROUP], QUANTS_AT)
+        };
+        // An even group and the next one share 32 bytes.
+        let nibbles: &[u8; GROUP] = self.array(nibbles_at + part / 2 * GROUP);
+        let mut quants = [0; GROUP];
+        for i in 0..GROUP {
+            let low = (nibbles[i] >> (part % 2 * 4)) & 0xf;
+            let high = (fifth_bits[i] >> part) & 1;
+            quants[i] = (low | (high << 4)) as i8;
+        }
+
+        let (scale, minimum) = six_bit_pair(self.array(4), part);
+        Group {
+            quants,
+            scales: [self.f16(0) * f32::from(scale); 2],
+            offset: -self.f16(2) * f32::from(minimum),
+        }
+    }
+
+    /// Group `part` of Q6_K. The block starts with the quants' low four bits.
+    #[inline]
+    fn q6_group(self, part: usize) -> Group {
+        const HIGH_BITS_AT: usize = 128;
+        const SCALES_AT: usize = 192;
+        const BLOCK_SCALE_AT: usize = 208;
+
+        // In each half of the block, four groups share 64 bytes of low bits and 32 of high bits.
+        let half = part / 4;
+        let quarter = part % 4;
+        let low_bits: &[u8; GROUP] = self.array(half * 2 * GROUP + quarter % 2 * GROUP);
+        let high_bits: &[u8; GROUP] = self.array(HIGH_BITS_AT + half * GROUP);
+        let mut quants = [0; GROUP];
+        for i in 0..GROUP {
+            let low = (low_bits[i] >> (quarter / 2 * 4)) & 0xf;
+            let high = (high_bits[i] >> (quarter * 2)) & 3;
+            quants[i] = (low | (high << 4)) as i8 - 32;
+        }
+
+        let block_scale = self.f16(BLOCK_SCALE_AT);
+        let scales: &[u8; 2] = self.array(SCALES_AT + 2 * part);
+        Group {
+            quants,
+            scales: scales.map(|scale| block_scale * f32::from(scale.cast_signed())),
+            offset: 0.0,
+        }
+    }
+}
+
+/// The scale and minimum of one group, from the twelve bytes that hold all eight pairs.
+#[inline]
+fn six_bit_pair(packed: &[u8; 12], group: usize) -> (u8, u8) {
+    if group < 4 {
+        return (packed[group] & 0x3f, packed[group + 4] & 0x3f);
+    }
+
+    // The last four pairs keep their top two bits in the bytes of the first four.
+    let nibbles = packed[group + 4];
+    let scale = (nibbles & 0xf) | ((packed[group - 4] >> 6) << 4);
+    let minimum = (nibbles >> 4) | ((packed[group] >> 6) << 4);
+    (scale, minimum)
 }
 
 impl fmt::Display for Format {

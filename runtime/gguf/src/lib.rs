@@ -1,4 +1,5 @@
-//! GGUF model files: a reader that trusts no length in the file, the weight formats, and a small writer.
+//! GGUF model files: a reader that trusts no length in the file, the weight formats, and a small
+//! writer.
 
 mod format;
 mod read;
@@ -40,15 +41,8 @@ pub struct Gguf {
 impl Gguf {
     /// Maps the file and reads its header. Weights are paged in when they are used.
     pub fn open(path: &Path) -> Result<Self> {
-        let named = |cause: &dyn fmt::Display| Error(format!("{}: {cause}", path.display()));
-        // Checked before opening, which would wait forever on a pipe.
-        if !path.metadata().map_err(|e| named(&e))?.is_file() {
-            return Err(named(&"not a regular file; name the .gguf file itself"));
-        }
-        let file = std::fs::File::open(path).map_err(|e| named(&e))?;
-        // SAFETY: the map is read-only, and a model file is not rewritten while it is being served.
-        let map = unsafe { memmap2::Mmap::map(&file) }.map_err(|e| named(&e))?;
-        read::parse(Arc::new(map)).map_err(|e| named(&e))
+        let parsed = map_file(path).and_then(read::parse);
+        parsed.map_err(|cause| Error(format!("{}: {cause}", path.display())))
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
@@ -57,11 +51,16 @@ impl Gguf {
 
     /// The value of `key`, if the file has it. A value of another type is an error.
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
-        let convert = |value| {
-            T::from_value(value)
-                .ok_or_else(|| Error(format!("the model's {key} is not {}", T::DESCRIPTION)))
+        let Some(value) = self.metadata.get(key) else {
+            return Ok(None);
         };
-        self.metadata.get(key).map(convert).transpose()
+        match T::from_value(value) {
+            Some(converted) => Ok(Some(converted)),
+            None => Err(Error(format!(
+                "the model's {key} is not {}",
+                T::DESCRIPTION
+            ))),
+        }
     }
 
     pub fn require<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T> {
@@ -76,6 +75,22 @@ impl Gguf {
     pub fn tensors(&self) -> &BTreeMap<String, Tensor> {
         &self.tensors
     }
+}
+
+fn map_file(path: &Path) -> Result<Bytes> {
+    let unreadable = |cause: std::io::Error| Error(cause.to_string());
+
+    // Checked before opening, which would wait forever on a pipe.
+    if !path.metadata().map_err(unreadable)?.is_file() {
+        return Err(Error(
+            "not a regular file; name the .gguf file itself".into(),
+        ));
+    }
+
+    let file = std::fs::File::open(path).map_err(unreadable)?;
+    // SAFETY: the map is read-only, and a model file is not rewritten while it is being served.
+    let map = unsafe { memmap2::Mmap::map(&file) }.map_err(unreadable)?;
+    Ok(Arc::new(map))
 }
 
 /// Rows of weights. Cheap to clone, and keeps the file mapped.
@@ -94,9 +109,9 @@ impl Tensor {
     /// A tensor over `bytes`, which must be whole rows.
     pub fn new(format: Format, columns: usize, bytes: Vec<u8>) -> Self {
         let row_bytes = format.bytes(columns);
-        assert!(
-            columns.is_multiple_of(format.block_weights()) && bytes.len().is_multiple_of(row_bytes)
-        );
+        assert!(columns.is_multiple_of(format.block_weights()));
+        assert!(bytes.len().is_multiple_of(row_bytes));
+
         Self {
             format,
             columns,

@@ -1,15 +1,21 @@
-//! The header parser. Nothing is allocated on the word of a count in the file.
+//! The header parser. A count in the file may be false, so it never sizes an allocation.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
+use crate::value::type_id;
 use crate::{Bytes, Error, Format, Gguf, Result, Tensor, Value};
 
+pub(crate) const MAGIC: &[u8] = b"GGUF";
 pub(crate) const DEFAULT_ALIGNMENT: usize = 32;
+
 const MAX_ENTRIES: usize = 1 << 16;
-/// Over all arrays together. The largest vocabularies, with their merges and scores, have about 1.5 million.
+/// Over all arrays together. The largest vocabularies, with their merges and scores, have about
+/// 1.5 million.
 const MAX_ARRAY_ITEMS: usize = 1 << 23;
 const MAX_TEXT_BYTES: usize = 1 << 26;
 const MAX_DIMENSIONS: usize = 4;
+const MAX_DIMENSION_SIZE: usize = i32::MAX as usize;
 
 fn damaged(what: impl std::fmt::Display) -> Error {
     Error(format!(
@@ -18,124 +24,136 @@ fn damaged(what: impl std::fmt::Display) -> Error {
 }
 
 pub(crate) fn parse(file: Bytes) -> Result<Gguf> {
-    let Some(rest) = file.strip_prefix(b"GGUF") else {
-        return Err(Error(
-            "not a GGUF file: it does not start with \"GGUF\"; convert the model first".into(),
-        ));
-    };
-    let mut header = Header {
-        rest,
-        items_left: MAX_ARRAY_ITEMS,
-    };
-    let version = header.u32()?;
-    if !matches!(version, 2 | 3) {
-        return Err(Error(format!(
-            "GGUF version {version} is not supported; use a little-endian version 2 or 3 file"
-        )));
-    }
+    let mut header = Header::open(&file)?;
     let tensor_count = header.count("tensors", MAX_ENTRIES)?;
     let key_count = header.count("metadata keys", MAX_ENTRIES)?;
 
     let mut model = Gguf {
-        metadata: BTreeMap::new(),
+        metadata: header.metadata(key_count)?,
         tensors: BTreeMap::new(),
     };
-    for _ in 0..key_count {
-        let (key, kind) = (header.text()?, header.u32()?);
-        if model
-            .metadata
-            .insert(key.clone(), header.value(kind)?)
-            .is_some()
-        {
-            return Err(damaged(format_args!("the key {key:?} appears twice")));
-        }
+    let mut infos = Vec::new();
+    for _ in 0..tensor_count {
+        infos.push(header.tensor_info()?);
     }
-    let entries = (0..tensor_count)
-        .map(|_| header.entry())
-        .collect::<Result<Vec<_>>>()?;
 
-    let alignment = model
-        .get::<u32>("general.alignment")?
-        .map_or(DEFAULT_ALIGNMENT, |a| a as usize);
-    if !alignment.is_power_of_two() {
-        return Err(damaged(format_args!(
-            "the alignment {alignment} is not a power of two"
-        )));
-    }
-    let data_start = (file.len() - header.rest.len()).next_multiple_of(alignment);
-    for Entry {
-        name,
-        format,
-        columns,
-        rows,
-        offset,
-    } in entries
-    {
-        if !offset.is_multiple_of(alignment) {
-            return Err(damaged(format_args!("the tensor {name:?} is not aligned")));
+    let alignment = alignment(&model)?;
+    let header_bytes = file.len() - header.rest.len();
+    let data_start = header_bytes.next_multiple_of(alignment);
+    for info in infos {
+        let tensor = info.locate(&file, data_start, alignment)?;
+        let name = info.name;
+        if model.tensors.contains_key(&name) {
+            return Err(damaged(format!("the tensor {name:?} appears twice")));
         }
-        let range = || {
-            let start = data_start.checked_add(offset)?;
-            let end = start.checked_add(format.bytes(columns).checked_mul(rows)?)?;
-            (end <= file.len()).then_some(start..end)
-        };
-        let range = range()
-            .ok_or_else(|| damaged(format_args!("the tensor {name:?} ends past the file's end")))?;
-        if model
-            .tensors
-            .insert(
-                name.clone(),
-                Tensor {
-                    format,
-                    columns,
-                    rows,
-                    file: file.clone(),
-                    range,
-                },
-            )
-            .is_some()
-        {
-            return Err(damaged(format_args!("the tensor {name:?} appears twice")));
-        }
+        model.tensors.insert(name, tensor);
     }
     Ok(model)
 }
 
-struct Entry {
+fn alignment(model: &Gguf) -> Result<usize> {
+    let Some(alignment) = model.get::<u32>("general.alignment")? else {
+        return Ok(DEFAULT_ALIGNMENT);
+    };
+    if !alignment.is_power_of_two() {
+        return Err(damaged(format!(
+            "the alignment {alignment} is not a power of two"
+        )));
+    }
+    Ok(alignment as usize)
+}
+
+/// What the header says of a tensor.
+struct TensorInfo {
     name: String,
     format: Format,
     columns: usize,
     rows: usize,
+    /// From the start of the data, which follows the header.
     offset: usize,
 }
 
+impl TensorInfo {
+    fn locate(&self, file: &Bytes, data_start: usize, alignment: usize) -> Result<Tensor> {
+        let name = &self.name;
+        if !self.offset.is_multiple_of(alignment) {
+            return Err(damaged(format!("the tensor {name:?} is not aligned")));
+        }
+
+        match self.range(data_start) {
+            Some(range) if range.end <= file.len() => Ok(Tensor {
+                format: self.format,
+                columns: self.columns,
+                rows: self.rows,
+                file: file.clone(),
+                range,
+            }),
+            _ => Err(damaged(format!(
+                "the tensor {name:?} ends past the file's end"
+            ))),
+        }
+    }
+
+    /// Where the tensor lies in the file, or `None` if that overflows.
+    fn range(&self, data_start: usize) -> Option<Range<usize>> {
+        let size = self.format.bytes(self.columns).checked_mul(self.rows)?;
+        let start = data_start.checked_add(self.offset)?;
+        let end = start.checked_add(size)?;
+        Some(start..end)
+    }
+}
+
+/// Reads a header from front to back.
 struct Header<'a> {
     rest: &'a [u8],
+    /// What remains of [`MAX_ARRAY_ITEMS`].
     items_left: usize,
 }
 
 impl<'a> Header<'a> {
+    /// Checks the magic number and the version.
+    fn open(file: &'a [u8]) -> Result<Self> {
+        let Some(rest) = file.strip_prefix(MAGIC) else {
+            return Err(Error(
+                "not a GGUF file: it does not start with \"GGUF\"; convert the model first".into(),
+            ));
+        };
+
+        let mut header = Self {
+            rest,
+            items_left: MAX_ARRAY_ITEMS,
+        };
+        let version = header.u32()?;
+        if !matches!(version, 2 | 3) {
+            return Err(Error(format!(
+                "GGUF version {version} is not supported; use a little-endian version 2 or 3 file"
+            )));
+        }
+        Ok(header)
+    }
+
     fn take(&mut self, count: usize) -> Result<&'a [u8]> {
         self.rest
             .split_off(..count)
             .ok_or_else(|| damaged("the header ends early"))
     }
 
-    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+    fn bytes<const N: usize>(&mut self) -> Result<[u8; N]> {
         Ok(self.take(N)?.try_into().expect("take returns N bytes"))
     }
 
     fn u32(&mut self) -> Result<u32> {
-        self.array().map(u32::from_le_bytes)
+        self.bytes().map(u32::from_le_bytes)
     }
 
     fn count(&mut self, what: &str, limit: usize) -> Result<usize> {
-        match u64::from_le_bytes(self.array()?) {
-            count if count <= limit as u64 => Ok(count as usize),
-            count => Err(damaged(format_args!(
+        let count = u64::from_le_bytes(self.bytes()?);
+        if count > limit as u64 {
+            return Err(damaged(format!(
                 "the header claims {count} {what}, over the limit of {limit}"
-            ))),
+            )));
         }
+        Ok(count as usize)
     }
 
     fn text(&mut self) -> Result<String> {
@@ -143,72 +161,92 @@ impl<'a> Header<'a> {
         Ok(String::from_utf8_lossy(self.take(length)?).into_owned())
     }
 
-    fn value(&mut self, kind: u32) -> Result<Value> {
-        Ok(match kind {
-            0 => Value::Unsigned(u8::from_le_bytes(self.array()?).into()),
-            1 => Value::Signed(i8::from_le_bytes(self.array()?).into()),
-            2 => Value::Unsigned(u16::from_le_bytes(self.array()?).into()),
-            3 => Value::Signed(i16::from_le_bytes(self.array()?).into()),
-            4 => Value::Unsigned(self.u32()?.into()),
-            5 => Value::Signed(i32::from_le_bytes(self.array()?).into()),
-            6 => Value::Float(f32::from_le_bytes(self.array()?).into()),
-            7 => Value::Bool(self.array()? != [0]),
-            8 => Value::Text(self.text()?),
-            9 => {
-                let item_kind = self.u32()?;
-                if item_kind == 9 {
-                    return Err(Error(
-                        "the metadata has an array of arrays, which is not supported".into(),
-                    ));
-                }
-                let count = self.count("array items", self.items_left)?;
-                self.items_left -= count;
-                Value::Array(
-                    (0..count)
-                        .map(|_| self.value(item_kind))
-                        .collect::<Result<_>>()?,
-                )
+    fn metadata(&mut self, key_count: usize) -> Result<BTreeMap<String, Value>> {
+        let mut metadata = BTreeMap::new();
+        for _ in 0..key_count {
+            let key = self.text()?;
+            let value_type = self.u32()?;
+            let value = self.value(value_type)?;
+            if metadata.contains_key(&key) {
+                return Err(damaged(format!("the key {key:?} appears twice")));
             }
-            10 => Value::Unsigned(u64::from_le_bytes(self.array()?)),
-            11 => Value::Signed(i64::from_le_bytes(self.array()?)),
-            12 => Value::Float(f64::from_le_bytes(self.array()?)),
+            metadata.insert(key, value);
+        }
+        Ok(metadata)
+    }
+
+    fn value(&mut self, value_type: u32) -> Result<Value> {
+        Ok(match value_type {
+            type_id::U8 => Value::Unsigned(u8::from_le_bytes(self.bytes()?).into()),
+            type_id::I8 => Value::Signed(i8::from_le_bytes(self.bytes()?).into()),
+            type_id::U16 => Value::Unsigned(u16::from_le_bytes(self.bytes()?).into()),
+            type_id::I16 => Value::Signed(i16::from_le_bytes(self.bytes()?).into()),
+            type_id::U32 => Value::Unsigned(self.u32()?.into()),
+            type_id::I32 => Value::Signed(i32::from_le_bytes(self.bytes()?).into()),
+            type_id::F32 => Value::Float(f32::from_le_bytes(self.bytes()?).into()),
+            type_id::BOOL => Value::Bool(self.bytes()? != [0]),
+            type_id::STRING => Value::Text(self.text()?),
+            type_id::ARRAY => Value::Array(self.array()?),
+            type_id::U64 => Value::Unsigned(u64::from_le_bytes(self.bytes()?)),
+            type_id::I64 => Value::Signed(i64::from_le_bytes(self.bytes()?)),
+            type_id::F64 => Value::Float(f64::from_le_bytes(self.bytes()?)),
             _ => {
-                return Err(damaged(format_args!(
-                    "a metadata value has the unknown type {kind}"
+                return Err(damaged(format!(
+                    "a metadata value has the unknown type {value_type}"
                 )));
             }
         })
     }
 
-    fn entry(&mut self) -> Result<Entry> {
+    fn array(&mut self) -> Result<Vec<Value>> {
+        let item_type = self.u32()?;
+        if item_type == type_id::ARRAY {
+            return Err(Error(
+                "the metadata has an array of arrays, which is not supported".into(),
+            ));
+        }
+
+        let count = self.count("array items", self.items_left)?;
+        self.items_left -= count;
+        (0..count).map(|_| self.value(item_type)).collect()
+    }
+
+    fn tensor_info(&mut self) -> Result<TensorInfo> {
         let name = self.text()?;
         let rank = self.u32()? as usize;
         if !(1..=MAX_DIMENSIONS).contains(&rank) {
-            return Err(damaged(format_args!(
+            return Err(damaged(format!(
                 "the tensor {name:?} has {rank} dimensions"
             )));
         }
-        let columns = self.count("weights in a row", i32::MAX as usize)?;
+
+        let columns = self.count("weights in a row", MAX_DIMENSION_SIZE)?;
         let mut rows = 1usize;
         for _ in 1..rank {
-            rows = rows.saturating_mul(self.count("rows", i32::MAX as usize)?);
+            rows = rows.saturating_mul(self.count("rows", MAX_DIMENSION_SIZE)?);
         }
+
         let id = self.u32()?;
-        let format = Format::from_id(id).ok_or_else(|| {
+        let Some(format) = Format::from_id(id) else {
             let known = Format::ALL.map(Format::name).join(", ");
-            Error(format!("the tensor {name:?} has ggml type {id}, which is not supported; use a file in {known}"))
-        })?;
+            return Err(Error(format!(
+                "the tensor {name:?} has ggml type {id}, which is not supported; \
+                 use a file in {known}"
+            )));
+        };
         if columns == 0 || !columns.is_multiple_of(format.block_weights()) {
-            return Err(damaged(format_args!(
+            return Err(damaged(format!(
                 "rows of {name:?} are not whole {format} blocks"
             )));
         }
-        Ok(Entry {
+
+        let offset = self.count("bytes of offset", isize::MAX as usize)?;
+        Ok(TensorInfo {
             name,
             format,
             columns,
             rows,
-            offset: self.count("bytes of offset", isize::MAX as usize)?,
+            offset,
         })
     }
 }

@@ -1,5 +1,22 @@
 //! Metadata values and their conversion to Rust types.
 
+/// The ids that a file gives the types of its values.
+pub(crate) mod type_id {
+    pub const U8: u32 = 0;
+    pub const I8: u32 = 1;
+    pub const U16: u32 = 2;
+    pub const I16: u32 = 3;
+    pub const U32: u32 = 4;
+    pub const I32: u32 = 5;
+    pub const F32: u32 = 6;
+    pub const BOOL: u32 = 7;
+    pub const STRING: u32 = 8;
+    pub const ARRAY: u32 = 9;
+    pub const U64: u32 = 10;
+    pub const I64: u32 = 11;
+    pub const F64: u32 = 12;
+}
+
 /// Integers of every width are widened, since writers disagree on the width of most keys.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Value {
@@ -37,10 +54,9 @@ integers!(i32 u32 usize);
 impl FromValue<'_> for f32 {
     const DESCRIPTION: &'static str = "a floating-point number";
     fn from_value(value: &Value) -> Option<Self> {
-        if let Value::Float(x) = *value {
-            Some(x as f32)
-        } else {
-            None
+        match *value {
+            Value::Float(float) => Some(float as f32),
+            _ => None,
         }
     }
 }
@@ -48,10 +64,9 @@ impl FromValue<'_> for f32 {
 impl FromValue<'_> for bool {
     const DESCRIPTION: &'static str = "true or false";
     fn from_value(value: &Value) -> Option<Self> {
-        if let Value::Bool(b) = *value {
-            Some(b)
-        } else {
-            None
+        match *value {
+            Value::Bool(flag) => Some(flag),
+            _ => None,
         }
     }
 }
@@ -59,10 +74,9 @@ impl FromValue<'_> for bool {
 impl<'a> FromValue<'a> for &'a str {
     const DESCRIPTION: &'static str = "text";
     fn from_value(value: &'a Value) -> Option<Self> {
-        if let Value::Text(text) = value {
-            Some(text)
-        } else {
-            None
+        match value {
+            Value::Text(text) => Some(text),
+            _ => None,
         }
     }
 }
@@ -70,10 +84,9 @@ impl<'a> FromValue<'a> for &'a str {
 impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
     const DESCRIPTION: &'static str = "an array of the expected type";
     fn from_value(value: &'a Value) -> Option<Self> {
-        if let Value::Array(items) = value {
-            items.iter().map(T::from_value).collect()
-        } else {
-            None
+        match value {
+            Value::Array(items) => items.iter().map(T::from_value).collect(),
+            _ => None,
         }
     }
 }
@@ -87,7 +100,14 @@ macro_rules! into_value {
         }
     )*};
 }
-into_value!(u32 => Unsigned, i32 => Signed, f32 => Float, bool => Bool, &str => Text, String => Text);
+into_value! {
+    u32 => Unsigned,
+    i32 => Signed,
+    f32 => Float,
+    bool => Bool,
+    &str => Text,
+    String => Text
+}
 
 impl<T: Into<Value>> From<Vec<T>> for Value {
     fn from(items: Vec<T>) -> Self {

@@ -1,7 +1,10 @@
 //! Writes small files in memory, for tests.
 
-use crate::read::DEFAULT_ALIGNMENT;
+use crate::read::{DEFAULT_ALIGNMENT, MAGIC};
+use crate::value::type_id;
 use crate::{Tensor, Value};
+
+const VERSION: u32 = 3;
 
 #[derive(Clone, Default)]
 pub struct Writer {
@@ -10,7 +13,8 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Sets `key`, replacing an earlier value. Numbers are written 32 bits wide, as llama.cpp expects.
+    /// Sets `key`, replacing an earlier value. Numbers are written 32 bits wide, as llama.cpp
+    /// expects.
     pub fn set(&mut self, key: &str, value: impl Into<Value>) -> &mut Self {
         self.metadata.retain(|(other, _)| other != key);
         self.metadata.push((key.into(), value.into()));
@@ -25,34 +29,53 @@ impl Writer {
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut out = b"GGUF\x03\0\0\0".to_vec();
+        let mut out = MAGIC.to_vec();
+        put_u32(&mut out, VERSION);
         put_count(&mut out, self.tensors.len());
         put_count(&mut out, self.metadata.len());
+
         for (key, value) in &self.metadata {
             put_text(&mut out, key);
-            out.extend(type_id(value).to_le_bytes());
+            put_u32(&mut out, type_of(value));
             put_value(&mut out, value);
         }
+
         let mut offset = 0;
         for (name, tensor) in &self.tensors {
             put_text(&mut out, name);
-            let dimensions = &[tensor.columns, tensor.rows][..if tensor.rows == 1 { 1 } else { 2 }];
-            out.extend((dimensions.len() as u32).to_le_bytes());
-            dimensions
-                .iter()
-                .for_each(|&size| put_count(&mut out, size));
-            out.extend((tensor.format as u32).to_le_bytes());
+            put_dimensions(&mut out, tensor);
+            put_u32(&mut out, tensor.format as u32);
             put_count(&mut out, offset);
             offset += tensor.bytes().len().next_multiple_of(DEFAULT_ALIGNMENT);
         }
-        let pad = |out: &mut Vec<u8>| out.resize(out.len().next_multiple_of(DEFAULT_ALIGNMENT), 0);
         pad(&mut out);
+
         for (_, tensor) in &self.tensors {
             out.extend(tensor.bytes());
             pad(&mut out);
         }
         out
     }
+}
+
+fn pad(out: &mut Vec<u8>) {
+    out.resize(out.len().next_multiple_of(DEFAULT_ALIGNMENT), 0);
+}
+
+/// A single row is written as a vector, with one dimension.
+fn put_dimensions(out: &mut Vec<u8>, tensor: &Tensor) {
+    let dimensions: &[usize] = match tensor.rows {
+        1 => &[tensor.columns],
+        rows => &[tensor.columns, rows],
+    };
+    put_u32(out, dimensions.len() as u32);
+    for &size in dimensions {
+        put_count(out, size);
+    }
+}
+
+fn put_u32(out: &mut Vec<u8>, number: u32) {
+    out.extend(number.to_le_bytes());
 }
 
 fn put_count(out: &mut Vec<u8>, count: usize) {
@@ -64,28 +87,31 @@ fn put_text(out: &mut Vec<u8>, text: &str) {
     out.extend(text.as_bytes());
 }
 
-fn type_id(value: &Value) -> u32 {
+fn type_of(value: &Value) -> u32 {
     match value {
-        Value::Unsigned(_) => 4,
-        Value::Signed(_) => 5,
-        Value::Float(_) => 6,
-        Value::Bool(_) => 7,
-        Value::Text(_) => 8,
-        Value::Array(_) => 9,
+        Value::Unsigned(_) => type_id::U32,
+        Value::Signed(_) => type_id::I32,
+        Value::Float(_) => type_id::F32,
+        Value::Bool(_) => type_id::BOOL,
+        Value::Text(_) => type_id::STRING,
+        Value::Array(_) => type_id::ARRAY,
     }
 }
 
 fn put_value(out: &mut Vec<u8>, value: &Value) {
     match value {
-        Value::Unsigned(n) => out.extend(u32::try_from(*n).expect("a 32-bit value").to_le_bytes()),
+        Value::Unsigned(n) => put_u32(out, u32::try_from(*n).expect("a 32-bit value")),
         Value::Signed(n) => out.extend(i32::try_from(*n).expect("a 32-bit value").to_le_bytes()),
         Value::Float(x) => out.extend((*x as f32).to_le_bytes()),
         Value::Bool(b) => out.push((*b).into()),
         Value::Text(text) => put_text(out, text),
         Value::Array(items) => {
-            out.extend(items.first().map_or(8, type_id).to_le_bytes());
+            let item_type = items.first().map_or(type_id::STRING, type_of);
+            put_u32(out, item_type);
             put_count(out, items.len());
-            items.iter().for_each(|item| put_value(out, item));
+            for item in items {
+                put_value(out, item);
+            }
         }
     }
 }

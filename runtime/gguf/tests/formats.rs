@@ -1,21 +1,41 @@
 use gguf::Format;
 
-/// 1,024 weights of seeded random bytes, with one exponent bit cleared wherever a format keeps a float.
+const WEIGHTS: usize = 1024;
+
+/// The bytes of a block that, in one format or another, hold the exponent of a float.
+const EXPONENT_BYTES: [usize; 3] = [1, 3, 209];
+const TOP_EXPONENT_BIT: u8 = 0x40;
+
+/// Blocks of seeded random bytes, in which every float is finite.
 fn random_blocks(format: Format) -> Vec<u8> {
     let mut state = 1u32;
-    let byte = |index: usize| {
+    let mut bytes = Vec::new();
+    for index in 0..format.bytes(WEIGHTS) {
         state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
-        (state >> 24) as u8
-            & if matches!(index % format.block_bytes(), 1 | 3 | 209) {
-                0xbf
-            } else {
-                0xff
-            }
-    };
-    (0..format.bytes(1024)).map(byte).collect()
+        let mut byte = (state >> 24) as u8;
+        if EXPONENT_BYTES.contains(&(index % format.block_bytes())) {
+            byte &= !TOP_EXPONENT_BIT;
+        }
+        bytes.push(byte);
+    }
+    bytes
 }
 
-/// The hashes are of what `gguf.quants.dequantize`, from llama.cpp's Python package 0.19.0, makes of the same bytes.
+fn hash_of_weights(format: Format) -> u32 {
+    let mut weights = [0.0; WEIGHTS];
+    format.dequantize(&random_blocks(format), &mut weights);
+
+    let mut hash = 0u32;
+    for weight in weights {
+        // Adding zero turns -0 into +0.
+        let bits = (weight + 0.0).to_bits();
+        hash = hash.wrapping_mul(31).wrapping_add(bits);
+    }
+    hash
+}
+
+/// The expected hashes come from running `gguf.quants.dequantize`, of llama.cpp's Python package
+/// 0.19.0, on the same bytes.
 #[test]
 fn dequantisation_agrees_with_ggml_bit_for_bit() {
     let expected = [
@@ -31,16 +51,6 @@ fn dequantisation_agrees_with_ggml_bit_for_bit() {
         (Format::Q5_K, 0xbe64_6b17),
         (Format::Q6_K, 0x36f6_6fd8),
     ];
-    let hash = |format: Format| {
-        let mut weights = [0.0; 1024];
-        format.dequantize(&random_blocks(format), &mut weights);
-        // Adding zero gives the two zeros one sign.
-        (
-            format,
-            weights.iter().fold(0u32, |hash, x| {
-                hash.wrapping_mul(31).wrapping_add((x + 0.0).to_bits())
-            }),
-        )
-    };
-    assert_eq!(Format::ALL.map(hash), expected);
+    let found = Format::ALL.map(|format| (format, hash_of_weights(format)));
+    assert_eq!(found, expected);
 }

@@ -1,25 +1,18 @@
 use gguf::{Format, Gguf, Tensor, Writer};
 
 fn sample() -> Vec<u8> {
+    let norm = [1f32, -2.0].map(f32::to_le_bytes).concat();
+    let matrix = (0..Format::Q4_K.bytes(2 * 256)).map(|i| i as u8).collect();
+
     let mut file = Writer::default();
     file.set("name", "smol")
         .set("count", 7u32)
         .set("offset", -3)
         .set("scale", 0.5)
-        .set("flag", true);
-    file.set("words", vec!["a", "bé"]);
-    file.tensor(
-        "norm",
-        Tensor::new(
-            Format::F32,
-            2,
-            [1f32, -2.0].iter().flat_map(|x| x.to_le_bytes()).collect(),
-        ),
-    );
-    file.tensor(
-        "matrix",
-        Tensor::new(Format::Q4_K, 256, (0..288).map(|i| i as u8).collect()),
-    );
+        .set("flag", true)
+        .set("words", vec!["a", "bé"])
+        .tensor("norm", Tensor::new(Format::F32, 2, norm))
+        .tensor("matrix", Tensor::new(Format::Q4_K, 256, matrix));
     file.to_bytes()
 }
 
@@ -33,12 +26,12 @@ fn refusal(bytes: Vec<u8>) -> String {
 /// The sample with `new` written `skip` bytes after the end of `marker`.
 fn patched(marker: &str, skip: usize, new: &[u8]) -> Vec<u8> {
     let mut bytes = sample();
-    let at = bytes
+    let marker_start = bytes
         .windows(marker.len())
         .position(|window| window == marker.as_bytes())
-        .unwrap()
-        + marker.len();
-    bytes[at + skip..][..new.len()].copy_from_slice(new);
+        .unwrap();
+    let start = marker_start + marker.len() + skip;
+    bytes[start..][..new.len()].copy_from_slice(new);
     bytes
 }
 
@@ -52,11 +45,12 @@ fn reads_what_was_written() {
     assert!(file.require::<bool>("flag").unwrap());
     assert_eq!(file.require::<Vec<&str>>("words").unwrap(), ["a", "bé"]);
     assert_eq!(file.tensors()["norm"].to_f32(), [1.0, -2.0]);
+
     let matrix = &file.tensors()["matrix"];
-    assert_eq!(
-        (matrix.format, matrix.columns, matrix.rows, matrix.row(1)[0]),
-        (Format::Q4_K, 256, 2, 144)
-    );
+    assert_eq!(matrix.format, Format::Q4_K);
+    assert_eq!(matrix.columns, 256);
+    assert_eq!(matrix.rows, 2);
+    assert_eq!(matrix.row(1)[0], 144);
 }
 
 #[test]
@@ -77,17 +71,17 @@ fn a_missing_or_mistyped_key_is_named() {
 fn every_truncation_is_refused() {
     let bytes = sample();
     for length in 4..bytes.len() {
-        assert!(
-            refusal(bytes[..length].to_vec()).contains("damaged or incomplete"),
-            "cut at {length}"
-        );
+        let message = refusal(bytes[..length].to_vec());
+        assert!(message.contains("damaged or incomplete"), "cut at {length}");
     }
 }
 
 #[test]
 fn each_kind_of_damage_is_named() {
     let huge = &u64::MAX.to_le_bytes();
-    for (bytes, expected) in [
+    // A key is followed by its type (4 bytes). The name "matrix" is followed by the number of
+    // dimensions (4), the columns (8), the rows (8), the type (4) and the offset (8).
+    let cases = [
         (b"<!DOCTYPE html>".to_vec(), "not a GGUF file"),
         (patched("GGUF", 0, &[0, 0, 0, 3]), "little-endian"),
         (patched("GGUF", 4, huge), "tensors, over the limit"),
@@ -107,7 +101,9 @@ fn each_kind_of_damage_is_named() {
             "ggml type 10, which is not supported",
         ),
         (patched("matrix", 24, &[33]), "not aligned"),
-    ] {
+    ];
+
+    for (bytes, expected) in cases {
         let message = refusal(bytes);
         assert!(message.contains(expected), "{message}");
     }
@@ -115,18 +111,20 @@ fn each_kind_of_damage_is_named() {
 
 #[test]
 fn whatever_byte_is_changed_the_accepted_tensors_can_be_read() {
-    let (bytes, mut accepted) = (sample(), 0);
-    for (at, value) in
-        (0..bytes.len()).flat_map(|at| [0, 1, 0x20, 0x7f, 0xff].map(|value| (at, value)))
-    {
-        let mut changed = bytes.clone();
-        changed[at] = value;
-        for tensor in Gguf::from_bytes(changed)
-            .iter()
-            .flat_map(|file| file.tensors().values())
-        {
-            assert_eq!(tensor.to_f32().len(), tensor.rows * tensor.columns);
-            accepted += 1;
+    let bytes = sample();
+    let mut accepted = 0;
+    for at in 0..bytes.len() {
+        for value in [0, 1, 0x20, 0x7f, 0xff] {
+            let mut changed = bytes.clone();
+            changed[at] = value;
+            let Ok(file) = Gguf::from_bytes(changed) else {
+                continue;
+            };
+
+            for tensor in file.tensors().values() {
+                assert_eq!(tensor.to_f32().len(), tensor.rows * tensor.columns);
+                accepted += 1;
+            }
         }
     }
     assert!(accepted > 0);
