@@ -16,6 +16,7 @@ pub(crate) struct Llama<D: Device> {
     rope: D::Vector,
     layers: Vec<Layer<D>>,
     output_norm: D::Vector,
+    /// `None` where the embedding serves as the output matrix too.
     output: Option<D::Matrix>,
     device: D,
 }
@@ -44,16 +45,16 @@ impl<D: Device> Llama<D> {
                 down: device.matrix(&layer.down)?,
             });
         }
+
         Ok(Self {
             embedding: device.matrix(&weights.embedding)?,
             rope: device.vector(weights.rope_table(context))?,
             layers,
             output_norm: device.vector(weights.output_norm.to_f32())?,
-            output: weights
-                .output
-                .as_ref()
-                .map(|tensor| device.matrix(tensor))
-                .transpose()?,
+            output: match &weights.output {
+                Some(tensor) => Some(device.matrix(tensor)?),
+                None => None,
+            },
             device,
         })
     }
@@ -69,6 +70,7 @@ impl<D: Device> Model for Llama<D> {
             output,
             device,
         } = self;
+
         device.run(batch, move |device| {
             device.embed(embedding);
             for layer in layers {

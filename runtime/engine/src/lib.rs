@@ -1,4 +1,5 @@
-//! Runs llama-architecture GGUF models. [`Engine`] holds one sequence of tokens and predicts the next.
+//! Runs llama-architecture GGUF models. [`Engine`] holds one sequence of tokens and predicts the
+//! next.
 
 mod cpu;
 mod device;
@@ -14,7 +15,7 @@ mod weights;
 use gguf::Gguf;
 
 pub use device::Candidate;
-use device::{Batch, Device, Logits, Plan};
+use device::{Batch, Capacity, Device, Logits};
 pub use error::{Error, Result};
 use forward::{Llama, Model};
 pub use gpu::{GpuInfo, Survey, survey};
@@ -36,7 +37,7 @@ pub struct Options {
 
 pub struct Engine {
     model: Box<dyn Model>,
-    plan: Plan,
+    capacity: Capacity,
     /// The tokens whose keys and values are cached.
     tokens: Vec<u32>,
     has_logits: bool,
@@ -44,15 +45,11 @@ pub struct Engine {
 
 impl Engine {
     pub fn load(file: &Gguf, options: &Options) -> Result<Self> {
-        let &Options {
-            context,
-            batch,
-            threads,
-            ..
-        } = options;
         match &options.gpu {
-            Some(gpu) => gpu::load(file, gpu, context, batch),
-            None => Self::load_on(file, context, batch, |plan, _| cpu::Cpu::new(plan, threads)),
+            Some(gpu) => gpu::load(file, gpu, options.context, options.batch),
+            None => Self::load_on(file, options.context, options.batch, |capacity, _| {
+                cpu::Cpu::new(capacity, options.threads)
+            }),
         }
     }
 
@@ -61,7 +58,7 @@ impl Engine {
         file: &Gguf,
         context: usize,
         batch: usize,
-        open: impl FnOnce(Plan, &Weights) -> Result<D>,
+        open: impl FnOnce(Capacity, &Weights) -> Result<D>,
     ) -> Result<Self> {
         let shape = Shape::read(file)?;
         let weights = Weights::read(file, &shape)?;
@@ -70,30 +67,32 @@ impl Engine {
                 "the context must be from 1 to {MAX_CONTEXT} tokens, not {context}"
             )));
         }
-        let plan = Plan {
+
+        let capacity = Capacity {
             shape,
             context,
             batch: batch.clamp(1, context),
         };
-        let model = Box::new(Llama::load(open(plan, &weights)?, &weights, context)?);
+        let device = open(capacity, &weights)?;
+        let model = Box::new(Llama::load(device, &weights, context)?);
         Ok(Self {
             model,
-            plan,
+            capacity,
             tokens: Vec::new(),
             has_logits: false,
         })
     }
 
     pub fn shape(&self) -> &Shape {
-        &self.plan.shape
+        &self.capacity.shape
     }
 
     pub fn context(&self) -> usize {
-        self.plan.context
+        self.capacity.context
     }
 
     pub fn batch(&self) -> usize {
-        self.plan.batch
+        self.capacity.batch
     }
 
     /// The sequence so far.
@@ -107,46 +106,46 @@ impl Engine {
         self.has_logits = false;
     }
 
-    /// Keeps what the sequence shares with the start of `prompt`, and returns how many tokens that is. The
-    /// prompt's last token is never kept, since evaluating it yields the logits.
+    /// Keeps what the sequence shares with the start of `prompt`, and returns how many tokens that
+    /// is. The prompt's last token is never kept, since evaluating it yields the logits.
     pub fn reuse_prefix(&mut self, prompt: &[u32]) -> usize {
-        let shared = self
-            .tokens
-            .iter()
-            .zip(prompt)
-            .take_while(|(a, b)| a == b)
-            .count();
-        self.truncate(shared.min(prompt.len().saturating_sub(1)));
+        let reusable = &prompt[..prompt.len().saturating_sub(1)];
+        let pairs = self.tokens.iter().zip(reusable);
+        let shared = pairs.take_while(|(old, new)| old == new).count();
+        self.truncate(shared);
         self.tokens.len()
     }
 
     /// Appends `tokens`. Then [`Self::logits`] and [`Self::best`] predict the next one.
     pub fn eval(&mut self, tokens: &[u32]) -> Result<()> {
-        self.admit(tokens)?;
-        let (early, last) = tokens.split_at((tokens.len() - 1) / self.plan.batch * self.plan.batch);
-        early
-            .chunks(self.plan.batch)
-            .try_for_each(|batch| self.run(batch, Logits::None))?;
+        self.check_tokens(tokens)?;
+
+        let mut batches = tokens.chunks(self.capacity.batch);
+        let last = batches.next_back().expect("there are tokens");
+        for batch in batches {
+            self.run(batch, Logits::None)?;
+        }
         self.run(last, Logits::Last)
     }
 
-    /// Appends `tokens` without computing logits: for a caller that may stop between parts of a prompt.
+    /// Appends `tokens` without computing logits, for a caller that may stop between parts of a
+    /// prompt.
     pub fn feed(&mut self, tokens: &[u32]) -> Result<()> {
-        self.admit(tokens)?;
-        tokens
-            .chunks(self.plan.batch)
-            .try_for_each(|batch| self.run(batch, Logits::None))
+        self.check_tokens(tokens)?;
+        for batch in tokens.chunks(self.capacity.batch) {
+            self.run(batch, Logits::None)?;
+        }
+        Ok(())
     }
 
     /// Appends `tokens`, and calls `visit` with the logits that follow each of them, in order.
     pub fn eval_each(&mut self, tokens: &[u32], mut visit: impl FnMut(&[f32])) -> Result<()> {
-        self.admit(tokens)?;
-        for batch in tokens.chunks(self.plan.batch) {
+        self.check_tokens(tokens)?;
+        for batch in tokens.chunks(self.capacity.batch) {
             self.run(batch, Logits::All)?;
-            self.model
-                .logits()?
-                .chunks(self.plan.shape.vocabulary)
-                .for_each(&mut visit);
+            for logits in self.model.logits()?.chunks(self.capacity.shape.vocabulary) {
+                visit(logits);
+            }
         }
         Ok(())
     }
@@ -157,7 +156,8 @@ impl Engine {
         self.model.logits()
     }
 
-    /// The `count` likeliest next tokens, best first. On a GPU this is much faster than searching [`Self::logits`].
+    /// The `count` likeliest next tokens, best first. On a GPU this is much faster than
+    /// searching [`Self::logits`].
     pub fn best(&mut self, count: usize) -> Result<Vec<Candidate>> {
         self.require_logits()?;
         self.model.best(count)
@@ -171,21 +171,28 @@ impl Engine {
         }
     }
 
-    fn admit(&self, tokens: &[u32]) -> Result<()> {
-        let (vocabulary, context) = (self.plan.shape.vocabulary, self.plan.context);
+    /// Checks that `tokens` can be appended to the sequence.
+    fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
+        if tokens.is_empty() {
+            return Err(Error::Input("there are no tokens to evaluate".into()));
+        }
+
         let total = self.tokens.len() + tokens.len();
-        let problem = if tokens.is_empty() {
-            "there are no tokens to evaluate".into()
-        } else if total > context {
-            format!(
-                "{total} tokens do not fit the context of {context}; shorten the prompt or raise the context"
-            )
-        } else if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
-            format!("token {token} is outside the vocabulary of {vocabulary}")
-        } else {
-            return Ok(());
-        };
-        Err(Error::Input(problem))
+        let context = self.capacity.context;
+        if total > context {
+            return Err(Error::Input(format!(
+                "{total} tokens do not fit the context of {context}; \
+                 shorten the prompt or raise the context"
+            )));
+        }
+
+        let vocabulary = self.capacity.shape.vocabulary;
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            return Err(Error::Input(format!(
+                "token {token} is outside the vocabulary of {vocabulary}"
+            )));
+        }
+        Ok(())
     }
 
     fn run(&mut self, tokens: &[u32], logits: Logits) -> Result<()> {
@@ -195,6 +202,7 @@ impl Engine {
             position: self.tokens.len(),
             logits,
         })?;
+
         self.tokens.extend(tokens);
         self.has_logits = logits == Logits::Last;
         Ok(())

@@ -1,10 +1,11 @@
-//! The device interface in the plainest f32 arithmetic: what the self-test holds faster back ends to.
+//! The device interface in the plainest f32 arithmetic. The self-test compares the fast back ends
+//! with it.
 
 use gguf::Tensor;
 use rayon::prelude::*;
 
 use crate::Result;
-use crate::device::{Batch, Device, Input, Logits, Plan};
+use crate::device::{Batch, Capacity, Device, Input, Logits};
 use crate::shape::Shape;
 
 pub(crate) struct Reference {
@@ -27,51 +28,49 @@ pub(crate) struct Cache {
 }
 
 impl Reference {
-    pub fn new(plan: Plan) -> Self {
-        let [stream, query, attended, hidden, logits] = Default::default();
-        let (shape, tokens) = (plan.shape, Vec::new());
+    pub fn new(capacity: Capacity) -> Self {
         Self {
-            shape,
-            tokens,
+            shape: capacity.shape,
+            tokens: Vec::new(),
             position: 0,
             wanted: Logits::None,
-            stream,
-            query,
-            attended,
-            hidden,
-            logits,
+            stream: Vec::new(),
+            query: Vec::new(),
+            attended: Vec::new(),
+            hidden: Vec::new(),
+            logits: Vec::new(),
         }
     }
 
+    /// `rms_norm(stream) * gains`
     fn normed(&self, gains: &[f32]) -> Vec<f32> {
-        let rows = self.stream.chunks(gains.len()).flat_map(|row| {
-            let scale = (dot(row, row) / row.len() as f32 + self.shape.norm_epsilon)
-                .sqrt()
-                .recip();
-            row.iter().zip(gains).map(move |(x, gain)| x * scale * gain)
-        });
-        rows.collect()
+        let mut normed = Vec::new();
+        for row in self.stream.chunks(gains.len()) {
+            let mean_square = dot(row, row) / row.len() as f32;
+            let scale = (mean_square + self.shape.norm_epsilon).sqrt().recip();
+            for (value, gain) in row.iter().zip(gains) {
+                normed.push(value * scale * gain);
+            }
+        }
+        normed
     }
 
+    /// Applies RoPE to every head of `rows`, which has a row for each token.
     fn rotate(&self, rows: &mut [f32], rope: &[f32]) {
-        let (size, width) = (self.shape.head_size, rows.len() / self.tokens.len());
-        for (row, angles) in rows
-            .chunks_mut(width)
-            .zip(rope.chunks(size).skip(self.position))
-        {
-            for ([x, y], [cos, sin]) in row
-                .as_chunks_mut()
-                .0
-                .iter_mut()
-                .zip(angles.as_chunks().0.iter().cycle())
-            {
-                (*x, *y) = (*x * cos - *y * sin, *x * sin + *y * cos);
+        let width = rows.len() / self.tokens.len();
+        let angles_by_token = rope.chunks(self.shape.head_size).skip(self.position);
+        for (row, angles) in rows.chunks_mut(width).zip(angles_by_token) {
+            let (pairs, _) = row.as_chunks_mut();
+            let (angles, _) = angles.as_chunks();
+            for (pair, [cos, sin]) in pairs.iter_mut().zip(angles.iter().cycle()) {
+                let [x, y] = *pair;
+                *pair = [x * cos - y * sin, x * sin + y * cos];
             }
         }
     }
 }
 
-/// Of lengths that are multiples of 16, summed in lanes so that the compiler can use vector instructions.
+/// The lengths must be multiples of 16. Summing in lanes lets the compiler use vector instructions.
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     let mut lanes = [0.0; 16];
     for (a, b) in a.as_chunks::<16>().0.iter().zip(b.as_chunks::<16>().0) {
@@ -80,8 +79,9 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
     lanes.iter().sum()
 }
 
+/// From `inputs [token][column]`, the products `[token][row]`.
 fn multiply(matrix: &Tensor, inputs: &[f32]) -> Vec<f32> {
-    let products = |row| {
+    let row_products = |row| {
         let mut weights = vec![0.0; matrix.columns];
         matrix.format.dequantize(matrix.row(row), &mut weights);
         inputs
@@ -89,10 +89,38 @@ fn multiply(matrix: &Tensor, inputs: &[f32]) -> Vec<f32> {
             .map(|input| dot(&weights, input))
             .collect()
     };
-    let by_row: Vec<Vec<f32>> = (0..matrix.rows).into_par_iter().map(products).collect();
-    (0..inputs.len() / matrix.columns)
-        .flat_map(|token| by_row.iter().map(move |row| row[token]))
-        .collect()
+    let by_row: Vec<Vec<f32>> = (0..matrix.rows).into_par_iter().map(row_products).collect();
+
+    let tokens = inputs.len() / matrix.columns;
+    let mut by_token = Vec::new();
+    for token in 0..tokens {
+        by_token.extend(by_row.iter().map(|row| row[token]));
+    }
+    by_token
+}
+
+/// Adds to `out` the values, weighted by the softmax of the query's products with the keys.
+fn attend_head<'a>(
+    query: &[f32],
+    keys: impl Iterator<Item = &'a [f32]>,
+    values: impl Iterator<Item = &'a [f32]>,
+    out: &mut [f32],
+) {
+    let root_of_size = (query.len() as f32).sqrt();
+    let scores: Vec<f32> = keys.map(|key| dot(query, key) / root_of_size).collect();
+    let peak = scores.iter().copied().fold(f32::MIN, f32::max);
+    let total: f32 = scores.iter().map(|score| (score - peak).exp()).sum();
+
+    for (score, value) in scores.iter().zip(values) {
+        let weight = (score - peak).exp() / total;
+        for (sum, x) in out.iter_mut().zip(value) {
+            *sum += weight * x;
+        }
+    }
+}
+
+fn silu(x: f32) -> f32 {
+    x / (1.0 + (-x).exp())
 }
 
 impl Device for Reference {
@@ -123,8 +151,9 @@ impl Device for Reference {
     }
 
     fn run(&mut self, batch: Batch, pass: impl FnOnce(&mut Self) + Send) -> Result<()> {
-        (self.tokens, self.position, self.wanted) =
-            (batch.tokens.to_vec(), batch.position, batch.logits);
+        self.tokens = batch.tokens.to_vec();
+        self.position = batch.position;
+        self.wanted = batch.logits;
         pass(self);
         Ok(())
     }
@@ -148,12 +177,11 @@ impl Device for Reference {
         self.rotate(&mut query, rope);
         self.rotate(&mut keys, rope);
         self.query = query;
-        cache
-            .keys
-            .splice(self.position * self.shape.kv_width().., keys);
-        cache
-            .values
-            .splice(self.position * self.shape.kv_width().., values);
+
+        // Whatever an earlier sequence left from this position on is replaced.
+        let start = self.position * self.shape.kv_width();
+        cache.keys.splice(start.., keys);
+        cache.values.splice(start.., values);
     }
 
     fn attend(&mut self, cache: &Cache) {
@@ -164,67 +192,54 @@ impl Device for Reference {
             ..
         } = self.shape;
         self.attended = vec![0.0; self.query.len()];
-        let rows = self
-            .attended
-            .par_chunks_mut(head_size)
-            .zip(self.query.par_chunks(head_size));
-        rows.enumerate().for_each(|(index, (out, query))| {
-            let (length, kv_head) = (
-                self.position + index / heads + 1,
-                index % heads / (heads / kv_heads),
-            );
-            let [keys, values] = [&cache.keys, &cache.values].map(|all| {
-                all.chunks(head_size)
+
+        let outputs = self.attended.par_chunks_mut(head_size);
+        let queries = self.query.par_chunks(head_size);
+        outputs
+            .zip(queries)
+            .enumerate()
+            .for_each(|(index, (out, query))| {
+                let token = index / heads;
+                let head = index % heads;
+                let kv_head = head / self.shape.heads_per_kv_head();
+                let visible = self.position + token + 1;
+
+                let keys = cache.keys.chunks(head_size).skip(kv_head).step_by(kv_heads);
+                let values = cache
+                    .values
+                    .chunks(head_size)
                     .skip(kv_head)
-                    .step_by(kv_heads)
-                    .take(length)
+                    .step_by(kv_heads);
+                attend_head(query, keys.take(visible), values.take(visible), out);
             });
-            let scores: Vec<f32> = keys
-                .map(|key| dot(query, key) / (head_size as f32).sqrt())
-                .collect();
-            let peak = scores.iter().copied().fold(f32::MIN, f32::max);
-            let total: f32 = scores.iter().map(|score| (score - peak).exp()).sum();
-            for (score, value) in scores.iter().zip(values) {
-                let weight = (score - peak).exp() / total;
-                out.iter_mut()
-                    .zip(value)
-                    .for_each(|(sum, x)| *sum += weight * x);
-            }
-        });
     }
 
-    fn project_gated(&mut self, norm: &Vec<f32>, gate_up: &Self::GateUp) {
+    fn project_gated(&mut self, norm: &Vec<f32>, [gate, up]: &Self::GateUp) {
         let input = self.normed(norm);
-        let [gate, up] = gate_up.each_ref().map(|matrix| multiply(matrix, &input));
-        self.hidden = gate
-            .iter()
-            .zip(up)
-            .map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up)
-            .collect();
+        let gates = multiply(gate, &input);
+        self.hidden = multiply(up, &input);
+        for (value, gate) in self.hidden.iter_mut().zip(gates) {
+            *value *= silu(gate);
+        }
     }
 
     fn add_projection(&mut self, matrix: &Tensor, input: Input) {
-        let products = multiply(
-            matrix,
-            if input == Input::Attended {
-                &self.attended
-            } else {
-                &self.hidden
-            },
-        );
-        self.stream
-            .iter_mut()
-            .zip(products)
-            .for_each(|(x, product)| *x += product);
+        let inputs = match input {
+            Input::Attended => &self.attended,
+            Input::Hidden => &self.hidden,
+        };
+        for (value, product) in self.stream.iter_mut().zip(multiply(matrix, inputs)) {
+            *value += product;
+        }
     }
 
     fn project_logits(&mut self, norm: &Vec<f32>, matrix: &Tensor) {
-        let first = if self.wanted == Logits::All {
-            0
-        } else {
-            self.tokens.len() - 1
+        let first_token = match self.wanted {
+            Logits::All => 0,
+            Logits::Last | Logits::None => self.tokens.len() - 1,
         };
-        self.logits = multiply(matrix, &self.normed(norm)[first * matrix.columns..]);
+        let normed = self.normed(norm);
+        self.logits = multiply(matrix, &normed[first_token * matrix.columns..]);
     }
 
     fn logits(&mut self) -> Result<&[f32]> {

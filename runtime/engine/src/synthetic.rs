@@ -1,11 +1,11 @@
 //! Models with seeded random weights, for the self-test and for tests.
 
-use gguf::{Format, Tensor, Writer};
+use gguf::{Format, Gguf, Tensor, Writer};
 use half::{bf16, f16};
 
 use crate::Shape;
 
-/// Small, with rows long enough for every format.
+/// A small model whose rows are long enough for every format.
 pub const SMALL: Shape = Shape {
     layers: 2,
     width: 256,
@@ -24,14 +24,15 @@ pub struct Random(pub u64);
 impl Random {
     pub fn bits(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let z = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        z ^ z >> 31
+        let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        z ^ (z >> 31)
     }
 
     /// From -1 to 1.
     pub fn signed_unit(&mut self) -> f32 {
-        (self.bits() >> 40) as f32 / (1 << 23) as f32 - 1.0
+        let top_24_bits = self.bits() >> 40;
+        top_24_bits as f32 / (1 << 23) as f32 - 1.0
     }
 
     pub fn tokens(&mut self, count: usize, vocabulary: usize) -> Vec<u32> {
@@ -42,35 +43,26 @@ impl Random {
 
     /// A matrix that roughly keeps the size of the vectors that it multiplies.
     pub fn matrix(&mut self, format: Format, columns: usize, rows: usize) -> Tensor {
-        // Where a block's f16 factors lie, and the values that centre its weights on 0 with a spread of about 1.
-        let factors: &[(usize, f32)] = match format {
-            Format::F32 | Format::F16 | Format::BF16 => &[],
-            Format::Q4_0 => &[(0, 0.2)],
-            Format::Q4_1 => &[(0, 0.2), (2, -1.5)],
-            Format::Q5_0 => &[(0, 0.1)],
-            Format::Q5_1 => &[(0, 0.1), (2, -1.55)],
-            Format::Q8_0 => &[(0, 0.013)],
-            Format::Q4_K => &[(0, 0.004), (2, 0.03)],
-            Format::Q5_K => &[(0, 0.002), (2, 0.031)],
-            Format::Q6_K => &[(208, 0.0007)],
-        };
+        /// Gives a draw from -1 to 1 a standard deviation of about 1.
+        const UNIT_SPREAD: f32 = 1.7;
+
         let spread = (columns as f32).sqrt().recip();
         let mut bytes = vec![0; format.bytes(columns) * rows];
         for block in bytes.chunks_mut(format.block_bytes()) {
             let draw = self.signed_unit();
+            let weight = UNIT_SPREAD * spread * draw;
             match format {
-                Format::F32 => block.copy_from_slice(&(1.7 * spread * draw).to_le_bytes()),
-                Format::F16 => {
-                    block.copy_from_slice(&f16::from_f32(1.7 * spread * draw).to_le_bytes())
-                }
-                Format::BF16 => {
-                    block.copy_from_slice(&bf16::from_f32(1.7 * spread * draw).to_le_bytes())
-                }
+                Format::F32 => block.copy_from_slice(&weight.to_le_bytes()),
+                Format::F16 => block.copy_from_slice(&f16::from_f32(weight).to_le_bytes()),
+                Format::BF16 => block.copy_from_slice(&bf16::from_f32(weight).to_le_bytes()),
                 _ => block.fill_with(|| self.bits() as u8),
             }
-            for &(at, factor) in factors {
-                let value = factor * spread * (draw + 0.5f32.copysign(draw));
-                block[at..at + 2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
+
+            // From 0.5 to 1.5, of either sign, so that no block's weights vanish.
+            let variation = draw + 0.5f32.copysign(draw);
+            for &(at, factor) in block_factors(format) {
+                let value = f16::from_f32(factor * spread * variation);
+                block[at..at + 2].copy_from_slice(&value.to_le_bytes());
             }
         }
         Tensor::new(format, columns, bytes)
@@ -85,60 +77,95 @@ impl Random {
     }
 }
 
-/// A model without a tokenizer, whose matrices take `formats` in turn. A `tied` one has no output matrix.
-pub fn model(shape: &Shape, formats: &[Format], tied: bool) -> Writer {
-    let &Shape {
-        width,
-        hidden,
-        vocabulary,
-        ..
-    } = shape;
-    let mut file = Writer::default();
-    file.set("general.architecture", "llama")
-        .set("tokenizer.ggml.model", "none");
-    file.set("llama.attention.layer_norm_rms_epsilon", shape.norm_epsilon);
-    for (key, value) in [
-        ("block_count", shape.layers),
-        ("context_length", shape.trained_context),
-        ("embedding_length", width),
-        ("feed_forward_length", hidden),
-        ("attention.head_count", shape.heads),
-        ("attention.head_count_kv", shape.kv_heads),
-        ("attention.key_length", shape.head_size),
-        ("attention.value_length", shape.head_size),
-        ("vocab_size", vocabulary),
-    ] {
-        file.set(&format!("llama.{key}"), value as u32);
+/// The byte offset of each f16 factor in a block, with a value that centres random quants on 0 and
+/// gives them a spread of about 1.
+fn block_factors(format: Format) -> &'static [(usize, f32)] {
+    match format {
+        Format::F32 | Format::F16 | Format::BF16 => &[],
+        Format::Q4_0 => &[(0, 0.2)],
+        Format::Q4_1 => &[(0, 0.2), (2, -1.5)],
+        Format::Q5_0 => &[(0, 0.1)],
+        Format::Q5_1 => &[(0, 0.1), (2, -1.55)],
+        Format::Q8_0 => &[(0, 0.013)],
+        Format::Q4_K => &[(0, 0.004), (2, 0.03)],
+        Format::Q5_K => &[(0, 0.002), (2, 0.031)],
+        Format::Q6_K => &[(208, 0.0007)],
     }
+}
 
-    let mut tensors = vec![
-        ("token_embd".to_owned(), width, vocabulary),
-        ("output_norm".to_owned(), width, 1),
-    ];
-    tensors.extend((!tied).then(|| ("output".to_owned(), width, vocabulary)));
-    for layer in 0..shape.layers {
-        let parts = [
-            ("attn_norm", width, 1),
-            ("attn_q", width, shape.query_width()),
-            ("attn_k", width, shape.kv_width()),
-            ("attn_v", width, shape.kv_width()),
-            ("attn_output", shape.query_width(), width),
-            ("ffn_norm", width, 1),
-            ("ffn_gate", width, hidden),
-            ("ffn_up", width, hidden),
-            ("ffn_down", hidden, width),
-        ];
-        tensors.extend(
-            parts.map(|(name, columns, rows)| (format!("blk.{layer}.{name}"), columns, rows)),
-        );
-    }
-    let (mut random, mut formats) = (Random(1), formats.iter().cycle());
-    for (name, columns, rows) in tensors {
-        let tensor = match rows {
-            1 => random.gains(columns),
-            _ => random.matrix(*formats.next().expect("at least one format"), columns, rows),
+/// A model without a tokenizer, whose matrices take `formats` in turn. A `tied` one has no output
+/// matrix.
+pub fn model(shape: &Shape, formats: &[Format], tied: bool) -> Writer {
+    let mut file = metadata(shape);
+    let mut random = Random(1);
+    let mut formats = formats.iter().cycle();
+
+    for (name, columns, rows) in tensor_sizes(shape, tied) {
+        let tensor = if rows == 1 {
+            random.gains(columns)
+        } else {
+            let format = *formats.next().expect("at least one format");
+            random.matrix(format, columns, rows)
         };
         file.tensor(&format!("{name}.weight"), tensor);
     }
     file
+}
+
+/// A [`model`], ready to load.
+pub(crate) fn file(shape: &Shape, formats: &[Format], tied: bool) -> gguf::Result<Gguf> {
+    Gguf::from_bytes(model(shape, formats, tied).to_bytes())
+}
+
+fn metadata(shape: &Shape) -> Writer {
+    let mut file = Writer::default();
+    file.set("general.architecture", "llama");
+    file.set("tokenizer.ggml.model", "none");
+    file.set("llama.attention.layer_norm_rms_epsilon", shape.norm_epsilon);
+
+    let dimensions = [
+        ("block_count", shape.layers),
+        ("context_length", shape.trained_context),
+        ("embedding_length", shape.width),
+        ("feed_forward_length", shape.hidden),
+        ("attention.head_count", shape.heads),
+        ("attention.head_count_kv", shape.kv_heads),
+        ("attention.key_length", shape.head_size),
+        ("attention.value_length", shape.head_size),
+        ("vocab_size", shape.vocabulary),
+    ];
+    for (key, value) in dimensions {
+        file.set(&format!("llama.{key}"), value as u32);
+    }
+    file
+}
+
+/// Each tensor's name, columns and rows.
+fn tensor_sizes(shape: &Shape, tied: bool) -> Vec<(String, usize, usize)> {
+    let &Shape { width, hidden, .. } = shape;
+    let mut tensors = vec![
+        ("token_embd".to_owned(), width, shape.vocabulary),
+        ("output_norm".to_owned(), width, 1),
+    ];
+    if !tied {
+        tensors.push(("output".to_owned(), width, shape.vocabulary));
+    }
+
+    let layer_tensors = [
+        ("attn_norm", width, 1),
+        ("attn_q", width, shape.query_width()),
+        ("attn_k", width, shape.kv_width()),
+        ("attn_v", width, shape.kv_width()),
+        ("attn_output", shape.query_width(), width),
+        ("ffn_norm", width, 1),
+        ("ffn_gate", width, hidden),
+        ("ffn_up", width, hidden),
+        ("ffn_down", hidden, width),
+    ];
+    for layer in 0..shape.layers {
+        for (name, columns, rows) in layer_tensors {
+            tensors.push((format!("blk.{layer}.{name}"), columns, rows));
+        }
+    }
+    tensors
 }

@@ -2,22 +2,21 @@
 
 use engine::synthetic::{self, Random, SMALL};
 use engine::{Engine, Error, Options, Shape};
-use gguf::{Format, Gguf, Tensor, Writer};
+use gguf::{Format, Gguf, Tensor, Value, Writer};
 
 fn model() -> Writer {
     synthetic::model(&Shape { layers: 1, ..SMALL }, &[Format::F16], true)
 }
 
 fn load(model: &Writer, context: usize) -> engine::Result<Engine> {
-    Engine::load(
-        &Gguf::from_bytes(model.to_bytes()).unwrap(),
-        &Options {
-            gpu: None,
-            context,
-            batch: 4,
-            threads: 1,
-        },
-    )
+    let file = Gguf::from_bytes(model.to_bytes()).unwrap();
+    let options = Options {
+        gpu: None,
+        context,
+        batch: 4,
+        threads: 1,
+    };
+    Engine::load(&file, &options)
 }
 
 fn logits(model: &Writer) -> Vec<f32> {
@@ -27,68 +26,70 @@ fn logits(model: &Writer) -> Vec<f32> {
 }
 
 fn floats(values: &[f32]) -> Tensor {
-    Tensor::new(
-        Format::F32,
-        values.len(),
-        values.iter().flat_map(|x| x.to_le_bytes()).collect(),
-    )
+    let bytes = values.iter().flat_map(|x| x.to_le_bytes()).collect();
+    Tensor::new(Format::F32, values.len(), bytes)
+}
+
+#[track_caller]
+fn assert_refused(model: &Writer, expected: &str) {
+    let Err(Error::Model(message)) = load(model, 16) else {
+        panic!("no refusal with {expected:?}")
+    };
+    assert!(message.contains(expected), "{message}");
 }
 
 #[test]
 fn unsupported_models_are_refused_with_the_cause() {
-    for (model, expected) in [
+    let cases: [(&str, Value, &str); _] = [
         (
-            model().set("general.architecture", "gemma3"),
+            "general.architecture",
+            "gemma3".into(),
             "the architecture \"gemma3\" is not supported",
         ),
+        ("llama.expert_count", 8u32.into(), "mixture-of-experts"),
+        ("split.count", 2u32.into(), "split over several files"),
         (
-            model().set("llama.expert_count", 8u32),
-            "mixture-of-experts",
-        ),
-        (model().set("split.count", 2u32), "split over several files"),
-        (
-            model().set("llama.block_count", 2u32),
+            "llama.block_count",
+            2u32.into(),
             "lacks the tensor blk.1.attn_norm.weight",
         ),
         (
-            model().set("llama.block_count", u32::MAX),
+            "llama.block_count",
+            u32::MAX.into(),
             "llama.block_count is 4294967295",
         ),
+        ("llama.attention.head_count", 0u32.into(), "head_count is 0"),
         (
-            model().set("llama.attention.head_count", 0u32),
-            "head_count is 0",
-        ),
-        (
-            model().set("llama.attention.head_count_kv", 3u32),
+            "llama.attention.head_count_kv",
+            3u32.into(),
             "cannot share 3 key heads",
         ),
         (
-            model().set("llama.feed_forward_length", 1024u32),
+            "llama.feed_forward_length",
+            1024u32.into(),
             "is 256 by 512, but the model's metadata implies",
         ),
         (
-            model().set("llama.attention.layer_norm_rms_epsilon", f32::NAN),
+            "llama.attention.layer_norm_rms_epsilon",
+            f32::NAN.into(),
             "norm epsilon of NaN",
         ),
         (
-            model().set("llama.rope.scaling.type", "yarn"),
+            "llama.rope.scaling.type",
+            "yarn".into(),
             "\"yarn\" is not supported",
         ),
-        (model().set("llama.rope.freq_base", 0.0), "RoPE settings"),
-        (
-            model().set("llama.rope.dimension_count", 128u32),
-            "RoPE settings",
-        ),
-        (
-            model().tensor("blk.0.attn_q.bias", floats(&[0.0; 256])),
-            "\"blk.0.attn_q.bias\", which is not supported",
-        ),
-    ] {
-        let Err(Error::Model(message)) = load(model, 16) else {
-            panic!("no refusal with {expected:?}")
-        };
-        assert!(message.contains(expected), "{message}");
+        ("llama.rope.freq_base", 0f32.into(), "RoPE settings"),
+        ("llama.rope.dimension_count", 128u32.into(), "RoPE settings"),
+    ];
+    for (key, value, expected) in cases {
+        assert_refused(model().set(key, value), expected);
     }
+
+    assert_refused(
+        model().tensor("blk.0.attn_q.bias", floats(&[0.0; 256])),
+        "\"blk.0.attn_q.bias\", which is not supported",
+    );
 }
 
 #[test]
@@ -98,16 +99,19 @@ fn bad_input_leaves_the_sequence_as_it_was() {
     assert!(matches!(engine.logits(), Err(Error::Input(_))));
     engine.eval(&[1, 2, 3]).unwrap();
     let before = engine.best(3).unwrap();
-    for (tokens, expected) in [
+
+    let cases = [
         (&[][..], "no tokens"),
         (&[1, 300], "token 300 is outside"),
         (&[1; 6], "9 tokens do not fit"),
-    ] {
+    ];
+    for (tokens, expected) in cases {
         let Err(Error::Input(message)) = engine.eval(tokens) else {
             panic!("{tokens:?} was accepted")
         };
         assert!(message.contains(expected), "{message}");
     }
+
     assert_eq!(engine.tokens(), [1, 2, 3]);
     assert_eq!(engine.best(3).unwrap(), before);
 }
@@ -135,8 +139,6 @@ fn rope_factors_divide_each_frequency() {
     // Pair i turns at base^(-i / 32), so these factors raise the base from 10,000 to 500,000.
     let rebased = logits(model().set("llama.rope.freq_base", 500_000.0));
     assert!(!close(&rebased, &logits(&model())));
-    assert!(close(
-        &rebased,
-        &with_factors((0..32).map(|pair| 50f32.powf(pair as f32 / 32.0)).collect())
-    ));
+    let factors = (0..32).map(|pair| 50f32.powf(pair as f32 / 32.0)).collect();
+    assert!(close(&rebased, &with_factors(factors)));
 }

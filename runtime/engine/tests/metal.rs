@@ -1,4 +1,4 @@
-//! Linux has no Metal compiler, so this is the nearest check there is.
+//! Linux has no Metal compiler, so a C++ compiler checks the syntax of the kernels' Metal dialect.
 
 use std::process::Command;
 
@@ -10,11 +10,9 @@ fn the_metal_dialect_is_valid_cxx14() {
         .args(flags.split(' '))
         .args(warnings)
         .arg("../kernels/kernels.cu")
-        .output();
-    let output = output.expect("this test needs a C++ compiler named c++");
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+        .output()
+        .expect("this test needs a C++ compiler named c++");
+
+    let messages = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{messages}");
 }

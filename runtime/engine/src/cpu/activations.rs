@@ -1,4 +1,5 @@
-//! Arithmetic on 32 values at a time, in loops that the compiler vectorises for whichever instruction set inlines them.
+//! Arithmetic on 32 values at a time, in loops that the compiler vectorises for whichever
+//! instruction set they are inlined into.
 
 use super::simd::{LANES, Lanes};
 
@@ -13,22 +14,35 @@ pub(super) struct Block {
     pub scale: f32,
     /// The sum of the rounded values, which a weight's offset multiplies.
     pub sum: f32,
-    /// Minus the sum of the first 16 quants, the second 16, and all. They cancel what was added to the weights.
+    /// Minus the sum of the quants of each [`Part`]. They cancel what was added to the weights to
+    /// make them unsigned.
     pub negated_sums: [i32; 3],
 }
 
-/// Adding it to a small float leaves the nearest integer in the low bits.
+/// Which of a block's values a sum covers.
+#[derive(Clone, Copy)]
+pub(super) enum Part {
+    FirstHalf,
+    SecondHalf,
+    Whole,
+}
+
+/// 1.5 × 2²³. Adding it to a small float leaves the nearest integer in the low bits.
 const ROUNDER: f32 = 12_582_912.0;
+const MAX_QUANT: f32 = 127.0;
 
 impl Block {
+    /// Stores `values`, and rounds them to bytes.
     #[inline(always)]
     pub fn set(&mut self, values: &Lanes) {
-        // The bits of magnitudes order as integers do, which lets the search be vectorised and keeps a NaN.
+        // Positive floats sort as their bits do. Comparing the bits lets the search be vectorised,
+        // and keeps a NaN.
         let mut peak = 0;
         for value in values {
             peak = value.abs().to_bits().max(peak);
         }
-        let scale = f32::from_bits(peak) / 127.0;
+
+        let scale = f32::from_bits(peak) / MAX_QUANT;
         let inverse = if scale >= f32::MIN_POSITIVE {
             scale.recip()
         } else {
@@ -37,6 +51,7 @@ impl Block {
         for (quant, value) in self.quants.iter_mut().zip(values) {
             *quant = (value * inverse + ROUNDER).to_bits() as u8;
         }
+
         let mut sums = [0i32; 2];
         for (sum, half) in sums.iter_mut().zip(self.quants.as_chunks::<16>().0) {
             for quant in half {
@@ -44,22 +59,33 @@ impl Block {
             }
         }
         let total = sums[0] + sums[1];
-        (self.values, self.scale, self.sum) = (*values, scale, scale * total as f32);
+
+        self.values = *values;
+        self.scale = scale;
+        self.sum = scale * total as f32;
         self.negated_sums = [-sums[0], -sums[1], -total];
     }
 }
 
-/// Within 1 part in 100,000 from -87 to 87, and clamped to that range.
+/// eˣ, to within 1 part in 100,000. `x` is first clamped to the range from -87 to 87.
 #[inline(always)]
 pub(super) fn exp(x: f32) -> f32 {
+    const EXPONENT_BIAS: u32 = 127;
+    const MANTISSA_BITS: u32 = 23;
+
+    // eˣ = 2ⁿ × e^rest, where n is the integer in the low bits of `rounded`.
     let power = x.clamp(-87.0, 87.0) * std::f32::consts::LOG2_E;
     let rounded = power + ROUNDER;
     let rest = (power - (rounded - ROUNDER)) * std::f32::consts::LN_2;
+
+    // The Taylor series of e^rest.
     let mut series = 1.0 / 720.0;
     for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
         series = series * rest + coefficient;
     }
-    series * f32::from_bits(rounded.to_bits().wrapping_add(127) << 23)
+
+    let exponent = rounded.to_bits().wrapping_add(EXPONENT_BIAS);
+    series * f32::from_bits(exponent << MANTISSA_BITS)
 }
 
 /// Combines the lanes by halves, which takes five steps instead of 31.
@@ -112,12 +138,10 @@ pub(super) fn sum_of_squares(groups: &[Lanes], stride: usize) -> f32 {
 /// Turns each pair of values by its `[cos, sin]`.
 #[inline(always)]
 pub(super) fn rotate(values: &mut Lanes, angles: &Lanes) {
-    for ([x, y], [cos, sin]) in values
-        .as_chunks_mut()
-        .0
-        .iter_mut()
-        .zip(angles.as_chunks().0)
-    {
-        (*x, *y) = (*x * cos - *y * sin, *x * sin + *y * cos);
+    let (pairs, _) = values.as_chunks_mut();
+    let (angles, _) = angles.as_chunks();
+    for (pair, [cos, sin]) in pairs.iter_mut().zip(angles) {
+        let [x, y] = *pair;
+        *pair = [x * cos - y * sin, x * sin + y * cos];
     }
 }

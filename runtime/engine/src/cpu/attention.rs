@@ -5,16 +5,21 @@ use half::slice::HalfFloatSliceExt;
 use memmap2::MmapMut;
 
 use super::activations::{exp, reduce};
-use super::packing::{HALVES, allocate};
+use super::packing::{HALF_VECTOR_BYTES, allocate};
 use super::simd::{LANES, Lanes, Simd};
 use crate::Result;
-use crate::device::Plan;
+use crate::device::Capacity;
 
-/// The queries that share one pass over a head's keys and values.
+/// How many queries share one pass over a head's keys and values.
 pub(super) const QUERIES: usize = 4;
 
-/// One layer's, in f16. A key vector has a lane for each position, and a value vector one for each dimension, so
-/// both products are sums of scaled vectors.
+/// How far ahead keys and values are requested.
+const PREFETCH_BYTES: usize = 16 * HALF_VECTOR_BYTES;
+/// Smaller weights change nothing, and their products would be subnormal, which is slow.
+const SMALLEST_EXPONENT: f32 = -50.0;
+
+/// One layer's keys and values, in f16. A key vector has a lane for each position, and a value
+/// vector has one for each dimension, so both of attention's products are sums of scaled vectors.
 pub(crate) struct Cache {
     /// `[kv_head][position / 32][dimension][position % 32]`
     keys: MmapMut,
@@ -25,10 +30,11 @@ pub(crate) struct Cache {
     head_size: usize,
 }
 
+/// One key head's part of a [`Cache`].
 #[derive(Clone, Copy)]
 pub(super) struct Head<'a> {
-    keys: &'a [[u8; HALVES]],
-    values: &'a [[u8; HALVES]],
+    keys: &'a [[u8; HALF_VECTOR_BYTES]],
+    values: &'a [[u8; HALF_VECTOR_BYTES]],
     positions: usize,
 }
 
@@ -39,143 +45,160 @@ fn to_halves(values: &Lanes) -> [[u8; 2]; LANES] {
 }
 
 impl Cache {
-    pub fn new(plan: &Plan) -> Result<Self> {
-        let positions = plan.context.next_multiple_of(LANES);
-        let half = || {
-            allocate(
-                2 * positions * plan.shape.kv_width(),
-                "the key and value cache; use a smaller context",
-            )
-        };
+    pub fn new(capacity: &Capacity) -> Result<Self> {
+        let positions = capacity.context.next_multiple_of(LANES);
+        let bytes = size_of::<f16>() * positions * capacity.shape.kv_width();
+        let purpose = "the key and value cache; use a smaller context";
         Ok(Self {
-            keys: half()?,
-            values: half()?,
+            keys: allocate(bytes, purpose)?,
+            values: allocate(bytes, purpose)?,
             positions,
-            head_size: plan.shape.head_size,
+            head_size: capacity.shape.head_size,
         })
     }
 
-    /// Stores the `group`th 32 of a position's keys and values.
+    /// Stores one group of a position's keys and values.
     pub fn store(&mut self, position: usize, group: usize, keys: &Lanes, values: &Lanes) {
-        let (head, dimension) = (
-            group * LANES / self.head_size,
-            group * LANES % self.head_size,
-        );
+        let head = group * LANES / self.head_size;
+        let dimension = group * LANES % self.head_size;
+
+        // The keys go into one lane of 32 vectors.
+        let (key_vectors, _) = self.keys.as_chunks_mut::<HALF_VECTOR_BYTES>();
         let first = (head * self.positions + position) / LANES * self.head_size + dimension;
-        for (vector, key) in self.keys.as_chunks_mut::<HALVES>().0[first..]
-            .iter_mut()
-            .zip(to_halves(keys))
-        {
-            vector.as_chunks_mut().0[position % LANES] = key;
+        for (vector, key) in key_vectors[first..].iter_mut().zip(to_halves(keys)) {
+            let (lanes, _) = vector.as_chunks_mut();
+            lanes[position % LANES] = key;
         }
-        let vector =
-            &mut self.values.as_chunks_mut::<HALVES>().0[group * self.positions + position];
+
+        // The values fill one vector.
+        let (value_vectors, _) = self.values.as_chunks_mut::<HALF_VECTOR_BYTES>();
+        let vector = &mut value_vectors[group * self.positions + position];
         vector.copy_from_slice(to_halves(values).as_flattened());
     }
 
     pub(super) fn head(&self, index: usize) -> Head<'_> {
-        let vectors = self.positions * self.head_size / LANES;
-        let [keys, values] =
-            [&self.keys, &self.values].map(|all| &all.as_chunks().0[index * vectors..][..vectors]);
+        let count = self.positions * self.head_size / LANES;
+        let (keys, _) = self.keys.as_chunks();
+        let (values, _) = self.values.as_chunks();
         Head {
-            keys,
-            values,
+            keys: &keys[index * count..][..count],
+            values: &values[index * count..][..count],
             positions: self.positions,
         }
     }
 }
 
-/// Replaces each of up to [`QUERIES`] queries with its mix of the values at the first `lengths` positions.
+/// Replaces each of up to [`QUERIES`] queries with its weighted mean of the values. `lengths` says
+/// how many positions each query sees, in rising order. `scores` is scratch space.
 #[inline(always)]
 pub(super) fn attend<S: Simd>(
-    s: S,
+    simd: S,
     head: Head,
     queries: &mut [Lanes],
     lengths: &[usize],
     scores: &mut Vec<Lanes>,
 ) {
     if S::WIDE {
-        return tile::<S, QUERIES>(s, head, queries, lengths, scores);
+        return tile::<S, QUERIES>(simd, head, queries, lengths, scores);
     }
+
     let groups = queries.len() / lengths.len();
     for (queries, lengths) in queries.chunks_mut(2 * groups).zip(lengths.chunks(2)) {
-        tile::<S, 2>(s, head, queries, lengths, scores);
+        tile::<S, 2>(simd, head, queries, lengths, scores);
     }
 }
 
+/// [`attend`] for up to `T` queries, each of which is a row of `scores`.
 #[inline(always)]
 fn tile<S: Simd, const T: usize>(
-    s: S,
+    simd: S,
     head: Head,
     queries: &mut [Lanes],
     lengths: &[usize],
     scores: &mut Vec<Lanes>,
 ) {
-    let (rows, longest) = (lengths.len(), lengths[lengths.len() - 1]);
-    let (groups, blocks) = (queries.len() / rows, longest.div_ceil(LANES));
+    let rows = lengths.len();
+    let longest = lengths[rows - 1];
+    let groups = queries.len() / rows;
+    let head_size = groups * LANES;
+
+    // scores = queries × keys, for a block of 32 positions at a time
+    let blocks = longest.div_ceil(LANES);
     scores.resize(rows * blocks, [0.0; LANES]);
-    for (block, keys) in head.keys.chunks(groups * LANES).take(blocks).enumerate() {
-        let sums = weighted_sums::<S, T>(s, keys, queries, rows);
+    for (block, keys) in head.keys.chunks(head_size).take(blocks).enumerate() {
+        let sums = weighted_sums::<S, T>(simd, keys, queries, rows);
         for (row, sums) in sums.into_iter().enumerate().take(rows) {
-            scores[row * blocks + block] = s.store(sums);
+            scores[row * blocks + block] = simd.store(sums);
         }
     }
+
     let mut totals = [1.0; T];
-    for ((total, scores), &length) in totals
-        .iter_mut()
-        .zip(scores.chunks_mut(blocks))
-        .zip(lengths)
-    {
-        *total = exponentiate(scores, length, ((groups * LANES) as f32).sqrt().recip());
+    let score_rows = scores.chunks_mut(blocks);
+    for ((total, scores), &length) in totals.iter_mut().zip(score_rows).zip(lengths) {
+        let scale = (head_size as f32).sqrt().recip();
+        *total = exponentiate(scores, length, scale);
     }
+
+    // queries = scores × values / totals
     for (group, values) in head.values.chunks(head.positions).enumerate() {
-        let sums = weighted_sums::<S, T>(s, &values[..longest], scores, rows);
+        let sums = weighted_sums::<S, T>(simd, &values[..longest], scores, rows);
         for (row, sums) in sums.into_iter().enumerate().take(rows) {
-            queries[row * groups + group] = s.store(s.mul(sums, s.splat(totals[row].recip())));
+            let mean = simd.mul(sums, simd.splat(totals[row].recip()));
+            queries[row * groups + group] = simd.store(mean);
         }
     }
 }
 
-/// For each of the `rows` in `weights`, the sum of the vectors so weighted. A tile that is not full repeats its last.
+/// The sum of `vectors` weighted by each of the `rows` in `weights`. If there are fewer than `T`
+/// rows, the last is repeated.
 #[inline(always)]
 fn weighted_sums<S: Simd, const T: usize>(
-    s: S,
-    vectors: &[[u8; HALVES]],
+    simd: S,
+    vectors: &[[u8; HALF_VECTOR_BYTES]],
     weights: &[Lanes],
     rows: usize,
 ) -> [S::Floats; T] {
     let row = |index: usize| {
-        &weights[index.min(rows - 1) * (weights.len() / rows)..].as_flattened()[..vectors.len()]
+        let start = index.min(rows - 1) * (weights.len() / rows);
+        &weights[start..].as_flattened()[..vectors.len()]
     };
     let weights: [&[f32]; T] = std::array::from_fn(row);
-    let mut sums = [s.splat(0.0); T];
+
+    let mut sums = [simd.splat(0.0); T];
     for (index, vector) in vectors.iter().enumerate() {
-        s.prefetch(vector.as_ptr().wrapping_add(16 * HALVES));
-        let vector = s.load_f16(vector);
+        simd.prefetch(vector.as_ptr().wrapping_add(PREFETCH_BYTES));
+        let vector = simd.load_f16(vector);
         for (sum, weights) in sums.iter_mut().zip(weights) {
-            *sum = s.mul_add(vector, s.splat(weights[index]), *sum);
+            *sum = simd.mul_add(vector, simd.splat(weights[index]), *sum);
         }
     }
     sums
 }
 
-/// The softmax of the first `length` scores, but for the division by the total that it returns. The rest become 0.
+/// Turns the first `length` scores into the numerators of their softmax, and the rest into 0.
+/// Returns the denominator.
 #[inline(always)]
 fn exponentiate(scores: &mut [Lanes], length: usize, scale: f32) -> f32 {
     let larger = |a: f32, b: f32| if a > b { a } else { b };
     scores.as_flattened_mut()[length..].fill(f32::NEG_INFINITY);
+
     let mut peaks = [f32::MIN; LANES];
     for scores in &*scores {
         for (peak, &score) in peaks.iter_mut().zip(scores) {
             *peak = larger(*peak, score);
         }
     }
-    let (peak, mut totals) = (reduce(peaks, larger), [0.0; LANES]);
+    let peak = reduce(peaks, larger);
+
+    let mut totals = [0.0; LANES];
     for scores in scores {
         for (total, score) in totals.iter_mut().zip(scores) {
-            // Weights this small change nothing, and their products would be subnormal, which is slow.
             let exponent = (*score - peak) * scale;
-            *score = if exponent < -50.0 { 0.0 } else { exp(exponent) };
+            *score = if exponent < SMALLEST_EXPONENT {
+                0.0
+            } else {
+                exp(exponent)
+            };
             *total += *score;
         }
     }

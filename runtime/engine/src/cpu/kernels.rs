@@ -7,22 +7,36 @@ use super::packing::Strip;
 use super::simd::{Lanes, Portable, Simd};
 
 /// Every instruction set that this processor has, fastest first.
-pub(super) fn available() -> impl Iterator<Item = Box<dyn Kernels>> {
-    fn boxed(set: Option<impl Simd>) -> Option<Box<dyn Kernels>> {
-        Some(Box::new(set?))
-    }
-    let sets = [
-        #[cfg(target_arch = "x86_64")]
-        boxed(super::x86::Avx512::detect()),
-        #[cfg(target_arch = "x86_64")]
-        boxed(super::x86::Avx2::detect()),
-        boxed(Some(Portable)),
-    ];
-    sets.into_iter().flatten()
+pub(super) fn available() -> Vec<Box<dyn Kernels>> {
+    let mut sets = vector_sets();
+    sets.push(Box::new(Portable));
+    sets
 }
 
+#[cfg(target_arch = "x86_64")]
+fn vector_sets() -> Vec<Box<dyn Kernels>> {
+    let mut sets: Vec<Box<dyn Kernels>> = Vec::new();
+    if let Some(avx512) = super::x86::Avx512::detect() {
+        sets.push(Box::new(avx512));
+    }
+    if let Some(avx2) = super::x86::Avx2::detect() {
+        sets.push(Box::new(avx2));
+    }
+    sets
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn vector_sets() -> Vec<Box<dyn Kernels>> {
+    Vec::new()
+}
+
+/// Declares the trait `Kernels`, and implements it for every [`Simd`]. Each body is inlined into a
+/// function that enables the instruction set, and may refer to that set by the name given first.
 macro_rules! kernels {
-    ($s:ident: $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = $body:expr;)*) => {
+    (
+        $simd:ident:
+        $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*
+    ) => {
         pub(super) trait Kernels: Send + Sync {
             fn name(&self) -> &'static str;
             $(fn $name(&self, $($argument: $type),*) $(-> $result)?;)*
@@ -34,21 +48,41 @@ macro_rules! kernels {
             }
 
             $(fn $name(&self, $($argument: $type),*) $(-> $result)? {
-                let $s = *self;
-                $s.enable(#[inline(always)] move || $body)
+                let $simd = *self;
+                $simd.enable(#[inline(always)] move || $body)
             })*
         }
     };
 }
 
-kernels! { s:
-    fn multiply(strip: Strip, inputs: &[Block], out: &mut [Lanes]) = multiply(s, strip, inputs, out);
-    fn attend(head: Head, queries: &mut [Lanes], lengths: &[usize], scores: &mut Vec<Lanes>) =
-        attention::attend(s, head, queries, lengths, scores);
-    fn gate(gates: &[Lanes], ups: &[Lanes], blocks: &mut [Block]) = activations::gate(gates, ups, blocks);
-    fn scale(stream: &[Lanes], gains: &Lanes, scales: &[f32], blocks: &mut [Block]) =
-        activations::scale(stream, gains, scales, blocks);
-    fn sum_of_squares(groups: &[Lanes], stride: usize) -> f32 = activations::sum_of_squares(groups, stride);
-    fn rotate(values: &mut Lanes, angles: &Lanes) = activations::rotate(values, angles);
-    fn set(block: &mut Block, values: &Lanes) = block.set(values);
+kernels! {
+    simd:
+
+    fn multiply(strip: Strip, inputs: &[Block], out: &mut [Lanes]) {
+        multiply(simd, strip, inputs, out)
+    }
+
+    fn attend(head: Head, queries: &mut [Lanes], lengths: &[usize], scores: &mut Vec<Lanes>) {
+        attention::attend(simd, head, queries, lengths, scores)
+    }
+
+    fn gate(gates: &[Lanes], ups: &[Lanes], blocks: &mut [Block]) {
+        activations::gate(gates, ups, blocks)
+    }
+
+    fn scale(stream: &[Lanes], gains: &Lanes, scales: &[f32], blocks: &mut [Block]) {
+        activations::scale(stream, gains, scales, blocks)
+    }
+
+    fn sum_of_squares(groups: &[Lanes], stride: usize) -> f32 {
+        activations::sum_of_squares(groups, stride)
+    }
+
+    fn rotate(values: &mut Lanes, angles: &Lanes) {
+        activations::rotate(values, angles)
+    }
+
+    fn set(block: &mut Block, values: &Lanes) {
+        block.set(values)
+    }
 }

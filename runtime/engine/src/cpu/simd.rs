@@ -2,6 +2,7 @@
 
 use std::array::from_fn;
 
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 pub(super) const LANES: usize = 32;
@@ -13,8 +14,11 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     const NAME: &'static str;
     /// Whether four inputs' sums fit in registers at once, or only two.
     const WIDE: bool;
-    /// Whether [`Self::dot`] is exact for weights up to 255. If not, they go to [`Self::dot_centred`].
+    /// Whether [`Self::dot`] is exact for weights up to 255. If not, such weights go to
+    /// [`Self::dot_centred`].
     const FULL_BYTES: bool;
+
+    /// An `f32` in each lane.
     type Floats: Copy;
     /// An `i32`, or four bytes, in each lane.
     type Words: Copy;
@@ -75,7 +79,6 @@ impl Simd for Portable {
     }
 
     fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Lanes {
-        use half::slice::HalfFloatSliceExt;
         let halves: [f16; LANES] = from_fn(|lane| f16::from_le_bytes(bytes.as_chunks().0[lane]));
         let mut floats = [0.0; LANES];
         halves.convert_to_f32_slice(&mut floats);
@@ -131,7 +134,9 @@ impl Simd for Portable {
     fn dot(self, weights: Self::Words, inputs: Self::Words, sum: Self::Words) -> Self::Words {
         from_fn(|lane| {
             let product = |byte: i32| {
-                (weights[lane] >> (8 * byte) & 0xff) * i32::from((inputs[lane] >> (8 * byte)) as i8)
+                let weight = (weights[lane] >> (8 * byte)) & 0xff;
+                let input = (inputs[lane] >> (8 * byte)) as i8;
+                weight * i32::from(input)
             };
             sum[lane] + product(0) + product(1) + product(2) + product(3)
         })

@@ -5,17 +5,21 @@ use std::mem::transmute;
 
 use super::simd::{LANES, Lanes, Simd};
 
-/// Defines methods from the expression for one register, `$i`. Closures would lose the instruction set.
+/// Defines methods from their code for one register, which is repeated with `$i` set to each of the
+/// `$registers`. A closure could not do this, since it would lose the instruction set.
 macro_rules! per_register {
-    ($registers:tt, $i:ident: $(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
+    (
+        for $i:ident in $registers:tt:
+        $(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*
+    ) => {$(
         #[inline(always)]
         fn $name(self, $($argument: $type),*) -> $result {
-            // SAFETY: `self` exists only if the processor has these instructions, and each load is of one
-            // register's share of an array that fills them all.
+            // SAFETY: `self` exists only if the processor has these instructions, and each load is
+            // of one register's share of an array that fills them all.
             unsafe { per_register!(@each $registers, $i, $body) }
         }
     )*};
-    (@each [$($index:literal)*], $i:ident, $body:expr) => {
+    (@each [$($index:literal),*], $i:ident, $body:expr) => {
         [$({
             #[allow(unused_variables)]
             let $i: usize = $index;
@@ -24,6 +28,7 @@ macro_rules! per_register {
     };
 }
 
+/// Declares a type whose only constructor checks that the processor has the features.
 macro_rules! instruction_set {
     ($name:ident: $($feature:tt),*) => {
         #[derive(Clone, Copy)]
@@ -31,7 +36,8 @@ macro_rules! instruction_set {
 
         impl $name {
             pub fn detect() -> Option<Self> {
-                ($(is_x86_feature_detected!($feature))&&*).then_some(Self(()))
+                let is_supported = $(is_x86_feature_detected!($feature))&&*;
+                is_supported.then_some(Self(()))
             }
 
             $(#[target_feature(enable = $feature)])*
@@ -42,6 +48,7 @@ macro_rules! instruction_set {
     };
 }
 
+/// The methods of [`Simd`] that do not depend on the width of a register.
 macro_rules! shared_methods {
     () => {
         #[inline(always)]
@@ -75,29 +82,66 @@ impl Simd for Avx512 {
     type Words = [__m512i; 2];
 
     shared_methods!();
-    per_register! { [0 1], i:
-        fn splat(value: f32) -> Self::Floats = _mm512_set1_ps(value);
-        fn load_f32(bytes: &[u8; 4 * LANES]) -> Self::Floats = _mm512_loadu_ps(bytes[64 * i..].as_ptr().cast());
-        fn load_f16(bytes: &[u8; 2 * LANES]) -> Self::Floats =
-            _mm512_cvtph_ps(_mm256_loadu_si256(bytes[32 * i..].as_ptr().cast()));
-        fn load_bf16(bytes: &[u8; 2 * LANES]) -> Self::Floats = {
-            let widened = _mm512_cvtepu16_epi32(_mm256_loadu_si256(bytes[32 * i..].as_ptr().cast()));
+
+    per_register! {
+        for i in [0, 1]:
+
+        fn splat(value: f32) -> Self::Floats {
+            _mm512_set1_ps(value)
+        }
+
+        fn load_f32(bytes: &[u8; 4 * LANES]) -> Self::Floats {
+            _mm512_loadu_ps(bytes[64 * i..].as_ptr().cast())
+        }
+
+        fn load_f16(bytes: &[u8; 2 * LANES]) -> Self::Floats {
+            _mm512_cvtph_ps(_mm256_loadu_si256(bytes[32 * i..].as_ptr().cast()))
+        }
+
+        fn load_bf16(bytes: &[u8; 2 * LANES]) -> Self::Floats {
+            let halves = _mm256_loadu_si256(bytes[32 * i..].as_ptr().cast());
+            let widened = _mm512_cvtepu16_epi32(halves);
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(widened))
-        };
-        fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats = _mm512_mul_ps(a[i], b[i]);
-        fn mul_add(a: Self::Floats, b: Self::Floats, sum: Self::Floats) -> Self::Floats =
-            _mm512_fmadd_ps(a[i], b[i], sum[i]);
-        fn splat_word(word: i32) -> Self::Words = _mm512_set1_epi32(word);
-        fn load_words(bytes: &[u8; 4 * LANES]) -> Self::Words = _mm512_loadu_si512(bytes[64 * i..].as_ptr().cast());
-        fn to_floats(words: Self::Words) -> Self::Floats = _mm512_cvtepi32_ps(words[i]);
-        fn shift(words: Self::Words, left: i32) -> Self::Words = match left {
-            0.. => _mm512_sll_epi32(words[i], _mm_cvtsi32_si128(left)),
-            _ => _mm512_srl_epi32(words[i], _mm_cvtsi32_si128(-left)),
-        };
-        fn and(a: Self::Words, b: Self::Words) -> Self::Words = _mm512_and_si512(a[i], b[i]);
-        fn or(a: Self::Words, b: Self::Words) -> Self::Words = _mm512_or_si512(a[i], b[i]);
-        fn dot(weights: Self::Words, inputs: Self::Words, sum: Self::Words) -> Self::Words =
-            _mm512_dpbusd_epi32(sum[i], weights[i], inputs[i]);
+        }
+
+        fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+            _mm512_mul_ps(a[i], b[i])
+        }
+
+        fn mul_add(a: Self::Floats, b: Self::Floats, sum: Self::Floats) -> Self::Floats {
+            _mm512_fmadd_ps(a[i], b[i], sum[i])
+        }
+
+        fn splat_word(word: i32) -> Self::Words {
+            _mm512_set1_epi32(word)
+        }
+
+        fn load_words(bytes: &[u8; 4 * LANES]) -> Self::Words {
+            _mm512_loadu_si512(bytes[64 * i..].as_ptr().cast())
+        }
+
+        fn to_floats(words: Self::Words) -> Self::Floats {
+            _mm512_cvtepi32_ps(words[i])
+        }
+
+        fn shift(words: Self::Words, left: i32) -> Self::Words {
+            match left {
+                0.. => _mm512_sll_epi32(words[i], _mm_cvtsi32_si128(left)),
+                _ => _mm512_srl_epi32(words[i], _mm_cvtsi32_si128(-left)),
+            }
+        }
+
+        fn and(a: Self::Words, b: Self::Words) -> Self::Words {
+            _mm512_and_si512(a[i], b[i])
+        }
+
+        fn or(a: Self::Words, b: Self::Words) -> Self::Words {
+            _mm512_or_si512(a[i], b[i])
+        }
+
+        fn dot(weights: Self::Words, inputs: Self::Words, sum: Self::Words) -> Self::Words {
+            _mm512_dpbusd_epi32(sum[i], weights[i], inputs[i])
+        }
     }
 }
 
@@ -110,35 +154,75 @@ impl Simd for Avx2 {
     type Words = [__m256i; 4];
 
     shared_methods!();
-    per_register! { [0 1 2 3], i:
-        fn splat(value: f32) -> Self::Floats = _mm256_set1_ps(value);
-        fn load_f32(bytes: &[u8; 4 * LANES]) -> Self::Floats = _mm256_loadu_ps(bytes[32 * i..].as_ptr().cast());
-        fn load_f16(bytes: &[u8; 2 * LANES]) -> Self::Floats =
-            _mm256_cvtph_ps(_mm_loadu_si128(bytes[16 * i..].as_ptr().cast()));
-        fn load_bf16(bytes: &[u8; 2 * LANES]) -> Self::Floats = {
-            let widened = _mm256_cvtepu16_epi32(_mm_loadu_si128(bytes[16 * i..].as_ptr().cast()));
+
+    per_register! {
+        for i in [0, 1, 2, 3]:
+
+        fn splat(value: f32) -> Self::Floats {
+            _mm256_set1_ps(value)
+        }
+
+        fn load_f32(bytes: &[u8; 4 * LANES]) -> Self::Floats {
+            _mm256_loadu_ps(bytes[32 * i..].as_ptr().cast())
+        }
+
+        fn load_f16(bytes: &[u8; 2 * LANES]) -> Self::Floats {
+            _mm256_cvtph_ps(_mm_loadu_si128(bytes[16 * i..].as_ptr().cast()))
+        }
+
+        fn load_bf16(bytes: &[u8; 2 * LANES]) -> Self::Floats {
+            let halves = _mm_loadu_si128(bytes[16 * i..].as_ptr().cast());
+            let widened = _mm256_cvtepu16_epi32(halves);
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(widened))
-        };
-        fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats = _mm256_mul_ps(a[i], b[i]);
-        fn mul_add(a: Self::Floats, b: Self::Floats, sum: Self::Floats) -> Self::Floats =
-            _mm256_fmadd_ps(a[i], b[i], sum[i]);
-        fn splat_word(word: i32) -> Self::Words = _mm256_set1_epi32(word);
-        fn load_words(bytes: &[u8; 4 * LANES]) -> Self::Words = _mm256_loadu_si256(bytes[32 * i..].as_ptr().cast());
-        fn to_floats(words: Self::Words) -> Self::Floats = _mm256_cvtepi32_ps(words[i]);
-        fn shift(words: Self::Words, left: i32) -> Self::Words = match left {
-            0.. => _mm256_sll_epi32(words[i], _mm_cvtsi32_si128(left)),
-            _ => _mm256_srl_epi32(words[i], _mm_cvtsi32_si128(-left)),
-        };
-        fn and(a: Self::Words, b: Self::Words) -> Self::Words = _mm256_and_si256(a[i], b[i]);
-        fn or(a: Self::Words, b: Self::Words) -> Self::Words = _mm256_or_si256(a[i], b[i]);
-        fn dot(weights: Self::Words, inputs: Self::Words, sum: Self::Words) -> Self::Words = {
+        }
+
+        fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+            _mm256_mul_ps(a[i], b[i])
+        }
+
+        fn mul_add(a: Self::Floats, b: Self::Floats, sum: Self::Floats) -> Self::Floats {
+            _mm256_fmadd_ps(a[i], b[i], sum[i])
+        }
+
+        fn splat_word(word: i32) -> Self::Words {
+            _mm256_set1_epi32(word)
+        }
+
+        fn load_words(bytes: &[u8; 4 * LANES]) -> Self::Words {
+            _mm256_loadu_si256(bytes[32 * i..].as_ptr().cast())
+        }
+
+        fn to_floats(words: Self::Words) -> Self::Floats {
+            _mm256_cvtepi32_ps(words[i])
+        }
+
+        fn shift(words: Self::Words, left: i32) -> Self::Words {
+            match left {
+                0.. => _mm256_sll_epi32(words[i], _mm_cvtsi32_si128(left)),
+                _ => _mm256_srl_epi32(words[i], _mm_cvtsi32_si128(-left)),
+            }
+        }
+
+        fn and(a: Self::Words, b: Self::Words) -> Self::Words {
+            _mm256_and_si256(a[i], b[i])
+        }
+
+        fn or(a: Self::Words, b: Self::Words) -> Self::Words {
+            _mm256_or_si256(a[i], b[i])
+        }
+
+        fn dot(weights: Self::Words, inputs: Self::Words, sum: Self::Words) -> Self::Words {
             let pairs = _mm256_maddubs_epi16(weights[i], inputs[i]);
             _mm256_add_epi32(sum[i], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
-        };
-        fn dot_centred(weights: Self::Words, inputs: Self::Words, sum: Self::Words) -> Self::Words = {
+        }
+
+        fn dot_centred(weights: Self::Words, inputs: Self::Words, sum: Self::Words) -> Self::Words {
             let signed = _mm256_xor_si256(weights[i], _mm256_set1_epi8(i8::MIN));
-            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(signed), _mm256_sign_epi8(inputs[i], signed));
+            // The instruction wants unsigned weights, so their signs move to the inputs.
+            let magnitudes = _mm256_abs_epi8(signed);
+            let flipped_inputs = _mm256_sign_epi8(inputs[i], signed);
+            let pairs = _mm256_maddubs_epi16(magnitudes, flipped_inputs);
             _mm256_add_epi32(sum[i], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
-        };
+        }
     }
 }

@@ -1,7 +1,6 @@
 //! A driver for the kernels' CPU dialect, compiled here with the host's `c++`.
 
 use std::collections::HashSet;
-use std::path::Path;
 use std::process::Command;
 use std::ptr::NonNull;
 use std::sync::{Arc, LazyLock, Mutex};
@@ -16,32 +15,38 @@ use crate::{Engine, Result};
 
 const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../kernels/kernels.cu");
 
-static KERNELS: LazyLock<Library> = LazyLock::new(|| {
-    let library = std::env::current_exe()
-        .unwrap()
-        .with_extension(format!("{}.so", std::process::id()));
-    let flags =
-        "-x c++ -std=c++17 -O2 -march=native -fno-strict-aliasing -Wall -Werror -shared -fPIC -o";
-    let status = Command::new("c++")
-        .args(flags.split(' '))
-        .args([&library, Path::new(SOURCE)])
-        .status();
-    assert!(
-        status
-            .expect("these tests need a C++ compiler named c++")
-            .success()
-    );
-    // SAFETY: the library was just compiled from this project, and has no initialisers.
-    let loaded = unsafe { Library::new(&library) }.unwrap();
-    std::fs::remove_file(library).unwrap();
-    loaded
-});
+const FLAGS: &str =
+    "-x c++ -std=c++17 -O2 -march=native -fno-strict-aliasing -Wall -Werror -shared -fPIC";
 
-#[derive(Clone, Copy)]
+/// What `KERNEL` in dialect/cpu.h exports.
+type RunGrid = unsafe extern "C" fn(args: &Args, blocks_x: u32, blocks_y: u32, threads: u32);
+
+static KERNELS: LazyLock<Library> = LazyLock::new(compile_kernels);
+
+fn compile_kernels() -> Library {
+    let executable = std::env::current_exe().unwrap();
+    let path = executable.with_extension(format!("{}.so", std::process::id()));
+    let status = Command::new("c++")
+        .args(FLAGS.split(' '))
+        .arg(SOURCE)
+        .arg("-o")
+        .arg(&path)
+        .status()
+        .expect("these tests need a C++ compiler named c++");
+    assert!(status.success());
+
+    // SAFETY: the library was just compiled from this project, and has no initialisers.
+    let library = unsafe { Library::new(&path) }.unwrap();
+    std::fs::remove_file(path).unwrap();
+    library
+}
+
+/// Gives buffers the alignment that the kernels' loads need.
+#[derive(Clone, Copy, PartialEq)]
 #[repr(align(16))]
 struct Unit([u32; 4]);
 
-/// Follows every buffer, and is not a number, so that reading or writing past the end shows.
+/// Follows every buffer. As floats these bits are NaN, so a read past the end spoils the result.
 const GUARD: [Unit; 64] = [Unit([u32::MAX; 4]); 64];
 
 /// The kernels that have run.
@@ -62,7 +67,9 @@ pub(super) fn load(
         buffers: Vec::new(),
         coverage: coverage.clone(),
     });
-    Engine::load_on(file, context, batch, |plan, _| Gpu::new(driver, plan))
+    Engine::load_on(file, context, batch, |capacity, _| {
+        Gpu::new(driver, capacity)
+    })
 }
 
 impl Driver for Emulator {
@@ -72,39 +79,32 @@ impl Driver for Emulator {
     }
 
     fn map(&mut self, bytes: usize) -> Result<(Address, NonNull<u8>)> {
-        let mut buffer = [&vec![Unit([0; 4]); bytes.div_ceil(16)][..], &GUARD].concat();
+        let mut buffer = vec![Unit([0; 4]); bytes.div_ceil(size_of::<Unit>())];
+        buffer.extend(GUARD);
+
         let host = NonNull::new(buffer.as_mut_ptr().cast::<u8>()).unwrap();
         self.buffers.push(buffer);
         Ok((host.as_ptr() as Address, host))
     }
 
-    fn run(&mut self, launches: &[Launch], _: bool) -> Result<()> {
+    fn run(&mut self, launches: &[Launch], _repeated: bool) -> Result<()> {
         for launch in launches {
             self.coverage.lock().unwrap().insert(launch.kernel);
-            // SAFETY: this is the signature that `KERNEL` in dialect/cpu.h exports, and the buffers are alive.
+
+            let [blocks_x, blocks_y] = launch.blocks;
+            // SAFETY: every kernel has this signature, and the buffers are alive.
             unsafe {
-                let kernel = KERNELS
-                    .get::<unsafe extern "C" fn(&Args, u32, u32, u32)>(launch.kernel.name())
-                    .unwrap();
-                kernel(
-                    &launch.args,
-                    launch.blocks[0],
-                    launch.blocks[1],
-                    launch.threads(),
-                );
+                let run_grid = KERNELS.get::<RunGrid>(launch.kernel.name()).unwrap();
+                run_grid(&launch.args, blocks_x, blocks_y, launch.threads());
             }
         }
-        let intact = |buffer: &Vec<Unit>| {
-            buffer
-                .iter()
-                .rev()
-                .zip(&GUARD)
-                .all(|(found, guard)| found.0 == guard.0)
-        };
-        assert!(
-            self.buffers.iter().all(intact),
-            "a kernel wrote past the end of a buffer"
-        );
+
+        for buffer in &self.buffers {
+            assert!(
+                buffer.ends_with(&GUARD),
+                "a kernel wrote past the end of a buffer"
+            );
+        }
         Ok(())
     }
 }

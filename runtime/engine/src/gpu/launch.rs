@@ -3,19 +3,26 @@
 use super::driver::Address;
 use super::packing::Packing;
 
+/// Threads in a warp.
+pub(super) const LANES: usize = 32;
 /// Columns in a tile of weights. Rows of activations are padded to a multiple of this.
 pub(super) const CHUNK: usize = 128;
+/// Rows in a tile of weights.
 pub(super) const TILE_ROWS: usize = 16;
 /// Caches hold a multiple of this many positions.
 pub(super) const KEY_BLOCK: usize = 32;
 /// A matrix kernel's block takes this many tokens, and reads them even past the batch's end.
 pub(super) const BLOCK_TOKENS: usize = 64;
-/// And this many rows.
+/// A matrix kernel's block takes this many rows.
 pub(super) const BLOCK_ROWS: usize = 128;
 /// The most row tiles in a vector kernel's block.
 pub(super) const MAX_BLOCK_TILES: usize = 16;
 /// Logits that share an entry of `peaks`.
 pub(super) const PEAK_SPAN: usize = 64;
+/// The queries that a warp takes when attending for a batch.
+pub(super) const WARP_QUERIES: usize = 16;
+/// The queries that a block takes when attending for one token.
+pub(super) const BLOCK_QUERIES: usize = 8;
 pub(super) const HEAD_SIZES: [usize; 2] = [64, 128];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,23 +30,29 @@ pub(super) enum Kernel {
     Embed(Packing),
     Vector(Packing),
     Matrix(Packing),
+    /// For heads of this size.
     AttendBatch(usize),
+    /// For heads of this size.
     AttendOne(usize),
     MergeSplits,
     Normalize,
 }
 
 impl Kernel {
-    pub fn all() -> impl Iterator<Item = Self> {
-        let by_packing = Packing::ALL
-            .into_iter()
-            .flat_map(|p| [Self::Embed(p), Self::Vector(p), Self::Matrix(p)]);
-        let by_head = HEAD_SIZES
-            .into_iter()
-            .flat_map(|size| [Self::AttendBatch(size), Self::AttendOne(size)]);
-        by_packing
-            .chain(by_head)
-            .chain([Self::MergeSplits, Self::Normalize])
+    pub fn all() -> Vec<Self> {
+        let mut all = Vec::new();
+        for packing in Packing::ALL {
+            all.extend([
+                Self::Embed(packing),
+                Self::Vector(packing),
+                Self::Matrix(packing),
+            ]);
+        }
+        for size in HEAD_SIZES {
+            all.extend([Self::AttendBatch(size), Self::AttendOne(size)]);
+        }
+        all.extend([Self::MergeSplits, Self::Normalize]);
+        all
     }
 
     pub fn name(self) -> String {
@@ -54,7 +67,7 @@ impl Kernel {
         }
     }
 
-    /// In a block.
+    /// The warps in a block.
     pub fn warps(self) -> usize {
         match self {
             Self::Vector(_) => 16,
@@ -122,6 +135,6 @@ pub(super) struct Launch {
 
 impl Launch {
     pub fn threads(&self) -> u32 {
-        32 * self.kernel.warps() as u32
+        (LANES * self.kernel.warps()) as u32
     }
 }

@@ -1,6 +1,7 @@
 //! Apple GPUs. The kernels are installed as source, and compiled when a model is loaded.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::ptr::NonNull;
 
 use objc2::rc::{Retained, autoreleasepool};
@@ -14,25 +15,29 @@ use objc2_metal::{
 };
 
 use super::driver::{Address, Driver};
-use super::launch::{Kernel, Launch};
+use super::launch::{Kernel, LANES, Launch};
+use super::memory::mebibytes;
 use super::{GpuInfo, Survey, installed, no_such_device};
 use crate::{Error, Result};
 
-// Without it, a program that has no window gets no default device.
+// Without CoreGraphics, a program that has no window gets no default device.
 #[link(name = "CoreGraphics", kind = "framework")]
 unsafe extern "C" {}
 
 type Object<T> = Retained<ProtocolObject<T>>;
 
 const NAME: &str = "MTL0";
-/// Metal does not tell. This many blocks keep the largest chips busy, and cost the smallest little.
+/// Metal does not say how many cores a GPU has. This many blocks keep the largest chips busy, and
+/// cost the smallest little.
 const CORES: usize = 160;
 
-/// Apple7 is the M1. Such a GPU has 32 lanes and shares the host's memory, and Metal 3 gives buffers addresses.
+/// The default GPU, if the kernels can run on it.
 fn device() -> Option<Object<dyn MTLDevice>> {
-    let families = [MTLGPUFamily::Apple7, MTLGPUFamily::Metal3];
-    MTLCreateSystemDefaultDevice()
-        .filter(|device| families.iter().all(|&family| device.supportsFamily(family)))
+    let device = MTLCreateSystemDefaultDevice()?;
+    // The M1 and later, which have 32 lanes and share the host's memory.
+    let is_apple_silicon = device.supportsFamily(MTLGPUFamily::Apple7);
+    let has_buffer_addresses = device.supportsFamily(MTLGPUFamily::Metal3);
+    (is_apple_silicon && has_buffer_addresses).then_some(device)
 }
 
 pub(super) fn survey(survey: &mut Survey) {
@@ -40,10 +45,11 @@ pub(super) fn survey(survey: &mut Survey) {
         return;
     }
     let Some(device) = device() else {
-        return survey
-            .notes
-            .push("Metal: found no device; an Apple Silicon GPU with Metal 3 is needed".into());
+        let note = "Metal: found no device; an Apple Silicon GPU with Metal 3 is needed";
+        survey.notes.push(note.into());
+        return;
     };
+
     let total_bytes = device.recommendedMaxWorkingSetSize();
     let free_bytes = total_bytes.saturating_sub(device.currentAllocatedSize() as u64);
     survey.gpus.push(GpuInfo {
@@ -59,41 +65,18 @@ fn failed(action: &str, cause: impl std::fmt::Display) -> Error {
 }
 
 pub(super) fn open(gpu: &GpuInfo) -> Result<Box<dyn Driver>> {
-    let (folder, device) = installed("metal")
-        .zip(device())
-        .filter(|_| gpu.name == NAME)
-        .ok_or_else(|| no_such_device(gpu))?;
-    let path = folder.join("kernels.metal");
-    let source = std::fs::read_to_string(&path)
-        .map_err(|cause| failed(&format!("read {}", path.display()), cause))?;
+    if gpu.name != NAME {
+        return Err(no_such_device(gpu));
+    }
+    let folder = installed("metal").ok_or_else(|| no_such_device(gpu))?;
+    let device = device().ok_or_else(|| no_such_device(gpu))?;
 
-    let options = MTLCompileOptions::new();
-    options.setLanguageVersion(MTLLanguageVersion::Version3_1);
-    // The kernels round by adding large constants, which fast math may reorder. Its successor needs macOS 15.
-    #[allow(deprecated)]
-    options.setFastMathEnabled(false);
-    let library =
-        device.newLibraryWithSource_options_error(&NSString::from_str(&source), Some(&options));
-    let library = library.map_err(|cause| failed("compile the kernels", cause))?;
-
+    let library = compile(&device, &folder.join("kernels.metal"))?;
     let mut pipelines = HashMap::new();
     for kernel in Kernel::all() {
-        let action = format!("prepare the kernel {}", kernel.name());
-        let function = library.newFunctionWithName(&NSString::from_str(&kernel.name()));
-        let function = function.ok_or_else(|| failed(&action, "it is missing"))?;
-        let pipeline = device
-            .newComputePipelineStateWithFunction_error(&function)
-            .map_err(|e| failed(&action, e))?;
-        if pipeline.threadExecutionWidth() != 32
-            || pipeline.maxTotalThreadsPerThreadgroup() < 32 * kernel.warps()
-        {
-            return Err(failed(
-                &action,
-                format_args!("it needs {} groups of 32 lanes", kernel.warps()),
-            ));
-        }
-        pipelines.insert(kernel, pipeline);
+        pipelines.insert(kernel, pipeline(&device, &library, kernel)?);
     }
+
     let queue = device
         .newCommandQueue()
         .ok_or_else(|| failed("create a queue", "out of resources"))?;
@@ -105,6 +88,53 @@ pub(super) fn open(gpu: &GpuInfo) -> Result<Box<dyn Driver>> {
     }))
 }
 
+fn compile(device: &ProtocolObject<dyn MTLDevice>, path: &Path) -> Result<Object<dyn MTLLibrary>> {
+    let source = std::fs::read_to_string(path)
+        .map_err(|cause| failed(&format!("read {}", path.display()), cause))?;
+
+    let options = MTLCompileOptions::new();
+    options.setLanguageVersion(MTLLanguageVersion::Version3_1);
+    // The kernels round by adding large constants, which fast math may reorder. The setting that
+    // replaces this one needs macOS 15.
+    #[allow(deprecated)]
+    options.setFastMathEnabled(false);
+
+    device
+        .newLibraryWithSource_options_error(&NSString::from_str(&source), Some(&options))
+        .map_err(|cause| failed("compile the kernels", cause))
+}
+
+fn pipeline(
+    device: &ProtocolObject<dyn MTLDevice>,
+    library: &ProtocolObject<dyn MTLLibrary>,
+    kernel: Kernel,
+) -> Result<Object<dyn MTLComputePipelineState>> {
+    let action = format!("prepare the kernel {}", kernel.name());
+    let function = library
+        .newFunctionWithName(&NSString::from_str(&kernel.name()))
+        .ok_or_else(|| failed(&action, "it is missing"))?;
+    let pipeline = device
+        .newComputePipelineStateWithFunction_error(&function)
+        .map_err(|cause| failed(&action, cause))?;
+
+    let warps = kernel.warps();
+    let fits = pipeline.threadExecutionWidth() == LANES
+        && pipeline.maxTotalThreadsPerThreadgroup() >= LANES * warps;
+    if !fits {
+        let cause = format!("it needs {warps} groups of {LANES} lanes");
+        return Err(failed(&action, cause));
+    }
+    Ok(pipeline)
+}
+
+fn size(width: u32, height: u32) -> MTLSize {
+    MTLSize {
+        width: width as usize,
+        height: height as usize,
+        depth: 1,
+    }
+}
+
 struct Session {
     device: Object<dyn MTLDevice>,
     queue: Object<dyn MTLCommandQueue>,
@@ -112,48 +142,37 @@ struct Session {
     buffers: Vec<Object<dyn MTLBuffer>>,
 }
 
-// SAFETY: buffers are tied to no thread, and only the session's owner uses them. The rest is `Send` already.
+// SAFETY: buffers are tied to no thread, and only the session's owner uses them. The rest is
+// `Send` already.
 unsafe impl Send for Session {}
 
 impl Session {
-    fn encode(&self, encoder: &ProtocolObject<dyn MTLComputeCommandEncoder>, launches: &[Launch]) {
-        // Kernels reach buffers by address, so Metal must be told to keep all of them resident.
+    /// Kernels reach buffers by address, so Metal must be told to keep all of them resident.
+    fn keep_resident(&self, encoder: &ProtocolObject<dyn MTLComputeCommandEncoder>) {
         let mut resources: Vec<NonNull<ProtocolObject<dyn MTLResource>>> = self
             .buffers
             .iter()
             .map(|buffer| ProtocolObject::from_ref(&**buffer).into())
             .collect();
-        let (count, usage) = (
-            resources.len(),
-            MTLResourceUsage::Read | MTLResourceUsage::Write,
-        );
+        let count = resources.len();
+        let list = NonNull::from(&mut resources[..]).cast();
+        let usage = MTLResourceUsage::Read | MTLResourceUsage::Write;
         // SAFETY: the list holds `count` buffers, which outlive the run.
-        unsafe {
-            encoder.useResources_count_usage(NonNull::from(&mut resources[..]).cast(), count, usage)
-        };
-        let size = |width: u32, height: u32| MTLSize {
-            width: width as usize,
-            height: height as usize,
-            depth: 1,
-        };
-        for launch @ Launch {
-            kernel,
-            blocks: [x, y],
-            args,
-            ..
-        } in launches
-        {
-            encoder.setComputePipelineState(&self.pipelines[kernel]);
-            // SAFETY: every kernel takes one `Args`, which Metal copies, and stays inside the buffers it names.
-            unsafe {
-                encoder.setBytes_length_atIndex(NonNull::from(args).cast(), size_of_val(args), 0)
-            };
-            encoder.dispatchThreadgroups_threadsPerThreadgroup(
-                size(*x, *y),
-                size(launch.threads(), 1),
-            );
-        }
-        encoder.endEncoding();
+        unsafe { encoder.useResources_count_usage(list, count, usage) };
+    }
+
+    fn encode(&self, encoder: &ProtocolObject<dyn MTLComputeCommandEncoder>, launch: &Launch) {
+        encoder.setComputePipelineState(&self.pipelines[&launch.kernel]);
+
+        let args = NonNull::from(&launch.args).cast();
+        // SAFETY: every kernel takes one `Args`, which Metal copies, and stays inside the buffers
+        // that it names.
+        unsafe { encoder.setBytes_length_atIndex(args, size_of_val(&launch.args), 0) };
+
+        let [blocks_x, blocks_y] = launch.blocks;
+        let blocks = size(blocks_x, blocks_y);
+        let threads = size(launch.threads(), 1);
+        encoder.dispatchThreadgroups_threadsPerThreadgroup(blocks, threads);
     }
 }
 
@@ -164,34 +183,37 @@ impl Driver for Session {
 
     /// Metal clears new buffers.
     fn map(&mut self, bytes: usize) -> Result<(Address, NonNull<u8>)> {
-        let buffer = self
-            .device
-            .newBufferWithLength_options(bytes, MTLResourceOptions::StorageModeShared);
-        let buffer = buffer.ok_or_else(|| {
-            failed(
-                &format!("allocate {} MiB", bytes.div_ceil(1 << 20)),
-                "out of memory",
-            )
-        })?;
-        let mapping = (buffer.gpuAddress(), buffer.contents().cast());
+        let shared = MTLResourceOptions::StorageModeShared;
+        let Some(buffer) = self.device.newBufferWithLength_options(bytes, shared) else {
+            let action = format!("allocate {} MiB", mebibytes(bytes));
+            return Err(failed(&action, "out of memory"));
+        };
+
+        let address = buffer.gpuAddress();
+        let host = buffer.contents().cast();
         self.buffers.push(buffer);
-        Ok(mapping)
+        Ok((address, host))
     }
 
-    fn run(&mut self, launches: &[Launch], _: bool) -> Result<()> {
+    fn run(&mut self, launches: &[Launch], _repeated: bool) -> Result<()> {
         autoreleasepool(|_| {
             let exhausted = || failed("start the kernels", "out of resources");
             let commands = self.queue.commandBuffer().ok_or_else(exhausted)?;
+
             // This kind of encoder is serial: each dispatch sees the writes of those before it.
-            self.encode(
-                &*commands.computeCommandEncoder().ok_or_else(exhausted)?,
-                launches,
-            );
+            let encoder = commands.computeCommandEncoder().ok_or_else(exhausted)?;
+            self.keep_resident(&encoder);
+            for launch in launches {
+                self.encode(&encoder, launch);
+            }
+            encoder.endEncoding();
+
             commands.commit();
             commands.waitUntilCompleted();
-            commands
-                .error()
-                .map_or(Ok(()), |cause| Err(failed("run the kernels", cause)))
+            match commands.error() {
+                Some(cause) => Err(failed("run the kernels", cause)),
+                None => Ok(()),
+            }
         })
     }
 }

@@ -1,4 +1,5 @@
-//! The GPU back end. The kernels are installed beside the executable, and the vendor's driver is opened at run time.
+//! The GPU back end. The kernels are installed beside the executable, and the vendor's driver is
+//! opened at run time.
 
 mod driver;
 #[cfg(test)]
@@ -45,19 +46,17 @@ pub fn survey() -> Survey {
 }
 
 pub(crate) fn load(file: &Gguf, gpu: &GpuInfo, context: usize, batch: usize) -> Result<Engine> {
-    Engine::load_on(file, context, batch, |plan, weights| {
-        memory::check_fit(gpu, &plan, weights)?;
-        operations::Gpu::new(platform::open(gpu)?, plan)
+    Engine::load_on(file, context, batch, |capacity, weights| {
+        memory::check_fit(gpu, &capacity, weights)?;
+        let driver = platform::open(gpu)?;
+        operations::Gpu::new(driver, capacity)
     })
 }
 
 /// The folder of the back end `name`, if it is installed.
 fn installed(name: &str) -> Option<PathBuf> {
-    let folder = std::env::current_exe()
-        .ok()?
-        .canonicalize()
-        .ok()?
-        .with_file_name(name);
+    let executable = std::env::current_exe().ok()?;
+    let folder = executable.canonicalize().ok()?.with_file_name(name);
     folder.is_dir().then_some(folder)
 }
 

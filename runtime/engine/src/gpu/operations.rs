@@ -1,21 +1,23 @@
-//! The device interface on a GPU: each operation adds launches to a list, which the driver then runs.
+//! The device interface on a GPU: each operation adds launches to a list, which the driver then
+//! runs.
 
 use gguf::Tensor;
+use half::f16;
 
 use super::driver::{Address, Driver, Mapped};
 use super::launch::*;
 use super::memory::{Activations, SPLITS, cache_bytes, cache_positions, stride};
 use super::packing::Packing;
 use crate::Result;
-use crate::device::{Batch, Candidate, Device, Input, Logits, Plan, best_of};
+use crate::device::{Batch, Candidate, Capacity, Device, Input, Logits, best_of};
 
 /// From this many keys on, splitting attention over more blocks repays the launch that merges them.
 const SPLIT_FROM: usize = 128;
-/// The keys and values that attention fetches into the L2 cache while its predecessor runs.
+/// How much of the keys and values attention fetches into the L2 cache while its predecessor runs.
 const PREFETCH_BYTES: usize = 8 << 20;
 
 pub(super) struct Gpu {
-    plan: Plan,
+    capacity: Capacity,
     activations: Activations,
     /// Room for a whole batch's logits, made when they are first asked for.
     all_logits: Option<Mapped<f32>>,
@@ -41,48 +43,51 @@ pub(super) struct Cache {
 }
 
 impl Gpu {
-    pub fn new(mut driver: Box<dyn Driver>, plan: Plan) -> Result<Self> {
-        let activations = Activations::new(&mut *driver, &plan)?;
+    pub fn new(mut driver: Box<dyn Driver>, capacity: Capacity) -> Result<Self> {
+        let activations = Activations::new(&mut *driver, &capacity)?;
         let shared = Args {
             request: activations.request.address,
             position: activations.position,
             stream: activations.stream,
             partials: activations.partials,
             peaks: activations.peaks.address,
-            width: plan.shape.width as u32,
-            stream_stride: stride(plan.shape.width) as u32,
-            heads: plan.shape.heads as u32,
-            kv_heads: plan.shape.kv_heads as u32,
-            head_size: plan.shape.head_size as u32,
-            context: cache_positions(&plan) as u32,
-            epsilon: plan.shape.norm_epsilon,
+            width: capacity.shape.width as u32,
+            stream_stride: stride(capacity.shape.width) as u32,
+            heads: capacity.shape.heads as u32,
+            kv_heads: capacity.shape.kv_heads as u32,
+            head_size: capacity.shape.head_size as u32,
+            context: cache_positions(&capacity) as u32,
+            epsilon: capacity.shape.norm_epsilon,
             ..Args::default()
         };
-        let (launches, staging) = Default::default();
+
         Ok(Self {
-            plan,
+            capacity,
             activations,
             all_logits: None,
             shared,
             wanted: Logits::None,
-            launches,
-            staging,
+            launches: Vec::new(),
+            staging: Vec::new(),
             driver,
         })
     }
 
+    /// Packs `rows`, each a tensor and a row of it, into one matrix on the device.
     fn upload(&mut self, packing: Packing, rows: Vec<(&Tensor, usize)>) -> Result<Matrix> {
         packing.pack(&rows, &mut self.staging);
         let address = self.driver.upload(&self.staging)?;
+        let (first_tensor, _) = rows[0];
         Ok(Matrix {
             address,
             packing,
             rows: rows.len(),
-            chunks: rows[0].0.columns.div_ceil(CHUNK),
+            chunks: first_tensor.columns.div_ceil(CHUNK),
         })
     }
 
-    fn stacked(&mut self, tensors: &[Tensor]) -> Result<Matrix> {
+    /// Uploads the tensors as one matrix, one below the other.
+    fn upload_stacked(&mut self, tensors: &[Tensor]) -> Result<Matrix> {
         let rows = tensors
             .iter()
             .flat_map(|tensor| (0..tensor.rows).map(move |row| (tensor, row)));
@@ -90,90 +95,130 @@ impl Gpu {
     }
 
     fn launch(&mut self, kernel: Kernel, blocks: [usize; 2], args: Args) {
-        // Kernels read the position as soon as they start, so the one that writes it must have finished.
-        let has_position = self
-            .launches
-            .last()
-            .is_some_and(|last| !matches!(last.kernel, Kernel::Embed(_)));
-        // A matrix kernel that starts early crowds onto the cores that come free first, and takes longer.
-        let overlaps = has_position && !matches!(kernel, Kernel::Matrix(_));
         self.launches.push(Launch {
             kernel,
             blocks: blocks.map(|count| count as u32),
-            overlaps,
+            overlaps: self.may_start_early(kernel),
             args,
         });
     }
 
-    /// Makes the normalised stream the input of `args`. The vector kernels normalise by themselves.
-    fn normalized(&mut self, gains: Address, args: Args) -> Args {
+    /// Whether `kernel` may start while the last one in the list still runs.
+    fn may_start_early(&self, kernel: Kernel) -> bool {
+        let Some(previous) = self.launches.last() else {
+            return false;
+        };
+        // Kernels read the position as soon as they start, so its writer must have finished.
+        let previous_writes_position = matches!(previous.kernel, Kernel::Embed(_));
+        // A matrix kernel that starts early crowds onto the cores that come free first.
+        let is_slower_when_early = matches!(kernel, Kernel::Matrix(_));
+        !previous_writes_position && !is_slower_when_early
+    }
+
+    /// Returns `args` with the normalised stream as their input.
+    fn normalize(&mut self, gains: Address, args: Args) -> Args {
+        let normed = self.activations.normed;
+        // A single token goes to a vector kernel, which normalises by itself.
         if args.tokens > 1 {
-            let (output, output_stride) = (self.activations.normed, args.stream_stride);
-            self.launch(
-                Kernel::Normalize,
-                [args.tokens as usize, 1],
-                Args {
-                    gains,
-                    output,
-                    output_stride,
-                    ..args
-                },
-            );
+            let args = Args {
+                gains,
+                output: normed,
+                output_stride: args.stream_stride,
+                ..args
+            };
+            self.launch(Kernel::Normalize, [args.tokens as usize, 1], args);
         }
         Args {
             gains,
-            input: self.activations.normed,
+            input: normed,
             ..args
         }
     }
 
     fn multiply(&mut self, matrix: &Matrix, epilogue: Epilogue, args: Args) {
-        let &Matrix {
-            address,
-            packing,
-            rows,
-            chunks,
-        } = matrix;
-        let args = Args {
-            weights: address,
-            rows: rows as u32,
-            chunks: chunks as u32,
+        let mut args = Args {
+            weights: matrix.address,
+            rows: matrix.rows as u32,
+            chunks: matrix.chunks as u32,
             epilogue,
             ..args
         };
+
         if args.tokens > 1 {
-            let blocks = [
-                (args.tokens as usize).div_ceil(BLOCK_TOKENS),
-                rows.div_ceil(BLOCK_ROWS),
-            ];
-            return self.launch(Kernel::Matrix(packing), blocks, args);
+            let token_blocks = (args.tokens as usize).div_ceil(BLOCK_TOKENS);
+            let row_blocks = matrix.rows.div_ceil(BLOCK_ROWS);
+            self.launch(
+                Kernel::Matrix(matrix.packing),
+                [token_blocks, row_blocks],
+                args,
+            );
+        } else {
+            let tiles = matrix.rows.div_ceil(TILE_ROWS);
+            let block_tiles = self.vector_block_tiles(tiles, epilogue);
+            args.block_tiles = block_tiles as u32;
+            let blocks = tiles.div_ceil(block_tiles);
+            self.launch(Kernel::Vector(matrix.packing), [blocks, 1], args);
         }
-        // One block for each core, or as few rounds of them as can be.
-        let (kernel, tiles, cores) = (
-            Kernel::Vector(packing),
-            rows.div_ceil(TILE_ROWS),
-            self.driver.cores(),
-        );
-        let mut block_tiles = tiles.div_ceil(cores * tiles.div_ceil(cores * MAX_BLOCK_TILES));
-        if epilogue == Epilogue::Logits {
-            block_tiles = block_tiles.next_multiple_of(PEAK_SPAN / TILE_ROWS);
-        }
-        self.launch(
-            kernel,
-            [tiles.div_ceil(block_tiles), 1],
-            Args {
-                block_tiles: block_tiles as u32,
-                ..args
-            },
-        );
     }
 
-    fn with_query_stride(&self, cache: &Cache) -> Args {
-        let output_stride = stride(self.plan.shape.query_width()) as u32;
+    /// The row tiles for each block of a vector kernel. They are spread evenly over the cores, in
+    /// as few rounds of one block for each core as possible.
+    fn vector_block_tiles(&self, tiles: usize, epilogue: Epilogue) -> usize {
+        let cores = self.driver.cores();
+        let rounds = tiles.div_ceil(cores * MAX_BLOCK_TILES);
+        let block_tiles = tiles.div_ceil(cores * rounds);
+        if epilogue == Epilogue::Logits {
+            // The logits that share a peak must be in one block.
+            block_tiles.next_multiple_of(PEAK_SPAN / TILE_ROWS)
+        } else {
+            block_tiles
+        }
+    }
+
+    /// The arguments of a kernel that uses `cache`, and whose output has the size of the query.
+    fn attention_args(&self, cache: &Cache) -> Args {
+        let output_stride = stride(self.capacity.shape.query_width()) as u32;
         Args {
             keys: cache.keys,
             values: cache.values,
             output_stride,
+            ..self.shared
+        }
+    }
+
+    fn attend_batch(&mut self, args: Args) {
+        let shape = self.capacity.shape;
+        let kernel = Kernel::AttendBatch(shape.head_size);
+        let queries = args.tokens as usize * shape.heads_per_kv_head();
+        let query_blocks = queries.div_ceil(WARP_QUERIES * kernel.warps());
+        self.launch(kernel, [shape.kv_heads, query_blocks], args);
+    }
+
+    fn attend_one(&mut self, args: Args) {
+        let shape = self.capacity.shape;
+        let kernel = Kernel::AttendOne(shape.head_size);
+        let query_blocks = shape.kv_heads * shape.heads_per_kv_head().div_ceil(BLOCK_QUERIES);
+        let splits = args.splits as usize;
+
+        // In a round, every warp reads one block of keys and one of values.
+        let warps = query_blocks * splits * kernel.warps();
+        let key_block_bytes = size_of::<f16>() * KEY_BLOCK * shape.head_size;
+        let round_bytes = warps * 2 * key_block_bytes;
+        let lookahead = PREFETCH_BYTES.div_ceil(round_bytes) as u32;
+
+        self.launch(kernel, [query_blocks, splits], Args { lookahead, ..args });
+        if splits > 1 {
+            self.launch(Kernel::MergeSplits, [shape.heads, 1], args);
+        }
+    }
+
+    /// The arguments that treat the batch's last token as a batch of its own.
+    fn last_token_args(&self) -> Args {
+        let earlier_values = (self.shared.tokens - 1) * self.shared.stream_stride;
+        let offset = size_of::<f32>() * earlier_values as usize;
+        Args {
+            stream: self.shared.stream + offset as Address,
+            tokens: 1,
             ..self.shared
         }
     }
@@ -190,29 +235,29 @@ impl Device for Gpu {
 
     fn vector(&mut self, mut values: Vec<f32>) -> Result<Address> {
         values.resize(stride(values.len()), 0.0);
-        self.driver
-            .upload(&values.into_iter().map(f32::to_bits).collect::<Vec<_>>())
+        let words: Vec<u32> = values.into_iter().map(f32::to_bits).collect();
+        self.driver.upload(&words)
     }
 
     fn matrix(&mut self, tensor: &Tensor) -> Result<Matrix> {
-        self.stacked(std::slice::from_ref(tensor))
+        self.upload_stacked(std::slice::from_ref(tensor))
     }
 
     fn qkv(&mut self, tensors: &[Tensor; 3]) -> Result<Vec<Matrix>> {
         tensors
             .chunk_by(|a, b| Packing::of(a.format) == Packing::of(b.format))
-            .map(|run| self.stacked(run))
+            .map(|run| self.upload_stacked(run))
             .collect()
     }
 
     fn gate_up(&mut self, tensors: &[Tensor; 2]) -> Result<Matrix> {
-        let rows =
-            (0..tensors[0].rows).flat_map(|row| tensors.iter().map(move |tensor| (tensor, row)));
+        let [gate, up] = tensors;
+        let rows = (0..gate.rows).flat_map(|row| [(gate, row), (up, row)]);
         self.upload(Packing::common(tensors), rows.collect())
     }
 
     fn cache(&mut self) -> Result<Cache> {
-        let bytes = cache_bytes(&self.plan);
+        let bytes = cache_bytes(&self.capacity);
         Ok(Cache {
             keys: self.driver.zeroed(bytes)?,
             values: self.driver.zeroed(bytes)?,
@@ -220,13 +265,13 @@ impl Device for Gpu {
     }
 
     fn run(&mut self, batch: Batch, pass: impl FnOnce(&mut Self) + Send) -> Result<()> {
+        // Loading is over, so this memory can go.
         self.staging = Vec::new();
         if batch.logits == Logits::All && self.all_logits.is_none() {
-            self.all_logits = Some(Mapped::new(
-                &mut *self.driver,
-                self.plan.batch * self.plan.shape.vocabulary,
-            )?);
+            let count = self.capacity.batch * self.capacity.shape.vocabulary;
+            self.all_logits = Some(Mapped::new(&mut *self.driver, count)?);
         }
+
         let request = self.activations.request.items();
         request[0] = batch.position as u32;
         request[1..][..batch.tokens.len()].copy_from_slice(batch.tokens);
@@ -237,9 +282,11 @@ impl Device for Gpu {
             SPLITS as u32
         };
         self.wanted = batch.logits;
+
         self.launches.clear();
         pass(self);
-        self.driver.run(&self.launches, batch.tokens.len() == 1)
+        let repeated = batch.tokens.len() == 1;
+        self.driver.run(&self.launches, repeated)
     }
 
     fn embed(&mut self, table: &Matrix) {
@@ -248,11 +295,8 @@ impl Device for Gpu {
             chunks: table.chunks as u32,
             ..self.shared
         };
-        self.launch(
-            Kernel::Embed(table.packing),
-            [args.tokens as usize, 1],
-            args,
-        );
+        let blocks = [args.tokens as usize, 1];
+        self.launch(Kernel::Embed(table.packing), blocks, args);
     }
 
     fn project_qkv(
@@ -265,9 +309,9 @@ impl Device for Gpu {
         let args = Args {
             rope,
             output: self.activations.query,
-            ..self.with_query_stride(cache)
+            ..self.attention_args(cache)
         };
-        let mut args = self.normalized(gains, args);
+        let mut args = self.normalize(gains, args);
         for matrix in qkv {
             self.multiply(matrix, Epilogue::Rotate, args);
             args.first_row += matrix.rows as u32;
@@ -275,69 +319,35 @@ impl Device for Gpu {
     }
 
     fn attend(&mut self, cache: &Cache) {
-        let shape = self.plan.shape;
-        let (input, output) = (self.activations.query, self.activations.attended);
         let args = Args {
-            input,
-            output,
-            ..self.with_query_stride(cache)
+            input: self.activations.query,
+            output: self.activations.attended,
+            ..self.attention_args(cache)
         };
-        let rows = args.tokens as usize * (shape.heads / shape.kv_heads);
         if args.tokens > 1 {
-            let kernel = Kernel::AttendBatch(shape.head_size);
-            return self.launch(
-                kernel,
-                [shape.kv_heads, rows.div_ceil(16 * kernel.warps())],
-                args,
-            );
-        }
-        let (kernel, blocks) = (
-            Kernel::AttendOne(shape.head_size),
-            shape.kv_heads * rows.div_ceil(8),
-        );
-        let round =
-            blocks * args.splits as usize * kernel.warps() * 4 * KEY_BLOCK * shape.head_size;
-        let lookahead = PREFETCH_BYTES.div_ceil(round) as u32;
-        self.launch(
-            kernel,
-            [blocks, args.splits as usize],
-            Args { lookahead, ..args },
-        );
-        if args.splits > 1 {
-            self.launch(Kernel::MergeSplits, [shape.heads, 1], args);
+            self.attend_batch(args);
+        } else {
+            self.attend_one(args);
         }
     }
 
     fn project_gated(&mut self, &gains: &Address, gate_up: &Matrix) {
-        let (output, output_stride) = (
-            self.activations.hidden,
-            stride(self.plan.shape.hidden) as u32,
-        );
-        let args = self.normalized(
-            gains,
-            Args {
-                output,
-                output_stride,
-                ..self.shared
-            },
-        );
+        let args = Args {
+            output: self.activations.hidden,
+            output_stride: stride(self.capacity.shape.hidden) as u32,
+            ..self.shared
+        };
+        let args = self.normalize(gains, args);
         self.multiply(gate_up, Epilogue::Gate, args);
     }
 
     fn add_projection(&mut self, matrix: &Matrix, input: Input) {
-        let input = if input == Input::Attended {
-            self.activations.attended
-        } else {
-            self.activations.hidden
+        let mut args = self.shared;
+        args.input = match input {
+            Input::Attended => self.activations.attended,
+            Input::Hidden => self.activations.hidden,
         };
-        self.multiply(
-            matrix,
-            Epilogue::Add,
-            Args {
-                input,
-                ..self.shared
-            },
-        );
+        self.multiply(matrix, Epilogue::Add, args);
     }
 
     fn project_logits(&mut self, &gains: &Address, matrix: &Matrix) {
@@ -346,42 +356,37 @@ impl Device for Gpu {
                 logits: all.address,
                 ..self.shared
             },
-            _ => {
-                let last = self.shared.stream
-                    + 4 * u64::from((self.shared.tokens - 1) * self.shared.stream_stride);
-                Args {
-                    logits: self.activations.logits.address,
-                    stream: last,
-                    tokens: 1,
-                    ..self.shared
-                }
-            }
+            _ => Args {
+                logits: self.activations.logits.address,
+                ..self.last_token_args()
+            },
         };
-        let args = self.normalized(gains, args);
+        let args = self.normalize(gains, args);
         self.multiply(matrix, Epilogue::Logits, args);
     }
 
     fn logits(&mut self) -> Result<&[f32]> {
-        Ok(match (self.wanted, &mut self.all_logits) {
+        match (self.wanted, &mut self.all_logits) {
             (Logits::All, Some(all)) => {
-                &all.items()[..self.shared.tokens as usize * self.plan.shape.vocabulary]
+                let count = self.shared.tokens as usize * self.capacity.shape.vocabulary;
+                Ok(&all.items()[..count])
             }
-            _ => self.activations.logits.items(),
-        })
+            _ => Ok(self.activations.logits.items()),
+        }
     }
 
     /// The best tokens all lie in the spans with the best peaks, so the host reads no other logits.
     fn best(&mut self, count: usize) -> Result<Vec<Candidate>> {
-        let candidate = |(token, &logit)| Candidate { token, logit };
-        let mut spans = best_of(
-            (0..).zip(&*self.activations.peaks.items()).map(candidate),
-            count,
-        );
+        // Here a candidate's `token` is the number of a span.
+        let peaks = Candidate::numbered(0, self.activations.peaks.items());
+        let mut spans = best_of(peaks, count);
         spans.sort_unstable_by_key(|span| span.token);
+
         let logits = &*self.activations.logits.items();
-        let tokens = spans.iter().map(|span| span.token * PEAK_SPAN as u32);
-        let candidates =
-            tokens.flat_map(|first| (first..).zip(&logits[first as usize..]).take(PEAK_SPAN));
-        Ok(best_of(candidates.map(candidate), count))
+        let candidates = spans.iter().flat_map(|span| {
+            let first_token = span.token * PEAK_SPAN as u32;
+            Candidate::numbered(first_token, &logits[first_token as usize..]).take(PEAK_SPAN)
+        });
+        Ok(best_of(candidates, count))
     }
 }

@@ -1,4 +1,5 @@
-//! The driver functions in use. CUDA's and HIP's differ in name only, except for how kernels are launched.
+//! The driver functions in use. CUDA's and HIP's differ in name only, except for how kernels are
+//! launched.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::path::{Path, PathBuf};
@@ -12,6 +13,11 @@ use crate::{Error, Result};
 /// A context, stream, module, function or graph.
 pub(super) type Handle = *mut c_void;
 
+// Both vendors give these statuses the same numbers.
+const SUCCESS: c_int = 0;
+const NO_DEVICE: c_int = 100;
+const INVALID_DEVICE: c_int = 101;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Vendor {
     Cuda,
@@ -20,7 +26,10 @@ pub(super) enum Vendor {
 
 impl Vendor {
     pub fn pick<T>(self, cuda: T, hip: T) -> T {
-        if self == Self::Cuda { cuda } else { hip }
+        match self {
+            Self::Cuda => cuda,
+            Self::Hip => hip,
+        }
     }
 
     pub fn name(self) -> &'static str {
@@ -31,19 +40,53 @@ impl Vendor {
         self.pick("cuda", "rocm")
     }
 
-    fn libraries(self, folder: &Path) -> Vec<PathBuf> {
-        // NVIDIA's container toolkit mounts the driver in folders that a bare image's loader does not search.
-        let cuda = ["", "/usr/lib/x86_64-linux-gnu", "/usr/local/nvidia/lib64"];
-        self.pick(
-            cuda.map(|from| Path::new(from).join("libcuda.so.1")).into(),
-            vec![folder.join("libamdhip64.so.6")],
-        )
+    /// The paths at which to try the driver, in order.
+    fn library_paths(self, folder: &Path) -> Vec<PathBuf> {
+        match self {
+            // NVIDIA's container toolkit mounts the driver in folders that a bare image's loader
+            // does not search.
+            Self::Cuda => vec![
+                "libcuda.so.1".into(),
+                "/usr/lib/x86_64-linux-gnu/libcuda.so.1".into(),
+                "/usr/local/nvidia/lib64/libcuda.so.1".into(),
+            ],
+            Self::Hip => vec![folder.join("libamdhip64.so.6")],
+        }
+    }
+
+    /// If no path loads, the error is that of the first.
+    fn load_library(self, folder: &Path) -> Result<Library> {
+        let mut errors = Vec::new();
+        for path in self.library_paths(folder) {
+            // SAFETY: these are the vendors' drivers, whose initialisers ask nothing of the caller.
+            match unsafe { Library::new(path) } {
+                Ok(library) => return Ok(library),
+                Err(error) => errors.push(error),
+            }
+        }
+
+        let first = &errors[0];
+        let cause = std::error::Error::source(first).unwrap_or(first);
+        let hint = match self {
+            Self::Cuda => "; install NVIDIA's driver, and give a container `--gpus all`",
+            Self::Hip => "",
+        };
+        Err(Error::Device(format!(
+            "cannot load the driver: {cause}{hint}"
+        )))
     }
 }
 
-/// Declares a struct of functions that return a status, each with its symbol for CUDA and for HIP.
+fn missing_function(name: &str) -> Error {
+    Error::Device(format!("the driver lacks {name}; install a newer one"))
+}
+
+/// Declares a struct of functions that return a status. Each has its symbol for CUDA, and then its
+/// symbol for HIP if HIP has it.
 macro_rules! functions {
-    ($table:ident { $($field:ident($($argument:ty),*) = $cuda:literal $(| $hip:literal)?;)* }) => {
+    ($table:ident {
+        $($field:ident($($argument:ty),*) = $cuda:literal $(| $hip:literal)?;)*
+    }) => {
         #[derive(Clone, Copy)]
         pub(super) struct $table {
             $(pub $field: unsafe extern "C" fn($($argument),*) -> c_int,)*
@@ -55,9 +98,10 @@ macro_rules! functions {
                     $field: {
                         let names = [$cuda $(, $hip)?];
                         let name = vendor.pick(names[0], names[names.len() - 1]);
-                        // SAFETY: the type is the function's in the vendor's header, and the library stays loaded.
+                        // SAFETY: the type is the function's in the vendor's header, and the
+                        // library stays loaded.
                         let symbol = unsafe { library.get(name) };
-                        *symbol.map_err(|_| Error::Device(format!("the driver lacks {name}; install a newer one")))?
+                        *symbol.map_err(|_| missing_function(name))?
                     },
                 )*})
             }
@@ -68,13 +112,17 @@ macro_rules! functions {
 functions!(Common {
     init(c_uint) = "cuInit" | "hipInit";
     describe(c_int, *mut *const c_char) = "cuGetErrorString" | "hipDrvGetErrorString";
+
     device_count(*mut c_int) = "cuDeviceGetCount" | "hipGetDeviceCount";
     device(*mut c_int, c_int) = "cuDeviceGet" | "hipDeviceGet";
     device_name(*mut c_char, c_int, c_int) = "cuDeviceGetName" | "hipDeviceGetName";
-    device_attribute(*mut c_int, c_int, c_int) = "cuDeviceGetAttribute" | "hipDeviceGetAttribute";
+    device_attribute(*mut c_int, c_int, c_int)
+        = "cuDeviceGetAttribute" | "hipDeviceGetAttribute";
+
     retain_context(*mut Handle, c_int) = "cuDevicePrimaryCtxRetain" | "hipDevicePrimaryCtxRetain";
     release_context(c_int) = "cuDevicePrimaryCtxRelease_v2" | "hipDevicePrimaryCtxRelease";
     set_context(Handle) = "cuCtxSetCurrent" | "hipCtxSetCurrent";
+
     memory_info(*mut usize, *mut usize) = "cuMemGetInfo_v2" | "hipMemGetInfo";
     allocate(*mut Address, usize) = "cuMemAlloc_v2" | "hipMalloc";
     free(Address) = "cuMemFree_v2" | "hipFree";
@@ -82,15 +130,25 @@ functions!(Common {
     copy_to_device(Address, *const c_void, usize) = "cuMemcpyHtoD_v2" | "hipMemcpyHtoD";
     allocate_host(*mut *mut c_void, usize, c_uint) = "cuMemHostAlloc" | "hipHostMalloc";
     free_host(*mut c_void) = "cuMemFreeHost" | "hipHostFree";
-    host_address(*mut Address, *mut c_void, c_uint) = "cuMemHostGetDevicePointer_v2" | "hipHostGetDevicePointer";
+    host_address(*mut Address, *mut c_void, c_uint)
+        = "cuMemHostGetDevicePointer_v2" | "hipHostGetDevicePointer";
+
     load_module(*mut Handle, *const c_void) = "cuModuleLoadData" | "hipModuleLoadData";
     unload_module(Handle) = "cuModuleUnload" | "hipModuleUnload";
     function(*mut Handle, Handle, *const c_char) = "cuModuleGetFunction" | "hipModuleGetFunction";
+
     create_stream(*mut Handle, c_uint) = "cuStreamCreate" | "hipStreamCreateWithFlags";
     destroy_stream(Handle) = "cuStreamDestroy_v2" | "hipStreamDestroy";
     synchronize(Handle) = "cuStreamSynchronize" | "hipStreamSynchronize";
-    launch(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void)
-        = "cuLaunchKernel" | "hipModuleLaunchKernel";
+    launch(
+        Handle,                 // the function
+        c_uint, c_uint, c_uint, // blocks
+        c_uint, c_uint, c_uint, // threads in a block
+        c_uint,                 // bytes of dynamic shared memory
+        Handle,                 // the stream
+        *mut *mut c_void,       // the kernel's arguments
+        *mut *mut c_void        // extra options
+    ) = "cuLaunchKernel" | "hipModuleLaunchKernel";
 });
 
 functions!(CudaOnly {
@@ -137,64 +195,54 @@ pub(super) struct Api {
 impl Api {
     /// Loads and initialises the driver. `folder` is the back end's own.
     pub fn open(vendor: Vendor, folder: &Path) -> Result<Self> {
-        // SAFETY: these are the vendors' drivers, whose initialisers ask nothing of the caller.
-        let attempts = vendor
-            .libraries(folder)
-            .into_iter()
-            .map(|path| unsafe { Library::new(path) });
-        let library = attempts.reduce(|first, next| first.or_else(|error| next.map_err(|_| error)));
-        let library = library
-            .expect("each vendor has a library")
-            .map_err(|error| {
-                let cause = std::error::Error::source(&error).unwrap_or(&error);
-                let hint = vendor.pick(
-                    "; install NVIDIA's driver, and give a container `--gpus all`",
-                    "",
-                );
-                Error::Device(format!("cannot load the driver: {cause}{hint}"))
-            })?;
         // Drivers start threads of their own, so they are never unloaded.
-        let library = Box::leak(Box::new(library));
-        let cuda = (vendor == Vendor::Cuda)
-            .then(|| CudaOnly::find(library, vendor))
-            .transpose()?;
+        let library = Box::leak(Box::new(vendor.load_library(folder)?));
+        let cuda = match vendor {
+            Vendor::Cuda => Some(CudaOnly::find(library, vendor)?),
+            Vendor::Hip => None,
+        };
         let api = Self {
             vendor,
             common: Common::find(library, vendor)?,
             cuda,
         };
+
         // SAFETY: takes only flags, which must be 0.
-        match unsafe { (api.common.init)(0) } {
-            0 => Ok(api),
-            // HIP says "invalid device" here when there is none.
-            status @ (100 | 101) => {
-                let hint = vendor.pick("`--gpus all`", "`--device /dev/kfd --device /dev/dri`");
-                Err(Error::Device(format!(
-                    "the driver loaded but found no device (error {status}); a container needs {hint}"
-                )))
-            }
-            status => api.check("start the driver", status).map(|()| api),
+        let status = unsafe { (api.common.init)(0) };
+        // HIP says "invalid device" here when there is none.
+        if matches!(status, NO_DEVICE | INVALID_DEVICE) {
+            let hint = vendor.pick("`--gpus all`", "`--device /dev/kfd --device /dev/dri`");
+            return Err(Error::Device(format!(
+                "the driver loaded but found no device (error {status}); a container needs {hint}"
+            )));
         }
+        api.check("start the driver", status)?;
+        Ok(api)
     }
 
+    /// Turns a failed `status` into the error "cannot {action}".
     pub fn check(&self, action: &str, status: c_int) -> Result<()> {
-        if status == 0 {
+        if status == SUCCESS {
             return Ok(());
         }
+
+        let description = self.describe(status).to_string_lossy();
+        let vendor = self.vendor.name();
+        Err(Error::Device(format!(
+            "cannot {action}: {description} ({vendor} error {status})"
+        )))
+    }
+
+    fn describe(&self, status: c_int) -> &'static CStr {
         let mut text = null();
         // SAFETY: the driver stores a static string, or leaves the pointer null.
-        let text = unsafe {
+        unsafe {
             (self.common.describe)(status, &mut text);
             if text.is_null() {
                 c"unknown error"
             } else {
                 CStr::from_ptr(text)
             }
-        };
-        Err(Error::Device(format!(
-            "cannot {action}: {} ({} error {status})",
-            text.to_string_lossy(),
-            self.vendor.name()
-        )))
+        }
     }
 }

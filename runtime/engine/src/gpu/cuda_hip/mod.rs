@@ -4,10 +4,12 @@ mod api;
 mod context;
 mod session;
 
+use std::ffi::c_int;
 use std::path::Path;
 
 use api::{Api, Vendor};
 use context::Context;
+use session::Session;
 
 use super::driver::Driver;
 use super::{GpuInfo, Survey, installed, no_such_device};
@@ -20,18 +22,19 @@ pub(super) fn survey(survey: &mut Survey) {
         let Some(folder) = installed(vendor.folder_name()) else {
             continue;
         };
-        if let Err(error) = list(vendor, &folder, survey) {
+        if let Err(error) = list_devices(vendor, &folder, survey) {
             survey.notes.push(format!("{}: {error}", vendor.name()));
         }
     }
 }
 
-fn list(vendor: Vendor, folder: &Path, survey: &mut Survey) -> Result<()> {
-    let (api, mut count) = (Api::open(vendor, folder)?, 0);
+fn list_devices(vendor: Vendor, folder: &Path, survey: &mut Survey) -> Result<()> {
+    let api = Api::open(vendor, folder)?;
+    let mut count = 0;
     // SAFETY: writes one integer.
-    api.check("count devices", unsafe {
-        (api.common.device_count)(&mut count)
-    })?;
+    let status = unsafe { (api.common.device_count)(&mut count) };
+    api.check("count devices", status)?;
+
     for ordinal in 0..count {
         // One card that is full or in exclusive use does not hide the others.
         let name = format!("{}{ordinal}", vendor.name());
@@ -44,17 +47,19 @@ fn list(vendor: Vendor, folder: &Path, survey: &mut Survey) -> Result<()> {
 }
 
 pub(super) fn open(gpu: &GpuInfo) -> Result<Box<dyn Driver>> {
-    let named = |vendor: Vendor| {
-        Some((
-            vendor,
-            gpu.name.strip_prefix(vendor.name())?.parse().ok()?,
-            installed(vendor.folder_name())?,
-        ))
-    };
-    let (vendor, ordinal, folder) = VENDORS
-        .into_iter()
-        .find_map(named)
-        .ok_or_else(|| no_such_device(gpu))?;
-    let context = Context::open(Api::open(vendor, &folder)?, ordinal)?;
-    Ok(Box::new(session::Session::new(context, &folder)?))
+    for vendor in VENDORS {
+        if let Some(ordinal) = ordinal_of(gpu, vendor)
+            && let Some(folder) = installed(vendor.folder_name())
+        {
+            let api = Api::open(vendor, &folder)?;
+            let context = Context::open(api, ordinal)?;
+            return Ok(Box::new(Session::new(context, &folder)?));
+        }
+    }
+    Err(no_such_device(gpu))
+}
+
+/// The number in a name such as `CUDA1`, if the name is one of `vendor`'s.
+fn ordinal_of(gpu: &GpuInfo, vendor: Vendor) -> Option<c_int> {
+    gpu.name.strip_prefix(vendor.name())?.parse().ok()
 }
