@@ -1,14 +1,28 @@
-// A matrix times one token's activations: nearly all the time of decoding, and bound by memory.
+// A matrix times one token's activations. This is nearly all the time of decoding, and memory
+// bandwidth limits it.
 //
-// A block takes a few row tiles over all columns. Its tiles, in order of chunk, are dealt to the warps in equal runs.
-// A warp rounds a chunk of activations to bytes in its own registers, so nothing waits at a barrier until the sums
-// are gathered. The norm's factor is the same for all columns, and is applied then.
+// A block takes a few row tiles over all columns. Its tiles, in order of chunk, are dealt to the
+// warps in equal runs. A warp rounds a chunk of activations to bytes in its own registers, so
+// nothing waits at a barrier until the sums are gathered. The norm's factor is the same for all
+// columns, so it is applied to the gathered sums.
+//
+// With NORMED, the activations are rms_norm(stream) × gains. Otherwise they are `input`.
 #pragma once
 
 #include "epilogue.h"
 #include "stream.h"
 
-enum : u32 { VECTOR_WARPS = 16, MAX_BLOCK_TILES = 16 };
+enum : u32 {
+    VECTOR_WARPS = 16,
+    MAX_BLOCK_TILES = 16,
+    // The rows that a warp finishes, two to a lane. Their logits share an entry of `peaks`.
+    PEAK_SPAN = 2 * LANES,
+};
+
+// 1.5 × 2²³. Adding it to a small float leaves the nearest integer in the low bits.
+#define ROUNDER 12582912.0f
+// Keeps the scale of a group of zeros from being zero, which would have no reciprocal.
+#define SMALLEST_PEAK 1e-30f
 
 struct alignas(16) VectorScratch {
     float sums[VECTOR_WARPS][MAX_BLOCK_TILES * TILE_ROWS];
@@ -17,50 +31,60 @@ struct alignas(16) VectorScratch {
 
 // Lane 4g + t's part of a chunk as it is loaded: values 4g to 4g + 3 of group t.
 struct Loaded {
-    f32x4 values, gains;
-    u32x2 halves;
+    f32x4 values, gains;  // with NORMED
+    u32x2 halves;         // without
 };
 
 template <bool NORMED>
-FN Loaded load_activations(CONSTANT Args& a, u32 chunk, u32 lane) {
-    u32 index = 32 * chunk + lane % 4 * 8 + lane / 4;
+FN Loaded load_activations(CONSTANT Args& args, u32 chunk, u32 lane) {
+    u32 index = LANES * chunk + lane % 4 * 8 + lane / 4;
     Loaded loaded = {};
     if (NORMED) {
-        loaded.values = ((DEVICE const f32x4*)a.stream)[index];
-        loaded.gains = ((DEVICE const f32x4*)a.gains)[index];
+        loaded.values = ((DEVICE const f32x4*)args.stream)[index];
+        loaded.gains = ((DEVICE const f32x4*)args.gains)[index];
     } else {
-        loaded.halves = ((DEVICE const u32x2*)a.input)[index];
+        loaded.halves = ((DEVICE const u32x2*)args.input)[index];
     }
     return loaded;
 }
 
-// The group of activations that meets a lane's weights.
+// The group of 32 activations that meets a lane's weights.
 struct Group {
-    f32x4 own;  // the lane's four values unrounded, for F16 weights
-    u32 quants[8];
-    float scale, sums[2];  // of each 16 quants
+    f32x4 own;      // the lane's four values unrounded, for F16 weights
+    u32 quants[8];  // all 32 values divided by the scale, a byte each
+    float scale;
+    float sums[2];  // of the quants that meet each of the weights' scales
 };
 
+// Which of a group's scales applies to weights 4i to 4i + 3.
+template <class P>
+FN u32 scale_index(u32 i) {
+    return P::HAS_TWO_SCALES ? i / 4 : 0;
+}
+
+FN float magnitude(float x) { return float_of(bits_of(x) & 0x7fffffff); }
+
+// The eight lanes that loaded a group round it to bytes together, and each gets all of it.
 template <class P, bool NORMED>
 FN Group share_group(Loaded loaded, u32 lane) {
-    u32x2 h = loaded.halves;
-    f32x4 x = NORMED ? loaded.values * loaded.gains
-                     : f32x4{low_half(h[0]), high_half(h[0]), low_half(h[1]), high_half(h[1])};
+    f32x4 values = NORMED ? loaded.values * loaded.gains : floats_of(loaded.halves);
     Group group = {};
-    group.own = x;
+    group.own = values;
     if (P::BITS == 16) return group;
 
-    float peak = 1e-30f;
-    UNROLL for (u32 i = 0; i < 4; i++) peak = larger(peak, float_of(bits_of(x[i]) & 0x7fffffff));
+    float peak = SMALLEST_PEAK;
+    UNROLL for (u32 i = 0; i < 4; i++) peak = larger(peak, magnitude(values[i]));
     group.scale = largest_across<2, 5>(peak, lane) * (1.0f / 127);
-    // Adding 1.5 × 2²³ rounds to an integer and leaves it in the low bits.
-    f32x4 rounded = x * reciprocal(group.scale) + 12582912.0f;
+
+    f32x4 rounded = values * reciprocal(group.scale) + ROUNDER;
     u32 bytes = 0;
-    UNROLL for (u32 i = 0; i < 4; i++) bytes |= (bits_of(rounded[i]) & 0xff) << 8 * i;
+    UNROLL for (u32 i = 0; i < 4; i++) bytes |= (bits_of(rounded[i]) & 0xff) << (8 * i);
+
     int sums[2] = {0, 0};
     UNROLL for (u32 i = 0; i < 8; i++) {
         group.quants[i] = shuffle(bytes, 4 * i + lane % 4);
-        sums[P::BITS == 6 ? i / 4 : 0] = dot4(0x01010101, group.quants[i], sums[P::BITS == 6 ? i / 4 : 0]);
+        u32 part = scale_index<P>(i);
+        sums[part] = dot4(0x01010101, group.quants[i], sums[part]);
     }
     group.sums[0] = float(sums[0]);
     group.sums[1] = float(sums[1]);
@@ -68,28 +92,36 @@ FN Group share_group(Loaded loaded, u32 lane) {
 }
 
 template <class P>
-FN float dot_quantized(THREAD const Tile<P>& tile, u32 row, THREAD const Group& x) {
+FN float dot_quantized(THREAD const Tile<P>& tile, u32 row, THREAD const Group& group) {
     int dots[2] = {0, 0};
     UNROLL for (u32 i = 0; i < 8; i++) {
-        dots[P::BITS == 6 ? i / 4 : 0] = dot4(four_quants(tile, row, i), x.quants[i], dots[P::BITS == 6 ? i / 4 : 0]);
+        u32 part = scale_index<P>(i);
+        dots[part] = dot4(four_quants(tile, row, i), group.quants[i], dots[part]);
     }
+
+    // ZERO is taken from the sums, and not from each weight.
     u32 both = factors(tile, row);
-    float sum = low_half(both) * (float(dots[0]) - float(P::ZERO) * x.sums[0]);
-    if (P::BITS == 6) sum += high_half(both) * (float(dots[1]) - float(P::ZERO) * x.sums[1]);
-    if (P::HAS_OFFSET) sum += high_half(both) * x.sums[0];
-    return x.scale * sum;
+    float zero = float(P::ZERO);
+    float sum = low_half(both) * (float(dots[0]) - zero * group.sums[0]);
+    if (P::HAS_TWO_SCALES) sum += high_half(both) * (float(dots[1]) - zero * group.sums[1]);
+    if (P::HAS_OFFSET) sum += high_half(both) * group.sums[0];
+    return group.scale * sum;
 }
 
 // The lane's two rows times its group.
 template <class P>
-FN f32x2 dot_tile(THREAD const Tile<P>& tile, THREAD const Group& x, u32 lane) {
-    if (P::BITS < 16) return f32x2{dot_quantized(tile, 0, x), dot_quantized(tile, 1, x)};
+FN f32x2 dot_tile(THREAD const Tile<P>& tile, THREAD const Group& group, u32 lane) {
+    if (P::BITS < 16) return f32x2{dot_quantized(tile, 0, group), dot_quantized(tile, 1, group)};
+
     f32x2 sums = {0, 0};
     UNROLL for (u32 i = 0; i < 8; i++) {
-        u32x2 even = four_halves(tile, 0, i), odd = four_halves(tile, 1, i);
+        u32x2 even = four_halves(tile, 0, i);
+        u32x2 odd = four_halves(tile, 1, i);
         UNROLL for (u32 j = 0; j < 2; j++) {
-            sums += f32x2{low_half(even[j]), low_half(odd[j])} * shuffle(x.own[2 * j], 4 * i + lane % 4);
-            sums += f32x2{high_half(even[j]), high_half(odd[j])} * shuffle(x.own[2 * j + 1], 4 * i + lane % 4);
+            f32x2 low = {low_half(even[j]), low_half(odd[j])};
+            sums += low * shuffle(group.own[2 * j], 4 * i + lane % 4);
+            f32x2 high = {high_half(even[j]), high_half(odd[j])};
+            sums += high * shuffle(group.own[2 * j + 1], 4 * i + lane % 4);
         }
     }
     return sums;
@@ -101,72 +133,94 @@ struct Cursor {
 };
 
 FN Cursor advance(Cursor cursor, u32 tiles) {
-    return cursor.tile + 1 == tiles ? Cursor{cursor.chunk + 1, 0} : Cursor{cursor.chunk, cursor.tile + 1};
+    bool ends_chunk = cursor.tile + 1 == tiles;
+    return ends_chunk ? Cursor{cursor.chunk + 1, 0} : Cursor{cursor.chunk, cursor.tile + 1};
 }
 
 template <class P>
-FN Tile<P> fetch_tile(CONSTANT Args& a, u32 first_tile, Cursor cursor, u32 lane) {
-    return load_tile<P, true>(tile_address<P>(a, first_tile + cursor.tile, cursor.chunk), lane);
+FN Tile<P> fetch_tile(CONSTANT Args& args, u32 first_tile, Cursor cursor, u32 lane) {
+    return load_tile<P, true>(tile_address<P>(args, first_tile + cursor.tile, cursor.chunk), lane);
 }
 
-// Adds the four lanes of each row into a tile's sums. Even lanes collect the even row, and odd lanes the odd one.
+// Adds the four lanes of each row into a tile's sums. Even lanes collect the even row, and odd
+// lanes the odd one.
 FN void add_dots(SHARED float* sums, f32x2 dots, u32 lane) {
     bool odd = lane % 2;
-    float sum = (odd ? dots[1] : dots[0]) + shuffle(odd ? dots[0] : dots[1], lane ^ 1);
+    float kept = odd ? dots[1] : dots[0];
+    float given = odd ? dots[0] : dots[1];
+    float sum = kept + shuffle(given, lane ^ 1);
     sum = sum_across<1, 2>(sum, lane);
     if (lane % 4 < 2) sums[lane / 4 * 2 + lane % 2] += sum;
 }
 
 // Adds up the warps' sums. Thread i takes the block's rows 2i and 2i + 1.
 template <bool NORMED>
-FN f32x2 gather_sums(CONSTANT Args& a, u32 index, SHARED VectorScratch& scratch) {
+FN f32x2 gather_sums(CONSTANT Args& args, u32 index, SHARED VectorScratch& scratch) {
     f32x2 pair = {0, 0};
-    UNROLL for (u32 warp = 0; warp < VECTOR_WARPS; warp++) pair += ((SHARED const f32x2*)scratch.sums[warp])[index];
-    return NORMED ? pair * norm_scale<VECTOR_WARPS>(a, scratch.squares) : pair;
+    UNROLL for (u32 warp = 0; warp < VECTOR_WARPS; warp++) {
+        pair += ((SHARED const f32x2*)scratch.sums[warp])[index];
+    }
+    return NORMED ? pair * norm_scale<VECTOR_WARPS>(args, scratch.squares) : pair;
 }
 
 template <class P, bool NORMED>
-FN void multiply_vector(CONSTANT Args& a, Place at, SHARED VectorScratch& scratch) {
+FN void multiply_vector(CONSTANT Args& args, Place at, SHARED VectorScratch& scratch) {
     // Tiles that a warp has in flight: as many as fit its registers while two blocks share a core.
     enum : u32 { DEPTH = P::BITS == 4 ? 2 : 1 };
     admit_next_kernel();
-    u32 first_tile = at.block_x * a.block_tiles;
-    u32 tiles = smaller(a.block_tiles, divide_up(a.rows, TILE_ROWS) - first_tile);
-    u32 begin = tiles * a.chunks * at.warp / VECTOR_WARPS;
-    u32 count = tiles * a.chunks * (at.warp + 1) / VECTOR_WARPS - begin;
-    Cursor current = {begin / tiles, begin % tiles}, ahead = current;
 
-    // Weights do not depend on the previous kernel: fetch them while it runs.
+    // The block's row tiles, and this warp's run of `count` tiles among them.
+    u32 first_tile = at.block_x * args.block_tiles;
+    u32 tiles = smaller(args.block_tiles, divide_up(args.rows, TILE_ROWS) - first_tile);
+    u32 begin = tiles * args.chunks * at.warp / VECTOR_WARPS;
+    u32 end = tiles * args.chunks * (at.warp + 1) / VECTOR_WARPS;
+    u32 count = end - begin;
+    Cursor current = {begin / tiles, begin % tiles};
+    Cursor ahead = current;
+
+    // Weights do not depend on the previous kernel, so they are fetched while it runs.
     Tile<P> ring[DEPTH];
     UNROLL for (u32 slot = 0; slot < DEPTH; slot++) {
-        if (slot < count) ring[slot] = fetch_tile<P>(a, first_tile, ahead, at.lane);
+        if (slot < count) ring[slot] = fetch_tile<P>(args, first_tile, ahead, at.lane);
         ahead = advance(ahead, tiles);
     }
-    if (NORMED && at.block_x == 0 && at.warp == 0) prefetch(a.gains, 4 * CHUNK * a.chunks, at.lane);
-    for (u32 row = at.lane; row < tiles * TILE_ROWS; row += 32) scratch.sums[at.warp][row] = 0;
-    u32 position = NORMED ? *a.position : 0;
+    if (NORMED && at.block_x == 0 && at.warp == 0) {
+        prefetch(args.gains, F32_BYTES * CHUNK * args.chunks, at.lane);
+    }
+    for (u32 row = at.lane; row < tiles * TILE_ROWS; row += LANES) scratch.sums[at.warp][row] = 0;
+    u32 position = NORMED ? *args.position : 0;
     barrier();
     await_previous_kernel();
 
-    Loaded next = load_activations<NORMED>(a, current.chunk, at.lane);
-    u32 index = 32 * at.warp + at.lane, row = first_tile * TILE_ROWS + 2 * index;
-    u32 epilogue = NORMED ? a.epilogue : u32(ADD);
-    bool has_rows = 2 * index < tiles * TILE_ROWS && row < a.rows;
-    f32x2 operand = has_rows ? load_operand(a, epilogue, position, 0, row) : f32x2{0, 0};
+    // Start loading the first activations, and the operand of the two rows that this thread will
+    // finish.
+    Loaded next = load_activations<NORMED>(args, current.chunk, at.lane);
+    u32 index = thread_index(at);
+    u32 row = first_tile * TILE_ROWS + 2 * index;
+    u32 epilogue = NORMED ? args.epilogue : u32(ADD);
+    bool has_rows = 2 * index < tiles * TILE_ROWS && row < args.rows;
+    f32x2 operand = has_rows ? load_operand(args, epilogue, position, 0, row) : f32x2{0, 0};
 
-    Group x = {};
+    // Multiply the run, refilling each slot of the ring as soon as it has been used.
+    Group group = {};
     float squares = 0;
     for (u32 item = 0; item < count; item += DEPTH) {
         UNROLL for (u32 slot = 0; slot < DEPTH; slot++) {
             if (item + slot >= count) break;
-            if (current.tile == 0 || item + slot == 0) {
-                // Two warps may share a chunk, but only one has its first tile.
+
+            bool enters_chunk = current.tile == 0 || item + slot == 0;
+            if (enters_chunk) {
+                // Two warps may share a chunk. The one that has its first tile counts its squares.
                 if (NORMED && current.tile == 0) squares += sum_of_squares(next.values);
-                x = share_group<P, NORMED>(next, at.lane);
-                next = load_activations<NORMED>(a, smaller(current.chunk + 1, a.chunks - 1), at.lane);
+                group = share_group<P, NORMED>(next, at.lane);
+                u32 next_chunk = smaller(current.chunk + 1, args.chunks - 1);
+                next = load_activations<NORMED>(args, next_chunk, at.lane);
             }
-            f32x2 dots = dot_tile(ring[slot], x, at.lane);
-            if (item + slot + DEPTH < count) ring[slot] = fetch_tile<P>(a, first_tile, ahead, at.lane);
+
+            f32x2 dots = dot_tile(ring[slot], group, at.lane);
+            if (item + slot + DEPTH < count) {
+                ring[slot] = fetch_tile<P>(args, first_tile, ahead, at.lane);
+            }
             add_dots(scratch.sums[at.warp] + current.tile * TILE_ROWS, dots, at.lane);
             current = advance(current, tiles);
             ahead = advance(ahead, tiles);
@@ -178,15 +232,16 @@ FN void multiply_vector(CONSTANT Args& a, Place at, SHARED VectorScratch& scratc
     }
     barrier();
 
-    if (64 * at.warp >= tiles * TILE_ROWS) return;
+    // The first warps gather the sums and finish the rows.
+    if (PEAK_SPAN * at.warp >= tiles * TILE_ROWS) return;
     float peak = VERY_LOW;
     if (has_rows) {
-        f32x2 pair = gather_sums<NORMED>(a, index, scratch);
-        finish(a, epilogue, position, 0, row, pair, operand);
-        peak = row + 1 < a.rows ? larger(pair[0], pair[1]) : pair[0];
+        f32x2 pair = gather_sums<NORMED>(args, index, scratch);
+        finish(args, epilogue, position, 0, row, pair, operand);
+        peak = row + 1 < args.rows ? larger(pair[0], pair[1]) : pair[0];
     }
     if (epilogue == LOGITS) {
         peak = largest_across<0, 5>(peak, at.lane);
-        if (at.lane == 0) a.peaks[row / 64] = peak;
+        if (at.lane == 0) args.peaks[row / PEAK_SPAN] = peak;
     }
 }

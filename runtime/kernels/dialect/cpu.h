@@ -1,8 +1,9 @@
-// Runs the kernels on the host, for tests. Each GPU thread is a fiber, and they take turns in a fixed order: a warp
-// runs from one barrier to the next before its neighbour starts, so a missing barrier gives a wrong result.
+// Runs the kernels on the host, for tests. Each GPU thread is a fiber, and the fibers take turns in
+// a fixed order. A warp runs from one barrier to the next before its neighbour starts, so a missing
+// barrier gives a wrong result.
 #pragma once
 
-// Its check takes a jump between two stacks for an error.
+// The fortified longjmp would take a jump between two stacks for an error.
 #undef _FORTIFY_SOURCE
 #include <setjmp.h>
 #include <stdio.h>
@@ -14,13 +15,13 @@
 #define HERE fibers::here()
 
 // Each kernel is exported as a function that runs a whole grid.
-#define KERNEL(name, warps, resident)                                                           \
-    static void name##_thread(const Args& a);                                                   \
-    extern "C" void name(const Args* a, u32 blocks_x, u32 blocks_y, u32 threads) {              \
-        fibers::require(threads == 32 * (warps), "the host's block size is wrong for " #name);  \
-        fibers::run(name##_thread, *a, blocks_x, blocks_y, threads);                            \
-    }                                                                                           \
-    static void name##_thread(const Args& a)
+#define KERNEL(name, warps, resident)                                                          \
+    static void name##_thread(const Args& args);                                               \
+    extern "C" void name(const Args* args, u32 blocks_x, u32 blocks_y, u32 threads) {          \
+        fibers::require(threads == 32 * (warps), "the host's block size is wrong for " #name); \
+        fibers::run(name##_thread, *args, blocks_x, blocks_y, threads);                        \
+    }                                                                                          \
+    static void name##_thread(const Args& args)
 
 #include "vectors.h"
 
@@ -33,8 +34,9 @@ enum { MAX_THREADS = 1024, STACK_BYTES = 64 << 10 };
 struct Fiber {
     jmp_buf registers;
     bool started, returned;
-    u32 shuffles, block;
-    // Two, since a lane may offer its next value before all others have read this one.
+    u32 shuffles;  // how many it has taken part in
+    u32 block;     // the block that it is running
+    // Its values for shuffles. A lane may offer the next before all others have read this one.
     u32 offered[2];
     alignas(16) char stack[STACK_BYTES];
 };
@@ -42,7 +44,8 @@ struct Fiber {
 struct Grid {
     void (*kernel)(const Args&);
     const Args* args;
-    u32 blocks_x, blocks, threads, current;
+    u32 blocks_x, blocks, threads;
+    u32 current;  // the fiber that is running
     jmp_buf caller;
     Fiber fibers[MAX_THREADS];
 };
@@ -57,10 +60,12 @@ static void require(bool condition, const char* message) {
 
 static void run_blocks();
 
+// Resumes a fiber, or starts it on its own stack.
 [[noreturn]] static void enter(u32 index) {
     grid->current = index;
     Fiber& fiber = grid->fibers[index];
     if (fiber.started) _longjmp(fiber.registers, 1);
+
     fiber.started = true;
     ucontext_t context;
     getcontext(&context);
@@ -79,27 +84,32 @@ __attribute__((noinline)) static void yield_to(u32 index) {
 // Waits for the other threads, at a barrier or having returned from the kernel.
 static void await_block(bool returned) {
     Fiber& self = grid->fibers[grid->current];
+    Fiber& first_lane = grid->fibers[grid->current / 32 * 32];
     self.returned = returned;
     require(returned == grid->fibers[0].returned, "threads of a block skipped a barrier");
-    require(self.shuffles == grid->fibers[grid->current / 32 * 32].shuffles, "lanes of a warp skipped a shuffle");
+    require(self.shuffles == first_lane.shuffles, "lanes of a warp skipped a shuffle");
     yield_to((grid->current + 1) % grid->threads);
 }
 
+// What each fiber does: it runs the same thread of every block in turn.
 static void run_blocks() {
-    for (Fiber& self = grid->fibers[grid->current]; self.block < grid->blocks; self.block++) {
+    Fiber& self = grid->fibers[grid->current];
+    for (; self.block < grid->blocks; self.block++) {
         grid->kernel(*grid->args);
         await_block(true);
     }
     _longjmp(grid->caller, 1);
 }
 
-static void run(void (*kernel)(const Args&), const Args& args, u32 blocks_x, u32 blocks_y, u32 threads) {
+static void run(void (*kernel)(const Args&), const Args& args, u32 blocks_x, u32 blocks_y,
+                u32 threads) {
     grid = static_cast<Grid*>(calloc(1, sizeof(Grid)));
     grid->kernel = kernel;
     grid->args = &args;
     grid->blocks_x = blocks_x;
     grid->blocks = blocks_x * blocks_y;
     grid->threads = threads;
+
     if (!_setjmp(grid->caller)) enter(0);
     free(grid);
 }
@@ -115,10 +125,14 @@ FN void barrier() { fibers::await_block(false); }
 
 FN u32 shuffle(u32 value, u32 lane) {
     fibers::Grid& grid = *fibers::grid;
-    u32 self = grid.current, first = self / 32 * 32, slot = grid.fibers[self].shuffles++ % 2;
+    u32 self = grid.current;
+    u32 first_lane = self / 32 * 32;
+    u32 slot = grid.fibers[self].shuffles++ % 2;
     grid.fibers[self].offered[slot] = value;
-    fibers::yield_to(first + (self + 1) % 32);
-    return grid.fibers[first + lane].offered[slot];
+
+    // When this fiber's turn comes again, every lane of the warp has made its offer.
+    fibers::yield_to(first_lane + (self + 1) % 32);
+    return grid.fibers[first_lane + lane].offered[slot];
 }
 
 FN float power_of_two(float x) { return __builtin_exp2f(x); }
@@ -127,17 +141,29 @@ FN float inverse_root(float x) { return 1 / __builtin_sqrtf(x); }
 
 FN int dot4(u32 unsigned_bytes, u32 signed_bytes, int sum) {
     for (u32 shift = 0; shift < 32; shift += 8) {
-        sum += int(unsigned_bytes >> shift & 0xff) * static_cast<signed char>(signed_bytes >> shift);
+        int x = (unsigned_bytes >> shift) & 0xff;
+        int y = static_cast<signed char>(signed_bytes >> shift);
+        sum += x * y;
     }
     return sum;
 }
 
-FN u32 half_bits(float x) { return __builtin_bit_cast(u16, _Float16(x > 65504 ? 65504 : x < -65504 ? -65504 : x)); }
-FN u32 pack_halves(float low, float high) { return half_bits(low) | half_bits(high) << 16; }
-FN u32 add_halves(u32 x, u32 y) { return pack_halves(low_half(x) + low_half(y), high_half(x) + high_half(y)); }
+FN u32 half_bits(float x) {
+    if (x > F16_MAX) x = F16_MAX;
+    if (x < -F16_MAX) x = -F16_MAX;
+    return __builtin_bit_cast(u16, _Float16(x));
+}
+
+FN u32 pack_halves(float low, float high) { return half_bits(low) | (half_bits(high) << 16); }
+
+FN u32 add_halves(u32 x, u32 y) {
+    return pack_halves(low_half(x) + low_half(y), high_half(x) + high_half(y));
+}
 
 FN u32 fma_halves(u32 x, u32 y, u32 z) {
-    return pack_halves(low_half(x) * low_half(y) + low_half(z), high_half(x) * high_half(y) + high_half(z));
+    float low = low_half(x) * low_half(y) + low_half(z);
+    float high = high_half(x) * high_half(y) + high_half(z);
+    return pack_halves(low, high);
 }
 
 #include "portable.h"

@@ -1,10 +1,12 @@
-// NVIDIA, sm_90 and later, through clang's builtins and inline PTX: no CUDA headers and no libdevice.
+// NVIDIA, sm_90 and later, through clang's builtins and inline PTX. It needs no CUDA headers and no
+// libdevice.
 #pragma once
 
 #define FN static inline __attribute__((device, always_inline))
 #define SHARED_VARIABLE __attribute__((shared))
-#define KERNEL(name, warps, resident) \
-    extern "C" __attribute__((global, launch_bounds(32 * (warps), (resident)))) void name(const Args a)
+#define KERNEL(name, warps, resident)                                           \
+    extern "C" __attribute__((global, launch_bounds(32 * (warps), (resident)))) \
+    void name(const Args args)
 #define HERE here()
 
 #include "vectors.h"
@@ -15,8 +17,11 @@ FN u32 shuffle(u32 value, u32 lane) { return __nvvm_shfl_sync_idx_i32(~0u, value
 // The shuffle tells ptxas that the warp number is the same in all lanes.
 FN Place here() {
     u32 index = __nvvm_read_ptx_sreg_tid_x();
-    return {index % 32, shuffle(index / 32, 0), u32(__nvvm_read_ptx_sreg_ctaid_x()),
-            u32(__nvvm_read_ptx_sreg_ctaid_y())};
+    u32 lane = index % 32;
+    u32 warp = shuffle(index / 32, 0);
+    u32 block_x = __nvvm_read_ptx_sreg_ctaid_x();
+    u32 block_y = __nvvm_read_ptx_sreg_ctaid_y();
+    return {lane, warp, block_x, block_y};
 }
 
 FN float power_of_two(float x) { return __nvvm_ex2_approx_ftz_f(x); }
@@ -49,16 +54,26 @@ FN u32 fma_halves(u32 x, u32 y, u32 z) {
 #include "portable.h"
 #else
 
-FN u32 bytes_plus_1024(u32 bytes, u32 pair) { return __nvvm_prmt(bytes, 0x64646464, pair ? 0x4342 : 0x4140); }
+// portable.h says what each of the following functions does.
+
+// Each digit of the selector picks a byte of the result: 0 to 3 from `bytes`, and 4 for 0x64.
+FN u32 bytes_plus_1024(u32 bytes, u32 pair) {
+    u32 selector = pair ? 0x4342 : 0x4140;
+    return __nvvm_prmt(bytes, 0x64646464, selector);
+}
 
 template <u32 M, u32 N>
 FN void multiply_tiles(const u32x4* left, const u32x2* right, f32x4* sums, u32) {
     UNROLL for (u32 i = 0; i < M * N; i++) {
-        u32x4 x = left[i % M];
-        u32x2 y = right[i / M];
-        f32x4& sum = sums[i % M * N + i / M];
+        u32 m = i % M;
+        u32x4 x = left[m];
+        u32 n = i / M;
+        u32x2 y = right[n];
+
+        f32x4& sum = sums[m * N + n];
         float s0 = sum[0], s1 = sum[1], s2 = sum[2], s3 = sum[3];
-        asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+            "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
             : "+f"(s0), "+f"(s1), "+f"(s2), "+f"(s3)
             : "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(y[0]), "r"(y[1]));
         sum = f32x4{s0, s1, s2, s3};
@@ -67,7 +82,9 @@ FN void multiply_tiles(const u32x4* left, const u32x2* right, f32x4* sums, u32) 
 
 FN u32x4 load_once(const u32x4* from) {
     u32 w0, w1, w2, w3;
-    asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w0), "=r"(w1), "=r"(w2), "=r"(w3) : "l"(from));
+    asm volatile("ld.global.cs.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(w0), "=r"(w1), "=r"(w2), "=r"(w3)
+                 : "l"(from));
     return u32x4{w0, w1, w2, w3};
 }
 
@@ -78,10 +95,13 @@ FN u32 load_once(const u32* from) {
 }
 
 FN void prefetch(const void* from, u32 bytes, u32 lane) {
-    if (lane == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+    if (lane == 0) {
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+    }
 }
 
 FN void start_copy(u32x4* to, const u32x4* from) {
+    // The instruction takes an offset into shared memory, which is address space 3.
     u32 address = u32(u64((__attribute__((address_space(3))) u32x4*)to));
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
 }

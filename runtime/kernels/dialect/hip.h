@@ -1,10 +1,12 @@
-// AMD RDNA 3 and later in wave32 mode, through clang's builtins: no ROCm headers and no device libraries.
+// AMD RDNA 3 and later in wave32 mode, through clang's builtins. It needs no ROCm headers and no
+// device libraries.
 #pragma once
 
 #define FN static inline __attribute__((device, always_inline))
 #define SHARED_VARIABLE __attribute__((shared))
-#define KERNEL(name, warps, resident) \
-    extern "C" __attribute__((global, amdgpu_flat_work_group_size(32 * (warps), 32 * (warps)))) void name(const Args a)
+#define KERNEL(name, warps, resident)                                                           \
+    extern "C" __attribute__((global, amdgpu_flat_work_group_size(32 * (warps), 32 * (warps)))) \
+    void name(const Args args)
 #define HERE here()
 
 #if defined(__GFX8__) || defined(__GFX9__) || defined(__GFX10__)
@@ -15,8 +17,9 @@
 
 FN Place here() {
     u32 index = __builtin_amdgcn_workitem_id_x();
-    return {index % 32, u32(__builtin_amdgcn_readfirstlane(index / 32)), __builtin_amdgcn_workgroup_id_x(),
-            __builtin_amdgcn_workgroup_id_y()};
+    u32 lane = index % 32;
+    u32 warp = __builtin_amdgcn_readfirstlane(index / 32);
+    return {lane, warp, __builtin_amdgcn_workgroup_id_x(), __builtin_amdgcn_workgroup_id_y()};
 }
 
 FN void barrier() {
@@ -39,15 +42,19 @@ FN int dot4(u32 unsigned_bytes, u32 signed_bytes, int sum) {
 typedef _Float16 f16x2 __attribute__((ext_vector_type(2)));
 FN f16x2 halves_of(u32 pair) { return __builtin_bit_cast(f16x2, pair); }
 
+// The median of the three values.
+FN float saturate_half(float x) { return __builtin_amdgcn_fmed3f(x, -F16_MAX, F16_MAX); }
+
 FN u32 pack_halves(float low, float high) {
-    return __builtin_bit_cast(u32, f16x2{_Float16(__builtin_amdgcn_fmed3f(low, -65504, 65504)),
-                                         _Float16(__builtin_amdgcn_fmed3f(high, -65504, 65504))});
+    f16x2 pair = {_Float16(saturate_half(low)), _Float16(saturate_half(high))};
+    return __builtin_bit_cast(u32, pair);
 }
 
 FN u32 add_halves(u32 x, u32 y) { return __builtin_bit_cast(u32, halves_of(x) + halves_of(y)); }
 
 FN u32 fma_halves(u32 x, u32 y, u32 z) {
-    return __builtin_bit_cast(u32, __builtin_elementwise_fma(halves_of(x), halves_of(y), halves_of(z)));
+    f16x2 pair = __builtin_elementwise_fma(halves_of(x), halves_of(y), halves_of(z));
+    return __builtin_bit_cast(u32, pair);
 }
 
 #include "portable.h"

@@ -1,4 +1,5 @@
-// Apple GPUs, in Metal Shading Language 3.1. That is C++14 without lambdas, derived classes or global variables.
+// Apple GPUs, in Metal Shading Language 3.1. That is C++14 without lambdas, derived classes or
+// global variables.
 #pragma once
 
 #include <metal_stdlib>
@@ -9,9 +10,9 @@
 #define CONSTANT constant
 #define FN inline __attribute__((always_inline))
 #define SHARED_VARIABLE threadgroup
-#define KERNEL(name, warps, resident)                                                           \
-    [[max_total_threads_per_threadgroup(32 * (warps))]] kernel void name(                       \
-        constant Args& a [[buffer(0)]], uint lane [[thread_index_in_simdgroup]],                \
+#define KERNEL(name, warps, resident)                                               \
+    [[max_total_threads_per_threadgroup(32 * (warps))]] kernel void name(           \
+        constant Args& args [[buffer(0)]], uint lane [[thread_index_in_simdgroup]], \
         uint warp [[simdgroup_index_in_threadgroup]], uint2 block [[threadgroup_position_in_grid]])
 #define HERE (Place{lane, warp, block[0], block[1]})
 
@@ -41,7 +42,8 @@ FN float low_half(u32 pair) { return as_type<half2>(pair)[0]; }
 FN float high_half(u32 pair) { return as_type<half2>(pair)[1]; }
 
 FN u32 pack_halves(float low, float high) {
-    half2 pair = {half(metal::clamp(low, -65504.0f, 65504.0f)), half(metal::clamp(high, -65504.0f, 65504.0f))};
+    half2 pair = {half(metal::clamp(low, -F16_MAX, F16_MAX)),
+                  half(metal::clamp(high, -F16_MAX, F16_MAX))};
     return as_type<u32>(pair);
 }
 

@@ -1,31 +1,43 @@
 // Plain forms of what NVIDIA has instructions for. The comments here are the contract for both.
 #pragma once
 
-// Bytes 2 × pair and 2 × pair + 1 as two f16, each 1024 too large: at 1024 an f16's last bit is worth 1.
+// Bytes 2 × pair and 2 × pair + 1 as two f16, each 1024 too large. This needs no conversion,
+// because the f16 with the bits 0x6400 + n is 1024 + n.
 FN u32 bytes_plus_1024(u32 bytes, u32 pair) {
-    u32 two = bytes >> 16 * pair;
-    return (two & 0xff) | (two & 0xff00) << 8 | 0x64006400;
+    u32 two = bytes >> (16 * pair);
+    return (two & 0xff) | ((two & 0xff00) << 8) | 0x64006400;
 }
 
-FN float dot_halves(u32 x, u32 y, float sum) { return sum + low_half(x) * low_half(y) + high_half(x) * high_half(y); }
+FN float dot_halves(u32 x, u32 y, float sum) {
+    return sum + low_half(x) * low_half(y) + high_half(x) * high_half(y);
+}
 
-// Multiplies each of M left tiles with each of N right ones, into sums[M][N]. For one of each, a warp computes
-// sums[16][8] += left[16][16] × right[8][16]ᵀ, from f16 to f32, and lane 4g + t holds
+// Multiplies each of M left tiles with each of N right ones, into sums[M][N]. For one of each, a
+// warp computes sums[16][8] += left[16][16] × right[8][16]ᵀ, from f16 to f32. Lane 4g + t holds
 //   left:  a quarter of row g in words 0 and 2, and the same quarter of row g + 8 in words 1 and 3
 //   right: that quarter of row g
 //   sums:  [g][2t], [g][2t + 1], [g + 8][2t], [g + 8][2t + 1]
 // Which columns make up quarter t does not matter, as long as both sides agree.
 template <u32 M, u32 N>
-FN void multiply_tiles(THREAD const u32x4* left, THREAD const u32x2* right, THREAD f32x4* sums, u32 lane) {
+FN void multiply_tiles(THREAD const u32x4* left, THREAD const u32x2* right, THREAD f32x4* sums,
+                       u32 lane) {
     // Unrolled, this loop would hold more shuffled values than there are registers.
     KEEP_ROLLED for (u32 quarter = 0; quarter < 4; quarter++) {
         u32 rows[M][4];
-        UNROLL for (u32 i = 0; i < 4 * M; i++) rows[i / 4][i % 4] = shuffle(left[i / 4][i % 4], lane / 4 * 4 + quarter);
+        UNROLL for (u32 i = 0; i < 4 * M; i++) {
+            rows[i / 4][i % 4] = shuffle(left[i / 4][i % 4], lane / 4 * 4 + quarter);
+        }
+
         UNROLL for (u32 i = 0; i < 2 * N; i++) {
-            u32 n = i / 2, column = i % 2, owner = lane % 4 * 8 + column * 4 + quarter;
-            u32 first = shuffle(right[n][0], owner), second = shuffle(right[n][1], owner);
+            u32 n = i / 2;
+            u32 column = i % 2;
+            u32 owner = lane % 4 * 8 + column * 4 + quarter;
+            u32 first = shuffle(right[n][0], owner);
+            u32 second = shuffle(right[n][1], owner);
+
             UNROLL for (u32 j = 0; j < 2 * M; j++) {
-                u32 m = j / 2, side = j % 2;
+                u32 m = j / 2;
+                u32 side = j % 2;
                 float sum = dot_halves(rows[m][side], first, sums[m * N + n][2 * side + column]);
                 sums[m * N + n][2 * side + column] = dot_halves(rows[m][2 + side], second, sum);
             }
@@ -44,7 +56,7 @@ FN void prefetch(DEVICE const void*, u32, u32) {}
 FN void start_copy(SHARED u32x4* to, DEVICE const u32x4* from) { *to = *from; }
 FN void await_copies() {}
 
-// A kernel may start once its predecessor admits it. Until it has awaited that kernel, it may read only what no
-// kernel in flight writes (weights and the position), and write only shared memory.
+// A kernel may start once its predecessor admits it. Until it has awaited that kernel, it may read
+// only what no kernel in flight writes (weights and the position), and write only shared memory.
 FN void admit_next_kernel() {}
 FN void await_previous_kernel() {}
