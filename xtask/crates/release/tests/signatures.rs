@@ -5,14 +5,13 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use dunnage_oci::{Descriptor, Evidence, Manifest, Sink};
+use dunnage_oci::Manifest;
 use dunnage_release::signing::{BUNDLE, SigningKey, VerifyingKey, sign, verify};
+use dunnage_remote::registry::Registries;
+use dunnage_testkit::images::{Workbench, assert_says};
 use dunnage_testkit::registry::{Cosign, PASSWORD, Registry};
 use dunnage_testkit::{have, run};
 use serde_json::Value;
-
-use dunnage_remote::registry::Registries;
-use dunnage_testkit::images::{Workbench, assert_says};
 
 trait Signing {
     fn openssl(&self, arguments: &str, file: &str) -> PathBuf;
@@ -30,24 +29,12 @@ impl Signing for Workbench {
     }
 
     fn key(&self, file: &str) -> SigningKey {
-        SigningKey::load(&self.openssl(
-            "genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256",
-            file,
-        ))
-        .unwrap()
+        let generate = "genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256";
+        SigningKey::load(&self.openssl(generate, file)).unwrap()
     }
 
     fn attach_bundle(&self, subject: &Manifest, bundle: &[u8]) {
-        let blobs = [Descriptor::new(BUNDLE, self.blob(bundle))];
-        let evidence = Evidence::new(
-            self.local.store(),
-            subject,
-            BUNDLE,
-            &blobs,
-            &Default::default(),
-        )
-        .unwrap();
-        self.local.put_manifest(&evidence.manifest, None).unwrap();
+        self.evidence(subject, BUNDLE, bundle);
     }
 }
 
@@ -59,7 +46,8 @@ fn cosign_and_dunnage_verify_each_other_s_signatures() {
     let bench = Workbench::new();
     let app = format!("{}/app", registry.host).parse().unwrap();
     let repository = Registries::new(Vec::new()).repository(&app).unwrap();
-    let [ours, theirs] = [1, 2].map(|size| bench.image(&[size]));
+    let ours = bench.image(&[1]);
+    let theirs = bench.image(&[2]);
     ours.copy_to(&*repository, Some("ours")).unwrap();
     theirs.copy_to(&*repository, Some("theirs")).unwrap();
     let name = |digest| format!("{}/app@{digest}", registry.host);
@@ -72,22 +60,15 @@ fn cosign_and_dunnage_verify_each_other_s_signatures() {
     );
 
     let attach = |key: &SigningKey, subject: &Manifest| {
-        bench
-            .attach(
-                &sign(bench.local.store(), key, subject).unwrap().manifest,
-                &*repository,
-            )
-            .unwrap();
+        let signature = sign(bench.local.store(), key, subject).unwrap();
+        bench.attach(&signature.manifest, &*repository).unwrap();
     };
     attach(&bench.key("stranger"), ours.image.manifest());
     cosign.verify(&name(ours.image.digest())).unwrap_err();
     attach(&key, ours.image.manifest());
-    assert!(
-        cosign
-            .verify(&name(ours.image.digest()))
-            .unwrap()
-            .contains(&ours.image.digest().to_string())
-    );
+    let verified = cosign.verify(&name(ours.image.digest())).unwrap();
+    assert!(verified.contains(&ours.image.digest().to_string()));
+
     let note = bench.note(ours.image.manifest(), "tested");
     bench.attach(&note, &*repository).unwrap();
     attach(&key, &note);
@@ -107,8 +88,10 @@ fn a_signature_holds_for_one_key_and_one_digest_and_is_not_hidden_by_bad_ones() 
         return;
     }
     let bench = Workbench::new();
-    let [key, stranger] = ["key", "stranger"].map(|file| bench.key(file));
-    let [signed, other] = [1, 2].map(|size| bench.image(&[size]).image);
+    let key = bench.key("key");
+    let stranger = bench.key("stranger");
+    let signed = bench.image(&[1]).image;
+    let other = bench.image(&[2]).image;
     let check = |digest, key: &SigningKey| verify(&bench.local, digest, &key.verifying_key());
     let bundle = sign(bench.local.store(), &key, signed.manifest())
         .unwrap()
@@ -145,16 +128,12 @@ fn key_files_load_as_people_save_them_or_say_why_not() {
     }
     let bench = Workbench::new();
     let expected = bench.key("key").verifying_key();
-    let (private, public) = (
-        bench.folder.path().join("key"),
-        bench.openssl("pkey -in key -pubout", "key.pub"),
-    );
+    let private = bench.folder.path().join("key");
+    let public = bench.openssl("pkey -in key -pubout", "key.pub");
     let pem = fs::read_to_string(&private).unwrap();
     fs::write(&private, format!("\u{feff}{}", pem.replace('\n', "\r\n"))).unwrap();
-    assert_eq!(
-        [&private, &public].map(|file| VerifyingKey::load(file).unwrap()),
-        [expected.clone(), expected]
-    );
+    assert_eq!(VerifyingKey::load(&private).unwrap(), expected);
+    assert_eq!(VerifyingKey::load(&public).unwrap(), expected);
 
     assert_says(
         SigningKey::load(&public),

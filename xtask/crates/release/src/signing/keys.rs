@@ -14,8 +14,8 @@ use ring::signature::{
 use super::encrypted;
 
 /// The DER that comes before the point in every P-256 SubjectPublicKeyInfo (RFC 5480).
-const P256_PUBLIC_KEY: &[u8] =
-    b"\x30\x59\x30\x13\x06\x07\x2a\x86\x48\xce\x3d\x02\x01\x06\x08\x2a\x86\x48\xce\x3d\x03\x01\x07\x03\x42\x00";
+const P256_PUBLIC_KEY: &[u8] = b"\x30\x59\x30\x13\x06\x07\x2a\x86\x48\xce\x3d\x02\x01\
+    \x06\x08\x2a\x86\x48\xce\x3d\x03\x01\x07\x03\x42\x00";
 const MAX_KEY_FILE: u64 = 64 << 10;
 
 pub struct SigningKey(EcdsaKeyPair);
@@ -26,7 +26,8 @@ pub struct VerifyingKey {
 }
 
 impl SigningKey {
-    /// Reads a key of cosign's, whose password is in `COSIGN_PASSWORD`, or one in unencrypted PKCS#8.
+    /// Reads a key of cosign's, whose password is in `COSIGN_PASSWORD`, or one in unencrypted
+    /// PKCS#8.
     pub fn load(file: &Path) -> Result<Self> {
         Self::load_with_password(file, &password())
     }
@@ -66,43 +67,39 @@ impl SigningKey {
     }
 
     pub(super) fn sign(&self, message: &[u8]) -> Result<Vec<u8>> {
-        let signature = self.0.sign(&SystemRandom::new(), message);
-        Ok(signature
-            .map_err(|_| failed!("the system gave no random numbers to sign with"))?
-            .as_ref()
-            .into())
+        match self.0.sign(&SystemRandom::new(), message) {
+            Ok(signature) => Ok(signature.as_ref().into()),
+            Err(_) => Err(failed!("the system gave no random numbers to sign with")),
+        }
     }
 }
 
 impl VerifyingKey {
     /// Reads a public key, or the public half of whatever [`SigningKey::load`] reads.
     pub fn load(file: &Path) -> Result<Self> {
-        Ok(Self::load_with_private(file)?.0)
+        let (public, _) = Self::load_with_private(file)?;
+        Ok(public)
     }
 
     /// Also gives the private key, if that is what the file holds.
     pub fn load_with_private(file: &Path) -> Result<(Self, Option<SigningKey>)> {
-        with_pem(file, |label, der| match label {
-            "PUBLIC KEY" => Ok((
-                Self {
-                    point: der
-                        .strip_prefix(P256_PUBLIC_KEY)
-                        .ok_or_else(unsupported)?
-                        .into(),
-                },
-                None,
-            )),
-            _ => SigningKey::decode(label, der, &password())
-                .map(|key| (key.verifying_key(), Some(key))),
+        with_pem(file, |label, der| {
+            if label == "PUBLIC KEY" {
+                let point = der
+                    .strip_prefix(P256_PUBLIC_KEY)
+                    .ok_or_else(unsupported)?
+                    .into();
+                return Ok((Self { point }, None));
+            }
+            let private = SigningKey::decode(label, der, &password())?;
+            Ok((private.verifying_key(), Some(private)))
         })
     }
 
     /// How a bundle names its key.
     pub(super) fn hint(&self) -> String {
-        BASE64_STANDARD.encode(ring::digest::digest(
-            &ring::digest::SHA256,
-            &[P256_PUBLIC_KEY, &self.point].concat(),
-        ))
+        let der = [P256_PUBLIC_KEY, &self.point].concat();
+        BASE64_STANDARD.encode(ring::digest::digest(&ring::digest::SHA256, &der))
     }
 
     pub(super) fn verifies(&self, message: &[u8], signature: &[u8]) -> bool {
@@ -133,11 +130,12 @@ fn read(file: &Path) -> Result<Vec<u8>> {
         );
     }
     if let Some(variable) = name.strip_prefix("env://") {
-        let value = std::env::var_os(variable).filter(|value| !value.is_empty());
-        return Ok(value
-            .ok_or_else(|| bad_input!("the variable {variable} holds no key"))?
-            .into_encoded_bytes());
+        return match std::env::var_os(variable) {
+            Some(key) if !key.is_empty() => Ok(key.into_encoded_bytes()),
+            _ => Err(bad_input!("the variable {variable} holds no key")),
+        };
     }
+
     let mut bytes = Vec::new();
     std::fs::File::open(file)
         .and_then(|opened| opened.take(MAX_KEY_FILE).read_to_end(&mut bytes))
@@ -148,14 +146,18 @@ fn read(file: &Path) -> Result<Vec<u8>> {
 /// Decodes the first block of a PEM file.
 fn with_pem<T>(file: &Path, decode: impl FnOnce(&str, Vec<u8>) -> Result<T>) -> Result<T> {
     let bytes = read(file)?;
-    let text = String::from_utf8_lossy(&bytes);
-    let block = || {
-        let (label, rest) = text.split_once("-----BEGIN ")?.1.split_once("-----")?;
-        let encoded: String = rest.split_once("-----END ")?.0.split_whitespace().collect();
-        Some((label, BASE64_STANDARD.decode(encoded).ok()?))
+    let decoded = match first_pem_block(&String::from_utf8_lossy(&bytes)) {
+        Some((label, der)) => decode(label, der),
+        None => Err(bad_input!("not a key in PEM form")),
     };
-    let block = block().ok_or_else(|| bad_input!("not a key in PEM form"));
-    block
-        .and_then(|(label, der)| decode(label, der))
-        .map_err(|error| error.within(file.display()))
+    decoded.map_err(|error| error.within(file.display()))
+}
+
+/// Its label and its bytes.
+fn first_pem_block(text: &str) -> Option<(&str, Vec<u8>)> {
+    let (_, block) = text.split_once("-----BEGIN ")?;
+    let (label, rest) = block.split_once("-----")?;
+    let (lines, _) = rest.split_once("-----END ")?;
+    let encoded: String = lines.split_whitespace().collect();
+    Some((label, BASE64_STANDARD.decode(encoded).ok()?))
 }
