@@ -1,12 +1,16 @@
 //! What the tests of every crate share: finding peers, and running them.
 
+mod cosign;
 #[cfg(feature = "images")]
 pub mod images;
 pub mod registry;
+mod relay;
 
+use std::io::Write;
 use std::process::Command;
 
-/// Whether a test can go on. Without what it needs it says so and skips, but under `CI=true` it fails.
+/// Whether a test can go on. Without what it needs it says so and skips, but under `CI=true` it
+/// fails.
 pub fn require(what: &str, available: bool) -> bool {
     if !available {
         assert!(
@@ -14,10 +18,8 @@ pub fn require(what: &str, available: bool) -> bool {
             "this test needs {what}"
         );
         // Written past the harness, which hides what a passing test prints.
-        let _ = std::io::Write::write_all(
-            &mut std::io::stderr(),
-            format!("skipped: needs {what}\n").as_bytes(),
-        );
+        let line = format!("skipped: needs {what}\n");
+        let _ = std::io::stderr().write_all(line.as_bytes());
     }
     available
 }
@@ -37,8 +39,8 @@ pub fn run(command: &mut Command) -> String {
     let output = command
         .output()
         .unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    let [stdout, stderr] =
-        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
+    let stderr = String::from_utf8_lossy(&output.stderr);
     assert!(
         output.status.success(),
         "{command:?}: {}\n{stdout}\n{stderr}",

@@ -1,23 +1,25 @@
-//! Real registries on loopback, a relay that counts bytes, and cosign kept away from every public service.
+//! Real registries on loopback, and the tools that tests use beside them.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
+pub use crate::cosign::Cosign;
+pub use crate::relay::{CountingProxy, Traffic};
 use crate::{have, run};
 
 pub const USER: &str = "tester";
 pub const PASSWORD: &str = "correct horse";
 const PASSWORD_AS_BCRYPT: &str = "$2b$04$abcdefghijklmnopqrstuujydOTSfIH/d5oUHpsygqV5X9xJLQc6e";
 
-/// A registry on a free port, stopped when dropped. Each constructor gives `None` if its program is missing.
+const START_LIMIT: Duration = Duration::from_secs(60);
+
+/// A registry on a free port, stopped when dropped. Each constructor gives `None` if its program is
+/// missing.
 pub struct Registry {
     /// `127.0.0.1:PORT`
     pub host: String,
@@ -38,30 +40,32 @@ impl Registry {
         })
     }
 
-    /// Distribution, the reference registry. It checks manifests, mounts blobs, and has no referrers API.
+    /// Distribution, the reference registry. It checks manifests, mounts blobs, and has no
+    /// referrers API.
     pub fn distribution() -> Option<Self> {
         have("docker-registry").then(|| Self::distribution_with(temporary(), ""))
     }
 
-    /// Distribution behind TLS, under [`Registry::authority`], for [`USER`] with [`PASSWORD`] alone.
+    /// Distribution behind TLS, under [`Registry::authority`], for [`USER`] with [`PASSWORD`]
+    /// alone.
     pub fn secured() -> Option<Self> {
-        (have("docker-registry") && have("openssl")).then(|| {
-            let folder = temporary();
-            let certify = |name: &str, more: &str| {
-                let new = "req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256";
-                let arguments = format!("{new} -subj /CN={name} -keyout {name}.key -out {name}.crt {more}");
-                run(Command::new("openssl").args(arguments.split_whitespace()).current_dir(&folder));
-            };
-            certify("ca", "");
-            certify(
-                "server",
-                "-CA ca.crt -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
-            );
-            fs::write(folder.path().join("users"), format!("{USER}:{PASSWORD_AS_BCRYPT}\n")).unwrap();
-            let more =
-                "  tls: {certificate: server.crt, key: server.key}\nauth: {htpasswd: {realm: test, path: users}}\n";
-            Self::distribution_with(folder, more)
-        })
+        if !have("docker-registry") || !have("openssl") {
+            return None;
+        }
+        let folder = temporary();
+        make_certificate(folder.path(), "ca", "");
+        make_certificate(
+            folder.path(),
+            "server",
+            "-CA ca.crt -CAkey ca.key \
+             -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
+        );
+        let users = format!("{USER}:{PASSWORD_AS_BCRYPT}\n");
+        fs::write(folder.path().join("users"), users).unwrap();
+
+        let more = "  tls: {certificate: server.crt, key: server.key}\n\
+                    auth: {htpasswd: {realm: test, path: users}}\n";
+        Some(Self::distribution_with(folder, more))
     }
 
     fn distribution_with(folder: TempDir, more: &str) -> Self {
@@ -79,6 +83,7 @@ impl Registry {
         )
     }
 
+    /// Waits until the program logs its port, after the words `before_port`.
     fn start(command: &mut Command, folder: TempDir, before_port: &str) -> Self {
         let log = folder.path().join("log");
         let process = command
@@ -103,7 +108,7 @@ impl Registry {
             }
             let is_running = registry.process.try_wait().unwrap().is_none();
             assert!(
-                is_running && started.elapsed() < Duration::from_secs(60),
+                is_running && started.elapsed() < START_LIMIT,
                 "{command:?} did not start:\n{said}"
             );
             thread::sleep(Duration::from_millis(10));
@@ -117,15 +122,11 @@ impl Registry {
 
     /// Writes `config.json` into a folder, as `docker login` would.
     pub fn log_in(&self, folder: &Path, password: &str) -> PathBuf {
-        let (host, file) = (&self.host, folder.join("config.json"));
+        let login = format!(r#"{{"username": "{USER}", "password": "{password}"}}"#);
+        let config = format!(r#"{{"auths": {{"{}": {login}}}}}"#, self.host);
+        let file = folder.join("config.json");
         fs::create_dir_all(folder).unwrap();
-        fs::write(
-            &file,
-            format!(
-                r#"{{"auths": {{"{host}": {{"username": "{USER}", "password": "{password}"}}}}}}"#
-            ),
-        )
-        .unwrap();
+        fs::write(&file, config).unwrap();
         file
     }
 }
@@ -140,160 +141,13 @@ fn temporary() -> TempDir {
     tempfile::tempdir().unwrap()
 }
 
-/// A TCP relay to a server. Use its `host` in place of the server's.
-pub struct CountingProxy {
-    pub host: String,
-    meter: Arc<Mutex<Meter>>,
-}
-
-/// Bytes to and from the server, headers included.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Traffic {
-    pub up: u64,
-    pub down: u64,
-}
-
-#[derive(Default)]
-struct Meter {
-    traffic: Traffic,
-    cut_at: Option<u64>,
-}
-
-impl CountingProxy {
-    pub fn to(server: &str) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let proxy = Self {
-            host: listener.local_addr().unwrap().to_string(),
-            meter: Arc::default(),
-        };
-        let (server, meter) = (server.to_owned(), proxy.meter.clone());
-        thread::spawn(move || {
-            for client in listener.incoming().flatten() {
-                let Ok(server) = TcpStream::connect(&server) else {
-                    continue;
-                };
-                relay(
-                    client.try_clone().unwrap(),
-                    server.try_clone().unwrap(),
-                    meter.clone(),
-                    |traffic| &mut traffic.up,
-                );
-                relay(server, client, meter.clone(), |traffic| &mut traffic.down);
-            }
-        });
-        proxy
-    }
-
-    /// What has passed since the last call.
-    pub fn take(&self) -> Traffic {
-        std::mem::take(&mut self.meter.lock().unwrap().traffic)
-    }
-
-    /// Breaks the connection that takes the count, in either direction, past `bytes`.
-    pub fn cut_once_after(&self, bytes: u64) {
-        self.meter.lock().unwrap().cut_at = Some(bytes);
-    }
-}
-
-fn relay(
-    mut from: TcpStream,
-    mut to: TcpStream,
-    meter: Arc<Mutex<Meter>>,
-    direction: fn(&mut Traffic) -> &mut u64,
-) {
-    let is_cut = move |length: usize| {
-        let Meter { traffic, cut_at } = &mut *meter.lock().unwrap();
-        *direction(traffic) += length as u64;
-        cut_at.take_if(|limit| direction(traffic) > limit).is_some()
-    };
-    thread::spawn(move || {
-        let (mut buffer, _) = (vec![0; 1 << 16], to.set_nodelay(true));
-        while let Ok(length @ 1..) = from.read(&mut buffer) {
-            if is_cut(length) || to.write_all(&buffer[..length]).is_err() {
-                break;
-            }
-        }
-        let _ = (to.shutdown(Shutdown::Both), from.shutdown(Shutdown::Both));
-    });
-}
-
-/// cosign with a key pair of its own making. Its proxy is a socket that never answers, and fails the test if it is used.
-pub struct Cosign {
-    home: TempDir,
-    proxy: TcpListener,
-}
-
-impl Cosign {
-    pub fn new() -> Option<Self> {
-        have("cosign").then(|| {
-            let cosign = Self {
-                home: temporary(),
-                proxy: TcpListener::bind("127.0.0.1:0").unwrap(),
-            };
-            cosign.proxy.set_nonblocking(true).unwrap();
-            cosign.run(&["generate-key-pair"]).unwrap();
-            cosign
-        })
-    }
-
-    /// Encrypted with [`PASSWORD`].
-    pub fn private_key(&self) -> PathBuf {
-        self.home.path().join("cosign.key")
-    }
-
-    pub fn public_key(&self) -> PathBuf {
-        self.home.path().join("cosign.pub")
-    }
-
-    pub fn sign(&self, image: &str) {
-        self.run(&[
-            "sign",
-            "--key",
-            "cosign.key",
-            "--use-signing-config=false",
-            "--tlog-upload=false",
-            image,
-        ])
-        .unwrap();
-    }
-
-    /// What it printed, or its complaint.
-    pub fn verify(&self, image: &str) -> Result<String, String> {
-        self.run(&[
-            "verify",
-            "--key",
-            "cosign.pub",
-            "--insecure-ignore-tlog",
-            image,
-        ])
-    }
-
-    fn run(&self, arguments: &[&str]) -> Result<String, String> {
-        let proxy = format!("http://{}", self.proxy.local_addr().unwrap());
-        let mut command = Command::new("cosign");
-        command
-            .args(arguments)
-            .current_dir(&self.home)
-            .env_clear()
-            .env("PATH", std::env::var_os("PATH").unwrap());
-        command
-            .env("HOME", self.home.path())
-            .env("COSIGN_PASSWORD", PASSWORD);
-        let output = command
-            .env("HTTPS_PROXY", &proxy)
-            .env("HTTP_PROXY", &proxy)
-            .output()
-            .unwrap();
-        let [stdout, stderr] = [output.stdout, output.stderr]
-            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        assert!(
-            self.proxy.accept().is_err(),
-            "cosign {arguments:?} tried to leave this machine:\n{stderr}"
-        );
-        if output.status.success() {
-            Ok(stdout)
-        } else {
-            Err(stderr)
-        }
-    }
+/// Writes `NAME.key` and `NAME.crt`.
+fn make_certificate(folder: &Path, name: &str, more: &str) {
+    let arguments = format!(
+        "req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 \
+         -subj /CN={name} -keyout {name}.key -out {name}.crt {more}"
+    );
+    run(Command::new("openssl")
+        .args(arguments.split_whitespace())
+        .current_dir(folder));
 }

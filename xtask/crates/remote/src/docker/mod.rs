@@ -2,7 +2,9 @@
 
 mod container;
 mod images;
+mod service;
 mod source;
+mod trial;
 
 use std::time::Duration;
 
@@ -10,21 +12,32 @@ use bollard::Docker;
 use bollard::errors::Error as DockerError;
 use dunnage_store::{Context, Result, failed};
 
-pub use container::defer_interrupts;
-pub use container::{Answer, Container, Setting, Trial};
+pub use container::Container;
+pub use service::{Answer, defer_interrupts};
 pub(crate) use source::Daemon;
+pub use trial::{Setting, Trial};
 
 /// Loading or saving an image of many gigabytes is one request.
-const PATIENCE: Duration = Duration::from_secs(2 * 3600);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(2 * 3600);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The machine of an engine that is reached over TCP.
 fn remote_host() -> Option<String> {
-    Some(
-        reqwest::Url::parse(&std::env::var("DOCKER_HOST").ok()?)
-            .ok()?
-            .host_str()?
-            .to_owned(),
-    )
+    let address = std::env::var("DOCKER_HOST").ok()?;
+    let url = reqwest::Url::parse(&address).ok()?;
+    url.host_str().map(str::to_owned)
+}
+
+/// bollard quotes an address that it cannot use, with any login in it.
+fn without_login(error: DockerError) -> DockerError {
+    match error {
+        DockerError::UnsupportedURISchemeError { uri } => {
+            let url = reqwest::Url::parse(&uri);
+            let uri = url.map_or("DOCKER_HOST".into(), |url| crate::http::shown(&url));
+            DockerError::UnsupportedURISchemeError { uri }
+        }
+        other => other,
+    }
 }
 
 pub struct Engine {
@@ -41,19 +54,21 @@ impl Engine {
             .or_failed("cannot start")?;
         let connected = runtime.block_on(async {
             Docker::connect_with_defaults()?
-                .with_timeout(Duration::from_secs(20))
+                .with_timeout(CONNECT_TIMEOUT)
                 .negotiate_version()
                 .await
         });
         let docker = connected
+            .map_err(without_login)
             .or_failed("cannot reach Docker")
             .map_err(|error| error.hint("start the engine, or set DOCKER_HOST"))?;
         Ok(Self {
             runtime,
-            docker: docker.with_timeout(PATIENCE),
+            docker: docker.with_timeout(REQUEST_TIMEOUT),
         })
     }
 
+    /// Blocks on a call. `what` completes "Docker cannot".
     pub fn wait<T>(
         &self,
         what: &str,
@@ -85,5 +100,17 @@ impl Engine {
         self.wait("describe itself", self.docker.info())?
             .id
             .ok_or_else(|| failed!("Docker has no ID"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_that_cannot_be_used_is_shown_without_its_login() {
+        let uri = "ssh://ann:hunter2@example.com/?key=hunter2".into();
+        let said = without_login(DockerError::UnsupportedURISchemeError { uri }).to_string();
+        assert!(said.ends_with("ssh://example.com/"), "{said}");
     }
 }

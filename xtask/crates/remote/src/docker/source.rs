@@ -1,12 +1,15 @@
 //! An image in Docker as a [`Source`].
 //!
-//! Docker keeps neither manifests nor evidence. The store remembers which manifest each image ID was loaded from, or
-//! was first read as, and holds the evidence. Layers are always read from Docker itself, through one `docker save`.
+//! Docker keeps neither manifests nor evidence. The store remembers which manifest each image ID
+//! was loaded from, or was first read as, and holds the evidence. Layers are always read from
+//! Docker itself, through one `docker save`.
 
 use std::sync::{Arc, OnceLock};
 
 use dunnage_oci::place::{Archive, Layout, Local};
-use dunnage_oci::{BlobReader, Descriptor, Layer, Opened, Platform, Reference, Sink, Source};
+use dunnage_oci::{
+    BlobReader, Descriptor, Evidence, Image, Layer, Opened, Platform, Reference, Sink, Source,
+};
 use dunnage_store::{Content, Digest, Result, bad_input, disk};
 
 use super::Engine;
@@ -33,10 +36,6 @@ impl Daemon {
         let image = engine.image(name)?.ok_or_else(|| {
             bad_input!("Docker has no such image").hint("`docker images` lists them")
         })?;
-        let (id, size) = (
-            image.id.unwrap_or_default(),
-            image.size.unwrap_or(0).unsigned_abs(),
-        );
         let diff_ids = image
             .root_fs
             .and_then(|root| root.layers)
@@ -44,8 +43,8 @@ impl Daemon {
         Ok(Self {
             engine,
             local,
-            id,
-            size,
+            id: image.id.unwrap_or_default(),
+            size: image.size.unwrap_or(0).unsigned_abs(),
             diff_ids,
             platform: platform.cloned(),
             saved: OnceLock::new(),
@@ -55,11 +54,10 @@ impl Daemon {
     /// Notes that Docker has `opened` as `id`, and keeps its evidence.
     pub(crate) fn remember(local: &Local, id: &str, opened: &Opened) -> Result<()> {
         local.keep_without_layers(opened)?;
-        for evidence in dunnage_oci::Evidence::all_about(&*opened.source, opened.image.digest())? {
-            evidence
-                .manifest
-                .blobs()
-                .try_for_each(|blob| local.put_blob(blob, &*opened.source))?;
+        for evidence in Evidence::all_about(&*opened.source, opened.image.digest())? {
+            for blob in evidence.manifest.blobs() {
+                local.put_blob(blob, &*opened.source)?;
+            }
             local.put_manifest(&evidence.manifest, None)?;
         }
         local
@@ -72,29 +70,13 @@ impl Daemon {
     }
 
     pub(crate) fn open(self) -> Result<Opened> {
-        let known = Self::manifest_of(&self.local, &self.id)?;
-        let is_whole = |known: &Opened| {
-            let can_be_had = |layer: &Layer| {
-                self.local.store().has(layer.blob.content())
-                    || self.local.origin(layer.blob.digest).is_some()
-            };
-            known.image.layers().iter().all(can_be_had)
-                && self
-                    .platform
-                    .as_ref()
-                    .is_none_or(|wanted| known.image.platform().serves(wanted))
-        };
-        let image = match known
-            .and_then(|digest| self.local.open(&digest.into()).ok())
-            .filter(is_whole)
-        {
-            Some(known) => known.image,
+        let image = match self.remembered_image()? {
+            Some(image) => image,
             None => {
                 let saved = self.saved()?;
                 self.local.keep_without_layers(saved)?;
-                self.local
-                    .store()
-                    .set_record(MANIFEST_OF_ID, &self.id, &saved.image.digest())?;
+                let store = self.local.store();
+                store.set_record(MANIFEST_OF_ID, &self.id, &saved.image.digest())?;
                 saved.image.clone()
             }
         };
@@ -104,13 +86,38 @@ impl Daemon {
         })
     }
 
+    /// The image that the store knows by this ID, if it is for our platform and can still be read.
+    fn remembered_image(&self) -> Result<Option<Image>> {
+        let Some(digest) = Self::manifest_of(&self.local, &self.id)? else {
+            return Ok(None);
+        };
+        let Ok(Opened { image, .. }) = self.local.open(&digest.into()) else {
+            return Ok(None);
+        };
+
+        let can_be_read = |layer: &Layer| {
+            self.local.store().has(layer.blob.content())
+                || self.local.origin(layer.blob.digest).is_some()
+        };
+        let is_whole = image.layers().iter().all(can_be_read);
+        let fits = self
+            .platform
+            .as_ref()
+            .is_none_or(|wanted| image.platform().serves(wanted));
+        Ok((is_whole && fits).then_some(image))
+    }
+
+    fn reference(&self) -> Result<Reference> {
+        Ok(Reference::Daemon(self.id.parse()?))
+    }
+
+    /// What `docker save` gives, which is asked for once.
     fn saved(&self) -> Result<&Opened> {
         let save = || {
             disk::require_space(self.local.store().root(), self.size)?;
             let file = self.local.store().anonymous_file()?;
             self.engine.save(&self.id, &file)?;
-            let layout =
-                Layout::in_archive(Archive::new(file)?, Reference::Daemon(self.id.parse()?))?;
+            let layout = Layout::in_archive(Archive::new(file)?, self.reference()?)?;
             let document = layout.select(None)?;
             Opened::new(Arc::new(layout), document, self.platform.as_ref())
         };
@@ -120,10 +127,7 @@ impl Daemon {
 
 impl Source for Daemon {
     fn blob(&self, blob: Content) -> Result<BlobReader> {
-        let was_left_here = self
-            .local
-            .origins(blob.digest)
-            .contains(&Reference::Daemon(self.id.parse()?));
+        let was_left_here = self.local.origins(blob.digest).contains(&self.reference()?);
         if was_left_here && !self.local.store().has(blob) {
             self.saved()?.source.blob(blob)
         } else {
@@ -136,14 +140,12 @@ impl Source for Daemon {
             return self.blob(layer.blob.content());
         }
         let saved = self.saved()?;
-        let same = saved
-            .image
-            .layers()
-            .iter()
-            .find(|saved| saved.diff_id == layer.diff_id);
-        saved.source.layer(same.ok_or_else(|| {
-            bad_input!("Docker saved the image without layer {}", layer.diff_id.0)
-        })?)
+        let mut layers = saved.image.layers().iter();
+        let Some(same) = layers.find(|saved| saved.diff_id == layer.diff_id) else {
+            let missing = layer.diff_id.0;
+            return Err(bad_input!("Docker saved the image without layer {missing}"));
+        };
+        saved.source.layer(same)
     }
 
     fn manifest(&self, digest: Digest) -> Result<Option<Vec<u8>>> {

@@ -1,10 +1,10 @@
 //! One try of one request, with its redirects.
 //!
-//! reqwest's blocking client limits an upload's total time, and moves it 8 KiB at a time. A layer needs a limit on
-//! silence instead, so the asynchronous client runs on one background thread, and callers block on each piece.
+//! reqwest's blocking client limits an upload's total time, and moves it 8 KiB at a time. A layer
+//! needs a limit on silence instead, so the asynchronous client runs on one background thread, and
+//! callers block on each piece.
 
 use std::io::Read;
-use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::{LazyLock, OnceLock};
 use std::task::{self, Poll};
@@ -14,15 +14,15 @@ use bytes::Bytes;
 use dunnage_oci::BlobReader;
 use dunnage_store::{Context, Error, Result, failed};
 use http_body::Frame;
-use reqwest::header::{AUTHORIZATION, CONTENT_LENGTH, HeaderMap, HeaderName, HeaderValue};
+use reqwest::header::{AUTHORIZATION, CONTENT_LENGTH, HeaderValue};
 use reqwest::{Certificate, Method, Url};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
-use super::{Attempt, AttemptError, Patience, Response, shown};
+use super::{Attempt, AttemptError, Patience, Request, Response, authority, is_loopback, shown};
 
 const MAX_REDIRECTS: usize = 10;
-/// Small enough to pass within the limit on silence on a slow link, and large enough to make its overhead vanish.
+/// A body is sent in pieces of this size, each of which must pass within the limit on silence.
 const PIECE: u64 = 256 << 10;
 
 static RUNTIME: LazyLock<Handle> = LazyLock::new(|| {
@@ -57,48 +57,6 @@ pub(super) fn wait_for<T>(url: &Url, limit: Duration, work: impl Future<Output =
         .map_err(silent)
 }
 
-pub(crate) enum Body<'a> {
-    None,
-    Bytes(Bytes),
-    /// That many bytes, opened anew for each try.
-    Stream(u64, &'a (dyn Fn() -> Result<BlobReader> + Sync)),
-}
-
-pub(crate) struct Request<'a> {
-    pub method: Method,
-    pub url: Url,
-    pub headers: HeaderMap,
-    pub body: Body<'a>,
-    /// How long the answer may take to begin, where that is longer than the limit on silence.
-    wait: Duration,
-}
-
-impl<'a> Request<'a> {
-    pub fn new(method: Method, url: Url) -> Self {
-        Self {
-            method,
-            url,
-            headers: HeaderMap::new(),
-            body: Body::None,
-            wait: Duration::ZERO,
-        }
-    }
-
-    pub fn header(mut self, name: HeaderName, value: &str) -> Result<Self> {
-        self.headers
-            .insert(&name, value.parse().or_bad_input(&name)?);
-        Ok(self)
-    }
-
-    pub fn body(self, body: Body<'a>) -> Self {
-        Self { body, ..self }
-    }
-
-    pub fn waiting(self, wait: Duration) -> Self {
-        Self { wait, ..self }
-    }
-}
-
 /// Where a request may go without TLS.
 pub(crate) enum PlainHttp {
     /// Anywhere, unless it began with TLS.
@@ -127,19 +85,20 @@ impl Client {
         }
     }
 
-    /// Gives any answer but a redirect or one that says "later". `authorization` never leaves the first server.
+    /// Follows redirects, and fails if the server is busy. Only the first server gets
+    /// `authorization`.
     pub fn send(
         &self,
         request: &Request,
         authorization: Option<&HeaderValue>,
         patience: &Patience,
     ) -> Attempt<Response> {
+        let only_reads = matches!(request.method, Method::GET | Method::HEAD);
         let mut url = request.url.clone();
         for _ in 0..=MAX_REDIRECTS {
             self.permit(&url, &request.url)?;
             let authorization = authorization.filter(|_| url.origin() == request.url.origin());
             let response = self.send_to(&url, request, authorization, patience)?;
-            let only_reads = matches!(request.method, Method::GET | Method::HEAD);
             match response.status() {
                 301..=303 if only_reads => url = response.location()?,
                 307 | 308 => url = response.location()?,
@@ -157,6 +116,7 @@ impl Client {
         .into())
     }
 
+    /// Whether a request that began at `first` may go to `url`.
     fn permit(&self, url: &Url, first: &Url) -> Result<()> {
         let refusal = || failed!("refusing to use {} without TLS", shown(url));
         match (url.scheme(), &self.plain_http) {
@@ -184,67 +144,62 @@ impl Client {
         let client = self.client_for(url)?;
         let mut outgoing = reqwest::Request::new(request.method.clone(), url.clone());
         *outgoing.headers_mut() = request.headers.clone();
-        outgoing
-            .headers_mut()
-            .extend(authorization.map(|value| (AUTHORIZATION, value.clone())));
-        let content: Option<(u64, BlobReader)> = match &request.body {
-            Body::None => None,
-            Body::Bytes(bytes) => Some((
-                bytes.len() as u64,
-                Box::new(std::io::Cursor::new(bytes.clone())),
-            )),
-            Body::Stream(size, open) => Some((*size, open()?)),
-        };
-        let (pieces, receiver) = mpsc::channel(2);
-        if let Some((size, _)) = content {
+        if let Some(authorization) = authorization {
+            outgoing
+                .headers_mut()
+                .insert(AUTHORIZATION, authorization.clone());
+        }
+
+        let body = request.body.open()?;
+        let (sender, receiver) = mpsc::channel(2);
+        if let Some((size, _)) = body {
             outgoing.headers_mut().insert(CONTENT_LENGTH, size.into());
-            *outgoing.body_mut() = (size > 0).then(|| reqwest::Body::wrap(Pieces(receiver)));
-        }
-        let mut answer = RUNTIME.spawn(async move { client.execute(outgoing).await });
-        let sent = content.map_or(Ok(()), |(size, reader)| {
-            feed(url, reader, size, pieces, patience)
-        });
-        // A server that stopped reading may have said why.
-        let wait = if sent.is_ok() {
-            request.wait.max(patience.silence)
-        } else {
-            Duration::ZERO
-        };
-        let answered = wait_for(url, wait, &mut answer);
-        answer.abort();
-        match (sent, answered) {
-            (Err(AttemptError::TimedOut(_)) | Ok(()), Ok(Ok(Ok(response)))) => {
-                Ok(Response::new(response, patience.silence))
+            if size > 0 {
+                *outgoing.body_mut() = Some(reqwest::Body::wrap(Pieces(receiver)));
             }
-            (Err(failure), _) | (_, Err(failure)) => Err(failure),
-            (Ok(()), Ok(Ok(Err(error)))) => Err(classify(url, error)),
-            (Ok(()), Ok(Err(panic))) => Err(failed!("{}: {panic}", shown(url)).into()),
         }
+
+        let mut exchange = RUNTIME.spawn(async move { client.execute(outgoing).await });
+        let sent = match body {
+            Some((size, reader)) => feed(url, reader, size, sender, patience),
+            None => Ok(()),
+        };
+        let wait = match sent {
+            Ok(()) => request.wait.max(patience.silence),
+            Err(_) => Duration::ZERO,
+        };
+        let answer = match wait_for(url, wait, &mut exchange) {
+            Ok(Ok(answer)) => answer.map_err(|error| classify(url, error)),
+            Ok(Err(panic)) => Err(failed!("{}: {panic}", shown(url)).into()),
+            Err(timed_out) => Err(timed_out),
+        };
+        exchange.abort();
+
+        let response = match sent {
+            Ok(()) => answer?,
+            // A server that stopped reading may have said why.
+            Err(timed_out @ AttemptError::TimedOut(_)) => answer.map_err(|_| timed_out)?,
+            Err(failure) => return Err(failure),
+        };
+        Ok(Response::new(response, patience.silence))
     }
 
-    /// Loopback never goes through a proxy, and without TLS it is spared the loading of the system's roots.
+    /// Loopback never goes through a proxy. Without TLS it also skips loading the system's roots.
     fn client_for(&self, url: &Url) -> Result<reqwest::Client> {
-        let (loopback, tls) = (is_loopback(url), url.scheme() == "https");
-        let build = || {
-            let builder = client_builder();
-            let builder = if loopback {
-                builder.no_proxy()
-            } else {
-                builder
-            };
-            let builder = if loopback && !tls {
-                builder.tls_certs_only([])
-            } else {
-                builder.tls_certs_merge(self.roots.clone())
-            };
-            builder.build().or_failed("cannot set up HTTP")
+        let with_roots = || client_builder().tls_certs_merge(self.roots.clone());
+        let build =
+            |builder: reqwest::ClientBuilder| builder.build().or_failed("cannot set up HTTP");
+
+        let client = if !is_loopback(url) {
+            self.remote.get_or_init(|| build(with_roots()))
+        } else if url.scheme() == "https" {
+            self.tls_loopback
+                .get_or_init(|| build(with_roots().no_proxy()))
+        } else {
+            self.plain_loopback
+                .get_or_init(|| build(client_builder().tls_certs_only([]).no_proxy()))
         };
-        let slot = match (loopback, tls) {
-            (true, false) => &self.plain_loopback,
-            (true, true) => &self.tls_loopback,
-            (false, _) => &self.remote,
-        };
-        slot.get_or_init(build).clone()
+        client.clone()
     }
 }
 
@@ -263,7 +218,8 @@ fn feed(
             .read_exact(&mut piece)
             .or_failed("cannot read what is to be sent")?;
         left -= piece.len() as u64;
-        if wait_for(url, patience.silence, to.send(piece.into()))?.is_err() {
+        let handed_over = wait_for(url, patience.silence, to.send(piece.into()))?;
+        if handed_over.is_err() {
             break;
         }
     }
@@ -286,42 +242,37 @@ impl http_body::Body for Pieces {
     }
 }
 
+/// Says whether another try may help, and what else would.
 pub(super) fn classify(url: &Url, error: reqwest::Error) -> AttemptError {
-    let mut cause: &(dyn std::error::Error + 'static) = &error;
-    // An `io::Error` does not give the error that it wraps as its source.
-    while let Some(deeper) = cause
-        .downcast_ref::<std::io::Error>()
-        .map_or(cause.source(), |io| Some(io.get_ref()? as _))
-    {
-        cause = deeper;
-    }
+    let error = error.without_url();
+    let cause = root_cause(&error);
     let described = failed!("{}: {cause}", shown(url));
+
     match cause.downcast_ref() {
-        Some(rustls::Error::InvalidCertificate(_)) => described
-            .hint("add its authority to the system's certificates, or name a file of them in SSL_CERT_FILE")
-            .into(),
+        Some(rustls::Error::InvalidCertificate(_)) => {
+            let hint = "add its authority to the system's certificates, \
+                        or name a file of them in SSL_CERT_FILE";
+            described.hint(hint).into()
+        }
         Some(rustls::Error::InvalidMessage(_)) if error.is_connect() => {
-            described.hint(format!("if this is a registry without TLS, pass --plain-http {}", authority(url))).into()
+            let host = authority(url);
+            let hint = format!("if this is a registry without TLS, pass --plain-http {host}");
+            described.hint(hint).into()
         }
         _ if error.is_connect() => AttemptError::Unavailable(described, None),
         _ => AttemptError::Broken(described),
     }
 }
 
-/// `HOST[:PORT]`
-pub(crate) fn authority(url: &Url) -> String {
-    let host = url.host_str().unwrap_or_default();
-    url.port()
-        .map_or(host.into(), |port| format!("{host}:{port}"))
-}
-
-pub(crate) fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default();
-    host == "localhost"
-        || host
-            .trim_matches(['[', ']'])
-            .parse()
-            .is_ok_and(|address: IpAddr| address.is_loopback())
+fn root_cause<'a>(
+    error: &'a (dyn std::error::Error + 'static),
+) -> &'a (dyn std::error::Error + 'static) {
+    // An `io::Error` does not give the error that it wraps as its source.
+    let deeper = match error.downcast_ref::<std::io::Error>() {
+        Some(io) => io.get_ref().map(|wrapped| wrapped as _),
+        None => error.source(),
+    };
+    deeper.map_or(error, root_cause)
 }
 
 #[cfg(test)]

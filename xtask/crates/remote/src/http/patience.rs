@@ -7,7 +7,8 @@ use dunnage_store::{Error, Result, progress};
 
 /// Tries of one request, the first included.
 const TRIES: u32 = 6;
-/// Tries of a request that gets no answer at all, each of which takes the whole of [`Patience::silence`].
+/// Tries of a request that gets no answer at all, each of which takes the whole of
+/// [`Patience::silence`].
 const SILENT_TRIES: u32 = 2;
 /// The longest `Retry-After` that is waited out.
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
@@ -54,8 +55,10 @@ impl Patience {
     /// How long a server may take to answer when it has to hash or fetch that many bytes first.
     pub(crate) fn for_size(&self, bytes: u64) -> Duration {
         const BYTES_PER_SILENCE: f64 = 100e6;
-        self.silence
-            .mul_f64((1.0 + bytes as f64 / BYTES_PER_SILENCE).min(30.0))
+        const MOST_SILENCES: f64 = 30.0;
+
+        let silences = 1.0 + bytes as f64 / BYTES_PER_SILENCE;
+        self.silence.mul_f64(silences.min(MOST_SILENCES))
     }
 
     pub(crate) fn retry<T>(&self, mut attempt: impl FnMut() -> Attempt<T>) -> Result<T> {
@@ -71,7 +74,7 @@ impl Patience {
 
 /// The failures in a row so far.
 #[derive(Default)]
-pub(super) struct Tries {
+pub(crate) struct Tries {
     failed: u32,
     silent: u32,
 }
@@ -79,36 +82,39 @@ pub(super) struct Tries {
 impl Tries {
     pub fn pause_or_give_up(&mut self, failure: AttemptError, patience: &Patience) -> Result<()> {
         self.failed += 1;
-        self.silent += u32::from(matches!(failure, AttemptError::TimedOut(_)));
-        let (error, asked) = match failure {
+        let (mut error, retry_after) = match failure {
             AttemptError::Permanent(error) => return Err(error),
             AttemptError::Unavailable(error, asked) => (error, asked.unwrap_or_default()),
-            AttemptError::Broken(error) | AttemptError::TimedOut(error) => (error, Duration::ZERO),
+            AttemptError::Broken(error) => (error, Duration::ZERO),
+            AttemptError::TimedOut(error) => {
+                self.silent += 1;
+                (error, Duration::ZERO)
+            }
         };
-        if asked > LONGEST_PAUSE {
-            return Err(error.hint(format!(
-                "the server asks to try again in {} seconds",
-                asked.as_secs()
-            )));
+
+        if retry_after > LONGEST_PAUSE {
+            let seconds = retry_after.as_secs();
+            return Err(error.hint(format!("the server asks to try again in {seconds} seconds")));
         }
         if self.failed >= TRIES || self.silent >= SILENT_TRIES {
-            return Err(Error {
-                message: format!("{error} (tried {} times)", self.failed),
-                ..error
-            });
+            error.message += &format!(" (tried {} times)", self.failed);
+            return Err(error);
         }
-        // Transfers that failed together should not all come back together.
-        let jitter = 1.0 + f64::from(RandomState::new().hash_one(()) as u8) / 1024.0;
-        let pause = (patience.pause * (1 << (self.failed - 1)))
-            .mul_f64(jitter)
-            .max(asked);
-        if pause >= Duration::from_secs(1) || self.silent > 0 {
-            progress::note(format!(
-                "{error}; trying again in {:.1} s",
-                pause.as_secs_f64()
-            ));
+
+        let backoff = patience.pause * 2_u32.pow(self.failed - 1);
+        let pause = with_jitter(backoff).max(retry_after);
+        let is_noticeable = pause >= Duration::from_secs(1) || self.silent > 0;
+        if is_noticeable {
+            let seconds = pause.as_secs_f64();
+            progress::note(format!("{error}; trying again in {seconds:.1} s"));
         }
         std::thread::sleep(pause);
         Ok(())
     }
+}
+
+/// Up to a quarter longer, so that transfers that failed together do not come back together.
+fn with_jitter(pause: Duration) -> Duration {
+    let random = RandomState::new().hash_one(()) as f64 / u64::MAX as f64;
+    pause.mul_f64(1.0 + random / 4.0)
 }

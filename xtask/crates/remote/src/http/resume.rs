@@ -3,11 +3,10 @@
 use std::io::{self, Read};
 
 use bytes::{Buf, Bytes};
-use dunnage_store::{Content, Result, failed};
+use dunnage_store::{Content, Result, damaged, failed};
 use reqwest::header::{CONTENT_LENGTH, CONTENT_RANGE, ETAG, LAST_MODIFIED, RANGE};
 
-use super::patience::Tries;
-use super::{Attempt, AttemptError, Patience, Request, Response, shown};
+use super::{Attempt, AttemptError, Patience, Request, Response, Tries, shown};
 
 pub(crate) struct Resuming<S> {
     request: Request<'static>,
@@ -15,12 +14,13 @@ pub(crate) struct Resuming<S> {
     patience: Patience,
     expected: Option<Content>,
     size: Option<u64>,
-    /// Where no digest will tell, this is what shows that two answers are parts of one file.
-    edition: Option<String>,
+    /// The `ETag` or `Last-Modified`. Without a digest, it shows that two answers are of one file.
+    validator: Option<String>,
     response: Option<Response>,
-    /// How many bytes of the file have come, and how many of those the current answer has yet to repeat.
+    /// How many bytes of the file have come.
     received: u64,
-    repeated: u64,
+    /// How many of those the current answer will send again before anything new.
+    to_skip: u64,
     unread: Bytes,
 }
 
@@ -38,27 +38,23 @@ impl<S: Fn(&Request) -> Attempt<Response>> Resuming<S> {
         if let (Some(stated), Some(expected)) = (stated, expected)
             && stated != expected.size
         {
-            return Err(dunnage_store::damaged!(
+            return Err(damaged!(
                 "digest mismatch: {} has {stated} bytes, and is not {expected}",
                 shown(&request.url)
             ));
         }
-        let (size, edition) = (
-            expected.map(|content| content.size).or(stated),
-            edition(&response),
-        );
-        let (response, unread) = (Some(response), Bytes::new());
+
         Ok(Self {
             request,
             send,
             patience,
             expected,
-            size,
-            edition,
-            response,
+            size: expected.map(|content| content.size).or(stated),
+            validator: validator(&response),
+            response: Some(response),
             received: 0,
-            repeated: 0,
-            unread,
+            to_skip: 0,
+            unread: Bytes::new(),
         })
     }
 
@@ -73,15 +69,15 @@ impl<S: Fn(&Request) -> Attempt<Response>> Resuming<S> {
             .insert(RANGE, range.parse().expect("digits are a valid header"));
         let response = (self.send)(&self.request)?.successful()?;
         let name = shown(&self.request.url);
-        if self.expected.is_none()
-            && self.received > 0
-            && (self.edition.is_none() || self.edition != edition(&response))
-        {
-            return Err(failed!(
-                "{name}: the connection broke, and the file may have changed since"
-            )
-            .into());
+
+        let is_unchanged = self.validator.is_some() && self.validator == validator(&response);
+        let can_resume = self.received == 0 || self.expected.is_some() || is_unchanged;
+        if !can_resume {
+            let error =
+                failed!("{name}: the connection broke, and the file may have changed since");
+            return Err(error.into());
         }
+
         // A server may ignore the range, and start again.
         let start = if response.status() == 206 {
             range_start(&response)
@@ -89,17 +85,19 @@ impl<S: Fn(&Request) -> Attempt<Response>> Resuming<S> {
             Some(0)
         };
         let repeated = start.and_then(|start| self.received.checked_sub(start));
-        self.repeated =
-            repeated.ok_or_else(|| failed!("{name} sent another range than {range}"))?;
+        self.to_skip = repeated.ok_or_else(|| failed!("{name} sent another range than {range}"))?;
         Ok(response)
     }
 
     /// The next bytes that are new, or none at the end.
     fn advance(&mut self) -> Attempt<Bytes> {
-        let mut response = self.response.take().map_or_else(|| self.reconnect(), Ok)?;
+        let mut response = match self.response.take() {
+            Some(response) => response,
+            None => self.reconnect()?,
+        };
         while let Some(mut piece) = response.piece()? {
-            let old = self.repeated.min(piece.len() as u64);
-            self.repeated -= old;
+            let old = self.to_skip.min(piece.len() as u64);
+            self.to_skip -= old;
             piece.advance(old as usize);
             if !piece.is_empty() {
                 self.received += piece.len() as u64;
@@ -107,25 +105,24 @@ impl<S: Fn(&Request) -> Attempt<Response>> Resuming<S> {
                 return Ok(piece);
             }
         }
-        match self.size {
-            Some(size) if self.received < size => {
-                let name = shown(&self.request.url);
-                Err(AttemptError::Broken(failed!(
-                    "{name} is truncated: {} of {size} bytes",
-                    self.received
-                )))
-            }
-            _ => {
-                self.size = Some(self.received);
-                Ok(Bytes::new())
-            }
+
+        let received = self.received;
+        if let Some(size) = self.size
+            && received < size
+        {
+            let name = shown(&self.request.url);
+            let error = failed!("{name} is truncated: {received} of {size} bytes");
+            return Err(AttemptError::Broken(error));
         }
+        self.size = Some(received);
+        Ok(Bytes::new())
     }
 }
 
 impl<S: Fn(&Request) -> Attempt<Response>> Read for Resuming<S> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        // Only failures with no progress between them count, so a long download survives any number of cuts.
+        // Only failures with no progress between them count, so a long download survives any number
+        // of cuts.
         let mut tries = Tries::default();
         while self.unread.is_empty() && self.size.is_none_or(|size| self.received < size) {
             match self.advance() {
@@ -139,7 +136,7 @@ impl<S: Fn(&Request) -> Attempt<Response>> Read for Resuming<S> {
     }
 }
 
-fn edition(response: &Response) -> Option<String> {
+fn validator(response: &Response) -> Option<String> {
     response
         .header(ETAG)
         .or(response.header(LAST_MODIFIED))
@@ -148,11 +145,7 @@ fn edition(response: &Response) -> Option<String> {
 
 /// `FIRST` of `Content-Range: bytes FIRST-LAST/SIZE`.
 fn range_start(response: &Response) -> Option<u64> {
-    response
-        .header(CONTENT_RANGE)?
-        .strip_prefix("bytes ")?
-        .split_once('-')?
-        .0
-        .parse()
-        .ok()
+    let range = response.header(CONTENT_RANGE)?.strip_prefix("bytes ")?;
+    let (first, _) = range.split_once('-')?;
+    first.parse().ok()
 }

@@ -19,12 +19,10 @@ impl Challenge {
         for (scheme, mut parameters) in headers.flat_map(parse) {
             match (scheme.as_str(), parameters.remove("realm")) {
                 ("bearer", Some(realm)) => {
-                    let (service, scope) =
-                        (parameters.remove("service"), parameters.remove("scope"));
                     return Some(Self::Bearer {
                         realm,
-                        service,
-                        scope,
+                        service: parameters.remove("service"),
+                        scope: parameters.remove("scope"),
                     });
                 }
                 ("basic", _) => basic = Some(Self::Basic),
@@ -35,7 +33,7 @@ impl Challenge {
     }
 }
 
-/// Schemes with their parameters. Commas part both, and may stand in quoted values.
+/// Schemes with their parameters. Commas separate both, and may also stand in a quoted value.
 fn parse(header: &str) -> Vec<(String, BTreeMap<String, String>)> {
     let mut challenges: Vec<(String, BTreeMap<_, _>)> = Vec::new();
     let mut rest = header;
@@ -44,7 +42,10 @@ fn parse(header: &str) -> Vec<(String, BTreeMap<String, String>)> {
         if rest.is_empty() {
             return challenges;
         }
-        let (word, after) = rest.split_at(rest.find([' ', '\t', ',', '=']).unwrap_or(rest.len()));
+
+        let word_end = rest.find([' ', '\t', ',', '=']).unwrap_or(rest.len());
+        let (word, after) = rest.split_at(word_end);
+        // A word with no `=` after it is a scheme.
         let Some(after) = after.trim_start().strip_prefix('=') else {
             challenges.push((word.to_lowercase(), BTreeMap::new()));
             rest = after;
@@ -58,18 +59,21 @@ fn parse(header: &str) -> Vec<(String, BTreeMap<String, String>)> {
     }
 }
 
+/// A parameter's value, quoted or not, and the text after it.
 fn take_value(text: &str) -> (String, &str) {
     let Some(quoted) = text.strip_prefix('"') else {
         let (value, rest) = text.split_once(',').unwrap_or((text, ""));
         return (value.trim().into(), rest);
     };
-    let (mut value, mut characters) = (String::new(), quoted.chars());
-    while let Some(character) = characters.next().filter(|character| *character != '"') {
-        value.extend(if character == '\\' {
-            characters.next()
-        } else {
-            Some(character)
-        });
+
+    let mut value = String::new();
+    let mut characters = quoted.chars();
+    while let Some(character) = characters.next() {
+        match character {
+            '"' => break,
+            '\\' => value.extend(characters.next()),
+            _ => value.push(character),
+        }
     }
     (value, characters.as_str())
 }
@@ -80,12 +84,14 @@ mod tests {
 
     #[test]
     fn bearer_is_found_among_others_with_commas_and_escapes_in_its_values() {
-        let header = r#"Negotiate, Basic realm="a, Bearer b", BEARER Realm = "https://example.com/t\"", service=s,scope="repository:a:pull,push""#;
-        let (service, scope) = (Some("s".into()), Some("repository:a:pull,push".into()));
+        let header = concat!(
+            r#"Negotiate, Basic realm="a, Bearer b", "#,
+            r#"BEARER Realm = "https://example.com/t\"", service=s,scope="repository:a:pull,push""#,
+        );
         let expected = Challenge::Bearer {
             realm: "https://example.com/t\"".into(),
-            service,
-            scope,
+            service: Some("s".into()),
+            scope: Some("repository:a:pull,push".into()),
         };
         assert_eq!(Challenge::choose([header].into_iter()), Some(expected));
         assert_eq!(

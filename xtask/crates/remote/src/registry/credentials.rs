@@ -9,15 +9,19 @@ use serde_json::Value;
 
 use super::name::{Name, is_default_registry};
 
-/// The first credential for a repository, and the file that led to it. A file or helper that fails is an error only
-/// if no later one has a credential.
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// The first credential for a repository, and the file that led to it. A file or helper that fails
+/// is an error only if no later one has a credential.
 pub(super) fn find(files: &[PathBuf], name: &Name) -> Result<Option<(Credential, PathBuf)>> {
     let mut first_error = None;
     for file in files {
         match find_in(file, name) {
             Ok(Some(credential)) => return Ok(Some((credential, file.clone()))),
             Ok(None) => {}
-            Err(error) => drop(first_error.get_or_insert(error.within(file.display()))),
+            Err(error) => {
+                first_error.get_or_insert(error.within(file.display()));
+            }
         }
     }
     first_error.map_or(Ok(None), Err)
@@ -25,18 +29,18 @@ pub(super) fn find(files: &[PathBuf], name: &Name) -> Result<Option<(Credential,
 
 fn find_in(file: &Path, name: &Name) -> Result<Option<Credential>> {
     let bytes = disk::read_if_present(file)?.unwrap_or_default();
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    let bytes = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes);
     if bytes.trim_ascii().is_empty() {
         return Ok(None);
     }
     let mut config: Value = serde_json::from_slice(bytes).or_bad_input("not JSON")?;
     drop_empty_strings(&mut config);
-    match docker_credential::get_credential_from_reader(
-        config.to_string().as_bytes(),
-        &key_for(&config, name),
-    ) {
+
+    let key = key_for(&config, name);
+    match docker_credential::get_credential_from_reader(config.to_string().as_bytes(), &key) {
         Ok(credential) => Ok(Some(credential)),
         Err(Failure::NoCredentialConfigured) => Ok(None),
+        // The protocol of credential helpers has no way to say this but these words.
         Err(Failure::HelperFailure { stdout, .. }) if stdout.contains("credentials not found") => {
             Ok(None)
         }
@@ -47,7 +51,8 @@ fn find_in(file: &Path, name: &Name) -> Result<Option<Credential>> {
     }
 }
 
-/// Podman can keep a login for a part of a registry, and Docker keeps the default registry's under a URL.
+/// Podman can keep a login for a part of a registry, and Docker keeps the default registry's under
+/// a URL.
 fn key_for(config: &Value, name: &Name) -> String {
     let whole = name.to_string();
     let mut parts = Path::new(&whole).ancestors().filter_map(Path::to_str);
@@ -62,7 +67,9 @@ fn key_for(config: &Value, name: &Name) -> String {
 fn drop_empty_strings(value: &mut Value) {
     if let Some(object) = value.as_object_mut() {
         object.retain(|_, value| value != "");
-        object.values_mut().for_each(drop_empty_strings);
+        for value in object.values_mut() {
+            drop_empty_strings(value);
+        }
     }
 }
 
@@ -72,18 +79,17 @@ mod tests {
 
     fn user_for(name: &str, files: &[&str]) -> Result<Option<String>> {
         let folder = tempfile::tempdir().unwrap();
-        let paths: Vec<_> = (0..=files.len())
-            .map(|number| folder.path().join(number.to_string()))
-            .collect();
-        paths[1..]
-            .iter()
-            .zip(files)
-            .for_each(|(path, text)| std::fs::write(path, text).unwrap());
-        Ok(find(&paths, &Name::of(&name.parse().unwrap())?)?.map(
-            |(credential, _)| match credential {
-                Credential::UsernamePassword(user, _) | Credential::IdentityToken(user) => user,
-            },
-        ))
+        let mut paths = vec![folder.path().join("absent")];
+        for text in files {
+            let path = folder.path().join(paths.len().to_string());
+            std::fs::write(&path, text).unwrap();
+            paths.push(path);
+        }
+
+        let found = find(&paths, &Name::of(&name.parse().unwrap())?)?;
+        Ok(found.map(|(credential, _)| match credential {
+            Credential::UsernamePassword(user, _) | Credential::IdentityToken(user) => user,
+        }))
     }
 
     #[test]

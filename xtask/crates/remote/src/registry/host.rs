@@ -9,7 +9,9 @@ use reqwest::{Certificate, Method, Url};
 
 use super::Settings;
 use super::challenge::Challenge;
-use crate::http::{AttemptError, Client, PlainHttp, Request, authority, is_loopback};
+use crate::http::{
+    Attempt, AttemptError, Client, Patience, PlainHttp, Request, Response, authority, is_loopback,
+};
 
 pub(super) struct Host {
     name: String,
@@ -36,7 +38,8 @@ impl Host {
         }
     }
 
-    /// The registry is greeted once, so one that is down costs one wait however many transfers want it.
+    /// The registry is greeted once, so one that is down costs one wait however many transfers want
+    /// it.
     pub fn connection(&self) -> Result<&Connection> {
         self.connection
             .get_or_init(|| self.connect())
@@ -45,33 +48,27 @@ impl Host {
     }
 
     fn connect(&self) -> Result<Connection> {
-        let api =
-            |scheme| Url::parse(&format!("{scheme}://{}/v2/", self.name)).or_bad_input(&self.name);
-        let (plain, secure) = (api("http")?, api("https")?);
-        let as_in_a_url =
-            |host: &String| Some(authority(&Url::parse(&format!("http://{host}")).ok()?));
-        let plain_hosts: Vec<_> = self
-            .settings
-            .plain_http_hosts
-            .iter()
-            .filter_map(as_in_a_url)
-            .collect();
-        let is_plain = plain_hosts.contains(&authority(&plain));
+        let plain = self.api("http")?;
+        let secure = self.api("https")?;
+        let plain_hosts = self.plain_http_hosts();
+        let is_listed_as_plain = plain_hosts.contains(&authority(&plain));
         let client = Client::new(PlainHttp::Only(plain_hosts), self.certificates()?);
+
         let patience = &self.settings.patience;
-        let greet = |api: &Url| {
-            let response = client.send(&Request::new(Method::GET, api.clone()), None, patience)?;
-            Ok((api.clone(), response))
-        };
-        let (api, response) = patience.retry(|| match (is_plain, is_loopback(&plain)) {
-            (true, _) => greet(&plain),
-            (false, false) => greet(&secure),
-            // A server that wants TLS answers plain text with 400, or hangs up.
-            (false, true) => match greet(&plain) {
+        let greet = |api| greet(&client, api, patience);
+        let (api, response) = patience.retry(|| {
+            if is_listed_as_plain {
+                return greet(&plain);
+            }
+            if !is_loopback(&plain) {
+                return greet(&secure);
+            }
+            // Loopback may be either. A server that wants TLS answers with 400, or hangs up.
+            match greet(&plain) {
                 Ok((_, response)) if response.status() == 400 => greet(&secure),
                 Err(broken @ AttemptError::Broken(_)) => greet(&secure).map_err(|_| broken),
                 other => other,
-            },
+            }
         })?;
         Ok(Connection {
             challenge: Challenge::choose(response.headers(WWW_AUTHENTICATE)),
@@ -80,21 +77,38 @@ impl Host {
         })
     }
 
+    fn api(&self, scheme: &str) -> Result<Url> {
+        Url::parse(&format!("{scheme}://{}/v2/", self.name)).or_bad_input(&self.name)
+    }
+
+    /// The hosts that need no TLS, spelled as a URL spells them.
+    fn plain_http_hosts(&self) -> Vec<String> {
+        let hosts = self.settings.plain_http_hosts.iter();
+        let urls = hosts.filter_map(|host| Url::parse(&format!("http://{host}")).ok());
+        urls.map(|url| authority(&url)).collect()
+    }
+
     /// The authorities in `certs.d/HOST/*.crt`.
     fn certificates(&self) -> Result<Vec<Certificate>> {
-        let folders = self
-            .settings
-            .certificate_folders
-            .iter()
-            .filter_map(|folder| folder.join(&self.name).read_dir().ok());
         let mut certificates = Vec::new();
-        for file in folders.flatten().flatten().map(|entry| entry.path()) {
-            if file.extension().is_some_and(|extension| extension == "crt") {
-                let pem = std::fs::read(&file).or_failed(file.display())?;
-                certificates
-                    .extend(Certificate::from_pem_bundle(&pem).or_bad_input(file.display())?);
+        for folder in &self.settings.certificate_folders {
+            let Ok(entries) = folder.join(&self.name).read_dir() else {
+                continue;
+            };
+            for file in entries.flatten().map(|entry| entry.path()) {
+                if file.extension().is_some_and(|extension| extension == "crt") {
+                    let pem = std::fs::read(&file).or_failed(file.display())?;
+                    let bundle = Certificate::from_pem_bundle(&pem).or_bad_input(file.display())?;
+                    certificates.extend(bundle);
+                }
             }
         }
         Ok(certificates)
     }
+}
+
+/// The first request, whose answer says how to log in.
+fn greet(client: &Client, api: &Url, patience: &Patience) -> Attempt<(Url, Response)> {
+    let response = client.send(&Request::new(Method::GET, api.clone()), None, patience)?;
+    Ok((api.clone(), response))
 }

@@ -9,6 +9,7 @@ mod pages;
 mod referrers;
 mod repository;
 mod session;
+mod token;
 mod upload;
 
 use std::collections::HashMap;
@@ -37,37 +38,39 @@ pub struct Settings {
 impl Settings {
     /// The places where Docker and Podman keep credentials and certificates.
     pub fn from_environment(plain_http_hosts: Vec<String>) -> Self {
-        let variable = |name| {
-            std::env::var_os(name)
-                .filter(|value| !value.is_empty())
-                .map(PathBuf::from)
-        };
-        let at_home = |path| Some(variable("HOME")?.join(path));
-        let podman = variable("XDG_CONFIG_HOME")
-            .or_else(|| at_home(".config"))
-            .map(|config| config.join("containers"));
+        let at_home = |path| Some(path_in("HOME")?.join(path));
+        let docker = path_in("DOCKER_CONFIG").or_else(|| at_home(".docker"));
+        let config = path_in("XDG_CONFIG_HOME").or_else(|| at_home(".config"));
+
         let credential_files = [
-            variable("REGISTRY_AUTH_FILE"),
-            variable("DOCKER_CONFIG")
-                .or_else(|| at_home(".docker"))
-                .map(|docker| docker.join("config.json")),
-            variable("XDG_RUNTIME_DIR").map(|runtime| runtime.join("containers/auth.json")),
-            podman.as_ref().map(|podman| podman.join("auth.json")),
+            path_in("REGISTRY_AUTH_FILE"),
+            docker.map(|folder| folder.join("config.json")),
+            path_in("XDG_RUNTIME_DIR").map(|folder| folder.join("containers/auth.json")),
+            config
+                .as_ref()
+                .map(|folder| folder.join("containers/auth.json")),
         ];
-        let system = ["/etc/docker/certs.d", "/etc/containers/certs.d"].map(PathBuf::from);
+        let certificate_folders = [
+            Some("/etc/docker/certs.d".into()),
+            Some("/etc/containers/certs.d".into()),
+            config.map(|folder| folder.join("containers/certs.d")),
+        ];
         Self {
             plain_http_hosts,
             credential_files: credential_files.into_iter().flatten().collect(),
-            certificate_folders: system
-                .into_iter()
-                .chain(podman.map(|podman| podman.join("certs.d")))
-                .collect(),
+            certificate_folders: certificate_folders.into_iter().flatten().collect(),
             patience: Patience::default(),
         }
     }
 }
 
-/// Hands out repositories, which share connections and tokens. Nothing is read or sent until one is used.
+fn path_in(variable: &str) -> Option<PathBuf> {
+    let value = std::env::var_os(variable)?;
+    (!value.is_empty()).then(|| value.into())
+}
+
+/// Hands out repositories, which share connections and tokens. Nothing is read or sent until one is
+/// used.
 pub struct Registries {
     settings: Arc<Settings>,
     hosts: Mutex<HashMap<String, Arc<Host>>>,

@@ -24,7 +24,7 @@ impl Name {
                 host: host.to_lowercase(),
                 path: path.into(),
             }),
-            // The library knows the default registry's rules, but is too slow to start to be asked about every name.
+            // The library's parser starts slowly, so it is used only for the default registry.
             _ => {
                 let parsed: Reference = name.parse().or_bad_input(name)?;
                 Ok(Self {
@@ -36,17 +36,19 @@ impl Name {
     }
 }
 
-/// The default registry is the only one whose address is not its name, but one label longer.
+/// Only the default registry has an address that differs from its name. `host` may be either.
 pub(super) fn is_default_registry(host: &str) -> bool {
-    let address = |name: &str| {
-        Reference::with_tag(name.into(), String::new(), String::new())
-            .resolve_registry()
-            .to_owned()
-    };
-    address(host) != host
-        || host
-            .split_once('.')
-            .is_some_and(|(_, name)| address(name) == host)
+    let is_its_name = address_of(host) != host;
+    // The address is the name with one more label in front.
+    let is_its_address = host
+        .split_once('.')
+        .is_some_and(|(_, name)| address_of(name) == host);
+    is_its_name || is_its_address
+}
+
+fn address_of(registry: &str) -> String {
+    let reference = Reference::with_tag(registry.into(), String::new(), String::new());
+    reference.resolve_registry().to_owned()
 }
 
 impl fmt::Display for Name {

@@ -3,21 +3,20 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use dunnage_store::{Context, Error, Result, failed};
-use reqwest::header::{CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE};
+use dunnage_store::{Error, Result};
+use reqwest::header::{HeaderValue, WWW_AUTHENTICATE};
 use reqwest::{Method, Url};
-use serde_json::Value;
 
 use super::challenge::Challenge;
 use super::credentials::{self, Credential};
 use super::host::Host;
 use super::lock;
 use super::name::Name;
-use crate::http::{self, Attempt, Body, Patience, Request, Response};
+use crate::http::{self, Attempt, Patience, Request, Response};
 
-/// What a request needs leave to do.
+/// What a request needs permission for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Access {
     Pull,
@@ -32,11 +31,18 @@ pub(super) struct Session {
     grants: Mutex<HashMap<Access, Grant>>,
 }
 
-/// An `Authorization` header, and how it was come by.
+/// An `Authorization` header, and the challenge that it answers.
 struct Grant {
     challenge: Challenge,
     header: Option<HeaderValue>,
     renew_at: Option<Instant>,
+}
+
+/// A 401 answer.
+struct Rejection<'a> {
+    /// The `Authorization` that was sent.
+    header: &'a Option<HeaderValue>,
+    challenge: Option<Challenge>,
 }
 
 impl Session {
@@ -79,72 +85,100 @@ impl Session {
         }
     }
 
+    /// [`Session::attempt`] that returns a 401 or 403 like any other answer.
     pub fn attempt_allowing_refusal(
         &self,
         request: &Request,
         access: &Access,
     ) -> Attempt<Response> {
-        let (connection, patience) = (self.host.connection()?, self.patience());
-        // An upload may be sent on to a store of blobs, which has no business with the login.
+        let connection = self.host.connection()?;
+        let patience = self.patience();
+        // An upload may be sent on to a store of blobs, which must not get the login.
         let is_registry = |url: &Url| url.origin() == connection.api.origin();
         if !is_registry(&request.url) {
             return connection.client.send(request, None, &patience);
         }
+
         let first = self.authorization(access, None)?;
         let response = connection.client.send(request, first.as_ref(), &patience)?;
-        let challenge = Challenge::choose(response.headers(WWW_AUTHENTICATE));
         if response.status() != 401 || !is_registry(response.url()) {
             return Ok(response);
         }
-        match self.authorization(access, Some((&first, challenge)))? {
-            second if second == first => Ok(response),
-            second => connection.client.send(request, second.as_ref(), &patience),
+
+        let rejection = Rejection {
+            header: &first,
+            challenge: Challenge::choose(response.headers(WWW_AUTHENTICATE)),
+        };
+        let second = self.authorization(access, Some(rejection))?;
+        if second == first {
+            return Ok(response);
         }
+        connection.client.send(request, second.as_ref(), &patience)
     }
 
-    /// The lock is held while a token is fetched, so that parallel transfers fetch one between them.
+    /// The lock is held while a token is fetched, so that parallel transfers fetch one between
+    /// them.
     fn authorization(
         &self,
         access: &Access,
-        refused: Option<(&Option<HeaderValue>, Option<Challenge>)>,
+        rejection: Option<Rejection>,
     ) -> Result<Option<HeaderValue>> {
         let mut grants = lock(&self.grants);
-        let (refused, asked) = refused.unzip();
         let held = grants.get(access);
-        let is_good = |held: &&Grant| {
-            refused != Some(&held.header) && held.renew_at.is_none_or(|at| Instant::now() < at)
-        };
-        if let Some(held) = held.filter(is_good) {
-            return Ok(held.header.clone());
+        if let Some(held) = held {
+            let was_rejected = rejection
+                .as_ref()
+                .is_some_and(|rejection| *rejection.header == held.header);
+            let is_due = held.renew_at.is_some_and(|due| due <= Instant::now());
+            if !was_rejected && !is_due {
+                return Ok(held.header.clone());
+            }
         }
-        let known = held
-            .map(|held| &held.challenge)
-            .or(self.host.connection()?.challenge.as_ref());
-        let Some(challenge) = asked.flatten().or_else(|| known.cloned()) else {
+
+        let is_after_rejection = rejection.is_some();
+        let from_greeting = &self.host.connection()?.challenge;
+        let latest = rejection
+            .and_then(|rejection| rejection.challenge)
+            .or_else(|| held.map(|held| held.challenge.clone()))
+            .or_else(|| from_greeting.clone());
+        let Some(challenge) = latest else {
             return Ok(None);
         };
-        let (header, renew_at) = match &challenge {
-            Challenge::Basic => (self.login(), None),
-            Challenge::Bearer {
-                realm,
-                service,
-                scope,
-            } => {
-                // The greeting's scope is a placeholder, if it has one.
-                let scopes = self.scopes(access, scope.as_deref().filter(|_| refused.is_some()));
-                let (header, lifetime) = self.fetch_token(realm, service.as_deref(), scopes)?;
-                (Some(header), Instant::now().checked_add(lifetime / 4 * 3))
-            }
-        };
-        grants.insert(
-            access.clone(),
-            Grant {
-                challenge,
-                header: header.clone(),
-                renew_at,
-            },
-        );
+
+        let grant = self.answer(challenge, access, is_after_rejection)?;
+        let header = grant.header.clone();
+        grants.insert(access.clone(), grant);
         Ok(header)
+    }
+
+    fn answer(
+        &self,
+        challenge: Challenge,
+        access: &Access,
+        is_after_rejection: bool,
+    ) -> Result<Grant> {
+        let Challenge::Bearer {
+            realm,
+            service,
+            scope,
+        } = &challenge
+        else {
+            return Ok(Grant {
+                challenge,
+                header: self.login(),
+                renew_at: None,
+            });
+        };
+
+        // The greeting's scope is a placeholder, if it has one.
+        let asked = scope.as_deref().filter(|_| is_after_rejection);
+        let token = self.fetch_token(realm, service.as_deref(), self.scopes(access, asked))?;
+        Ok(Grant {
+            challenge,
+            header: Some(token.header),
+            // Early, so that it does not lapse during a request.
+            renew_at: Instant::now().checked_add(token.lifetime / 4 * 3),
+        })
     }
 
     fn scopes(&self, access: &Access, asked: Option<&str>) -> BTreeSet<String> {
@@ -157,64 +191,10 @@ impl Session {
         if let Access::MountFrom(other) = access {
             scopes.insert(format!("repository:{other}:pull"));
         }
-        scopes.extend(
-            asked
-                .unwrap_or_default()
-                .split_whitespace()
-                .map(str::to_owned),
-        );
+        for scope in asked.unwrap_or_default().split_whitespace() {
+            scopes.insert(scope.into());
+        }
         scopes
-    }
-
-    fn fetch_token(
-        &self,
-        realm: &str,
-        service: Option<&str>,
-        scopes: BTreeSet<String>,
-    ) -> Result<(HeaderValue, Duration)> {
-        let mut url =
-            Url::parse(realm).or_failed(format_args!("the token service of {}", self.name.host))?;
-        let service = service.map(|service| ("service", service));
-        let request = if let Some(Credential::IdentityToken(token)) = self.credential() {
-            let scope = Vec::from_iter(scopes).join(" ");
-            let fields = [
-                ("grant_type", "refresh_token"),
-                ("refresh_token", token),
-                ("client_id", "dunnage"),
-                ("scope", &scope),
-            ];
-            let form = form_urlencoded::Serializer::new(String::new())
-                .extend_pairs(fields)
-                .extend_pairs(service)
-                .finish();
-            let request = Request::new(Method::POST, url).body(Body::Bytes(form.into()));
-            request.header(CONTENT_TYPE, "application/x-www-form-urlencoded")?
-        } else {
-            url.query_pairs_mut()
-                .extend_pairs(service)
-                .extend_pairs(scopes.iter().map(|scope| ("scope", scope)));
-            Request::new(Method::GET, url)
-        };
-        let (client, patience) = (&self.host.connection()?.client, self.patience());
-        let body = patience.retry(|| {
-            match client.send(&request, self.login().as_ref(), &patience)? {
-                mut response if response.status() == 200 => response.read(1 << 20),
-                response => Err(self.refusal(response).into()),
-            }
-        })?;
-        let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let token = ["token", "access_token"]
-            .iter()
-            .find_map(|key| answer[key].as_str().filter(|token| !token.is_empty()));
-        let header = token.and_then(|token| HeaderValue::try_from(format!("Bearer {token}")).ok());
-        let mut header =
-            header.ok_or_else(|| failed!("{} gave no token", http::shown(&request.url)))?;
-        header.set_sensitive(true);
-        // The specification's default is also its least.
-        Ok((
-            header,
-            Duration::from_secs(answer["expires_in"].as_u64().unwrap_or(0).max(60)),
-        ))
     }
 
     fn looked_up(&self) -> &Result<Option<(Credential, PathBuf)>> {
@@ -222,12 +202,16 @@ impl Session {
             .get_or_init(|| credentials::find(&self.host.settings.credential_files, &self.name))
     }
 
-    /// A broken helper does not keep anyone from a public image. It is reported if the registry refuses.
-    fn credential(&self) -> Option<&Credential> {
-        Some(&self.looked_up().as_ref().ok()?.as_ref()?.0)
+    /// A broken helper does not keep anyone from a public image. It is reported if the registry
+    /// refuses.
+    pub fn credential(&self) -> Option<&Credential> {
+        match self.looked_up() {
+            Ok(Some((credential, _))) => Some(credential),
+            Ok(None) | Err(_) => None,
+        }
     }
 
-    fn login(&self) -> Option<HeaderValue> {
+    pub fn login(&self) -> Option<HeaderValue> {
         match self.credential()? {
             Credential::UsernamePassword(user, password) => Some(http::basic(user, password)),
             Credential::IdentityToken(_) => None,
@@ -236,13 +220,17 @@ impl Session {
 
     pub fn refusal(&self, response: Response) -> Error {
         let Name { host, path } = &self.name;
-        response.into_error().hint(match self.looked_up() {
+        let hint = match self.looked_up() {
             Ok(Some((_, file))) => format!(
-                "the credentials from {} are wrong or give no such access to {path}; `docker login {host}` replaces them",
+                "the credentials from {} are wrong or give no such access to {path}; \
+                 `docker login {host}` replaces them",
                 file.display()
             ),
-            Ok(None) => format!("no credentials were found: check the name {path}, or run `docker login {host}`"),
+            Ok(None) => format!(
+                "no credentials were found: check the name {path}, or run `docker login {host}`"
+            ),
             Err(error) => format!("no credentials could be read: {error}"),
-        })
+        };
+        response.into_error().hint(hint)
     }
 }

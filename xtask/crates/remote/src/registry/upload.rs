@@ -10,11 +10,13 @@ use reqwest::{Method, Url};
 
 use super::Repository;
 use super::session::Access;
-use crate::http::{Attempt, AttemptError, Body, Request, Response};
+use crate::http::{Attempt, AttemptError, Body, Request, Response, Tries};
 
-/// No chunk size suits every registry, and one request suits nearly all. So chunks are for when that has failed,
-/// behind a proxy that limits a body or on a link that breaks, and they shrink with each further failure.
+/// A single request suits nearly every registry, and no chunk size does. So chunks are used only
+/// after that request has broken, and they shrink with each further break.
 const CHUNK_SIZES: [u64; 3] = [16 << 20, 4 << 20, 1 << 20];
+/// Chunks are held in memory.
+const LARGEST_CHUNK: u64 = 128 << 20;
 const BINARY: &str = "application/octet-stream";
 
 type Open<'a> = &'a (dyn Fn() -> Result<BlobReader> + Sync);
@@ -27,8 +29,6 @@ struct Upload {
 
 impl Upload {
     fn begun(response: &Response) -> Result<Self> {
-        /// Chunks are held in memory.
-        const LARGEST_CHUNK: u64 = 128 << 20;
         let least_chunk = response
             .header("oci-chunk-min-length")
             .and_then(|length| length.parse().ok())
@@ -41,45 +41,51 @@ impl Upload {
 }
 
 impl Repository {
+    /// `holder` is another repository of this registry from which the blob may be mounted.
     pub(super) fn upload(&self, blob: Content, holder: Option<String>, open: Open) -> Result<()> {
         let mut begun = None;
         // Whatever keeps a mount from working, the blob can still be sent.
-        if let Some(Ok(response)) = holder.map(|holder| self.mount(blob, holder)) {
+        if let Some(holder) = holder
+            && let Ok(response) = self.mount(blob, holder)
+        {
             match response.status() {
                 201 => return Ok(()),
                 202 => begun = Upload::begun(&response).ok(),
                 _ => {}
             }
         }
-        let mut breaks = 0_usize;
+
+        let mut breaks = 0;
         self.session.patience().retry(|| {
             // Only the answer may have been lost.
             if breaks > 0 && self.has_blob(blob)? {
                 return Ok(());
             }
-            let upload = begun.take().map_or_else(|| self.begin(), Ok)?;
-            let sent = match breaks.checked_sub(1) {
-                None => self.finish(upload.location, blob, Body::Stream(blob.size, open)),
-                Some(step) => self.send_chunks(
-                    upload,
-                    blob,
-                    open,
-                    CHUNK_SIZES[step.min(CHUNK_SIZES.len() - 1)],
-                ),
+            let upload = match begun.take() {
+                Some(upload) => upload,
+                None => self.begin()?,
             };
-            breaks += usize::from(matches!(
-                sent,
-                Err(AttemptError::Broken(_) | AttemptError::TimedOut(_))
-            ));
+
+            let sent = if breaks == 0 {
+                self.finish(upload.location, blob, Body::Stream(blob.size, open))
+            } else {
+                let chunk_size = CHUNK_SIZES[breaks.min(CHUNK_SIZES.len()) - 1];
+                self.send_chunks(upload, blob, open, chunk_size)
+            };
+            if let Err(AttemptError::Broken(_) | AttemptError::TimedOut(_)) = sent {
+                breaks += 1;
+            }
             sent
         })
     }
 
+    fn begin_request(&self) -> Result<Request<'static>> {
+        let request = self.session.request(Method::POST, "blobs/uploads/")?;
+        Ok(request.body(Body::Bytes(Bytes::new())))
+    }
+
     fn mount(&self, blob: Content, holder: String) -> Result<Response> {
-        let mut request = self
-            .session
-            .request(Method::POST, "blobs/uploads/")?
-            .body(Body::Bytes(Bytes::new()));
+        let mut request = self.begin_request()?;
         request
             .url
             .query_pairs_mut()
@@ -89,16 +95,10 @@ impl Repository {
     }
 
     fn begin(&self) -> Attempt<Upload> {
-        let request = self
+        let response = self
             .session
-            .request(Method::POST, "blobs/uploads/")?
-            .body(Body::Bytes(Bytes::new()));
-        Ok(Upload::begun(
-            &self
-                .session
-                .attempt(&request, &Access::Push)?
-                .successful()?,
-        )?)
+            .attempt(&self.begin_request()?, &Access::Push)?;
+        Ok(Upload::begun(&response.successful()?)?)
     }
 
     fn finish(&self, mut location: Url, blob: Content, body: Body) -> Attempt<()> {
@@ -106,13 +106,12 @@ impl Repository {
             .query_pairs_mut()
             .append_pair("digest", &blob.digest.to_string());
         let wait = self.session.patience().for_size(blob.size);
-        self.send_part(
-            &Request::new(Method::PUT, location)
-                .header(CONTENT_TYPE, BINARY)?
-                .body(body)
-                .waiting(wait),
-        )
-        .map(drop)
+        let request = Request::new(Method::PUT, location)
+            .header(CONTENT_TYPE, BINARY)?
+            .body(body)
+            .waiting(wait);
+        self.send_part(&request)?;
+        Ok(())
     }
 
     fn send_part(&self, request: &Request) -> Attempt<Response> {
@@ -120,8 +119,9 @@ impl Repository {
             .session
             .attempt_allowing_refusal(request, &Access::Push)?;
         match response.status() {
-            // A token that does not outlast the request, an upload that was forgotten, or a body that is too large.
+            // The token did not outlast the request.
             401 => Err(AttemptError::Broken(self.session.refusal(response))),
+            // The upload was forgotten, or the body is too large.
             404 | 413 | 416 => Err(AttemptError::Broken(response.into_error())),
             403 => Err(self.session.refusal(response).into()),
             _ => Ok(response.successful()?),
@@ -129,9 +129,12 @@ impl Repository {
     }
 
     fn send_chunks(&self, upload: Upload, blob: Content, open: Open, size: u64) -> Attempt<()> {
-        let (mut location, mut reader, mut start) = (upload.location, open()?, 0);
+        let chunk_size = size.max(upload.least_chunk);
+        let mut location = upload.location;
+        let mut reader = open()?;
+        let mut start = 0;
         while start < blob.size {
-            let mut chunk = vec![0; size.max(upload.least_chunk).min(blob.size - start) as usize];
+            let mut chunk = vec![0; chunk_size.min(blob.size - start) as usize];
             reader
                 .read_exact(&mut chunk)
                 .or_failed("cannot read what is to be sent")?;
@@ -142,59 +145,55 @@ impl Repository {
         self.finish(location, blob, Body::Bytes(Bytes::new()))
     }
 
-    /// Gives where the next chunk goes. After a failure it asks how much has arrived, and sends the rest.
+    /// Gives where the next chunk goes. After a failure it asks what arrived, and sends the rest.
     fn send_chunk(&self, mut location: Url, start: u64, chunk: Bytes) -> Attempt<Url> {
-        let (end, patience) = (start + chunk.len() as u64, self.session.patience());
-        let mut is_retry = false;
-        // The inner failures are those that another try of this chunk cannot mend.
-        patience.retry(|| {
-            let mut from = start;
-            if std::mem::replace(&mut is_retry, true) {
-                match self.progress(&location) {
-                    Ok((next, arrived)) if (start..=end).contains(&arrived) => {
-                        (location, from) = (next, arrived)
-                    }
-                    _ => {
-                        return Ok(Err(AttemptError::Broken(failed!(
-                            "{} lost a part of an upload",
-                            self.session.name
-                        ))));
-                    }
+        let end = start + chunk.len() as u64;
+        let mut from = start;
+        let mut tries = Tries::default();
+
+        while from < end {
+            let rest = chunk.slice((from - start) as usize..);
+            match self.patch(&location, from, rest) {
+                Ok(response) => return Ok(response.location().unwrap_or(location)),
+                // If the first chunk breaks, its size may be to blame.
+                Err(broken @ AttemptError::Broken(_)) if start == 0 => return Err(broken),
+                Err(failure) => tries.pause_or_give_up(failure, &self.session.patience())?,
+            }
+
+            (location, from) = match self.progress(&location) {
+                Ok((next, arrived)) if (start..=end).contains(&arrived) => (next, arrived),
+                _ => {
+                    let error = failed!("{} lost a part of an upload", self.session.name);
+                    return Err(AttemptError::Broken(error));
                 }
-            }
-            if from == end {
-                return Ok(Ok(location.clone()));
-            }
-            let request = Request::new(Method::PATCH, location.clone())
-                .header(CONTENT_TYPE, BINARY)?
-                .header(CONTENT_RANGE, &format!("{from}-{}", end - 1))?
-                .body(Body::Bytes(chunk.slice((from - start) as usize..)))
-                .waiting(patience.for_size(end - from));
-            match self.send_part(&request) {
-                Ok(response) => Ok(Ok(response.location().unwrap_or_else(|_| location.clone()))),
-                // The first chunk tries the size out.
-                Err(broken @ AttemptError::Broken(_)) if start == 0 => Ok(Err(broken)),
-                Err(failure) => Err(failure),
-            }
-        })?
+            };
+        }
+        Ok(location)
+    }
+
+    fn patch(&self, location: &Url, from: u64, bytes: Bytes) -> Attempt<Response> {
+        let size = bytes.len() as u64;
+        let request = Request::new(Method::PATCH, location.clone())
+            .header(CONTENT_TYPE, BINARY)?
+            .header(CONTENT_RANGE, &format!("{from}-{}", from + size - 1))?
+            .body(Body::Bytes(bytes))
+            .waiting(self.session.patience().for_size(size));
+        self.send_part(&request)
     }
 
     /// Where an upload goes on, and how many bytes it has.
     fn progress(&self, location: &Url) -> Result<(Url, u64)> {
-        let response = self
-            .session
-            .send(&Request::new(Method::GET, location.clone()), &Access::Push)?
-            .successful()?;
-        let last = response
+        let request = Request::new(Method::GET, location.clone());
+        let response = self.session.send(&request, &Access::Push)?.successful()?;
+
+        let last_byte = response
             .header(RANGE)
             .and_then(|range| range.rsplit('-').next()?.parse::<u64>().ok());
-        // `0-0` stands for nothing at all.
-        let arrived = last
-            .filter(|last| *last > 0)
-            .map_or(0, |last| last.saturating_add(1));
-        Ok((
-            response.location().unwrap_or_else(|_| location.clone()),
-            arrived,
-        ))
+        let arrived = match last_byte {
+            // `0-0` stands for nothing at all.
+            None | Some(0) => 0,
+            Some(last) => last.saturating_add(1),
+        };
+        Ok((response.location().unwrap_or(request.url), arrived))
     }
 }

@@ -21,66 +21,70 @@ fn logged_in(bench: &Workbench, server: &Server, name: &str, entry: &str) -> Arc
         format!(r#"{{"auths": {{"{}": {entry}}}}}"#, server.host),
     )
     .unwrap();
-    repository_with(
-        Settings {
-            credential_files: vec![file],
-            ..settings()
-        },
-        &server.host,
-        name,
-    )
+    with_credentials(file, server, name)
 }
 
-/// A registry with its own token service. Anyone may pull `public`. Tokens lapse whenever `lapses` says so.
+fn with_credentials(file: PathBuf, server: &Server, name: &str) -> Arc<Repository> {
+    let settings = Settings {
+        credential_files: vec![file],
+        ..settings()
+    };
+    repository_with(settings, &server.host, name)
+}
+
+/// A registry with its own token service. Anyone may pull `public`. Tokens lapse whenever `lapses`
+/// says so.
 fn with_tokens(mut lapses: impl FnMut(&Request) -> bool + Send + 'static) -> Server {
-    let mut era = 0;
+    let mut generation = 0;
     scripted(move |request, model| {
         if request.url.path() == "/token" {
-            let mut form = request.clone();
-            if request.method == "POST" {
-                form.url.set_query(str::from_utf8(&request.body).ok());
-            }
-            assert_eq!(form.query("service"), ["test"]);
-            let scopes = form.query("scope").join(" ");
-            let is_known = request.header("authorization") == Some(BASIC)
-                || form.query("refresh_token") == ["hunter2&"];
-            let key = if request.method == "POST" {
-                "access_token"
-            } else {
-                "token"
-            };
-            let status = if is_known || scopes == "repository:public:pull" {
-                200
-            } else {
-                401
-            };
-            return Reply::new(status).body(format!(r#"{{"{key}": "{era} {scopes}"}}"#));
+            return issue_token(request, generation);
         }
-        era += u32::from(lapses(request));
-        let name = request.url.path().split('/').nth(2).unwrap();
-        let mut needed = vec![format!("Bearer {era} "), format!("repository:{name}:pull")];
-        needed.extend(
-            (!["GET", "HEAD"].contains(&&*request.method))
-                .then(|| format!("repository:{name}:pull,push")),
-        );
-        needed.extend(
-            request
-                .query("from")
-                .iter()
-                .map(|from| format!("repository:{from}:pull")),
-        );
-        if request
-            .header("authorization")
-            .is_some_and(|token| needed.iter().all(|part| token.contains(part)))
-        {
+        if lapses(request) {
+            generation += 1;
+        }
+        if is_authorized(request, generation) {
             return model.answer(request);
         }
+
         let realm = request.url.join("/token").unwrap();
-        Reply::new(401).header(
-            "www-authenticate",
-            format!(r#"Bearer realm="{realm}",service="test""#),
-        )
+        let challenge = format!(r#"Bearer realm="{realm}",service="test""#);
+        Reply::new(401).header("www-authenticate", challenge)
     })
+}
+
+/// A token is its generation, followed by its scopes.
+fn issue_token(request: &Request, generation: u32) -> Reply {
+    let is_oauth = request.method == "POST";
+    let mut form = request.clone();
+    if is_oauth {
+        form.url.set_query(str::from_utf8(&request.body).ok());
+    }
+    assert_eq!(form.query("service"), ["test"]);
+
+    let scopes = form.query("scope").join(" ");
+    let is_known = request.header("authorization") == Some(BASIC)
+        || form.query("refresh_token") == ["hunter2&"];
+    let is_allowed = is_known || scopes == "repository:public:pull";
+    let status = if is_allowed { 200 } else { 401 };
+    let key = if is_oauth { "access_token" } else { "token" };
+    Reply::new(status).body(format!(r#"{{"{key}": "{generation} {scopes}"}}"#))
+}
+
+fn is_authorized(request: &Request, generation: u32) -> bool {
+    let name = request.url.path().split('/').nth(2).unwrap();
+    let only_reads = ["GET", "HEAD"].contains(&request.method.as_str());
+    let actions = if only_reads { "pull" } else { "pull,push" };
+    let mut needed = vec![
+        format!("Bearer {generation} "),
+        format!("repository:{name}:{actions}"),
+    ];
+    for from in request.query("from") {
+        needed.push(format!("repository:{from}:pull"));
+    }
+
+    let token = request.header("authorization").unwrap_or_default();
+    needed.iter().all(|part| token.contains(part))
 }
 
 fn with_basic(mut script: impl FnMut(&Request, &mut Model) -> Reply + Send + 'static) -> Server {
@@ -94,11 +98,10 @@ fn with_basic(mut script: impl FnMut(&Request, &mut Model) -> Reply + Send + 'st
 
 #[test]
 fn one_token_serves_a_whole_push_and_a_mount_gets_one_for_both_repositories() {
-    let (server, bench) = (with_tokens(|_| false), Workbench::new());
-    let (image, staging) = (
-        bench.image(&[1, 2, 3, 4]),
-        logged_in(&bench, &server, "staging", LOGIN),
-    );
+    let server = with_tokens(|_| false);
+    let bench = Workbench::new();
+    let image = bench.image(&[1, 2, 3, 4]);
+    let staging = logged_in(&bench, &server, "staging", LOGIN);
     image.copy_to(&*staging, Some("v1")).unwrap();
     assert_eq!(server.count("GET", "/token"), 1);
     let layer = image.image.layers()[0].blob.content();
@@ -110,16 +113,12 @@ fn one_token_serves_a_whole_push_and_a_mount_gets_one_for_both_repositories() {
 
 #[test]
 fn an_identity_token_is_traded_for_an_access_token() {
-    let (server, bench) = (with_tokens(|_| false), Workbench::new());
+    let server = with_tokens(|_| false);
+    let bench = Workbench::new();
     let repository = logged_in(&bench, &server, "app", r#"{"identitytoken": "hunter2&"}"#);
     bench.image(&[1]).copy_to(&*repository, Some("v1")).unwrap();
-    assert_eq!(
-        (
-            server.count("POST", "/token"),
-            server.count("GET", "/token")
-        ),
-        (1, 0)
-    );
+    assert_eq!(server.count("POST", "/token"), 1);
+    assert_eq!(server.count("GET", "/token"), 0);
 }
 
 #[test]
@@ -138,20 +137,14 @@ fn a_credential_helper_may_give_an_identity_token() {
             .env("HELPER_FOLDER", folder.path());
         return assert!(dunnage_testkit::run(&mut again).contains("1 passed"));
     };
-    let (server, file) = (with_tokens(|_| false), folder.join("config.json"));
+    let server = with_tokens(|_| false);
+    let file = folder.join("config.json");
     fs::write(
         &file,
         format!(r#"{{"credHelpers": {{"{}": "test"}}}}"#, server.host),
     )
     .unwrap();
-    let repository = repository_with(
-        Settings {
-            credential_files: vec![file],
-            ..settings()
-        },
-        &server.host,
-        "app",
-    );
+    let repository = with_credentials(file, &server, "app");
     Workbench::new()
         .image(&[1])
         .copy_to(&*repository, Some("v1"))
@@ -162,41 +155,26 @@ fn a_credential_helper_may_give_an_identity_token() {
 #[test]
 fn a_token_that_lapses_before_the_closing_put_is_renewed() {
     let mut is_first = first(1);
-    let (server, bench) = (
-        with_tokens(move |request| request.method == "PUT" && is_first()),
-        Workbench::new(),
-    );
-    let (repository, blob) = (
-        logged_in(&bench, &server, "app", LOGIN),
-        bench.blob(&noise(MIB)),
-    );
+    let server = with_tokens(move |request| request.method == "PUT" && is_first());
+    let bench = Workbench::new();
+    let repository = logged_in(&bench, &server, "app", LOGIN);
+    let blob = bench.blob(&noise(MIB));
     repository.put_blob(blob, &bench.local).unwrap();
-    assert_eq!(
-        (
-            server.count("GET", "/token"),
-            server.count("POST", "/uploads/")
-        ),
-        (2, 1)
-    );
+    assert_eq!(server.count("GET", "/token"), 2);
+    assert_eq!(server.count("POST", "/uploads/"), 1);
     assert!(read_all(repository.blob(blob)).unwrap() == noise(MIB));
 }
 
 #[test]
 fn a_blob_that_outlasts_every_token_goes_in_chunks() {
-    let (server, bench) = (
-        with_tokens(|request| request.body.len() > 4 * MIB),
-        Workbench::new(),
-    );
+    let server = with_tokens(|request| request.body.len() > 4 * MIB);
+    let bench = Workbench::new();
     logged_in(&bench, &server, "app", LOGIN)
         .put_blob(bench.blob(&noise(5 * MIB)), &bench.local)
         .unwrap();
-    assert_eq!(
-        server
-            .take()
-            .last()
-            .map(|request| (request.method.clone(), request.body.len())),
-        Some(("PUT".into(), 0))
-    );
+    let last = server.take().pop().unwrap();
+    assert_eq!(last.method, "PUT");
+    assert_eq!(last.body.len(), 0);
 }
 
 #[test]
@@ -236,7 +214,8 @@ fn wrong_or_missing_credentials_are_named_at_once_and_never_quoted() {
 
 #[test]
 fn a_broken_credential_file_matters_only_when_a_login_does() {
-    let (server, bench) = (with_tokens(|_| false), Workbench::new());
+    let server = with_tokens(|_| false);
+    let bench = Workbench::new();
     assert_eq!(
         logged_in(&bench, &server, "public", "{")
             .tagged("v1")
@@ -251,7 +230,8 @@ fn a_broken_credential_file_matters_only_when_a_login_does() {
 
 #[test]
 fn no_credentials_follow_a_redirect_or_an_upload_to_a_second_server() {
-    let (bench, mut stored) = (Workbench::new(), Vec::new());
+    let bench = Workbench::new();
+    let mut stored = Vec::new();
     let second = Server::start(move |request| {
         stored.extend_from_slice(&request.body);
         Reply::new(if request.method == "PUT" { 201 } else { 200 }).body(&stored[..])
@@ -287,7 +267,8 @@ fn a_second_server_cannot_ask_for_the_login() {
             format!(r#"Bearer realm="{}""#, request.url.join("/token").unwrap()),
         )
     });
-    let (elsewhere, bench) = (format!("http://{}/bucket", second.host), Workbench::new());
+    let elsewhere = format!("http://{}/bucket", second.host);
+    let bench = Workbench::new();
     let server = with_basic(move |_, _| Reply::new(307).header("location", &elsewhere));
     assert_says(
         logged_in(&bench, &server, "app", LOGIN).blob(bench.blob(b"a")),

@@ -4,7 +4,7 @@ use dunnage_remote::http::download_with;
 use dunnage_store::{Content, Result};
 
 use crate::model::first;
-use crate::server::{Reply, Server};
+use crate::server::{Reply, Request, Server};
 use crate::{IMPATIENT, MIB, QUICK, assert_says, noise, read_all};
 
 fn get(server: &Server, expected: Option<&[u8]>) -> Result<Vec<u8>> {
@@ -62,18 +62,17 @@ fn cuts_without_progress_end_in_an_error() {
 
 #[test]
 fn an_unpinned_file_is_never_pieced_together_from_two_editions() {
-    let serving = |mut edition: Box<dyn FnMut() -> bool + Send>| {
-        Server::start(move |request| {
-            Reply::file(request, &noise(900))
-                .header("etag", edition())
-                .cut_after(500)
-        })
-    };
-    assert_eq!(get(&serving(Box::new(|| true)), None).unwrap(), noise(900));
-    assert_says(
-        get(&serving(Box::new(first(1))), None),
-        &["may have changed"],
-    );
+    let cut = |request: &Request| Reply::file(request, &noise(900)).cut_after(500);
+    let steady = Server::start(move |request| cut(request).header("etag", "one"));
+    assert_eq!(get(&steady, None).unwrap(), noise(900));
+
+    let mut edition = 0;
+    let changing = Server::start(move |request| {
+        edition += 1;
+        cut(request).header("etag", edition)
+    });
+    assert_says(get(&changing, None), &["may have changed"]);
+
     assert_eq!(
         get(
             &Server::start(|_| Reply::new(200).body("abc").without_length()),
@@ -120,7 +119,8 @@ fn silence_before_or_within_the_body_is_waited_out_twice_and_no_more() {
 
 #[test]
 fn a_busy_server_is_waited_for_unless_it_asks_too_much() {
-    let (mut is_busy, started) = (first(1), Instant::now());
+    let mut is_busy = first(1);
+    let started = Instant::now();
     let server = Server::start(move |_| {
         if is_busy() {
             Reply::new(503).header("retry-after", 1)
@@ -157,6 +157,30 @@ fn the_secrets_of_a_url_reach_its_server_and_nothing_else() {
             !assert_says(download_with(QUICK, bad, None, "file"), &["Input", "URL"])
                 .contains("hunter2")
         );
+    }
+}
+
+#[test]
+fn neither_a_label_cut_from_a_url_nor_a_server_s_reason_shows_its_secrets() {
+    let quoting = Server::start(|request| {
+        let query = request.url.query().unwrap_or_default();
+        let key = request.query("key").concat();
+        let reason = format!("bad request {query}, with the key {key}");
+        Reply::new(403).body(format!(r#"{{"errors": [{{"message": "{reason}"}}]}}"#))
+    });
+    let hanging_up = Server::start(|_| Reply::hang_up());
+
+    for url in [
+        format!("http://{}/file?key=hunter2%21", quoting.host),
+        format!("http://{}/file?key=a/hunter2", hanging_up.host),
+        format!("http://ann:hunter2@{}", quoting.host),
+        format!("ann:hunter2@{}", quoting.host),
+        format!("{}/file?key=hunter2", quoting.host),
+    ] {
+        for label in [&url, url.rsplit('/').next().unwrap()] {
+            let said = assert_says(download_with(QUICK, &url, None, label), &[]);
+            assert!(!said.contains("hunter2"), "{said}");
+        }
     }
 }
 

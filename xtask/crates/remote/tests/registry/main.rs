@@ -1,4 +1,5 @@
-//! Downloads and the registry client: against real peers, and against servers that misbehave by script.
+//! Downloads and the registry client: against real peers, and against servers that misbehave by
+//! script.
 
 mod authentication;
 mod downloads;
@@ -14,7 +15,7 @@ use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
-use dunnage_oci::BlobReader;
+use dunnage_oci::{BlobReader, Opened, Source};
 use dunnage_remote::http::Patience;
 use dunnage_remote::registry::{Registries, Repository, Settings};
 use dunnage_store::{Context, Result};
@@ -48,6 +49,24 @@ fn repository_with(settings: Settings, host: &str, name: &str) -> Arc<Repository
     Registries::with(settings)
         .repository(&format!("{host}/{name}").parse().unwrap())
         .unwrap()
+}
+
+fn push_v1(image: &Opened, host: &str, name: &str) -> Result<()> {
+    image.copy_to(&*repository(host, name), Some("v1"))
+}
+
+fn open_v1(repository: Arc<Repository>) -> Opened {
+    let manifest = repository.tagged("v1").unwrap().unwrap();
+    Opened::new(repository, manifest, None).unwrap()
+}
+
+/// A repository that waits for a silent server as little as [`IMPATIENT`] does.
+fn impatient_repository(host: &str) -> Arc<Repository> {
+    let settings = Settings {
+        patience: IMPATIENT,
+        ..settings()
+    };
+    repository_with(settings, host, "app")
 }
 
 fn read_all(reader: Result<BlobReader>) -> Result<Vec<u8>> {

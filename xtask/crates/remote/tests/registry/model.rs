@@ -97,8 +97,8 @@ impl Model {
     }
 
     fn begin(&mut self, name: &str, request: &Request) -> Reply {
-        if let (Some(from), Some(digest)) =
-            (request.query("from").pop(), request.query("mount").pop())
+        if let Some(from) = request.query("from").pop()
+            && let Some(digest) = request.query("mount").pop()
             && let Some(blob) = self.blobs.get(&(from, digest.clone()))
         {
             self.blobs.insert((name.into(), digest), blob.clone());
@@ -114,9 +114,8 @@ impl Model {
         }
         let arrived = &mut self.uploads[number];
         let is_next = |range: &str| range.starts_with(&format!("{}-", arrived.len()));
-        if request.query("state") != [format!("a+{}", arrived.len())]
-            || !request.header("content-range").is_none_or(is_next)
-        {
+        let has_latest_state = request.query("state") == [format!("a+{}", arrived.len())];
+        if !has_latest_state || !request.header("content-range").is_none_or(is_next) {
             return Reply::new(416);
         }
         arrived.extend_from_slice(&request.body);

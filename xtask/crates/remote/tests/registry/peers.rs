@@ -6,16 +6,12 @@ use dunnage_remote::registry::Settings;
 use dunnage_testkit::registry::{CountingProxy, PASSWORD, Registry};
 use dunnage_testkit::{have, run};
 
-use crate::{MIB, NOTE, Workbench, assert_says, repository, repository_with, settings};
+use crate::{
+    MIB, NOTE, Workbench, assert_says, open_v1, push_v1, repository, repository_with, settings,
+};
 
 fn pull(host: &str, name: &str) -> Opened {
-    let repository = repository(host, name);
-    Opened::new(
-        repository.clone(),
-        repository.tagged("v1").unwrap().unwrap(),
-        None,
-    )
-    .unwrap()
+    open_v1(repository(host, name))
 }
 
 fn crane_skopeo_and_oras_agree(registry: Option<Registry>) {
@@ -23,56 +19,38 @@ fn crane_skopeo_and_oras_agree(registry: Option<Registry>) {
     else {
         return;
     };
-    let (bench, name) = (Workbench::new(), format!("{}/team/app:v1", registry.host));
+    let bench = Workbench::new();
+    let name = format!("{}/team/app:v1", registry.host);
     let image = bench.image(&[MIB, 10]);
     let notes = ["one", "two"].map(|text| bench.note(image.image.manifest(), text));
-    image
-        .copy_to(&*repository(&registry.host, "team/app"), Some("v1"))
-        .unwrap();
+    push_v1(&image, &registry.host, "team/app").unwrap();
 
-    let peer = |program: &str, arguments: &[&str]| {
+    let peer = |command: String| {
+        let (program, arguments) = command.split_once(' ').unwrap();
         run(Command::new(program)
-            .args(arguments)
+            .args(arguments.split(' '))
             .current_dir(&bench.folder))
     };
-    assert!(peer("crane", &["validate", "--remote", &name]).contains("PASS"));
-    peer(
-        "skopeo",
-        &[
-            "--insecure-policy",
-            "copy",
-            "--src-tls-verify=false",
-            &format!("docker://{name}"),
-            "dir:copy",
-        ],
-    );
+    assert!(peer(format!("crane validate --remote {name}")).contains("PASS"));
+    peer(format!(
+        "skopeo --insecure-policy copy --src-tls-verify=false docker://{name} dir:copy"
+    ));
     assert_eq!(
         fs::read(bench.folder.path().join("copy/manifest.json")).unwrap(),
         image.image.manifest().bytes()
     );
-    let discovered = peer(
-        "oras",
-        &["discover", "--plain-http", "--format", "json", &name],
-    );
-    assert!(
-        notes
-            .iter()
-            .all(|note| discovered.contains(&note.digest().to_string())),
-        "{discovered}"
-    );
+    let discovered = peer(format!("oras discover --plain-http --format json {name}"));
+    for note in notes {
+        assert!(
+            discovered.contains(&note.digest().to_string()),
+            "{discovered}"
+        );
+    }
 
     fs::write(bench.folder.path().join("three"), "three").unwrap();
-    peer(
-        "oras",
-        &[
-            "attach",
-            "--plain-http",
-            "--artifact-type",
-            NOTE,
-            &name,
-            "three",
-        ],
-    );
+    peer(format!(
+        "oras attach --plain-http --artifact-type {NOTE} {name} three"
+    ));
     let pulled = pull(&registry.host, "team/app");
     let body = |note: &Evidence| String::from_utf8(note.body(&*pulled.source).unwrap()).unwrap();
     let mut bodies: Vec<_> = pulled.evidence(NOTE).unwrap().iter().map(body).collect();
@@ -99,11 +77,9 @@ fn a_copy_within_distribution_moves_no_layer() {
     let Some(registry) = Registry::distribution() else {
         return;
     };
-    let (proxy, bench) = (CountingProxy::to(&registry.host), Workbench::new());
-    bench
-        .image(&[MIB])
-        .copy_to(&*repository(&proxy.host, "staging"), Some("v1"))
-        .unwrap();
+    let proxy = CountingProxy::to(&registry.host);
+    let bench = Workbench::new();
+    push_v1(&bench.image(&[MIB]), &proxy.host, "staging").unwrap();
     assert!(proxy.take().up > MIB as u64);
     pull(&proxy.host, "staging")
         .copy_to(&*repository(&proxy.host, "release"), Some("v1"))
@@ -120,12 +96,10 @@ fn distribution_takes_chunks_and_serves_ranges_after_a_cut() {
     let Some(registry) = Registry::distribution() else {
         return;
     };
-    let (proxy, bench) = (CountingProxy::to(&registry.host), Workbench::new());
+    let proxy = CountingProxy::to(&registry.host);
+    let bench = Workbench::new();
     proxy.cut_once_after(MIB as u64);
-    bench
-        .image(&[18 * MIB])
-        .copy_to(&*repository(&proxy.host, "app"), Some("v1"))
-        .unwrap();
+    push_v1(&bench.image(&[18 * MIB]), &proxy.host, "app").unwrap();
     assert!(
         proxy.take().up > 18 * MIB as u64 + 900_000,
         "the first try was cut"
@@ -173,12 +147,7 @@ fn tls_and_a_password_are_both_checked() {
     );
     let repository = with_password(PASSWORD);
     image.copy_to(&*repository, Some("v1")).unwrap();
-    let pulled = Opened::new(
-        repository.clone(),
-        repository.tagged("v1").unwrap().unwrap(),
-        None,
-    )
-    .unwrap();
+    let pulled = open_v1(repository);
     assert_eq!(pulled.image.digest(), image.image.digest());
     pulled.tree::<()>(Cache::Distrust).unwrap();
 }

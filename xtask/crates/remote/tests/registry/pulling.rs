@@ -1,12 +1,9 @@
 use dunnage_oci::{Reference, Sink, Source};
-use dunnage_remote::registry::Settings;
 use dunnage_store::Digest;
 
 use crate::model::{first, scripted, well_behaved};
 use crate::server::{Reply, Server};
-use crate::{
-    IMPATIENT, MIB, Workbench, assert_says, noise, read_all, repository, repository_with, settings,
-};
+use crate::{MIB, Workbench, assert_says, impatient_repository, noise, read_all, repository};
 
 #[test]
 fn what_is_not_there_is_none_and_a_name_costs_no_request() {
@@ -71,8 +68,10 @@ fn a_cut_in_a_manifest_or_a_blob_is_made_good() {
         reply if request.is("GET", "/manifests/") && is_first_manifest() => reply.cut_after(10),
         reply => reply,
     });
-    let (bench, repository) = (Workbench::new(), repository(&server.host, "app"));
-    let (image, blob) = (bench.image(&[1]), bench.blob(&noise(MIB)));
+    let bench = Workbench::new();
+    let repository = repository(&server.host, "app");
+    let image = bench.image(&[1]);
+    let blob = bench.blob(&noise(MIB));
     image.copy_to(&*repository, Some("v1")).unwrap();
     repository.put_blob(blob, &bench.local).unwrap();
     assert_eq!(
@@ -85,15 +84,9 @@ fn a_cut_in_a_manifest_or_a_blob_is_made_good() {
 
 #[test]
 fn a_registry_that_never_answers_is_waited_for_once_however_many_transfers_want_it() {
-    let (server, bench) = (Server::start(|_| Reply::silence()), Workbench::new());
-    let repository = repository_with(
-        Settings {
-            patience: IMPATIENT,
-            ..settings()
-        },
-        &server.host,
-        "app",
-    );
+    let server = Server::start(|_| Reply::silence());
+    let bench = Workbench::new();
+    let repository = impatient_repository(&server.host);
     assert_says(
         bench
             .image(&[1, 2, 3, 4, 5])
@@ -107,12 +100,8 @@ fn a_registry_that_never_answers_is_waited_for_once_however_many_transfers_want_
 fn a_registry_s_reasons_are_shown_as_text() {
     let body = r#"{"errors": [{"code": "NAME_INVALID", "message": "no such \u001b[2Jproject"}]}"#;
     let server = Server::start(move |request| {
-        Reply::new(if request.url.path() == "/v2/" {
-            200
-        } else {
-            400
-        })
-        .body(body)
+        let is_greeting = request.url.path() == "/v2/";
+        Reply::new(if is_greeting { 200 } else { 400 }).body(body)
     });
     assert_says(
         repository(&server.host, "app").tagged("v1"),

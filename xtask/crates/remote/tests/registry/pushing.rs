@@ -1,17 +1,19 @@
 use std::time::{Duration, Instant};
 
-use dunnage_oci::{Opened, Sink, Source};
-use dunnage_remote::registry::{Registries, Settings};
+use dunnage_oci::{Sink, Source};
+use dunnage_remote::registry::Registries;
 
 use crate::model::{Model, first, scripted, well_behaved};
 use crate::server::{Reply, Request, Server};
 use crate::{
-    IMPATIENT, MIB, Workbench, assert_says, noise, read_all, repository, repository_with, settings,
+    MIB, Workbench, assert_says, impatient_repository, noise, open_v1, push_v1, read_all,
+    repository, settings,
 };
 
 /// Pushes a blob of that size, and reads it back.
 fn push(server: &Server, size: usize) {
-    let (bench, repository) = (Workbench::new(), repository(&server.host, "app"));
+    let bench = Workbench::new();
+    let repository = repository(&server.host, "app");
     let blob = bench.blob(&noise(size));
     repository.put_blob(blob, &bench.local).unwrap();
     assert!(read_all(repository.blob(blob)).unwrap() == noise(size));
@@ -27,11 +29,10 @@ fn sizes(requests: &[Request], method: &str) -> Vec<usize> {
 
 #[test]
 fn a_push_takes_few_requests_ends_with_the_tag_and_is_never_repeated() {
-    let (server, bench) = (well_behaved(), Workbench::new());
+    let server = well_behaved();
+    let bench = Workbench::new();
     let image = bench.image(&[10, 20]);
-    image
-        .copy_to(&*repository(&server.host, "app"), Some("v1"))
-        .unwrap();
+    push_v1(&image, &server.host, "app").unwrap();
     let requests = server.take();
     assert_eq!(
         requests.len(),
@@ -41,13 +42,9 @@ fn a_push_takes_few_requests_ends_with_the_tag_and_is_never_repeated() {
     assert!(requests.last().unwrap().is("PUT", "/manifests/v1"));
 
     bench.note(image.image.manifest(), "tested");
-    image
-        .copy_to(&*repository(&server.host, "app"), Some("v1"))
-        .unwrap();
+    push_v1(&image, &server.host, "app").unwrap();
     server.take();
-    image
-        .copy_to(&*repository(&server.host, "app"), Some("v1"))
-        .unwrap();
+    push_v1(&image, &server.host, "app").unwrap();
     assert!(
         server
             .take()
@@ -64,22 +61,18 @@ fn an_empty_blob_is_a_blob() {
 #[test]
 fn a_failed_push_leaves_the_tag_alone_and_the_next_sends_only_what_is_missing() {
     let mut is_out_of_space = first(1);
-    let server =
-        scripted(
-            move |request, model| match request.body.len() > MIB && is_out_of_space() {
-                true => Reply::new(507),
-                false => model.answer(request),
-            },
-        );
+    let server = scripted(move |request, model| {
+        if request.body.len() > MIB && is_out_of_space() {
+            return Reply::new(507);
+        }
+        model.answer(request)
+    });
     let bench = Workbench::new();
-    let (old, new) = (bench.image(&[10]), bench.image(&[20, 30, 2 * MIB]));
-    old.copy_to(&*repository(&server.host, "app"), Some("v1"))
-        .unwrap();
+    let old = bench.image(&[10]);
+    let new = bench.image(&[20, 30, 2 * MIB]);
+    push_v1(&old, &server.host, "app").unwrap();
     server.take();
-    assert_says(
-        new.copy_to(&*repository(&server.host, "app"), Some("v1")),
-        &["Environment", "507"],
-    );
+    assert_says(push_v1(&new, &server.host, "app"), &["Environment", "507"]);
     let tagged = || {
         repository(&server.host, "app")
             .tagged("v1")
@@ -87,8 +80,7 @@ fn a_failed_push_leaves_the_tag_alone_and_the_next_sends_only_what_is_missing() 
             .unwrap()
     };
     assert_eq!(tagged(), old.image.manifest().bytes());
-    new.copy_to(&*repository(&server.host, "app"), Some("v1"))
-        .unwrap();
+    push_v1(&new, &server.host, "app").unwrap();
     assert_eq!(tagged(), new.image.manifest().bytes());
     assert_eq!(
         server.count("PUT", "/uploads/"),
@@ -100,10 +92,10 @@ fn a_failed_push_leaves_the_tag_alone_and_the_next_sends_only_what_is_missing() 
 #[test]
 fn a_registry_that_caps_chunks_gets_one_request() {
     let server = scripted(|request, model| {
-        match request.method == "PATCH" && request.body.len() > 4 * MIB {
-            true => Reply::new(416),
-            false => model.answer(request),
+        if request.method == "PATCH" && request.body.len() > 4 * MIB {
+            return Reply::new(416);
         }
+        model.answer(request)
     });
     push(&server, 9 * MIB);
     assert_eq!(sizes(&server.take(), "PUT"), [9 * MIB]);
@@ -112,8 +104,8 @@ fn a_registry_that_caps_chunks_gets_one_request() {
 #[test]
 fn a_cap_of_4_mib_on_every_body_is_met_with_chunks_even_if_it_hangs_up_to_say_so() {
     let mut model = Model::default();
-    let doorman = |request: &Request| (request.length() > 4 * MIB).then(|| Reply::new(413));
-    let server = Server::with_doorman(doorman, move |request| model.answer(request));
+    let early_answer = |request: &Request| (request.length() > 4 * MIB).then(|| Reply::new(413));
+    let server = Server::with_early_answer(early_answer, move |request| model.answer(request));
     push(&server, 9 * MIB);
     assert_eq!(sizes(&server.take(), "PATCH"), [4 * MIB, 4 * MIB, MIB]);
 }
@@ -142,11 +134,10 @@ fn a_cut_within_a_chunk_costs_only_what_did_not_arrive() {
         if request.is("PUT", "/uploads/") && !request.body.is_empty() {
             return Reply::hang_up();
         }
-        if request
+        let is_later_chunk = request
             .header("content-range")
-            .is_some_and(|range| !range.starts_with("0-"))
-            && is_first_cut()
-        {
+            .is_some_and(|range| !range.starts_with("0-"));
+        if is_later_chunk && is_first_cut() {
             let mut part = request.clone();
             part.body.truncate(1000);
             model.answer(&part);
@@ -171,31 +162,26 @@ fn a_blob_whose_receipt_was_lost_is_not_sent_again() {
 #[test]
 fn a_registry_that_stops_reading_is_given_up_on() {
     let mut model = Model::default();
-    let server = Server::with_doorman(
+    let server = Server::with_early_answer(
         |request| (request.length() > 0).then(Reply::silence),
         move |request| model.answer(request),
     );
-    let (bench, settings) = (
-        Workbench::new(),
-        Settings {
-            patience: IMPATIENT,
-            ..settings()
-        },
-    );
-    let pushed = repository_with(settings, &server.host, "app")
-        .put_blob(bench.blob(&noise(30 * MIB)), &bench.local);
+    let bench = Workbench::new();
+    let pushed =
+        impatient_repository(&server.host).put_blob(bench.blob(&noise(30 * MIB)), &bench.local);
     assert_says(pushed, &["Environment", "did not answer"]);
 }
 
 #[test]
 fn too_many_requests_means_waiting_as_long_as_asked() {
-    let (mut is_limited, started) = (first(1), Instant::now());
-    let server = scripted(
-        move |request, model| match request.method == "PUT" && is_limited() {
-            true => Reply::new(429).header("retry-after", 1),
-            false => model.answer(request),
-        },
-    );
+    let mut is_limited = first(1);
+    let started = Instant::now();
+    let server = scripted(move |request, model| {
+        if request.method == "PUT" && is_limited() {
+            return Reply::new(429).header("retry-after", 1);
+        }
+        model.answer(request)
+    });
     push(&server, 1000);
     assert!(started.elapsed() >= Duration::from_secs(1));
 }
@@ -203,10 +189,12 @@ fn too_many_requests_means_waiting_as_long_as_asked() {
 #[test]
 fn a_blob_that_is_damaged_at_its_source_never_arrives() {
     let source = Server::start(|_| Reply::new(200).body(noise(MIB + 1).split_off(1)));
-    let (target, blob) = (well_behaved(), Workbench::new().blob(&noise(MIB)));
+    let target = well_behaved();
+    let blob = Workbench::new().blob(&noise(MIB));
     let copied = repository(&target.host, "app").put_blob(blob, &*repository(&source.host, "app"));
     assert_says(copied, &["Damaged", "digest mismatch"]);
-    assert_eq!((target.count("POST", ""), target.count("PUT", "")), (1, 0));
+    assert_eq!(target.count("POST", ""), 1);
+    assert_eq!(target.count("PUT", ""), 0);
 }
 
 #[test]
@@ -223,39 +211,20 @@ fn a_blob_is_mounted_where_it_can_be_and_uploaded_where_the_mount_is_declined_or
             _ => Reply::new(answer),
         });
         let bench = Workbench::new();
-        bench
-            .image(&[10])
-            .copy_to(&*repository(&server.host, "staging"), Some("v1"))
-            .unwrap();
-        let staging = repository(&server.host, "staging");
-        let image = Opened::new(
-            staging.clone(),
-            staging.tagged("v1").unwrap().unwrap(),
-            None,
-        )
-        .unwrap();
+        push_v1(&bench.image(&[10]), &server.host, "staging").unwrap();
+        let image = open_v1(repository(&server.host, "staging"));
         server.take();
-        image
-            .copy_to(&*repository(&server.host, "release"), Some("v1"))
-            .unwrap();
-        assert_eq!(
-            [
-                server.count("PUT", "/uploads/"),
-                server.count("GET", "/blobs/")
-            ],
-            [uploads; 2],
-            "{answer}"
-        );
+        push_v1(&image, &server.host, "release").unwrap();
+        assert_eq!(server.count("PUT", "/uploads/"), uploads, "{answer}");
+        assert_eq!(server.count("GET", "/blobs/"), uploads, "{answer}");
     }
 }
 
 #[test]
 fn a_second_repository_of_one_registry_mounts_what_the_first_was_sent() {
-    let (server, bench, registries) = (
-        well_behaved(),
-        Workbench::new(),
-        Registries::with(settings()),
-    );
+    let server = well_behaved();
+    let bench = Workbench::new();
+    let registries = Registries::with(settings());
     for name in ["one", "two"] {
         let repository = registries
             .repository(&format!("{}/{name}", server.host).parse().unwrap())
@@ -265,11 +234,6 @@ fn a_second_repository_of_one_registry_mounts_what_the_first_was_sent() {
             .copy_to(&*repository, Some("v1"))
             .unwrap();
     }
-    assert_eq!(
-        (
-            server.count("PUT", "/one/blobs/"),
-            server.count("PUT", "/two/blobs/")
-        ),
-        (2, 0)
-    );
+    assert_eq!(server.count("PUT", "/one/blobs/"), 2);
+    assert_eq!(server.count("PUT", "/two/blobs/"), 0);
 }

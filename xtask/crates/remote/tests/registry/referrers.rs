@@ -46,7 +46,8 @@ fn what_is_attached_is_listed_once_with_the_api_and_without() {
 
 #[test]
 fn a_copy_lists_all_its_evidence_in_one_write() {
-    let (server, bench) = (well_behaved(), Workbench::new());
+    let server = well_behaved();
+    let bench = Workbench::new();
     let opened = bench.image(&[1]);
     for text in ["one", "two", "three"] {
         bench.note(opened.image.manifest(), text);
@@ -63,15 +64,19 @@ fn a_copy_lists_all_its_evidence_in_one_write() {
 
 #[test]
 fn threads_that_attach_together_lose_nothing() {
-    let (server, bench) = (well_behaved(), Workbench::new());
-    let (image, repository) = (bench.image(&[1]).image, repository(&server.host, "app"));
+    let server = well_behaved();
+    let bench = Workbench::new();
+    let image = bench.image(&[1]).image;
+    let repository = repository(&server.host, "app");
     let attach = |text| {
         bench
             .attach(&bench.note(image.manifest(), text), &*repository)
             .unwrap()
     };
     std::thread::scope(|scope| {
-        ["a", "b", "c", "d"].map(|text| drop(scope.spawn(move || attach(text))))
+        for text in ["a", "b", "c", "d"] {
+            scope.spawn(move || attach(text));
+        }
     });
     assert_eq!(notes(&server, image.digest()), ["a", "b", "c", "d"]);
 }
@@ -80,14 +85,10 @@ fn threads_that_attach_together_lose_nothing() {
 fn a_list_that_another_writer_replaced_is_added_to_again() {
     let bench = Workbench::new();
     let image = bench.image(&[1]).image;
-    let (ours, theirs) = (
-        bench.note(image.manifest(), "ours"),
-        bench.note(image.manifest(), "theirs"),
-    );
-    let (their_list, mut is_first) = (
-        canonical_json(&Index::new(vec![theirs.descriptor()])),
-        first(1),
-    );
+    let ours = bench.note(image.manifest(), "ours");
+    let theirs = bench.note(image.manifest(), "theirs");
+    let their_list = canonical_json(&Index::new(vec![theirs.descriptor()]));
+    let mut is_first = first(1);
     let server = scripted(move |request, model| {
         let mut request = request.clone();
         if request.is("PUT", "/manifests/sha256-") && is_first() {
@@ -110,10 +111,10 @@ fn a_list_that_another_writer_replaced_is_added_to_again() {
 fn evidence_that_was_stored_but_not_listed_is_listed_by_the_next_run() {
     let mut is_first = first(1);
     let server = scripted(move |request, model| {
-        match request.is("PUT", "/manifests/sha256-") && is_first() {
-            true => Reply::new(507),
-            false => model.answer(request),
+        if request.is("PUT", "/manifests/sha256-") && is_first() {
+            return Reply::new(507);
         }
+        model.answer(request)
     });
     let bench = Workbench::new();
     let image = bench.image(&[1]).image;

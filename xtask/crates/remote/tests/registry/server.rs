@@ -40,6 +40,9 @@ impl Request {
     }
 }
 
+/// In place of a status: not even a head is sent.
+const NO_ANSWER: u16 = 0;
+
 pub struct Reply {
     status: u16,
     headers: Vec<(&'static str, String)>,
@@ -66,11 +69,11 @@ impl Reply {
     }
 
     pub fn hang_up() -> Self {
-        Self::new(0).cut_after(0)
+        Self::new(NO_ANSWER).cut_after(0)
     }
 
     pub fn silence() -> Self {
-        Self::new(0).stall_after(0)
+        Self::new(NO_ANSWER).stall_after(0)
     }
 
     /// A file, or the range of it that was asked for.
@@ -135,38 +138,28 @@ pub struct Server {
 
 impl Server {
     pub fn start(answer: impl FnMut(&Request) -> Reply + Send + 'static) -> Self {
-        Self::with_doorman(|_| None, answer)
+        Self::with_early_answer(|_| None, answer)
     }
 
-    /// `doorman` may answer before a request's body has been read.
-    pub fn with_doorman(
-        doorman: fn(&Request) -> Option<Reply>,
-        answer: impl FnMut(&Request) -> Reply + Send + 'static,
+    /// `early_answer` may answer before a request's body has been read.
+    pub fn with_early_answer(
+        early_answer: fn(&Request) -> Option<Reply>,
+        mut answer: impl FnMut(&Request) -> Reply + Send + 'static,
     ) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let server = Self {
             host: listener.local_addr().unwrap().to_string(),
             log: Arc::default(),
         };
-        let (log, answer) = (server.log.clone(), Arc::new(Mutex::new(answer)));
+        let log = server.log.clone();
+        let answer = Arc::new(Mutex::new(move |request: &Request| {
+            log.lock().unwrap().push(request.clone());
+            answer(request)
+        }));
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let (log, answer) = (log.clone(), answer.clone());
-                thread::spawn(move || -> Option<()> {
-                    stream.set_nodelay(true).ok()?;
-                    let mut reader = BufReader::new(&stream);
-                    loop {
-                        let mut request = read_head(&mut reader)?;
-                        if let Some(reply) = doorman(&request) {
-                            return write(&stream, &request, reply.header("connection", "close"));
-                        }
-                        request.body = vec![0; request.length()];
-                        reader.read_exact(&mut request.body).ok()?;
-                        log.lock().unwrap().push(request.clone());
-                        let reply = answer.lock().unwrap()(&request);
-                        write(&stream, &request, reply)?;
-                    }
-                });
+                let answer = answer.clone();
+                thread::spawn(move || serve(&stream, early_answer, &answer));
             }
         });
         server
@@ -187,13 +180,33 @@ impl Server {
     }
 }
 
+/// Answers the requests of one connection, until either side ends it.
+fn serve(
+    stream: &TcpStream,
+    early_answer: fn(&Request) -> Option<Reply>,
+    answer: &Mutex<impl FnMut(&Request) -> Reply>,
+) -> Option<()> {
+    stream.set_nodelay(true).ok()?;
+    let mut reader = BufReader::new(stream);
+    loop {
+        let mut request = read_head(&mut reader)?;
+        if let Some(reply) = early_answer(&request) {
+            return write(stream, &request, reply.header("connection", "close"));
+        }
+        request.body = vec![0; request.length()];
+        reader.read_exact(&mut request.body).ok()?;
+        let reply = answer.lock().unwrap()(&request);
+        write(stream, &request, reply)?;
+    }
+}
+
 fn read_head(reader: &mut impl BufRead) -> Option<Request> {
     // A TLS greeting is no request.
-    reader
-        .fill_buf()
-        .ok()?
-        .first()
-        .filter(|byte| byte.is_ascii_uppercase())?;
+    let first_byte = reader.fill_buf().ok()?.first()?;
+    if !first_byte.is_ascii_uppercase() {
+        return None;
+    }
+
     let lines: Vec<String> = reader
         .lines()
         .map_while(Result::ok)
@@ -222,7 +235,7 @@ fn write(mut stream: &TcpStream, request: &Request, mut reply: Reply) -> Option<
             .headers
             .push(("content-length", reply.body.len().to_string()));
     }
-    if reply.status != 0 {
+    if reply.status != NO_ANSWER {
         let headers: String = reply
             .headers
             .iter()
