@@ -1,19 +1,22 @@
 //! Hands a name from one container to another. Deploying and rolling back are the same switch.
 //!
-//! The journal is written before each step that it must be able to undo. Whoever finds one undoes the switch, or
-//! finishes it if the checks had passed, and both can be repeated any number of times.
+//! The journal is written before each step that it must be able to undo. Whoever finds one undoes
+//! the switch, or finishes it if the checks had passed, and both can be repeated any number of
+//! times.
 
 use std::fs::File;
 use std::time::{Duration, Instant};
 
-use bollard::models::{ContainerUpdateBody, NetworkConnectRequest, RestartPolicy};
+use bollard::models::{
+    ContainerUpdateBody, NetworkConnectRequest, RestartPolicy, RestartPolicyNameEnum,
+};
 use bollard::query_parameters::RenameContainerOptions;
+use dunnage_remote::docker::{Container, Engine, defer_interrupts};
 use dunnage_store::{Context, Digest, Result, Store, bad_input, disk, progress, refused};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Plan, Settings};
-use dunnage_remote::docker::{Container, Engine, defer_interrupts};
 
 const JOURNALS: &str = "deploy-journal";
 
@@ -30,19 +33,40 @@ pub trait Health {
 struct Journal {
     outgoing: String,
     was_running: bool,
+    /// The outgoing container's policy, which goes to whichever stays in service.
     restart: RestartPolicy,
     /// `None` until Docker has said what it created.
     incoming: Option<String>,
     is_rollback: bool,
-    stage: Stage,
+    #[serde(rename = "stage")]
+    phase: Phase,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Stage {
+enum Phase {
+    /// The live container has not been touched.
     Prepared,
     Switching,
+    /// The incoming container has passed its checks.
     Checked,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    Forward,
+    Back,
+}
+
+/// What a container is while it does not have the slot's own name.
+#[derive(Clone, Copy)]
+enum Role {
+    /// Created, and not yet in service.
+    Next,
+    /// Stopped for a switch that is under way.
+    Outgoing,
+    /// Kept for a rollback.
+    Previous,
 }
 
 /// A container's name, held against other deployments for as long as this lives.
@@ -56,15 +80,13 @@ pub struct Slot<'a> {
 
 impl<'a> Slot<'a> {
     pub fn take(engine: &'a Engine, store: &'a Store, name: &'a str) -> Result<Self> {
-        if name.is_empty()
-            || !name
-                .chars()
-                .all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
-        {
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
+        if name.is_empty() || !name.chars().all(is_allowed) {
             return Err(bad_input!("`{name}` is not a container's name"));
         }
         let key = format!("{} {name}", engine.id()?);
-        // Not in the store, since two users have two stores. The second may only read the first's file.
+        // The lock is not in the store, since each user has their own. Another user's lock file can
+        // only be opened to read, which is enough to lock it.
         let path = format!("/tmp/dunnage-deploy-{}.lock", Digest::of(&key).short());
         let file = File::create_new(&path)
             .or_else(|_| File::open(&path))
@@ -78,13 +100,18 @@ impl<'a> Slot<'a> {
         })
     }
 
-    /// The name of a container in one of the roles `next`, `outgoing` and `previous`.
-    fn role(&self, role: &str) -> String {
+    /// The name of the container in a role.
+    fn name_of(&self, role: Role) -> String {
+        let role = match role {
+            Role::Next => "next",
+            Role::Outgoing => "outgoing",
+            Role::Previous => "previous",
+        };
         format!("{}.dunnage-{role}", self.name)
     }
 
     pub fn previous_name(&self) -> String {
-        self.role("previous")
+        self.name_of(Role::Previous)
     }
 
     fn by_id(&self, id: &str) -> Container<'a> {
@@ -104,28 +131,31 @@ impl<'a> Slot<'a> {
     /// Finishes or undoes a switch that was cut short. Says whether there was one.
     pub fn recover(&self) -> Result<bool> {
         let Some(journal) = self.store.record::<Journal>(JOURNALS, &self.key)? else {
-            let outgoing = self.role("outgoing");
-            return match self.engine.container(&outgoing)? {
-                None => Ok(false),
-                Some(_) => {
-                    Err(refused!("a switch of {} was cut short, and its journal is in another store", self.name).hint(
-                        format!(
-                            "run this as the same user with the same DUNNAGE_CACHE; the old container is {outgoing}"
-                        ),
-                    ))
-                }
-            };
+            self.require_no_switch_from_another_store()?;
+            return Ok(false);
         };
-        let verb = if journal.stage == Stage::Checked {
-            "finishing"
-        } else {
-            "undoing"
+        let verb = match journal.phase {
+            Phase::Checked => "finishing",
+            Phase::Prepared | Phase::Switching => "undoing",
         };
-        progress::note(format!(
-            "{verb} a switch of {} that was cut short",
+        let name = self.name;
+        progress::note(format!("{verb} a switch of {name} that was cut short"));
+        self.settle(&journal)?;
+        Ok(true)
+    }
+
+    fn require_no_switch_from_another_store(&self) -> Result<()> {
+        let outgoing = self.name_of(Role::Outgoing);
+        if self.engine.container(&outgoing)?.is_none() {
+            return Ok(());
+        }
+        let error = refused!(
+            "a switch of {} was cut short, and its journal is in another store",
             self.name
-        ));
-        self.settle(&journal).map(|()| true)
+        );
+        Err(error.hint(format!(
+            "run this as the same user with the same DUNNAGE_CACHE; the old container is {outgoing}"
+        )))
     }
 
     pub fn plan(&self, settings: &Settings) -> Result<Plan> {
@@ -133,56 +163,56 @@ impl<'a> Slot<'a> {
         let image = self
             .engine
             .image(live["Image"].as_str().unwrap_or_default())?;
-        Plan::new(
-            &live,
-            &json!(image.and_then(|image| image.config)),
-            settings,
-        )
-        .map_err(|error| error.within(self.name))
+        let inherited = json!(image.and_then(|image| image.config));
+        Plan::new(&live, &inherited, settings).map_err(|error| error.within(self.name))
     }
 
-    /// Replaces the live container with one of the image `id`, known as `name`, and returns the time without service.
+    /// Replaces the live container with one of the image `id`, known as `name`, and returns the
+    /// time without service.
     pub fn deploy(
         &self,
         plan: &Plan,
         (id, name): (&str, &str),
         health: &mut dyn Health,
     ) -> Result<Duration> {
-        let create = || {
-            self.remove_role("next")?;
-            let mut body = plan.body.clone();
-            body["Image"] = name.into();
-            // Until it has passed, a restart of the engine must not start it.
-            body["HostConfig"]["RestartPolicy"] = json!({"Name": "no"});
-            let next = self.engine.create(Some(&self.role("next")), body)?;
-            for (network, endpoint) in &plan.more_networks {
-                let endpoint_config =
-                    serde_json::from_value(endpoint.clone()).or_failed(network)?;
-                let request = NetworkConnectRequest {
-                    container: next.id.clone(),
-                    endpoint_config,
-                };
-                self.engine.wait(
-                    "connect a network",
-                    self.engine.docker.connect_network(network, request),
-                )?;
-            }
-            match &next.describe()?["Image"] {
-                image if image == id => Ok(next),
-                other => Err(refused!("the new container runs {other}, not {id}")),
-            }
-        };
-        self.switch(false, create, health)
+        self.switch(
+            Direction::Forward,
+            || self.create_next(plan, id, name),
+            health,
+        )
     }
 
-    /// The live container, if it is running and `plan` with the image `id` would only make another like it.
+    fn create_next(&self, plan: &Plan, image_id: &str, image_name: &str) -> Result<Container<'a>> {
+        self.remove(Role::Next)?;
+        let mut body = plan.body.clone();
+        body["Image"] = image_name.into();
+        // Until it has passed, a restart of the engine must not start it.
+        body["HostConfig"]["RestartPolicy"] = json!({"Name": "no"});
+        let next = self.engine.create(Some(&self.name_of(Role::Next)), body)?;
+
+        for (network, endpoint) in &plan.more_networks {
+            let request = NetworkConnectRequest {
+                container: next.id.clone(),
+                endpoint_config: serde_json::from_value(endpoint.clone()).or_failed(network)?,
+            };
+            let call = self.engine.docker.connect_network(network, request);
+            self.engine.wait("connect a network", call)?;
+        }
+
+        let runs = &next.describe()?["Image"];
+        if runs != image_id {
+            return Err(refused!("the new container runs {runs}, not {image_id}"));
+        }
+        Ok(next)
+    }
+
+    /// The live container, if it is running and `plan` with the image `id` would only make another
+    /// like it.
     pub fn already_as(&self, plan: &Plan, id: &str) -> Result<Option<Container<'a>>> {
         let live = self.live()?;
         let described = live.describe()?;
-        Ok((described["Image"] == id
-            && described["State"]["Running"] == true
-            && !plan.changes_a_variable)
-            .then_some(live))
+        let runs_the_image = described["Image"] == id && described["State"]["Running"] == true;
+        Ok((runs_the_image && !plan.changes_a_variable).then_some(live))
     }
 
     /// The ID of the image that a rollback would go back to.
@@ -199,133 +229,151 @@ impl<'a> Slot<'a> {
             .ok_or_else(|| bad_input!("no earlier container of `{}` was kept", self.name))
     }
 
-    /// Brings back the previous container. The live one takes its place, so a second rollback undoes the first.
+    /// Brings back the previous container. The live one takes its place, so a second rollback
+    /// undoes the first.
     pub fn roll_back(&self, health: &mut dyn Health) -> Result<Duration> {
         let previous = self.previous()?;
-        self.switch(true, || Ok(previous), health)
+        self.switch(Direction::Back, || Ok(previous), health)
     }
 
     fn switch(
         &self,
-        is_rollback: bool,
+        direction: Direction,
         incoming: impl FnOnce() -> Result<Container<'a>>,
         health: &mut dyn Health,
     ) -> Result<Duration> {
         let live = self.live()?;
         let described = live.inspect()?.unwrap_or_default();
-        let was_running = described.state.and_then(|state| state.running) == Some(true);
-        let restart = described
-            .host_config
-            .and_then(|host| host.restart_policy)
-            .unwrap_or_default();
         let mut journal = Journal {
             outgoing: live.id.clone(),
-            was_running,
-            restart,
+            was_running: described.state.and_then(|state| state.running) == Some(true),
+            restart: described
+                .host_config
+                .and_then(|host| host.restart_policy)
+                .unwrap_or_default(),
             incoming: None,
-            is_rollback,
-            stage: Stage::Prepared,
+            is_rollback: direction == Direction::Back,
+            phase: Phase::Prepared,
         };
-        self.store
-            .set_record_durably(JOURNALS, &self.key, &journal)?;
-        let attempt = || {
-            let incoming = incoming()?;
-            // What is being fled from is no measure of what is gone back to.
-            if was_running && !is_rollback {
-                health.before(&live)?;
-            }
-            (journal.incoming, journal.stage) = (Some(incoming.id.clone()), Stage::Switching);
-            self.store
-                .set_record_durably(JOURNALS, &self.key, &journal)?;
-            defer_interrupts()?;
-            self.set_restart(&live, None)?;
-            let stopped = Instant::now();
-            live.stop()?;
-            self.rename(&live, &self.role("outgoing"))?;
-            self.rename(&incoming, self.name)?;
-            incoming.start()?;
-            health.await_service(&incoming)?;
-            let without_service = stopped.elapsed();
-            health.check(&incoming)?;
-            incoming.require_running()?;
-            journal.stage = Stage::Checked;
-            self.store
-                .set_record_durably(JOURNALS, &self.key, &journal)
-                .map(|()| without_service)
+        self.write(&journal)?;
+
+        let outcome =
+            incoming().and_then(|incoming| self.hand_over(&live, &incoming, &mut journal, health));
+        let settled = self.settle(&journal);
+        let error = match outcome {
+            Ok(without_service) => return settled.map(|()| without_service),
+            Err(error) => error,
         };
-        let outcome = attempt();
-        let disturbed = journal.stage == Stage::Switching;
-        match (outcome, self.settle(&journal)) {
-            (Ok(without_service), settled) => settled.map(|()| without_service),
-            (Err(error), Ok(())) if disturbed => {
-                Err(error.hint("the old container is back in service"))
+
+        Err(match settled {
+            Ok(()) if journal.phase == Phase::Switching => {
+                error.hint("the old container is back in service")
             }
-            (Err(error), Ok(())) => Err(error.hint("the live container was not touched")),
-            (Err(error), Err(worse)) => Err(worse
+            Ok(()) => error.hint("the live container was not touched"),
+            Err(worse) => worse
                 .within(format_args!(
                     "{error}\nand then, restoring the old container"
                 ))
-                .hint("run the command again to retry that")),
+                .hint("run the command again to retry that"),
+        })
+    }
+
+    /// Puts `incoming` in service and checks it. Returns the time without service.
+    fn hand_over(
+        &self,
+        live: &Container,
+        incoming: &Container,
+        journal: &mut Journal,
+        health: &mut dyn Health,
+    ) -> Result<Duration> {
+        // A rollback leaves a container that may be broken, so nothing is compared with it.
+        if journal.was_running && !journal.is_rollback {
+            health.before(live)?;
+        }
+
+        journal.incoming = Some(incoming.id.clone());
+        journal.phase = Phase::Switching;
+        self.write(journal)?;
+        defer_interrupts()?;
+        self.set_restart(live, None)?;
+
+        let stopped = Instant::now();
+        live.stop()?;
+        self.rename(live, &self.name_of(Role::Outgoing))?;
+        self.rename(incoming, self.name)?;
+        incoming.start()?;
+        health.await_service(incoming)?;
+        let without_service = stopped.elapsed();
+
+        health.check(incoming)?;
+        incoming.require_running()?;
+        journal.phase = Phase::Checked;
+        self.write(journal)?;
+        Ok(without_service)
+    }
+
+    fn write(&self, journal: &Journal) -> Result<()> {
+        self.store.set_record_durably(JOURNALS, &self.key, journal)
+    }
+
+    /// Finishes or undoes a switch, and removes its journal.
+    fn settle(&self, journal: &Journal) -> Result<()> {
+        match &journal.incoming {
+            Some(incoming) => self.settle_containers(journal, &self.by_id(incoming))?,
+            None => self.remove(Role::Next)?,
+        }
+        self.store.remove_record(JOURNALS, &self.key)
+    }
+
+    fn settle_containers(&self, journal: &Journal, incoming: &Container) -> Result<()> {
+        let outgoing = self.by_id(&journal.outgoing);
+        if let Some(holder) = self.engine.container(self.name)?
+            && holder.id != outgoing.id
+            && holder.id != incoming.id
+        {
+            let name = self.name;
+            progress::note(format!(
+                "someone has started another {name} since, which stays"
+            ));
+            incoming.stop()?;
+            return self.keep_as_previous(&outgoing);
+        }
+
+        let has_incoming = incoming.inspect()?.is_some();
+        let has_outgoing = outgoing.inspect()?.is_some();
+        if has_incoming && (journal.phase == Phase::Checked || !has_outgoing) {
+            self.finish(journal, incoming, &outgoing)
+        } else if has_outgoing {
+            self.undo(journal, incoming, &outgoing)
+        } else {
+            self.remove(Role::Next)
         }
     }
 
-    fn settle(&self, journal: &Journal) -> Result<()> {
-        let (outgoing, incoming) = (
-            self.by_id(&journal.outgoing),
-            journal.incoming.as_deref().map(|id| self.by_id(id)),
-        );
-        let exists = |container: &Container| container.inspect().map(|found| found.is_some());
-        let is_ours = |holder: &Container| {
-            holder.id == journal.outgoing || Some(&holder.id) == journal.incoming.as_ref()
+    fn finish(&self, journal: &Journal, incoming: &Container, outgoing: &Container) -> Result<()> {
+        self.rename(incoming, self.name)?;
+        self.set_restart(incoming, Some(&journal.restart))?;
+        incoming.start()?;
+        self.keep_as_previous(outgoing)
+    }
+
+    fn undo(&self, journal: &Journal, incoming: &Container, outgoing: &Container) -> Result<()> {
+        // A stuck container can still be renamed. Its error waits until the old one has been tried.
+        let (stopped, role) = if journal.is_rollback {
+            (incoming.stop(), Role::Previous)
+        } else {
+            (incoming.remove(false), Role::Next)
         };
-        match incoming {
-            Some(incoming)
-                if self
-                    .engine
-                    .container(self.name)?
-                    .is_some_and(|holder| !is_ours(&holder)) =>
-            {
-                progress::note(format!(
-                    "someone has started another {} since, which stays",
-                    self.name
-                ));
-                incoming.stop()?;
-                self.keep_as_previous(&outgoing)?;
-            }
-            Some(incoming)
-                if exists(&incoming)?
-                    && (journal.stage == Stage::Checked || !exists(&outgoing)?) =>
-            {
-                self.rename(&incoming, self.name)?;
-                self.set_restart(&incoming, Some(&journal.restart))?;
-                incoming.start()?;
-                self.keep_as_previous(&outgoing)?;
-            }
-            Some(incoming) if exists(&outgoing)? => {
-                // A stuck container can still be renamed, and must not keep the old one from being tried.
-                let stopped = if journal.is_rollback {
-                    incoming.stop()
-                } else {
-                    incoming.remove(false)
-                };
-                self.rename(
-                    &incoming,
-                    &self.role(if journal.is_rollback {
-                        "previous"
-                    } else {
-                        "next"
-                    }),
-                )?;
-                // A stop that is still under way would otherwise end it again after this start.
-                outgoing.stop()?;
-                self.rename(&outgoing, self.name)?;
-                self.set_restart(&outgoing, Some(&journal.restart))?;
-                journal.was_running.then(|| outgoing.start()).transpose()?;
-                stopped?;
-            }
-            _ => self.remove_role("next")?,
+        self.rename(incoming, &self.name_of(role))?;
+
+        // A stop that is still under way would otherwise end it again after the start below.
+        outgoing.stop()?;
+        self.rename(outgoing, self.name)?;
+        self.set_restart(outgoing, Some(&journal.restart))?;
+        if journal.was_running {
+            outgoing.start()?;
         }
-        self.store.remove_record(JOURNALS, &self.key)
+        stopped
     }
 
     fn keep_as_previous(&self, outgoing: &Container) -> Result<()> {
@@ -334,36 +382,33 @@ impl<'a> Slot<'a> {
             .container(&self.previous_name())?
             .filter(|previous| previous.id != outgoing.id);
         if older.is_some() && outgoing.inspect()?.is_some() {
-            self.remove_role("previous")?;
+            self.remove(Role::Previous)?;
         }
         self.rename(outgoing, &self.previous_name())
     }
 
-    fn remove_role(&self, role: &str) -> Result<()> {
-        self.engine
-            .container(&self.role(role))?
-            .map_or(Ok(()), |container| container.remove(false))
+    fn remove(&self, role: Role) -> Result<()> {
+        match self.engine.container(&self.name_of(role))? {
+            Some(container) => container.remove(false),
+            None => Ok(()),
+        }
     }
 
     /// Does nothing if it has the name already, or is gone.
     fn rename(&self, container: &Container, name: &str) -> Result<()> {
-        if container
-            .inspect()?
-            .is_none_or(|found| found.name == Some(format!("/{name}")))
-        {
+        let found = container.inspect()?;
+        if found.is_none_or(|found| found.name == Some(format!("/{name}"))) {
             return Ok(());
         }
-        self.engine.wait(
-            "rename a container",
-            self.engine
-                .docker
-                .rename_container(&container.id, RenameContainerOptions { name: name.into() }),
-        )
+        let options = RenameContainerOptions { name: name.into() };
+        let call = self.engine.docker.rename_container(&container.id, options);
+        self.engine.wait("rename a container", call)
     }
 
+    /// With no policy, it never restarts.
     fn set_restart(&self, container: &Container, policy: Option<&RestartPolicy>) -> Result<()> {
         let never = RestartPolicy {
-            name: Some(bollard::models::RestartPolicyNameEnum::NO),
+            name: Some(RestartPolicyNameEnum::NO),
             maximum_retry_count: None,
         };
         let update = ContainerUpdateBody {
