@@ -1,4 +1,5 @@
-//! Makes one image from another. Both documents are edited as JSON, so fields that dunnage does not know survive.
+//! Makes one image from another. Both documents are edited as JSON, so fields that dunnage does not
+//! know survive.
 
 use dunnage_store::{Content, Result, Store, bad_input};
 use serde_json::{Value, json};
@@ -7,6 +8,9 @@ use crate::{Descriptor, Image, Layer, Manifest, Platform, canonical_json, media}
 
 /// Every time in an image: a clock is no declared input.
 const EPOCH: &str = "1970-01-01T00:00:00Z";
+/// Begins the history item of a payload's layer, before the payload's name. The history is in the
+/// config, so unlike an annotation it survives Docker's classic store.
+const PAYLOAD_HISTORY: &str = "dunnage payload ";
 
 pub struct Draft {
     manifest: Value,
@@ -39,16 +43,14 @@ impl Draft {
     pub fn revising(image: &Image) -> Self {
         let manifest =
             serde_json::from_slice(image.manifest().bytes()).expect("it was parsed before");
-        let mut history = image.config()["history"]
-            .as_array()
-            .cloned()
-            .unwrap_or_default();
+
         // Docker refuses a history that does not account for every layer.
-        let unaccounted = image
-            .layers()
-            .len()
-            .saturating_sub(history.iter().filter(|item| has_layer(item)).count());
-        history.extend(vec![json!({}); unaccounted]);
+        let mut history = history_of(image).to_vec();
+        let accounted_for = history.iter().filter(|item| has_layer(item)).count();
+        for _ in accounted_for..image.layers().len() {
+            history.push(json!({}));
+        }
+
         Self {
             manifest,
             config: image.config().clone(),
@@ -65,16 +67,16 @@ impl Draft {
     pub fn push_layer(&mut self, mut layer: Layer, payload: &str) -> Result<()> {
         if self.is_docker() {
             if layer.blob.media_type != media::OCI_GZIP {
-                return Err(bad_input!(
-                    "the base has Docker media types, which have no zstd layers"
-                )
-                .hint("set compression = \"gzip\", or use a base in OCI format"));
+                let error =
+                    bad_input!("the base has Docker media types, which have no zstd layers");
+                return Err(error.hint("set compression = \"gzip\", or use a base in OCI format"));
             }
             layer.blob.media_type = media::DOCKER_GZIP.into();
         }
         self.layers.push(layer);
+        let created_by = format!("{PAYLOAD_HISTORY}{payload}");
         self.history
-            .push(json!({"created": EPOCH, "created_by": format!("{PAYLOAD_HISTORY}{payload}")}));
+            .push(json!({"created": EPOCH, "created_by": created_by}));
         Ok(())
     }
 
@@ -86,18 +88,11 @@ impl Draft {
     }
 
     pub fn run_config(&mut self) -> &mut Value {
-        if !self.config["config"].is_object() {
-            self.config["config"] = json!({});
-        }
-        &mut self.config["config"]
+        object_at(&mut self.config, "config")
     }
 
     pub fn set_label(&mut self, key: &str, value: &str) {
-        let labels = &mut self.run_config()["Labels"];
-        if !labels.is_object() {
-            *labels = json!({});
-        }
-        labels[key] = value.into();
+        object_at(self.run_config(), "Labels")[key] = value.into();
     }
 
     /// Writes the config and the manifest to the store.
@@ -107,6 +102,7 @@ impl Draft {
         self.config["history"] = json!(self.history);
         self.config["created"] = EPOCH.into();
         let config = canonical_json(&self.config);
+
         let config_type = if self.is_docker() {
             media::DOCKER_CONFIG
         } else {
@@ -115,14 +111,28 @@ impl Draft {
         self.manifest["config"] = json!(Descriptor::new(config_type, Content::of(&config)));
         self.manifest["layers"] = self.layers.iter().map(|layer| json!(layer.blob)).collect();
         let manifest = canonical_json(&self.manifest);
+
         store.put(&config)?;
         store.put(&manifest)?;
         Image::new(Manifest::parse(&manifest)?, &config)
     }
 }
 
-/// The history is in the config, so unlike an annotation it survives Docker's classic store.
-const PAYLOAD_HISTORY: &str = "dunnage payload ";
+/// The object under `key`, which is made if it is missing or `null`.
+fn object_at<'a>(parent: &'a mut Value, key: &str) -> &'a mut Value {
+    let child = &mut parent[key];
+    if !child.is_object() {
+        *child = json!({});
+    }
+    child
+}
+
+fn history_of(image: &Image) -> &[Value] {
+    match &image.config()["history"] {
+        Value::Array(items) => items,
+        _ => &[],
+    }
+}
 
 fn has_layer(history_item: &Value) -> bool {
     history_item["empty_layer"] != true
@@ -131,15 +141,12 @@ fn has_layer(history_item: &Value) -> bool {
 impl Image {
     /// For each layer, the payload that it holds if dunnage made it.
     pub fn payloads(&self) -> Vec<Option<&str>> {
-        let history = self.config()["history"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter(|item| has_layer(item));
-        let named = history.map(|item| item["created_by"].as_str()?.strip_prefix(PAYLOAD_HISTORY));
-        named
-            .chain(std::iter::repeat(None))
-            .take(self.layers().len())
-            .collect()
+        let mut payloads: Vec<_> = history_of(self)
+            .iter()
+            .filter(|item| has_layer(item))
+            .map(|item| item["created_by"].as_str()?.strip_prefix(PAYLOAD_HISTORY))
+            .collect();
+        payloads.resize(self.layers().len(), None);
+        payloads
     }
 }

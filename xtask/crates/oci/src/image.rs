@@ -26,8 +26,8 @@ pub struct Layer {
 
 impl Image {
     pub fn new(manifest: Manifest, config_bytes: &[u8]) -> Result<Self> {
-        if ![media::OCI_CONFIG, media::DOCKER_CONFIG].contains(&manifest.config.media_type.as_str())
-        {
+        let config_type = manifest.config.media_type.as_str();
+        if !matches!(config_type, media::OCI_CONFIG | media::DOCKER_CONFIG) {
             return Err(bad_input!(
                 "{} is no image but a {}",
                 manifest.digest(),
@@ -35,30 +35,13 @@ impl Image {
             ));
         }
         Content::of(config_bytes).must_be(manifest.config.content())?;
+
         let config: Value =
             serde_json::from_slice(config_bytes).or_bad_input("the image's config")?;
         let platform = Platform::deserialize(&config).or_bad_input("the image's config")?;
-        let diff_ids = Option::<Vec<DiffId>>::deserialize(&config["rootfs"]["diff_ids"]);
-        let diff_ids = diff_ids
-            .or_bad_input("the image's diff IDs")?
-            .unwrap_or_default();
-        if diff_ids.len() != manifest.layers.len() {
-            return Err(bad_input!(
-                "the manifest has {} layers and the config {}",
-                manifest.layers.len(),
-                diff_ids.len()
-            ));
-        }
-        let layers = manifest
-            .layers
-            .iter()
-            .zip(diff_ids)
-            .map(|(blob, diff_id)| Layer {
-                blob: blob.clone(),
-                diff_id,
-            });
+        let layers = layers_of(&manifest, &config)?;
         Ok(Self {
-            layers: layers.collect(),
+            layers,
             manifest,
             config_bytes: config_bytes.into(),
             config,
@@ -106,14 +89,32 @@ impl Image {
 
     /// The program that a container starts.
     pub fn program(&self) -> Option<String> {
-        self.strings("Entrypoint")
-            .into_iter()
-            .chain(self.strings("Cmd"))
-            .next()
+        let mut command = self.strings("Entrypoint");
+        command.extend(self.strings("Cmd"));
+        command.into_iter().next()
     }
 
     /// The version stamp.
     pub fn version(&self) -> Option<&str> {
         self.run_config()["Labels"][media::ANNOTATION_VERSION].as_str()
     }
+}
+
+/// Pairs each blob of the manifest with its diff ID in the config.
+fn layers_of(manifest: &Manifest, config: &Value) -> Result<Vec<Layer>> {
+    let listed = Option::<Vec<DiffId>>::deserialize(&config["rootfs"]["diff_ids"]);
+    let diff_ids = listed
+        .or_bad_input("the image's diff IDs")?
+        .unwrap_or_default();
+    if diff_ids.len() != manifest.layers.len() {
+        return Err(bad_input!(
+            "the manifest has {} layers and the config {}",
+            manifest.layers.len(),
+            diff_ids.len()
+        ));
+    }
+    let pairs = manifest.layers.iter().cloned().zip(diff_ids);
+    Ok(pairs
+        .map(|(blob, diff_id)| Layer { blob, diff_id })
+        .collect())
 }

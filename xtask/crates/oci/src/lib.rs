@@ -1,4 +1,5 @@
-//! OCI images: layers written and read in one pass, manifests, evidence, and the places on disk that hold them.
+//! OCI images: layers written and read in one pass, manifests, evidence, and the places on disk
+//! that hold them.
 
 mod draft;
 mod evidence;

@@ -1,4 +1,5 @@
-//! Descriptors, manifests and indexes. Unlike `oci_spec`'s, these keep unknown fields and serialise in one order.
+//! Descriptors, manifests and indexes. Unlike `oci_spec`'s, these keep unknown fields and serialise
+//! in one order.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -46,14 +47,13 @@ pub struct Descriptor {
 
 impl Descriptor {
     pub fn new(media_type: &str, Content { size, digest }: Content) -> Self {
-        let (annotations, other) = Default::default();
         Self {
             media_type: media_type.into(),
             digest,
             size,
             artifact_type: None,
-            annotations,
-            other,
+            annotations: BTreeMap::new(),
+            other: Map::new(),
         }
     }
 
@@ -71,6 +71,12 @@ impl Descriptor {
             size: self.size,
             digest: self.digest,
         }
+    }
+
+    /// BuildKit lists its attestations as images for `unknown/unknown`.
+    fn is_attestation(&self) -> bool {
+        self.platform()
+            .is_some_and(|platform| platform.os == "unknown")
     }
 
     pub fn platform(&self) -> Option<Platform> {
@@ -123,7 +129,8 @@ impl Manifest {
             .unwrap_or(&self.config.media_type)
     }
 
-    /// A referrer's descriptor repeats its type and annotations, so that a list of them can be filtered.
+    /// A referrer's descriptor repeats its type and annotations, so that a list of them can be
+    /// filtered.
     pub fn descriptor(&self) -> Descriptor {
         let plain = Descriptor::new(self.media_type(), Content::of(&self.bytes));
         if self.subject.is_none() {
@@ -149,7 +156,8 @@ impl Manifest {
     }
 }
 
-/// A list of manifests: a multi-platform image, a layout's `index.json`, or the referrers of a digest.
+/// A list of manifests: a multi-platform image, a layout's `index.json`, or the referrers of a
+/// digest.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Index {
     #[serde(deserialize_with = "or_empty")]
@@ -174,31 +182,30 @@ impl Index {
         serde_json::from_slice(bytes).or_bad_input("not an image index")
     }
 
-    /// The image for `wanted`. With no wish stated: the only one, or else Linux on this machine's processor.
+    /// The image for `wanted`. An only image is always taken. The default is Linux on this
+    /// machine's processor.
     pub fn select(&self, wanted: Option<&Platform>) -> Result<&Descriptor> {
-        // BuildKit lists its attestations as images for `unknown/unknown`.
-        let is_image = |entry: &&Descriptor| {
-            entry
-                .platform()
-                .is_none_or(|platform| platform.os != "unknown")
-        };
-        let images: Vec<_> = self.manifests.iter().filter(is_image).collect();
+        let images: Vec<_> = self
+            .manifests
+            .iter()
+            .filter(|entry| !entry.is_attestation())
+            .collect();
         if let [only] = images[..] {
             return Ok(only);
         }
+
         let wanted = wanted.cloned().unwrap_or_else(Platform::host);
-        let serves = |entry: &&Descriptor| {
-            entry
-                .platform()
-                .is_some_and(|platform| platform.serves(&wanted))
-        };
-        images.iter().copied().find(serves).ok_or_else(|| {
-            let offered: Vec<_> = images
-                .iter()
-                .filter_map(|entry| Some(entry.platform()?.to_string()))
-                .collect();
-            bad_input!("the index has no image for {wanted}")
-                .hint(format!("--platform {}", offered.join(" or ")))
-        })
+        let mut offered = Vec::new();
+        for image in images {
+            let Some(platform) = image.platform() else {
+                continue;
+            };
+            if platform.serves(&wanted) {
+                return Ok(image);
+            }
+            offered.push(platform.to_string());
+        }
+        let hint = format!("--platform {}", offered.join(" or "));
+        Err(bad_input!("the index has no image for {wanted}").hint(hint))
     }
 }

@@ -3,13 +3,15 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use dunnage_store::{Content, Digest, FileScanner, Result, Scanned, Store, Tree, bad_input};
+use dunnage_store::{
+    Content, Context, Digest, FileScanner, Result, Scanned, Store, Tree, bad_input,
+};
 use rayon::prelude::*;
 
 use crate::layer::{self, Changes};
 use crate::{Evidence, Image, Index, MAX_DOCUMENT, Manifest, Platform, Sink, Source};
 
-/// An index of indexes of images is as deep as real tools go.
+/// Real tools nest indexes two deep at most.
 const MAX_INDEX_DEPTH: usize = 4;
 
 #[derive(Clone)]
@@ -41,6 +43,7 @@ impl Opened {
                 .manifest(digest)?
                 .ok_or_else(|| bad_input!("manifest {digest} of the index is missing"))?;
         }
+
         let manifest = Manifest::parse(&document)?;
         let config = source.read(manifest.config.content(), MAX_DOCUMENT)?;
         let image = Image::new(manifest, &config)?;
@@ -71,37 +74,39 @@ impl Opened {
         Evidence::find(&*self.source, self.image.digest(), artifact_type)
     }
 
-    /// Copies the image with all its evidence. The tag is written last, so it never names something half there.
+    /// Copies the image with all its evidence. The tag is written last, so it never names something
+    /// half there.
     pub fn copy_to(&self, sink: &dyn Sink, tag: Option<&str>) -> Result<()> {
         let evidence = Evidence::all_about(&*self.source, self.image.digest())?;
-        let manifests: Vec<_> = [self.image.manifest()]
-            .into_iter()
-            .chain(evidence.iter().map(|e| &e.manifest))
-            .collect();
+        let mut manifests = vec![self.image.manifest()];
+        manifests.extend(evidence.iter().map(|item| &item.manifest));
+
         let blobs: BTreeSet<Content> = manifests
             .iter()
             .flat_map(|manifest| manifest.blobs())
             .collect();
         let largest_first: Vec<_> = blobs.into_iter().rev().collect();
         in_parallel(&largest_first, |blob| sink.put_blob(*blob, &*self.source))?;
+
         sink.put_manifests(&manifests)?;
-        tag.map_or(Ok(()), |tag| {
-            sink.put_manifest(self.image.manifest(), Some(tag))
-        })
+        if tag.is_some() {
+            sink.put_manifest(self.image.manifest(), tag)?;
+        }
+        Ok(())
     }
 
     /// Another image in the same place.
     pub fn sibling(source: Arc<dyn Source>, digest: Digest) -> Result<Option<Self>> {
-        source
-            .manifest(digest)?
-            .map(|manifest| Self::new(source.clone(), manifest, None))
-            .transpose()
+        let Some(manifest) = source.manifest(digest)? else {
+            return Ok(None);
+        };
+        Self::new(source, manifest, None).map(Some)
     }
 }
 
-/// Transfers wait on a network or a disk, so their number does not follow the cores.
+/// Runs `transfer` on several items at once. Transfers wait on a network or a disk, so their number
+/// does not follow the cores.
 pub fn in_parallel<T: Sync>(items: &[T], transfer: impl Fn(&T) -> Result<()> + Sync) -> Result<()> {
-    use dunnage_store::Context;
     const TRANSFERS: usize = 4;
     let pool = rayon::ThreadPoolBuilder::new()
         .num_threads(TRANSFERS)

@@ -27,6 +27,7 @@ impl Platform {
         Self::new("linux", &oci_spec::image::Arch::default().to_string())
     }
 
+    /// Whether an image for this platform will do for `wanted`. A missing variant fits any.
     pub fn serves(&self, wanted: &Self) -> bool {
         let variant_fits =
             wanted.variant.is_none() || self.variant.is_none() || self.variant == wanted.variant;
@@ -37,9 +38,10 @@ impl Platform {
 impl fmt::Display for Platform {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.os, self.architecture)?;
-        self.variant
-            .iter()
-            .try_for_each(|variant| write!(f, "/{variant}"))
+        if let Some(variant) = &self.variant {
+            write!(f, "/{variant}")?;
+        }
+        Ok(())
     }
 }
 
@@ -47,7 +49,9 @@ impl FromStr for Platform {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        match text.trim().to_lowercase().split('/').collect::<Vec<_>>()[..] {
+        let lowercase = text.trim().to_lowercase();
+        let parts: Vec<_> = lowercase.split('/').collect();
+        match parts[..] {
             [os, architecture] => Ok(Self::new(os, architecture)),
             [os, architecture, variant] => Ok(Self {
                 variant: Some(variant.into()),

@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::{fmt, str::FromStr};
 
-use crate::ImageName;
 use dunnage_store::{Error, Result, bad_input};
 use serde::{Deserialize, Serialize};
+
+use crate::ImageName;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -27,6 +28,28 @@ pub enum Reference {
 }
 
 impl Reference {
+    /// A folder, or else an image in the store.
+    fn without_transport(text: &str) -> Result<Self> {
+        let path = Path::new(text);
+        if path.is_dir() {
+            return Ok(Self::Folder(path.into()));
+        }
+        if path.is_file() {
+            let hint = format!("write oci-archive:{text} or docker-archive:{text}");
+            return Err(bad_input!("`{text}` is a file").hint(hint));
+        }
+        if text.starts_with(['/', '.']) {
+            return Err(bad_input!("there is no folder `{text}`"));
+        }
+        if let Some((scheme, rest)) = text.split_once(':')
+            && rest.starts_with("//")
+        {
+            let hint = "use docker://, docker-daemon:, docker-archive:, oci: or oci-archive:";
+            return Err(bad_input!("unknown transport `{scheme}://`").hint(hint));
+        }
+        text.parse().map(Self::Local)
+    }
+
     /// The same place from any working directory, for a path that was relative to `folder`.
     pub fn relative_to(&self, folder: &Path) -> Self {
         let mut whole = self.clone();
@@ -40,7 +63,8 @@ impl Reference {
         whole
     }
 
-    /// The name that it gives the image. The label in a layout or an archive is one only if it is `NAME:TAG`.
+    /// The name that it gives the image. The label in a layout or an archive is one only if it is
+    /// `NAME:TAG`.
     pub fn name(&self) -> Option<ImageName> {
         match self {
             Self::Local(name) | Self::Daemon(name) | Self::Registry(name) => Some(name.clone()),
@@ -88,7 +112,7 @@ impl Reference {
                 let name = complete(&name.parse()?)?;
                 Self::DockerArchive(file.clone(), Some(name.to_string()))
             }
-            complete => complete.clone(),
+            labelled => labelled.clone(),
         })
     }
 
@@ -114,35 +138,28 @@ impl FromStr for Reference {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let on_disk = |rest: &str| match rest.split_once(':').unwrap_or((rest, "")) {
-            ("", _) => Err(bad_input!("`{text}` names no file or folder")),
-            (path, tag) => Ok((
-                PathBuf::from(path),
-                Some(tag.to_owned()).filter(|tag| !tag.is_empty()),
-            )),
+        let Some((transport, rest)) = text.split_once(':') else {
+            return Self::without_transport(text);
         };
-        let named = ImageName::from_str;
-        match text.split_once(':') {
-            Some(("oci", rest)) => on_disk(rest).map(|(path, tag)| Self::Layout(path, tag)),
-            Some(("oci-archive", rest)) => {
-                on_disk(rest).map(|(path, tag)| Self::OciArchive(path, tag))
+        let on_disk = || {
+            let (path, label) = rest.split_once(':').unwrap_or((rest, ""));
+            if path.is_empty() {
+                return Err(bad_input!("`{text}` names no file or folder"));
             }
-            Some(("docker-archive", rest)) => {
-                on_disk(rest).map(|(path, name)| Self::DockerArchive(path, name))
-            }
-            Some(("docker-daemon", name)) => named(name).map(Self::Daemon),
-            Some(("docker", rest)) if rest.starts_with("//") => {
-                named(&rest[2..]).map(Self::Registry)
-            }
-            _ if Path::new(text).is_dir() => Ok(Self::Folder(text.into())),
-            _ if Path::new(text).is_file() => Err(bad_input!("`{text}` is a file")
-                .hint(format!("write oci-archive:{text} or docker-archive:{text}"))),
-            _ if text.starts_with(['/', '.']) => Err(bad_input!("there is no folder `{text}`")),
-            Some((scheme, rest)) if rest.starts_with("//") => {
-                Err(bad_input!("unknown transport `{scheme}://`")
-                    .hint("use docker://, docker-daemon:, docker-archive:, oci: or oci-archive:"))
-            }
-            _ => named(text).map(Self::Local),
+            let label = if label.is_empty() {
+                None
+            } else {
+                Some(label.to_owned())
+            };
+            Ok((PathBuf::from(path), label))
+        };
+        match (transport, rest.strip_prefix("//")) {
+            ("oci", _) => on_disk().map(|(folder, tag)| Self::Layout(folder, tag)),
+            ("oci-archive", _) => on_disk().map(|(file, tag)| Self::OciArchive(file, tag)),
+            ("docker-archive", _) => on_disk().map(|(file, name)| Self::DockerArchive(file, name)),
+            ("docker-daemon", _) => rest.parse().map(Self::Daemon),
+            ("docker", Some(name)) => name.parse().map(Self::Registry),
+            _ => Self::without_transport(text),
         }
     }
 }
@@ -159,7 +176,10 @@ impl fmt::Display for Reference {
             Self::DockerArchive(path, name) => ("docker-archive", path, name),
         };
         write!(f, "{transport}:{}", path.display())?;
-        tag.iter().try_for_each(|tag| write!(f, ":{tag}"))
+        if let Some(tag) = tag {
+            write!(f, ":{tag}")?;
+        }
+        Ok(())
     }
 }
 

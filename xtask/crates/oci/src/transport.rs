@@ -23,10 +23,12 @@ pub trait Source: Send + Sync {
 
     fn referrers(&self, subject: Digest) -> Result<Vec<Descriptor>>;
 
-    /// Where a blob can be had again later. A registry can mount it from there, and the store can leave it there.
+    /// Where a blob can be had again later. A registry can mount it from there, and the store can
+    /// leave it there.
     fn origin(&self, blob: Digest) -> Option<Reference>;
 
-    /// A layer's tar, compressed or not. Docker knows layers only by diff ID, which the layer's reader checks.
+    /// A layer's tar, compressed or not. Docker knows layers only by diff ID, which the layer's
+    /// reader checks.
     fn layer(&self, layer: &Layer) -> Result<BlobReader> {
         self.blob(layer.blob.content())
     }
@@ -51,15 +53,16 @@ pub trait Sink: Sync {
     /// Does nothing, and does not touch `from`, if the blob is here already.
     fn put_blob(&self, blob: Content, from: &dyn Source) -> Result<()>;
 
-    /// Stores a manifest whose blobs are here, and lists it among its subject's referrers. A tag that named another
-    /// digest is moved, with a note.
+    /// Stores a manifest whose blobs are here, and lists it among its subject's referrers. A tag
+    /// that named another digest is moved, with a note.
     fn put_manifest(&self, manifest: &Manifest, tag: Option<&str>) -> Result<()>;
 
     /// [`Sink::put_manifest`] for several in order, with no tag.
     fn put_manifests(&self, manifests: &[&Manifest]) -> Result<()> {
-        manifests
-            .iter()
-            .try_for_each(|manifest| self.put_manifest(manifest, None))
+        for manifest in manifests {
+            self.put_manifest(manifest, None)?;
+        }
+        Ok(())
     }
 }
 
@@ -69,6 +72,7 @@ pub struct Verified<R> {
     expected: Content,
     left: u64,
     on_damage: Option<Box<dyn FnOnce() -> Error + Send>>,
+    /// What `on_damage` returned, so that every later read fails alike.
     damage: Option<Error>,
 }
 
@@ -83,7 +87,18 @@ impl<R: Read> Verified<R> {
         }
     }
 
-    /// Has `react` say what went wrong.
+    /// Fails unless all that was read is what was expected.
+    fn verify(&mut self) -> Result<()> {
+        let Err(mismatch) = self.reader.content().must_be(self.expected) else {
+            return Ok(());
+        };
+        if let Some(react) = self.on_damage.take() {
+            self.damage = Some(react());
+        }
+        Err(self.damage.clone().unwrap_or(mismatch))
+    }
+
+    /// If the bytes prove wrong, calls `react` once, and fails with the error that it returns.
     pub fn on_damage(self, react: impl FnOnce() -> Error + Send + 'static) -> Self {
         Self {
             on_damage: Some(Box::new(react)),
@@ -104,11 +119,10 @@ impl<R: Read> Read for Verified<R> {
             self.reader.read(&mut buffer[..wanted])?
         };
         self.left -= count as u64;
-        if (count == 0 || self.left == 0)
-            && let Err(error) = self.reader.content().must_be(self.expected)
-        {
-            let explain = || self.on_damage.take().map_or(error, |react| react());
-            return Err(self.damage.get_or_insert_with(explain).clone().into());
+
+        let is_at_end = count == 0 || self.left == 0;
+        if is_at_end {
+            self.verify()?;
         }
         Ok(count)
     }
@@ -123,12 +137,9 @@ mod tests {
         let read =
             |bytes: &[u8]| Verified::new(bytes, Content::of(b"right")).read_exact(&mut [0; 5]);
         assert!(read(b"right").is_ok());
-        assert!(
-            read(b"wrong")
-                .unwrap_err()
-                .to_string()
-                .contains("digest mismatch")
-        );
-        assert!(read(b"rig").unwrap_err().to_string().contains("truncated"));
+        for (bytes, cause) in [("wrong", "digest mismatch"), ("rig", "truncated")] {
+            let error = read(bytes.as_bytes()).unwrap_err();
+            assert!(error.to_string().contains(cause), "{error}");
+        }
     }
 }

@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, OnceLock, Weak};
 
-use dunnage_oci::place::{Archive, Layout, LayoutSink, Local, write_archive};
+use dunnage_oci::place::{Archive, Layout, LayoutSink, Local, save_archive};
 use dunnage_oci::{
     BlobReader, Descriptor, ImageName, Manifest, Opened, Platform, Reference, Sink, Source,
 };
-use dunnage_store::{Content, Context, Digest, Error, Result, Store, bad_input, disk, failed};
+use dunnage_store::{Content, Context, Digest, Error, Result, Store, bad_input, failed};
 
 use crate::docker::{Daemon, Engine};
 use crate::registry::Registries;
@@ -164,17 +164,7 @@ impl Places {
                     .filter(|name| name.contains(':'))
                     .map(str::parse::<ImageName>)
                     .transpose()?;
-                let folder = std::path::absolute(file)
-                    .or_bad_input(file.display())?
-                    .with_file_name("");
-                disk::make_folder(&folder)?;
-                disk::require_space(
-                    &folder,
-                    opened.image.manifest().blobs().map(|blob| blob.size).sum(),
-                )?;
-                disk::replace_with(file, |archive| {
-                    write_archive(opened, name.as_deref(), None, archive)
-                })
+                save_archive(opened, name.as_deref(), file)
             }
             Reference::Folder(_) => Err(no_image(to)),
         }

@@ -1,19 +1,25 @@
 //! Bytes under their digest.
 //!
-//! Each is [sealed](disk::seal). Readers still hash what they read, which catches damage below the file system.
+//! Each is [sealed](disk::seal). Readers still hash what they read, which catches damage below the
+//! file system.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 
 use tempfile::NamedTempFile;
 
+use crate::folders::{self, BLOBS};
 use crate::spares::Spare;
+use crate::store::list;
 use crate::{Content, Context, Digest, Error, Hashing, Result, Store, disk, failed, progress};
 
-/// A blob being written. It has no name until it is whole, and then only the one that its bytes give it.
+pub(crate) const CANNOT_WRITE: &str = "cannot write to the store";
+
+/// A blob being written. It has no name until it is whole, and then only the one that its bytes
+/// give it.
 pub struct BlobWriter<'a> {
     pub(crate) store: &'a Store,
     pub(crate) file: Hashing<NamedTempFile>,
@@ -22,14 +28,11 @@ pub struct BlobWriter<'a> {
 
 impl Write for BlobWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = self.file.write_all(bytes).and_then(|()| {
-            self.spare
-                .iter_mut()
-                .try_for_each(|spare| spare.write_all(bytes))
-        });
-        Ok(written
-            .map(|()| bytes.len())
-            .or_failed("cannot write to the store")?)
+        self.file.write_all(bytes).or_failed(CANNOT_WRITE)?;
+        if let Some(spare) = &mut self.spare {
+            spare.write_all(bytes).or_failed(CANNOT_WRITE)?;
+        }
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -47,14 +50,16 @@ impl BlobWriter<'_> {
         let content = self.content();
         let path = self.store.blob_path(content.digest);
         disk::seal(self.file.inner.as_file()).or_failed(path.display())?;
-        self.spare
-            .into_iter()
-            .for_each(|spare| self.store.spares.keep(content, spare));
-        // A whole blob is never replaced, since another process may be reading it and watching for changes.
-        if let Err(taken) = self.file.inner.persist_noclobber(&path)
+        if let Some(spare) = self.spare {
+            self.store.spares.keep(content, spare);
+        }
+
+        // A whole blob is never replaced, since another process may be reading it and watching for
+        // changes.
+        if let Err(refused) = self.file.inner.persist_noclobber(&path)
             && !self.store.has(content)
         {
-            taken.file.persist(&path).or_failed(path.display())?;
+            refused.file.persist(&path).or_failed(path.display())?;
         }
         Ok(content)
     }
@@ -62,14 +67,14 @@ impl BlobWriter<'_> {
 
 impl Store {
     pub fn blob_path(&self, digest: Digest) -> PathBuf {
-        self.root().join("blobs/sha256").join(digest.hex())
+        self.root().join(BLOBS).join(digest.hex())
     }
 
     pub fn blob_writer(&self) -> Result<BlobWriter<'_>> {
         Ok(BlobWriter {
             store: self,
             spare: None,
-            file: Hashing::new(disk::temporary_in(&self.root().join("tmp"))?),
+            file: Hashing::new(disk::temporary_in(&self.tmp())?),
         })
     }
 
@@ -89,6 +94,7 @@ impl Store {
     /// Stores a stream. If it is not the one `expected`, nothing is stored.
     pub fn put_stream(&self, reader: impl Read, expected: Option<Content>) -> Result<Content> {
         let mut writer = self.blob_writer()?;
+        // One byte more than expected is enough to show that a stream is too long.
         let limit = expected.map_or(u64::MAX, |content| content.size.saturating_add(1));
         disk::copy(reader.take(limit), &mut writer).or_bad_input("cannot store a blob")?;
         if let Some(expected) = expected {
@@ -100,17 +106,19 @@ impl Store {
     /// Moves a file that lies in the store's own folder in among the blobs.
     pub fn adopt(&self, file: &disk::HostFile) -> Result<Content> {
         // Moving one name of a hard-linked file would look like a change to its other names.
-        if !fs::metadata(&file.path).is_ok_and(|meta| meta.nlink() == 1) {
+        let has_one_name = fs::metadata(&file.path).is_ok_and(|meta| meta.nlink() == 1);
+        if !has_one_name {
             let mut writer = self.blob_writer()?;
             file.copy_to(&mut writer)?;
             return writer.finish();
         }
+
         let content = file.hash()?;
         if !self.has(content) {
-            let sealed = File::open(&file.path).and_then(|file| disk::seal(&file));
-            sealed
-                .and_then(|()| fs::rename(&file.path, self.blob_path(content.digest)))
-                .or_failed(file.path.display())?;
+            let name = file.path.display();
+            let opened = File::open(&file.path).or_failed(&name)?;
+            disk::seal(&opened).or_failed(&name)?;
+            fs::rename(&file.path, self.blob_path(content.digest)).or_failed(&name)?;
         }
         Ok(content)
     }
@@ -145,10 +153,11 @@ impl Store {
 
     /// Removes a blob that a reader found damaged, and says so.
     pub fn evict_damaged(&self, digest: Digest) -> Error {
-        let removed = failed!("blob {digest} was damaged in the store, and has been removed");
-        self.verify_blob(digest)
-            .err()
-            .unwrap_or(removed.hint("build or copy the image again"))
+        if let Err(error) = self.verify_blob(digest) {
+            return error;
+        }
+        failed!("blob {digest} was damaged in the store, and has been removed")
+            .hint("build or copy the image again")
     }
 
     /// Rehashes a blob, and removes it if it is damaged, so that the next run makes it again.
@@ -166,7 +175,8 @@ impl Store {
         Ok(whole)
     }
 
-    /// Runs `work` again for as long as it fails by finding a damaged blob, which the next attempt makes anew.
+    /// Runs `work` again for as long as it fails by finding a damaged blob, which the next attempt
+    /// makes anew.
     pub fn despite_damage<T>(&self, mut work: impl FnMut() -> Result<T>) -> Result<T> {
         const MAX_REPAIRS: usize = 8;
         for _ in 0..MAX_REPAIRS {
@@ -181,13 +191,17 @@ impl Store {
     }
 
     pub fn blobs(&self) -> Result<Vec<Digest>> {
-        let named = |path: &PathBuf| Digest::from_hex(path.file_name()?.to_str()?).ok();
-        Ok(self
-            .list("blobs/sha256")?
+        let paths = list(&self.root().join(BLOBS), folders::is_keyed_file)?;
+        Ok(paths
             .iter()
-            .filter_map(named)
+            .filter_map(|path| digest_of_blob(path))
             .collect())
     }
+}
+
+/// The inverse of [`Store::blob_path`].
+pub(crate) fn digest_of_blob(path: &Path) -> Option<Digest> {
+    Digest::from_hex(path.file_name()?.to_str()?).ok()
 }
 
 #[cfg(test)]
@@ -201,22 +215,12 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(folder.path()).unwrap();
         let expected = Some(Content::of(b"right"));
-        assert!(
-            store
-                .put_stream(&b"wrong"[..], expected)
-                .unwrap_err()
-                .message
-                .contains("digest mismatch")
-        );
-        assert!(
-            store
-                .put_stream(&b"rig"[..], expected)
-                .unwrap_err()
-                .message
-                .contains("truncated")
-        );
+        for (bytes, cause) in [("wrong", "digest mismatch"), ("rig", "truncated")] {
+            let error = store.put_stream(bytes.as_bytes(), expected).unwrap_err();
+            assert!(error.message.contains(cause), "{error}");
+        }
         assert_eq!(store.blobs().unwrap(), []);
-        assert_eq!(store.list("tmp").unwrap(), [] as [PathBuf; 0]);
+        assert_eq!(fs::read_dir(store.tmp()).unwrap().count(), 0);
     }
 
     #[test]
@@ -225,12 +229,11 @@ mod tests {
         let store = Store::open(folder.path()).unwrap();
         let content = store.put(b"right").unwrap();
         let path = store.blob_path(content.digest);
-        store
-            .open_blob(content.digest)
-            .unwrap()
-            .set_modified(SystemTime::now())
-            .unwrap();
+
+        let blob = File::open(&path).unwrap();
+        blob.set_modified(SystemTime::now()).unwrap();
         assert!(store.has(content));
+
         fs::set_permissions(&path, Permissions::from_mode(0o644)).unwrap();
         fs::write(&path, "wrong").unwrap();
         assert!(!store.has(content));

@@ -6,14 +6,18 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
-use crate::{Error, bad_input};
+use crate::{Error, bad_input, damaged};
+
+const PREFIX: &str = "sha256:";
+const HEX_DIGITS: usize = 64;
 
 /// The SHA-256 of some bytes, written `sha256:<hex>`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Digest([u8; 32]);
 
-/// The digest of a layer's uncompressed tar, which must never be mistaken for the digest of its blob.
+/// The digest of a layer's uncompressed tar, which must never be mistaken for the digest of its
+/// blob.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct DiffId(pub Digest);
 
@@ -25,6 +29,8 @@ pub struct Content {
 }
 
 impl Digest {
+    pub(crate) const SHORT_DIGITS: usize = 12;
+
     pub fn of(bytes: impl AsRef<[u8]>) -> Self {
         Self(Sha256::digest(bytes).into())
     }
@@ -35,11 +41,11 @@ impl Digest {
     }
 
     pub fn from_hex(text: &str) -> Result<Self, Error> {
-        // The decoder would let a `0x` pass.
-        let bytes = hex::decode_to_array(text).ok().filter(|_| text.len() == 64);
-        bytes
-            .map(Self)
-            .ok_or_else(|| bad_input!("`{text}` is not 64 hexadecimal digits"))
+        match hex::decode_to_array(text) {
+            // The decoder would let a `0x` in front pass, so the length is checked too.
+            Ok(bytes) if text.len() == HEX_DIGITS => Ok(Self(bytes)),
+            _ => Err(bad_input!("`{text}` is not 64 hexadecimal digits")),
+        }
     }
 
     pub fn hex(&self) -> String {
@@ -48,7 +54,7 @@ impl Digest {
 
     /// The first 12 digits, as Docker shows them.
     pub fn short(&self) -> String {
-        hex::encode(&self.0[..6])
+        hex::encode(&self.0[..Self::SHORT_DIGITS / 2])
     }
 }
 
@@ -72,7 +78,7 @@ impl Content {
                 expected.size
             ))
         } else {
-            Err(crate::damaged!(
+            Err(damaged!(
                 "digest mismatch: expected {expected}, found {self}"
             ))
         }
@@ -87,7 +93,7 @@ impl fmt::Display for Content {
 
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "sha256:{}", self.hex())
+        write!(f, "{PREFIX}{}", self.hex())
     }
 }
 
@@ -101,10 +107,10 @@ impl FromStr for Digest {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        Self::from_hex(
-            text.strip_prefix("sha256:")
-                .ok_or_else(|| bad_input!("`{text}` is not a sha256 digest"))?,
-        )
+        match text.strip_prefix(PREFIX) {
+            Some(digits) => Self::from_hex(digits),
+            None => Err(bad_input!("`{text}` is not a sha256 digest")),
+        }
     }
 }
 
@@ -118,9 +124,11 @@ impl TryFrom<String> for Digest {
 
 impl Serialize for Digest {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut text = [0; 71];
-        text[..7].copy_from_slice(b"sha256:");
-        hex::encode_to_slice(self.0, &mut text[7..]).expect("32 bytes are 64 digits");
+        // A layer's memo holds a digest for every file, so this allocates nothing.
+        let mut text = [0; PREFIX.len() + HEX_DIGITS];
+        let (prefix, digits) = text.split_at_mut(PREFIX.len());
+        prefix.copy_from_slice(PREFIX.as_bytes());
+        hex::encode_to_slice(self.0, digits).expect("32 bytes are 64 digits");
         serializer.serialize_str(str::from_utf8(&text).expect("hexadecimal is ASCII"))
     }
 }
@@ -138,10 +146,12 @@ impl Hasher {
         self.size += bytes.len() as u64;
     }
 
-    /// Gives both hashers the bytes. SHA instructions wait on each other, so two streams that take turns of this length
-    /// overlap in the processor, and cost half as much again as one.
+    /// Gives both hashers the bytes, in short turns. Each SHA instruction waits for the one before
+    /// it in its stream, so the processor can overlap two streams: together they take 1.5 times as
+    /// long as one.
     pub fn update_both(&mut self, other: &mut Self, bytes: &[u8]) {
-        for turn in bytes.chunks(128) {
+        const TURN: usize = 128;
+        for turn in bytes.chunks(TURN) {
             self.update(turn);
             other.update(turn);
         }

@@ -83,30 +83,33 @@ impl Error {
         }
     }
 
-    /// Flattens a chain of causes. One of our own errors in the chain, such as a lost connection under a
-    /// decompressor, keeps its fault and hint.
+    /// Flattens a chain of causes. One of our own errors in the chain, such as a lost connection
+    /// under a decompressor, keeps its fault and hint.
     fn from_chain(fault: Fault, error: &(dyn std::error::Error + 'static)) -> Self {
         let mut message = String::new();
         for cause in std::iter::successors(Some(error), |error| error.source()) {
-            let wrapped = cause
-                .downcast_ref::<io::Error>()
-                .and_then(io::Error::get_ref);
-            if let Some(own) = cause
-                .downcast_ref::<Self>()
-                .or_else(|| wrapped?.downcast_ref())
-            {
+            if let Some(own) = Self::inside(cause) {
                 return own.clone();
             }
+            // Many errors repeat their source in their own text.
             let text = cause.to_string();
-            if !message.contains(&text) {
-                message = if message.is_empty() {
-                    text
-                } else {
-                    format!("{message}: {text}")
-                };
+            if message.contains(&text) {
+                continue;
             }
+            if !message.is_empty() {
+                message.push_str(": ");
+            }
+            message.push_str(&text);
         }
         Self::new(fault, message)
+    }
+
+    /// Our own error, if `cause` is one or is an I/O error that wraps one.
+    fn inside<'a>(cause: &'a (dyn std::error::Error + 'static)) -> Option<&'a Self> {
+        match cause.downcast_ref::<io::Error>() {
+            Some(wrapper) => wrapper.get_ref()?.downcast_ref(),
+            None => cause.downcast_ref(),
+        }
     }
 }
 
@@ -150,10 +153,8 @@ mod tests {
     fn an_error_keeps_its_fault_through_a_reader() {
         let through_io: io::Result<()> = Err(failed!("connection lost").hint("try again").into());
         let error = through_io.or_bad_input("layer 2").unwrap_err();
-        assert_eq!(
-            (error.fault, error.message.as_str()),
-            (Fault::Environment, "layer 2: connection lost")
-        );
+        assert_eq!(error.fault, Fault::Environment);
+        assert_eq!(error.message, "layer 2: connection lost");
         assert_eq!(error.hint.as_deref(), Some("try again"));
     }
 }

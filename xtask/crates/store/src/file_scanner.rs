@@ -1,4 +1,5 @@
-//! Lets inspection share the one pass over a layer without the layer code knowing what is looked for.
+//! Lets inspection share the one pass over a layer without the layer code knowing what is looked
+//! for.
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -9,7 +10,8 @@ pub trait FileScanner {
     /// What was learnt. It is cached, so it must not depend on how the bytes were cut into pieces.
     type Facts: Clone + Send + Sync + Serialize + DeserializeOwned;
 
-    /// Names this version of the facts in the cache: change it when the same file would give other facts.
+    /// Names this version of the facts in the cache: change it when the same file would give other
+    /// facts.
     const VERSION: &'static str;
 
     fn begin(path: &str, size: u64) -> Self;

@@ -8,11 +8,20 @@ use std::time::SystemTime;
 
 use serde::{Serialize, de::DeserializeOwned};
 
+use crate::folders::{self, MEMOS, WORK};
 use crate::{Content, Context, Digest, Result, Store, disk};
+
+/// The kind of memo that holds a work folder's fingerprint, as its last borrower left it.
+const FINGERPRINTS: &str = "work";
+
+pub(crate) struct Memo<'a> {
+    pub needs: Vec<Content>,
+    json: &'a [u8],
+}
 
 impl Store {
     fn memo_path(&self, kind: &str, key: Digest) -> PathBuf {
-        self.root().join("memo").join(kind).join(key.hex())
+        self.root().join(MEMOS).join(kind).join(key.hex())
     }
 
     /// Remembers `value` for as long as the blobs that it `needs` are in the store.
@@ -26,41 +35,46 @@ impl Store {
         let mut body = serde_json::to_vec(needs).or_failed(kind)?;
         body.push(b'\n');
         serde_json::to_writer(&mut body, value).or_failed(kind)?;
-        self.write_whole(
-            &self.memo_path(kind, key),
-            &[Digest::of(&body).hex().as_bytes(), b"\n", &body],
-        )
+
+        let checksum = Digest::of(&body).hex();
+        let path = self.memo_path(kind, key);
+        self.write_whole(&path, &[checksum.as_bytes(), b"\n", &body])
     }
 
     pub fn recall<T: DeserializeOwned>(&self, kind: &str, key: Digest) -> Option<T> {
         let path = self.memo_path(kind, key);
         let bytes = fs::read(&path).ok()?;
-        let (needs, value) = parse(&bytes)?;
+        let memo = parse(&bytes)?;
         mark_used(&path);
-        needs
-            .iter()
-            .all(|blob| self.has(*blob))
-            .then(|| serde_json::from_slice(value).ok())?
+
+        if !memo.needs.iter().all(|blob| self.has(*blob)) {
+            return None;
+        }
+        serde_json::from_slice(memo.json).ok()
     }
 
-    /// Lends `work` the folder `name`, which lasts from run to run and is used by one process at a time. The folder is
-    /// emptied first unless it is exactly as the last borrower left it; `work` is told whether it is.
+    /// Lends `work` the folder `name`, which lasts from run to run and is used by one process at a
+    /// time. The folder is emptied first unless it is exactly as the last borrower left it; `work`
+    /// is told whether it is.
     pub fn with_work_folder<T>(
         &self,
         name: &str,
         work: impl FnOnce(&Path, bool) -> Result<T>,
     ) -> Result<T> {
         let _lock = self.lock(name)?;
-        let (folder, key) = (self.root().join("work").join(name), Digest::of(name));
-        let left_as: Option<Digest> = self.recall("work", key);
+        let folder = self.root().join(WORK).join(folders::work_folder_name(name));
+        let key = Digest::of(name);
+
+        let left_as: Option<Digest> = self.recall(FINGERPRINTS, key);
         let intact = left_as.is_some() && left_as == disk::fingerprint(&folder).ok();
         if !intact {
             disk::remove_folder(&folder)?;
             disk::make_folder(&folder)?;
         }
         mark_used(&folder);
+
         let result = work(&folder, intact)?;
-        self.remember("work", key, &disk::fingerprint(&folder)?, &[])?;
+        self.remember(FINGERPRINTS, key, &disk::fingerprint(&folder)?, &[])?;
         Ok(result)
     }
 }
@@ -70,12 +84,15 @@ fn mark_used(path: &Path) {
     let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
 }
 
-/// The blobs that a memo needs and its value, if it is whole.
-pub(crate) fn parse(memo: &[u8]) -> Option<(Vec<Content>, &[u8])> {
-    let (checksum, body) = split_line(memo)?;
-    let (needs, value) = split_line(body)?;
-    (checksum == Digest::of(body).hex().as_bytes())
-        .then_some((serde_json::from_slice(needs).ok()?, value))
+/// `None` if the memo is damaged.
+pub(crate) fn parse(bytes: &[u8]) -> Option<Memo<'_>> {
+    let (checksum, body) = split_line(bytes)?;
+    if checksum != Digest::of(body).hex().as_bytes() {
+        return None;
+    }
+    let (needs, json) = split_line(body)?;
+    let needs = serde_json::from_slice(needs).ok()?;
+    Some(Memo { needs, json })
 }
 
 fn split_line(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
@@ -91,7 +108,8 @@ mod tests {
     fn damage_or_a_missing_blob_is_a_miss() {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(folder.path()).unwrap();
-        let (key, blob) = (Digest::of("key"), store.put(b"blob").unwrap());
+        let key = Digest::of("key");
+        let blob = store.put(b"blob").unwrap();
         store.remember("test", key, &41, &[blob]).unwrap();
         assert_eq!(store.recall("test", key), Some(41));
 
@@ -114,10 +132,14 @@ mod tests {
                 .with_work_folder("tools", |at, intact| Ok((at.join("cc"), intact)))
                 .unwrap()
         };
-        assert!(!borrow().1);
+        let (_, intact) = borrow();
+        assert!(!intact, "a new folder");
         let (file, intact) = borrow();
         assert!(intact);
+
         fs::write(&file, "damage").unwrap();
-        assert!(!borrow().1 && !file.exists());
+        let (_, intact) = borrow();
+        assert!(!intact);
+        assert!(!file.exists());
     }
 }

@@ -4,8 +4,11 @@ use crate::{Result, bad_input};
 
 /// Linux's `PATH_MAX`.
 const MAX_LENGTH: usize = 4096;
+/// Linux gives up on a path after following this many links.
+pub(crate) const MAX_LINKS: usize = 40;
 
-/// The one spelling of a path: `a/`, `./a` and `a/.` are all `/a`. One that climbs out of the root is an error.
+/// The one spelling of a path: `a/`, `./a` and `a/.` are all `/a`. One that climbs out of the root
+/// is an error.
 pub fn normalize(path: &str) -> Result<String> {
     if path.len() > MAX_LENGTH {
         return Err(bad_input!(
@@ -13,14 +16,14 @@ pub fn normalize(path: &str) -> Result<String> {
             path.len()
         ));
     }
+
     let mut clean = String::with_capacity(path.len() + 1);
     for name in names(path) {
         if name == ".." {
-            clean.truncate(
-                clean
-                    .rfind('/')
-                    .ok_or_else(|| bad_input!("the path `{path}` climbs out of the root"))?,
-            );
+            let Some(last_slash) = clean.rfind('/') else {
+                return Err(bad_input!("the path `{path}` climbs out of the root"));
+            };
+            clean.truncate(last_slash);
         } else {
             clean.extend(["/", name]);
         }
@@ -59,19 +62,22 @@ pub fn join(folder: &str, below: &str) -> String {
     }
 }
 
-/// What is left of `path` inside `folder`: empty for the folder itself, otherwise beginning with a slash.
+/// What is left of `path` inside `folder`: empty for the folder itself, otherwise beginning with a
+/// slash.
 pub fn strip<'a>(path: &'a str, folder: &str) -> Option<&'a str> {
     path.strip_prefix(folder.trim_end_matches('/'))
         .filter(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
-/// A file name as text. A byte that is not UTF-8 becomes NUL, which no name can hold, and two hexadecimal digits,
-/// so two names never fall together and hide a difference.
+/// A file name as text. A byte that is not UTF-8 is written as a NUL and two hexadecimal digits.
+/// No real name holds a NUL, so different names always stay different.
 pub fn from_bytes(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         text.push_str(chunk.valid());
-        text.extend(chunk.invalid().iter().map(|byte| format!("\0{byte:02x}")));
+        for byte in chunk.invalid() {
+            text.push_str(&format!("\0{byte:02x}"));
+        }
     }
     text
 }
@@ -81,11 +87,10 @@ pub fn to_bytes(name: &str) -> Vec<u8> {
     let mut pieces = name.split('\0');
     let mut bytes = pieces.next().unwrap_or_default().as_bytes().to_vec();
     for (digits, text) in pieces.filter_map(|piece| piece.split_at_checked(2)) {
-        bytes.extend(
-            u8::from_str_radix(digits, 16)
-                .into_iter()
-                .chain(text.bytes()),
-        );
+        if let Ok(escaped) = u8::from_str_radix(digits, 16) {
+            bytes.push(escaped);
+        }
+        bytes.extend(text.bytes());
     }
     bytes
 }

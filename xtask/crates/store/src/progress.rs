@@ -13,32 +13,21 @@ static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// Prints a line above the bars.
 pub fn note(line: impl AsRef<str>) {
+    let line = text::printable_lines(line.as_ref());
     // A closed stderr is no reason to stop a build.
-    let _ = BARS.suspend(|| {
-        writeln!(
-            std::io::stderr(),
-            "{}",
-            text::printable_lines(line.as_ref())
-        )
-    });
+    let _ = BARS.suspend(|| writeln!(std::io::stderr(), "{line}"));
 }
 
 /// A bar that counts bytes, and disappears when dropped.
 pub fn bytes(label: &str, total: u64) -> ProgressBar {
-    show(
-        ProgressBar::new(total),
-        "{msg:44!} {wide_bar} {decimal_bytes:>10} / {decimal_total_bytes:<10}",
-        label,
-    )
+    let template = "{msg:44!} {wide_bar} {decimal_bytes:>10} / {decimal_total_bytes:<10}";
+    show(ProgressBar::new(total), template, label)
 }
 
 /// A spinner for work of unknown length.
 pub fn waiting(label: &str) -> ProgressBar {
-    let spinner = show(
-        ProgressBar::new_spinner(),
-        "{spinner} {msg} ({elapsed})",
-        label,
-    );
+    let template = "{spinner} {msg} ({elapsed})";
+    let spinner = show(ProgressBar::new_spinner(), template, label);
     spinner.enable_steady_tick(Duration::from_millis(120));
     spinner
 }

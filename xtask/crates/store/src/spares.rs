@@ -1,19 +1,20 @@
 //! A second copy of each new layer, written in the same pass, for a layout that is sure to want it.
 //!
-//! Copying it afterwards would read and hash it again, on one core. A hard link would let an edit of the layout damage
-//! the store.
+//! Copying it afterwards would read and hash it again, on one core. A hard link would let an edit
+//! of the layout damage the store.
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Sender, channel};
+use std::sync::{Mutex, MutexGuard};
 
 use tempfile::NamedTempFile;
 
+use crate::blobs::CANNOT_WRITE;
 use crate::{BlobWriter, Content, Context, Result, Store, disk};
 
 #[derive(Debug, Default)]
@@ -24,17 +25,19 @@ pub(crate) struct Spares {
 
 impl Spares {
     pub(crate) fn keep(&self, content: Content, spare: Spare) {
-        self.files
-            .lock()
-            .expect("not poisoned")
-            .insert(content, spare.file);
+        self.files().insert(content, spare.file);
+    }
+
+    fn files(&self) -> MutexGuard<'_, HashMap<Content, NamedTempFile>> {
+        self.files.lock().expect("not poisoned")
     }
 }
 
 /// A spare that is being written.
 ///
-/// It is the copy that will be read next, so the store's own leaves the page cache as soon as the disk has it. Its pages
-/// then serve again, which is cheaper than fresh ones and spares the build's inputs from being pushed out.
+/// The spare is the copy that will be read next, so the store's own copy leaves the page cache as
+/// soon as it is on the disk. Reusing those pages is cheaper than taking fresh ones, and keeps the
+/// build's inputs cached.
 pub(crate) struct Spare {
     file: NamedTempFile,
     written: u64,
@@ -48,9 +51,9 @@ impl Spare {
         let (to_release, lengths) = channel();
         // Nothing waits for this thread, so a slow disk does not hold the build up.
         std::thread::spawn(move || {
-            lengths
-                .iter()
-                .for_each(|length| release_from_page_cache(&original, length))
+            for length in lengths {
+                release_from_page_cache(&original, length);
+            }
         });
         Self {
             file,
@@ -63,16 +66,17 @@ impl Spare {
         self.file.write_all(bytes)?;
         let before = self.written;
         self.written += bytes.len() as u64;
-        if self.written / Self::RELEASE_EVERY > before / Self::RELEASE_EVERY {
-            let _ = self
-                .to_release
-                .send(self.written - self.written % Self::RELEASE_EVERY);
+
+        let last_boundary = self.written - self.written % Self::RELEASE_EVERY;
+        if last_boundary > before {
+            let _ = self.to_release.send(last_boundary);
         }
         Ok(())
     }
 }
 
-/// Starts to write the first `length` bytes to disk, and frees those that are there already. It is only advice.
+/// Starts to write the first `length` bytes to disk, and frees those that are there already. It is
+/// only advice.
 #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 fn release_from_page_cache(file: &File, length: u64) {
     #[cfg(target_os = "linux")]
@@ -84,18 +88,19 @@ fn release_from_page_cache(file: &File, length: u64) {
     );
 }
 
+/// The file system that `path` is on, or would be on if it were made.
+fn device_of(path: &Path) -> Option<u64> {
+    let path = std::path::absolute(path).ok()?;
+    let nearest = path.ancestors().find_map(|above| above.metadata().ok())?;
+    Some(nearest.dev())
+}
+
 impl Store {
     /// Makes spares from now on, if they could be renamed into `folder`, which need not exist yet.
     pub fn make_spares_for(&self, folder: &Path) {
-        let device = |path: &Path| {
-            std::path::absolute(path)
-                .ok()?
-                .ancestors()
-                .find_map(|part| Some(part.metadata().ok()?.dev()))
-        };
-        self.spares
-            .are_wanted
-            .fetch_or(device(folder) == device(self.root()), Ordering::Relaxed);
+        if device_of(folder) == device_of(self.root()) {
+            self.spares.are_wanted.store(true, Ordering::Relaxed);
+        }
     }
 
     /// [`Store::blob_writer`] for a blob that is large enough to be worth a spare.
@@ -107,20 +112,14 @@ impl Store {
                 .inner
                 .as_file()
                 .try_clone()
-                .or_failed("cannot write to the store")?;
-            writer.spare = Some(Spare::new(
-                disk::temporary_in(&self.root().join("tmp"))?,
-                original,
-            ));
+                .or_failed(CANNOT_WRITE)?;
+            let copy = disk::temporary_in(&self.tmp())?;
+            writer.spare = Some(Spare::new(copy, original));
         }
         Ok(writer)
     }
 
     pub fn take_spare(&self, content: Content) -> Option<NamedTempFile> {
-        self.spares
-            .files
-            .lock()
-            .expect("not poisoned")
-            .remove(&content)
+        self.spares.files().remove(&content)
     }
 }

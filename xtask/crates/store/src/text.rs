@@ -1,10 +1,11 @@
-//! Keeps other people's text as text.
+//! Text for people to read. What comes from outside is escaped, so it cannot act as markup.
 
 /// Safe on a terminal: control and text-direction characters are spelt out.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
-        if c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+        let changes_direction = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if c.is_control() || changes_direction {
             safe.extend(c.escape_default());
         } else {
             safe.push(c);
@@ -38,7 +39,7 @@ pub fn bytes(count: u64) -> String {
     indicatif::DecimalBytes(count).to_string()
 }
 
-/// The first few items of a list that may be long, one an indented line.
+/// The first few items of a list that may be long, each on an indented line.
 pub fn listing<T: AsRef<str>>(items: impl IntoIterator<Item = T>) -> String {
     const SHOWN: usize = 20;
     let mut items = items.into_iter();

@@ -3,112 +3,19 @@
 use std::collections::{BTreeMap, btree_map};
 use std::ops::Bound;
 
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::{Content, path};
+use crate::path::{self, MAX_LINKS};
+use crate::{Content, Entry, Kind};
 
-/// Linux gives up on a path after following this many links.
-const MAX_LINKS: usize = 40;
-
-/// A sorted map of [path](crate::path) to entry, with no times and no host data. The root has no entry.
+/// A sorted map of [path](crate::path) to entry, with no times and no host data. The root has no
+/// entry.
 ///
-/// `F` is what is known of each regular file: its [`Content`], or where to read it, or what is in it.
+/// `F` is what is known of each regular file: its [`Content`], or where to read it, or what is in
+/// it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tree<F = Content>(BTreeMap<String, Entry<F>>);
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Entry<F = Content> {
-    pub kind: Kind<F>,
-    /// Permission bits, with setuid, setgid and sticky.
-    pub mode: u32,
-    /// User and group.
-    #[serde(default, skip_serializing_if = "is_root")]
-    pub owner: (u64, u64),
-    /// Extended attributes, such as `security.capability`, with their values in hexadecimal.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub xattrs: BTreeMap<String, String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Kind<F> {
-    File(F),
-    Folder,
-    /// A symbolic link and its target. A hard link is a second [`Kind::File`].
-    Link(String),
-    /// A device or a pipe, described as `char 1:3`, `block 8:0` or `fifo`.
-    Special(String),
-}
-
-fn is_root(owner: &(u64, u64)) -> bool {
-    *owner == (0, 0)
-}
-
-impl<F> Entry<F> {
-    pub fn new(kind: Kind<F>, mode: u32) -> Self {
-        Self {
-            kind,
-            mode,
-            owner: (0, 0),
-            xattrs: BTreeMap::new(),
-        }
-    }
-
-    pub fn file(file: F, executable: bool) -> Self {
-        Self::new(Kind::File(file), if executable { 0o755 } else { 0o644 })
-    }
-
-    pub fn folder() -> Self {
-        Self::new(Kind::Folder, 0o755)
-    }
-
-    pub fn link(target: impl Into<String>) -> Self {
-        Self::new(Kind::Link(target.into()), 0o777)
-    }
-
-    pub fn as_file(&self) -> Option<&F> {
-        if let Kind::File(file) = &self.kind {
-            Some(file)
-        } else {
-            None
-        }
-    }
-
-    pub fn is_folder(&self) -> bool {
-        matches!(self.kind, Kind::Folder)
-    }
-
-    /// The same entry, with something else known of its file.
-    pub fn try_map<G, E>(&self, convert: impl FnOnce(&F) -> Result<G, E>) -> Result<Entry<G>, E> {
-        let kind = match &self.kind {
-            Kind::File(file) => Kind::File(convert(file)?),
-            Kind::Folder => Kind::Folder,
-            Kind::Link(target) => Kind::Link(target.clone()),
-            Kind::Special(what) => Kind::Special(what.clone()),
-        };
-        Ok(Entry {
-            kind,
-            mode: self.mode,
-            owner: self.owner,
-            xattrs: self.xattrs.clone(),
-        })
-    }
-
-    pub fn map<G>(&self, convert: impl FnOnce(&F) -> G) -> Entry<G> {
-        let Ok(entry) = self.try_map(|file| Ok::<G, std::convert::Infallible>(convert(file)));
-        entry
-    }
-
-    /// Drops what a host adds: only the executable bit is left of mode and owner.
-    pub fn normalized(self) -> Self {
-        match self.kind {
-            Kind::File(file) => Self::file(file, self.mode & 0o100 != 0),
-            Kind::Folder => Self::folder(),
-            Kind::Link(target) => Self::link(target),
-            special @ Kind::Special(_) => Self::new(special, 0o644),
-        }
-    }
-}
 
 impl<F> Tree<F> {
     pub fn new() -> Self {
@@ -143,10 +50,13 @@ impl<F> Tree<F> {
         }
     }
 
-    /// Sets an entry in a folder that is known to be there. A folder that it replaces goes with all that was inside.
+    /// Sets an entry in a folder that is known to be there. A folder that it replaces goes with all
+    /// that was inside.
     pub fn replace(&mut self, path: String, entry: Entry<F>) {
         match self.0.entry(path) {
-            btree_map::Entry::Vacant(place) => _ = place.insert(entry),
+            btree_map::Entry::Vacant(place) => {
+                place.insert(entry);
+            }
             btree_map::Entry::Occupied(mut place) => {
                 let was_folder = place.insert(entry).is_folder();
                 if was_folder && !place.get().is_folder() {
@@ -157,14 +67,14 @@ impl<F> Tree<F> {
         }
     }
 
-    /// The same tree with the folders that its entries lack, for one that was collected and not inserted into.
+    /// Adds the folders that are missing above its entries, as they may be after `collect`.
     pub fn with_folders(mut self) -> Self {
-        let mut one_in_each: Vec<&String> = self.0.keys().collect();
-        one_in_each.dedup_by_key(|path| path::parent(path));
-        let one_in_each: Vec<String> = one_in_each.into_iter().cloned().collect();
-        one_in_each
-            .iter()
-            .for_each(|path| self.make_folders_above(path));
+        let mut one_per_folder: Vec<&String> = self.0.keys().collect();
+        one_per_folder.dedup_by_key(|path| path::parent(path));
+        let one_per_folder: Vec<String> = one_per_folder.into_iter().cloned().collect();
+        for path in &one_per_folder {
+            self.make_folders_above(path);
+        }
         self
     }
 
@@ -189,18 +99,21 @@ impl<F> Tree<F> {
         &'a self,
         other: &'a Self,
     ) -> impl Iterator<Item = (&'a str, [Option<&'a Entry<F>>; 2])> {
-        let mut sides = [self, other].map(|tree| tree.iter().peekable());
+        let mut ours = self.iter().peekable();
+        let mut theirs = other.iter().peekable();
         std::iter::from_fn(move || {
-            let first = sides
-                .iter_mut()
-                .filter_map(|side| Some(side.peek()?.0))
-                .min()?;
-            Some((
-                first,
-                sides
-                    .each_mut()
-                    .map(|side| Some(side.next_if(|(path, _)| *path == first)?.1)),
-            ))
+            let path = match (ours.peek(), theirs.peek()) {
+                (Some(&(a, _)), Some(&(b, _))) => a.min(b),
+                (Some(&(only, _)), None) | (None, Some(&(only, _))) => only,
+                (None, None) => return None,
+            };
+            let our_entry = ours
+                .next_if(|(next, _)| *next == path)
+                .map(|(_, entry)| entry);
+            let their_entry = theirs
+                .next_if(|(next, _)| *next == path)
+                .map(|(_, entry)| entry);
+            Some((path, [our_entry, their_entry]))
         })
     }
 
@@ -229,11 +142,12 @@ impl<F> Tree<F> {
         )
     }
 
-    /// Where `path` leads, following links as the kernel would with this tree as the root. What it leads to need not
-    /// exist. `None` is a loop of links.
+    /// Where `path` leads, following links as the kernel would with this tree as the root. What it
+    /// leads to need not exist. `None` is a loop of links.
     pub fn locate(&self, path: &str) -> Option<String> {
         let mut pending: Vec<&str> = path::names(path).rev().collect();
-        let (mut reached, mut links) = (String::new(), 0);
+        let mut reached = String::new();
+        let mut links = 0;
         while let Some(name) = pending.pop() {
             if name == ".." {
                 reached.truncate(reached.rfind('/').unwrap_or(0));
@@ -246,19 +160,19 @@ impl<F> Tree<F> {
                 if links > MAX_LINKS {
                     return None;
                 }
-                reached.truncate(if target.starts_with('/') {
-                    0
+                if target.starts_with('/') {
+                    reached.clear();
                 } else {
-                    folder_length
-                });
+                    reached.truncate(folder_length);
+                }
                 pending.extend(path::names(target).rev());
             }
         }
-        Some(if reached.is_empty() {
-            "/".into()
-        } else {
-            reached
-        })
+
+        if reached.is_empty() {
+            reached.push('/');
+        }
+        Some(reached)
     }
 
     /// The real path and the entry that `path` leads to, through links.
@@ -290,12 +204,12 @@ impl<F> Tree<F> {
     where
         F: Sync,
     {
-        use rayon::prelude::*;
         let files: Vec<_> = self.files().collect();
-        let converted = files
+        let converted: Vec<G> = files
             .into_par_iter()
-            .map(|(path, file)| convert(path, file));
-        let mut converted = converted.collect::<Result<Vec<G>, E>>()?.into_iter();
+            .map(|(path, file)| convert(path, file))
+            .collect::<Result<_, E>>()?;
+        let mut converted = converted.into_iter();
         Ok(self.map(|_| converted.next().expect("one for each file")))
     }
 }
@@ -355,7 +269,8 @@ mod tests {
 
     #[test]
     fn a_folder_that_is_replaced_by_a_link_loses_its_files() {
-        let (old, mut new) = (merged_usr(), merged_usr());
+        let old = merged_usr();
+        let mut new = merged_usr();
         new.replace("/usr".into(), Entry::folder());
         new.replace("/usr/bin".into(), Entry::link("."));
         new.replace("/zzz".into(), Entry::folder());
@@ -377,11 +292,7 @@ mod tests {
     fn removing_a_folder_spares_its_siblings() {
         let mut tree = merged_usr();
         tree.remove("/usr/bin");
-        assert_eq!(
-            tree.inside("/usr")
-                .map(|(path, _)| path)
-                .collect::<Vec<_>>(),
-            ["/usr/bin.old"]
-        );
+        let left: Vec<_> = tree.inside("/usr").map(|(path, _)| path).collect();
+        assert_eq!(left, ["/usr/bin.old"]);
     }
 }

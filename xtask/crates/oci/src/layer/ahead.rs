@@ -8,17 +8,22 @@ use dunnage_store::disk;
 
 use super::decompress;
 
-/// The plain bytes of a layer. One thread fetches and verifies `raw` and another decompresses it, until this is dropped.
+const CHUNKS_AHEAD: usize = 8;
+
+/// The plain bytes of a layer. One thread fetches and verifies `raw` and another decompresses it,
+/// until this is dropped.
 pub(crate) fn decompress_ahead<'scope>(
     scope: &'scope Scope<'scope, '_>,
     raw: impl Read + Send + 'scope,
 ) -> io::Result<impl Read> {
-    Ok(Ahead::new(scope, decompress(Ahead::new(scope, raw))?))
+    let fetched = Ahead::new(scope, raw);
+    Ok(Ahead::new(scope, decompress(fetched)?))
 }
 
 /// A stream that another thread reads a few chunks ahead.
 struct Ahead {
     arriving: Receiver<io::Result<Vec<u8>>>,
+    /// Hands chunks back to be filled again.
     emptied: Sender<Vec<u8>>,
     chunk: io::Cursor<Vec<u8>>,
 }
@@ -28,13 +33,15 @@ impl Ahead {
         scope: &'scope Scope<'scope, '_>,
         mut reader: impl Read + Send + 'scope,
     ) -> Self {
-        let ((filled, arriving), (emptied, reusable)) = (sync_channel(8), channel());
+        let (filled, arriving) = sync_channel(CHUNKS_AHEAD);
+        let (emptied, reusable) = channel();
         scope.spawn(move || {
             loop {
                 let chunk = fill(&mut reader, reusable.try_recv().unwrap_or_default());
-                let is_last = !chunk
-                    .as_ref()
-                    .is_ok_and(|chunk| chunk.len() == disk::BUFFER);
+                let is_last = match &chunk {
+                    Ok(bytes) => bytes.len() < disk::BUFFER,
+                    Err(_) => true,
+                };
                 if filled.send(chunk).is_err() || is_last {
                     return;
                 }
@@ -66,9 +73,8 @@ impl Read for Ahead {
         if self.chunk.fill_buf()?.is_empty()
             && let Ok(next) = self.arriving.recv()
         {
-            let _ = self
-                .emptied
-                .send(std::mem::replace(&mut self.chunk, io::Cursor::new(next?)).into_inner());
+            let used = std::mem::replace(&mut self.chunk, io::Cursor::new(next?));
+            let _ = self.emptied.send(used.into_inner());
         }
         self.chunk.read(buffer)
     }

@@ -20,53 +20,73 @@ use super::compression::{Compression, Encoder};
 const BLOCK: usize = 1 << 20;
 /// More compressors than this wait for the threads that hash.
 const MAX_COMPRESSORS: usize = 16;
+/// With this many cores, the tar and its files are each hashed on a thread of their own.
+const CORES_FOR_TWO_HASHERS: usize = 4;
 
 #[derive(Default)]
 struct Block {
+    /// Its place in the stream.
     number: u64,
     plain: Vec<u8>,
+    /// How much of `plain` is used.
     filled: usize,
     /// Where the data of a file begins or ends.
     edges: Vec<usize>,
-    packed: Vec<u8>,
+    compressed: Vec<u8>,
+    /// How much of `compressed` is used.
+    compressed_length: usize,
 }
 
 /// The producer's end of the line.
 pub(super) struct Blocks {
     current: Block,
-    spare: usize,
+    /// How many more blocks may be made before one must be reused.
+    unmade: usize,
     returned: Receiver<Block>,
     full: Sender<Block>,
 }
 
 impl Blocks {
-    /// Room to read into, so that file data is copied once. [`Blocks::advance`] says how much was used.
+    /// Room to read into, so that file data is copied once. [`Blocks::advance`] says how much was
+    /// used.
     pub(super) fn room(&mut self) -> io::Result<&mut [u8]> {
         if self.current.filled == BLOCK {
-            let number = self.current.number + 1;
-            self.full
-                .send(std::mem::take(&mut self.current))
-                .map_err(io::Error::other)?;
-            match self.spare.checked_sub(1) {
-                Some(fewer) => self.spare = fewer,
-                None => self.current = self.returned.recv().map_err(io::Error::other)?,
-            }
-            (self.current.number, self.current.filled) = (number, 0);
+            self.start_next_block()?;
         }
         self.current.plain.resize(BLOCK, 0);
         Ok(&mut self.current.plain[self.current.filled..])
+    }
+
+    fn start_next_block(&mut self) -> io::Result<()> {
+        let full = std::mem::take(&mut self.current);
+        let number = full.number + 1;
+        self.full.send(full).map_err(io::Error::other)?;
+
+        if self.unmade > 0 {
+            self.unmade -= 1;
+        } else {
+            self.current = self.returned.recv().map_err(io::Error::other)?;
+        }
+        self.current.number = number;
+        self.current.filled = 0;
+        Ok(())
+    }
+
+    /// Sends the last block, and tells the other threads that no more will come.
+    fn finish(self) {
+        let _ = self.full.send(self.current);
     }
 
     pub(super) fn advance(&mut self, count: usize) {
         self.current.filled += count;
     }
 
-    /// Has what `fill` writes hashed by itself too, as the data of one file.
+    /// Marks what `fill` writes as the data of one file, which gets a digest of its own.
     pub(super) fn file<T>(&mut self, fill: impl FnOnce(&mut Self) -> T) -> T {
         self.current.edges.push(self.current.filled);
-        let filled = fill(self);
+        let result = fill(self);
         self.current.edges.push(self.current.filled);
-        filled
+        result
     }
 }
 
@@ -82,24 +102,28 @@ impl Write for Blocks {
     }
 }
 
-/// What a tar was, and each [file](Blocks::file) in it.
+/// The digest and size of a tar, and of each [file](Blocks::file) in it.
 pub(super) struct Hashed {
     pub tar: Content,
     pub files: Vec<Content>,
 }
 
-/// Compresses what `produce` writes into `blob`, and says what that was.
+/// Compresses what `produce` writes into `blob`, and hashes it.
 pub(super) fn compress<T>(
     compression: Compression,
     blob: &mut (impl Write + Send),
     produce: impl FnOnce(&mut Blocks) -> Result<T>,
 ) -> Result<(T, Hashed)> {
     let compressors = rayon::current_num_threads().min(MAX_COMPRESSORS);
-    let ((full, to_hash), (hashed, to_compress)) = (channel::<Block>(), channel());
-    let ((compressed, to_write), (written, returned)) = (channel(), channel());
+    let (full, to_hash) = channel();
+    let (hashed, to_compress) = channel();
+    let (compressed, to_write) = channel();
+    let (written, returned) = channel();
     let to_compress = Mutex::new(to_compress);
+
     thread::scope(|scope| {
-        let hasher = scope.spawn(move || hash_blocks(to_hash, &hashed, compressors > 3));
+        let has_core_to_spare = compressors >= CORES_FOR_TWO_HASHERS;
+        let hasher = scope.spawn(move || hash_blocks(to_hash, &hashed, has_core_to_spare));
         for compressed in vec![compressed; compressors] {
             scope.spawn(|| compress_blocks(compression, &to_compress, compressed));
         }
@@ -107,19 +131,17 @@ pub(super) fn compress<T>(
 
         let mut blocks = Blocks {
             current: Block::default(),
-            spare: 2 * compressors + 4,
+            // Two for each compressor, and some for the other stages.
+            unmade: 2 * compressors + 4,
             returned,
             full,
         };
         let produced = produce(&mut blocks);
-        let Blocks { current, full, .. } = blocks;
-        let _ = full.send(current);
-        drop(full);
+        blocks.finish();
+
         // A writer that fails stops the producer, so its error is the cause.
-        writer
-            .join()
-            .expect("the writer does not panic")
-            .or_failed("cannot write a layer")?;
+        let written = writer.join().expect("the writer does not panic");
+        written.or_failed("cannot write a layer")?;
         Ok((produced?, hasher.join().expect("hashing does not panic")))
     })
 }
@@ -130,30 +152,39 @@ fn hash_files(
     hashed: &Sender<Block>,
     mut tar: Option<&mut Hasher>,
 ) -> Vec<Content> {
-    let (mut open_file, mut files) = (None::<Hasher>, Vec::new());
+    let mut files = Vec::new();
+    let mut open_file: Option<Hasher> = None;
     for mut block in blocks {
         let mut start = 0;
-        for edge in block.edges.drain(..).map(Some).chain([None]) {
-            let end = edge.unwrap_or(block.filled);
-            let bytes = &block.plain[std::mem::replace(&mut start, end)..end];
-            match (&mut open_file, tar.as_deref_mut()) {
-                (Some(file), Some(tar)) => file.update_both(tar, bytes),
-                (Some(only), None) | (None, Some(only)) => only.update(bytes),
-                (None, None) => {}
-            }
-            if edge.is_some() {
-                match open_file.take() {
-                    Some(file) => files.push(file.content()),
-                    None => open_file = Some(Hasher::default()),
-                }
+        for edge in block.edges.drain(..) {
+            update_hashers(
+                open_file.as_mut(),
+                tar.as_deref_mut(),
+                &block.plain[start..edge],
+            );
+            start = edge;
+            // Edges take turns: one opens a file, and the next closes it.
+            match open_file.take() {
+                Some(file) => files.push(file.content()),
+                None => open_file = Some(Hasher::default()),
             }
         }
+        let rest = &block.plain[start..block.filled];
+        update_hashers(open_file.as_mut(), tar.as_deref_mut(), rest);
         let _ = hashed.send(block);
     }
     files
 }
 
-/// One thread takes the least work to hash both the tar and its files, and two take the least time.
+fn update_hashers(file: Option<&mut Hasher>, tar: Option<&mut Hasher>, bytes: &[u8]) {
+    match (file, tar) {
+        (Some(file), Some(tar)) => file.update_both(tar, bytes),
+        (Some(only), None) | (None, Some(only)) => only.update(bytes),
+        (None, None) => {}
+    }
+}
+
+/// Hashes the tar and its files. One thread does it with the least work, and two in the least time.
 fn hash_blocks(blocks: Receiver<Block>, hashed: &Sender<Block>, has_core_to_spare: bool) -> Hashed {
     let mut tar = Hasher::default();
     let files = if has_core_to_spare {
@@ -175,7 +206,7 @@ fn hash_blocks(blocks: Receiver<Block>, hashed: &Sender<Block>, has_core_to_spar
     }
 }
 
-type Compressed = io::Result<(Block, usize)>;
+type Compressed = io::Result<Block>;
 
 fn compress_blocks(
     compression: Compression,
@@ -183,18 +214,27 @@ fn compress_blocks(
     compressed: Sender<Compressed>,
 ) {
     let mut encoder = None;
+    // The lock is held only while waiting for a block, and not while compressing it.
     let next = || blocks.lock().ok()?.recv().ok();
-    while let Some(mut block) = next() {
-        let mut encode = || {
-            let encoder = match &mut encoder {
-                Some(encoder) => encoder,
-                none => none.insert(Encoder::new(compression)?),
-            };
-            block.packed.resize(Encoder::bound(BLOCK), 0);
-            encoder.encode(&block.plain[..block.filled], &mut block.packed)
-        };
-        let _ = compressed.send(encode().map(|length| (block, length)));
+    while let Some(block) = next() {
+        let _ = compressed.send(compress_block(compression, &mut encoder, block));
     }
+}
+
+/// The encoder is made on first use, since a small layer leaves most threads with no block.
+fn compress_block(
+    compression: Compression,
+    encoder: &mut Option<Encoder>,
+    mut block: Block,
+) -> Compressed {
+    let encoder = match encoder {
+        Some(encoder) => encoder,
+        None => encoder.insert(Encoder::new(compression)?),
+    };
+    block.compressed.resize(Encoder::bound(BLOCK), 0);
+    let plain = &block.plain[..block.filled];
+    block.compressed_length = encoder.encode(plain, &mut block.compressed)?;
+    Ok(block)
 }
 
 fn write_in_order(
@@ -202,12 +242,13 @@ fn write_in_order(
     written: &Sender<Block>,
     blob: &mut impl Write,
 ) -> io::Result<()> {
-    let (mut early, mut next) = (BTreeMap::new(), 0);
+    let mut waiting = BTreeMap::new();
+    let mut next = 0;
     for arrival in compressed {
-        let (block, length) = arrival?;
-        early.insert(block.number, (block, length));
-        while let Some((block, length)) = early.remove(&next) {
-            blob.write_all(&block.packed[..length])?;
+        let block = arrival?;
+        waiting.insert(block.number, block);
+        while let Some(block) = waiting.remove(&next) {
+            blob.write_all(&block.compressed[..block.compressed_length])?;
             next += 1;
             let _ = written.send(block);
         }

@@ -1,10 +1,11 @@
-//! Layers: each is written or read in one streamed pass that also hashes and probes every file.
+//! Layers: each is written or read in one streamed pass that also hashes and scans every file.
 
 mod ahead;
 mod blocks;
 mod compression;
 mod entries;
 mod flatten;
+mod header;
 mod read;
 mod split;
 mod unpack;
@@ -38,6 +39,9 @@ pub enum Change<F> {
     Empty,
 }
 
+/// The kind of memo that holds a layer's [`Changes`].
+const MEMO_KIND: &str = "layer";
+
 /// Both digests are in the key, since an image may pair them wrongly.
 fn memo_key<S: FileScanner>(layer: &Layer) -> Digest {
     Digest::of_value(&(S::VERSION, layer.blob.digest, layer.diff_id))
@@ -48,7 +52,7 @@ pub fn remember<S: FileScanner>(
     layer: &Layer,
     changes: &Changes<S::Facts>,
 ) -> Result<()> {
-    store.remember("layer", memo_key::<S>(layer), changes, &[])
+    store.remember(MEMO_KIND, memo_key::<S>(layer), changes, &[])
 }
 
 /// What a layer does to the file system. It is read unless that is known already.
@@ -60,7 +64,7 @@ pub fn changes<S: FileScanner>(
     let Cache::Use(store) = cache else {
         return read::read::<S>(source, layer);
     };
-    if let Some(known) = store.recall("layer", memo_key::<S>(layer)) {
+    if let Some(known) = store.recall(MEMO_KIND, memo_key::<S>(layer)) {
         return Ok(known);
     }
     let changes = read::read::<S>(source, layer)?;

@@ -10,27 +10,14 @@ use dunnage_store::{
 use super::{Change, Changes, decompress_ahead, entries};
 use crate::{Layer, Source};
 
-/// Hashes and probes every file, and checks the layer against both of its digests.
+/// Hashes and scans every file, and checks the layer against both of its digests.
 pub fn read<S: FileScanner>(source: &dyn Source, layer: &Layer) -> Result<Changes<S::Facts>> {
-    let (mut changes, mut buffer) = (Vec::new(), vec![0; disk::BUFFER]);
+    let mut changes = Vec::new();
+    let mut buffer = vec![0; disk::BUFFER];
     visit(source, layer, |name, change, data| {
-        let mut scan = |size: &u64| {
-            let (mut hasher, mut probe) = (Hasher::default(), S::begin(&name, *size));
-            disk::pump(&mut *data, &mut buffer, |bytes| {
-                hasher.update(bytes);
-                probe.feed(bytes);
-                Ok(())
-            })?;
-            match hasher.content() {
-                content if content.size == *size => io::Result::Ok(Scanned {
-                    content,
-                    facts: probe.finish(),
-                }),
-                _ => Err(bad_input!("the layer ends in the middle of {name}").into()),
-            }
-        };
+        let scan = |size: &u64| scan_file::<S>(&name, *size, data, &mut buffer);
         let change = match change {
-            Change::Put(entry) => Change::Put(entry.try_map(&mut scan)?),
+            Change::Put(entry) => Change::Put(entry.try_map(scan)?),
             Change::Alias(target) => Change::Alias(target),
             Change::Remove => Change::Remove,
             Change::Empty => Change::Empty,
@@ -39,6 +26,30 @@ pub fn read<S: FileScanner>(source: &dyn Source, layer: &Layer) -> Result<Change
         Ok(())
     })?;
     Ok(changes)
+}
+
+fn scan_file<S: FileScanner>(
+    name: &str,
+    size: u64,
+    data: &mut dyn Read,
+    buffer: &mut [u8],
+) -> io::Result<Scanned<S::Facts>> {
+    let mut hasher = Hasher::default();
+    let mut scanner = S::begin(name, size);
+    disk::pump(data, buffer, |bytes| {
+        hasher.update(bytes);
+        scanner.feed(bytes);
+        Ok(())
+    })?;
+
+    let content = hasher.content();
+    if content.size != size {
+        return Err(entries::cut_short(name).into());
+    }
+    Ok(Scanned {
+        content,
+        facts: scanner.finish(),
+    })
 }
 
 /// Calls `on_entry` with each change, where a file is its size, and with that file's data.
@@ -52,15 +63,19 @@ pub(super) fn visit(
     let mut raw = bar.wrap_read(source.layer(layer)?);
     let parsed = thread::scope(|scope| {
         let mut plain = Hashing::new(decompress_ahead(scope, &mut raw)?);
-        entries::parse(&mut plain, layer.blob.size, on_entry).map(|()| plain.content().digest)
+        entries::parse(&mut plain, layer.blob.size, on_entry)?;
+        io::Result::Ok(plain.content().digest)
     });
-    // When the bytes are not those of the digest, that is the cause of whatever else went wrong.
+
+    // A damaged blob is the cause of any error in parsing, so it is checked first, by reading it to
+    // its end.
     disk::copy(&mut raw, io::sink()).or_bad_input(&subject)?;
-    match parsed.or_bad_input(&subject)? {
-        digest if digest == layer.diff_id.0 => Ok(()),
-        digest => Err(bad_input!(
-            "{subject}: diff ID mismatch: the config says {}, found {digest}",
-            layer.diff_id.0
-        )),
+    let found = parsed.or_bad_input(&subject)?;
+    let expected = layer.diff_id.0;
+    if found != expected {
+        return Err(bad_input!(
+            "{subject}: diff ID mismatch: the config says {expected}, found {found}"
+        ));
     }
+    Ok(())
 }

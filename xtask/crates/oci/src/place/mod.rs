@@ -1,12 +1,16 @@
 //! The places on disk that hold images.
 
 mod archive;
+mod archive_writer;
 mod docker_save;
 mod layout;
+mod layout_sink;
 mod local;
 
-pub use archive::{Archive, Loading, write_archive};
-pub use layout::{Layout, LayoutSink};
+pub use archive::Archive;
+pub use archive_writer::{Loading, save_archive, write_archive};
+pub use layout::Layout;
+pub use layout_sink::LayoutSink;
 pub use local::{Local, OpenOrigin};
 
 use dunnage_store::{Digest, progress};

@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+use std::path::Path;
 use std::process::Command;
 
 use dunnage_oci::place::LayoutSink;
@@ -8,57 +10,69 @@ use tar::EntryType::{Directory, Link, Regular, Symlink};
 
 use super::*;
 
-/// Few names, so that entries collide: a kind, a path of one to three names, and a choice of data or target.
-fn layer_stacks() -> impl Strategy<Value = Vec<Vec<(u8, String, usize)>>> {
+/// A number that picks the type, a path, and a number that picks the mode and the data or target.
+type Drawn = (u8, String, usize);
+
+/// Paths are made of few names, so that entries collide.
+fn layer_stacks() -> impl Strategy<Value = Vec<Vec<Drawn>>> {
     let entry = (0..10_u8, "[abc](/[abc]){0,2}", 0..4_usize);
-    prop::collection::vec(prop::collection::vec(entry, 1..7), 1..4)
+    let layer = prop::collection::vec(entry, 1..7);
+    prop::collection::vec(layer, 1..4)
+}
+
+/// The file that every hard link names. It sorts before all else.
+const LINKED: &str = "0";
+
+/// A name, with its type, mode, and data or link target.
+fn entry_from((kind, name, choice): &Drawn) -> (String, (EntryType, u32, &'static str)) {
+    let data = ["w", "x", "y", "z"][*choice];
+    let target = ["a", "/b", "../c", "c/a"][*choice];
+    let mode_bits = *choice as u32;
+    let whiteout = match name.rsplit_once('/') {
+        Some((folder, file)) => format!("{folder}/.wh.{file}"),
+        None => format!(".wh.{name}"),
+    };
+    match kind {
+        0..=2 => (name.clone(), (Regular, 0o640 + mode_bits, data)),
+        3 | 4 => (name.clone(), (Directory, 0o750 + mode_bits, "")),
+        5 => (name.clone(), (Symlink, 0o777, target)),
+        6 => (name.clone(), (Link, 0, LINKED)),
+        7 | 8 => (whiteout, (Regular, 0, "")),
+        _ => (format!("{name}/.wh..wh..opq"), (Regular, 0, "")),
+    }
 }
 
 /// Entries are sorted, parents first, as every builder writes them.
-fn tar_from(layer: &[(u8, String, usize)]) -> Vec<u8> {
-    let mut entries = std::collections::BTreeMap::new();
-    for (kind, name, choice) in layer {
-        let (folder, file) = name
-            .rsplit_once('/')
-            .map_or(("", &**name), |(folder, file)| (folder, file));
-        let (name, entry) = match kind {
-            0..=2 => (
-                name.clone(),
-                (
-                    Regular,
-                    0o640 + *choice as u32,
-                    ["w", "x", "y", "z"][*choice],
-                ),
-            ),
-            3 | 4 => (name.clone(), (Directory, 0o750 + *choice as u32, "")),
-            5 => (
-                name.clone(),
-                (Symlink, 0o777, ["a", "/b", "../c", "c/a"][*choice]),
-            ),
-            6 => (name.clone(), (Link, 0, "0")),
-            7 | 8 => (
-                format!("{folder}/.wh.{file}")
-                    .trim_start_matches('/')
-                    .into(),
-                (Regular, 0, ""),
-            ),
-            _ => (format!("{name}/.wh..wh..opq"), (Regular, 0, "")),
-        };
-        for (at, _) in name.match_indices('/') {
-            entries.insert(name[..at].to_owned(), (Directory, 0o755, ""));
+fn tar_from(layer: &[Drawn]) -> Vec<u8> {
+    let mut entries = BTreeMap::new();
+    for (name, (kind, mode, text)) in layer.iter().map(entry_from) {
+        for (slash, _) in name.match_indices('/') {
+            entries.insert(name[..slash].to_owned(), (Directory, 0o755, ""));
         }
-        entries.retain(|other: &String, _| {
-            entry.0 == Directory || !other.starts_with(&format!("{name}/"))
-        });
-        entries.insert(name, entry);
+        if kind != Directory {
+            let inside = format!("{name}/");
+            entries.retain(|other, _| !other.starts_with(&inside));
+        }
+        entries.insert(name, (kind, mode, text));
     }
-    entries.insert("0".into(), (Regular, 0o600, "linked"));
-    tar_of(
-        &entries
-            .iter()
-            .map(|(name, (kind, mode, text))| (*kind, &**name, *mode, *text))
-            .collect::<Vec<_>>(),
-    )
+    entries.insert(LINKED.into(), (Regular, 0o600, "linked"));
+
+    let entries: Vec<_> = entries
+        .iter()
+        .map(|(name, &(kind, mode, text))| (kind, name.as_str(), mode, text))
+        .collect();
+    tar_of(&entries)
+}
+
+/// What is in `folder`, as if root had unpacked it.
+fn owned_by_root(folder: &Path) -> Tree {
+    let files = disk::walk(folder, &|_| true).unwrap();
+    let mut tree = Tree::new();
+    for (name, mut entry) in files.par_try_map(|_, file| file.hash()).unwrap() {
+        entry.owner = (0, 0);
+        tree.insert(name, entry);
+    }
+    tree
 }
 
 #[test]
@@ -75,12 +89,9 @@ fn generated_stacks_flatten_as_umoci_unpacks_them() {
     let outcome = TestRunner::new(config).run(&layer_stacks(), |stack| {
         let bench = Bench::new();
         let opened = bench.image(stack.iter().map(|layer| bench.gzipped(&tar_from(layer))));
-        opened
-            .copy_to(
-                &LayoutSink::create(&bench.folder.path().join("layout")).unwrap(),
-                Some("t"),
-            )
-            .unwrap();
+        let layout = LayoutSink::create(&bench.path("layout")).unwrap();
+        opened.copy_to(&layout, Some("t")).unwrap();
+
         let mut umoci = Command::new("umoci");
         umoci
             .args(["raw", "unpack", "--rootless", "--image", "layout:t", "root"])
@@ -91,21 +102,10 @@ fn generated_stacks_flatten_as_umoci_unpacks_them() {
             "{}",
             String::from_utf8_lossy(&output.stderr)
         );
-        let unpacked = disk::walk(&bench.folder.path().join("root"), &|_| true).unwrap();
-        let unpacked = unpacked
-            .par_try_map(|_, file| file.hash())
-            .unwrap()
-            .into_iter();
-        let as_root = unpacked.map(|(name, entry)| {
-            (
-                name,
-                dunnage_store::Entry {
-                    owner: (0, 0),
-                    ..entry
-                },
-            )
-        });
-        prop_assert_eq!(contents(&opened).unwrap(), as_root.collect::<Tree>());
+        prop_assert_eq!(
+            contents(&opened).unwrap(),
+            owned_by_root(&bench.path("root"))
+        );
         Ok(())
     });
     outcome.unwrap();

@@ -1,14 +1,16 @@
 //! Layers as written and read, against tar, umoci and bad input.
 
 mod against_umoci;
+mod destinations;
 mod reading;
 mod writing;
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use dunnage_oci::place::Local;
-use dunnage_oci::{Cache, Descriptor, Draft, Layer, Opened, Platform, media};
+use dunnage_oci::{Cache, Descriptor, Draft, Layer, Opened, Platform, Reference, media};
 use dunnage_store::{DiffId, Digest, Result, Store, Tree, failed};
 use tar::EntryType;
 
@@ -26,15 +28,17 @@ impl Bench {
         }
     }
 
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
     fn image(&self, layers: impl IntoIterator<Item = Layer>) -> Opened {
         let mut draft = Draft::scratch(&Platform::host());
-        layers
-            .into_iter()
-            .for_each(|layer| draft.push_layer(layer, "test").unwrap());
-        let source = Arc::new(Local::new(
-            self.store.clone(),
-            Arc::new(|_| Err(failed!("no origin"))),
-        ));
+        for layer in layers {
+            draft.push_layer(layer, "test").unwrap();
+        }
+        let no_origins = Arc::new(|_: &Reference| Err(failed!("no origin")));
+        let source = Arc::new(Local::new(self.store.clone(), no_origins));
         Opened {
             image: draft.finish(&self.store).unwrap(),
             source,
@@ -44,12 +48,9 @@ impl Bench {
     fn gzipped(&self, tar: &[u8]) -> Layer {
         let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
         gzip.write_all(tar).unwrap();
-        let blob = Descriptor::new(
-            media::OCI_GZIP,
-            self.store.put(&gzip.finish().unwrap()).unwrap(),
-        );
+        let blob = self.store.put(&gzip.finish().unwrap()).unwrap();
         Layer {
-            blob,
+            blob: Descriptor::new(media::OCI_GZIP, blob),
             diff_id: DiffId(Digest::of(tar)),
         }
     }

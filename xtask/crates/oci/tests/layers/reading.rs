@@ -27,18 +27,15 @@ fn three_spellings_are_one_path() {
         (Directory, "a/.", 0o711, ""),
     ]);
     let tree = Bench::new().flatten(&[tar]).unwrap();
-    assert_eq!(
-        (names(&tree), tree.get("/a").unwrap().mode),
-        (vec!["/a"], 0o711)
-    );
+    assert_eq!(names(&tree), ["/a"]);
+    assert_eq!(tree.get("/a").unwrap().mode, 0o711);
 }
 
 #[test]
 fn a_hard_link_keeps_the_content_that_it_was_made_from() {
     let lower = tar_of(&[(Regular, "a", 0o755, "old"), (Link, "b", 0, "./a")]);
-    let tree = Bench::new()
-        .flatten(&[lower, tar_of(&[(Regular, "a", 0o644, "new")])])
-        .unwrap();
+    let upper = tar_of(&[(Regular, "a", 0o644, "new")]);
+    let tree = Bench::new().flatten(&[lower, upper]).unwrap();
     assert_eq!(
         tree.get("/b").unwrap().as_file(),
         Some(&Content::of(b"old"))
@@ -74,11 +71,27 @@ fn capabilities_with_a_line_break_in_them_are_read() {
 }
 
 #[test]
+fn a_tar_may_end_in_the_padding_after_a_whole_file_but_not_in_data_or_a_header() {
+    let bench = Bench::new();
+    // The data of `a` lies at 512..515, and the header of `b` at 1024..1536.
+    let tar = tar_of(&[(Regular, "a", 0o644, "abc"), (Regular, "b", 0o644, "")]);
+    for length in [515, 516, 1023, 1024] {
+        let tree = bench.flatten(&[tar[..length].to_vec()]).unwrap();
+        assert_eq!(Vec::from_iter(tree.files()), [("/a", &Content::of(b"abc"))]);
+    }
+    for length in [100, 512, 514, 1025, 1535] {
+        // This reader does not check the sizes of files itself.
+        let layer = bench.gzipped(&tar[..length]);
+        let opened = bench.image([layer.clone()]);
+        let stored = dunnage_oci::layer::store_files(&*opened.source, &layer, &bench.store);
+        assert!(stored.is_err(), "{length}");
+    }
+}
+
+#[test]
 fn bad_layers_are_refused_by_cause() {
     let whole = tar_of(&[(Regular, "a", 0o644, &"x".repeat(2000))]);
-    let mut bomb = header(Regular, "zeros", 0o644, 0);
-    bomb.set_size(1 << 40);
-    bomb.set_cksum();
+    let bomb = header(Regular, "zeros", 0o644, 1 << 40);
     let endless_header = [
         header(XHeader, "pax", 0, 1 << 30).as_bytes(),
         &vec![b'1'; 5 << 20][..],
@@ -120,13 +133,8 @@ fn a_wrong_diff_id_is_refused_even_when_the_blob_is_known() {
         diff_id: DiffId(Digest::of("other")),
         ..layer
     }]);
-    assert!(
-        mispaired
-            .tree::<()>(Cache::Use(&bench.store))
-            .unwrap_err()
-            .message
-            .contains("diff ID mismatch")
-    );
+    let error = mispaired.tree::<()>(Cache::Use(&bench.store)).unwrap_err();
+    assert!(error.message.contains("diff ID mismatch"), "{error}");
 }
 
 #[test]

@@ -1,0 +1,151 @@
+//! The change that one tar entry's headers stand for.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+
+use dunnage_store::{Entry, Kind, Result, bad_input, path};
+use tar::{EntryType, Header};
+
+use super::Change;
+use super::entries::TAR_BLOCK;
+
+pub(super) const WHITEOUT: &str = ".wh.";
+pub(super) const XATTR: &str = "SCHILY.xattr.";
+const OPAQUE: &str = ".wh..wh..opq";
+
+/// A path and what happens to it. A file is given as its size.
+type NamedChange = (String, Change<u64>);
+
+/// `headers` are the bytes of the entry's extension headers, then of its own. An entry for the
+/// root or for the archive as a whole changes nothing.
+pub(super) fn describe(
+    entry: &tar::Entry<impl Read>,
+    headers: &[u8],
+) -> io::Result<Option<NamedChange>> {
+    let header = entry.header();
+    if header.entry_type() == EntryType::XGlobalHeader {
+        return Ok(None);
+    }
+    let name = path::normalize(&path::from_bytes(&entry.path_bytes()))?;
+    if name == "/" {
+        return Ok(None);
+    }
+    if let Some(whiteout) = whiteout(&name)? {
+        return Ok(Some(whiteout));
+    }
+
+    let fields = header.as_old();
+    let mode = zero_if_blank(&fields.mode, || header.mode())? & 0o7777;
+    if header.entry_type() == EntryType::Link {
+        let target = path::normalize(&link_target(entry))?;
+        return Ok(Some((name, Change::Alias(target))));
+    }
+
+    let mut described = match kind_of(entry, &name)? {
+        Kind::Link(target) => Entry::link(target),
+        kind => Entry::new(kind, mode),
+    };
+    let user = zero_if_blank(&fields.uid, || header.uid())?;
+    let group = zero_if_blank(&fields.gid, || header.gid())?;
+    described.owner = (user, group);
+    described.xattrs = xattrs(headers, &name)?;
+    Ok(Some((name, Change::Put(described))))
+}
+
+fn whiteout(name: &str) -> Result<Option<NamedChange>> {
+    let folder = path::parent(name);
+    let file = path::file_name(name);
+    if file == OPAQUE {
+        return Ok(Some((folder.into(), Change::Empty)));
+    }
+    match file.strip_prefix(WHITEOUT) {
+        Some("" | "." | "..") => Err(bad_input!("`{name}` is a whiteout of nothing")),
+        Some(hidden) => Ok(Some((path::join(folder, hidden), Change::Remove))),
+        None => Ok(None),
+    }
+}
+
+fn link_target(entry: &tar::Entry<impl Read>) -> String {
+    path::from_bytes(&entry.link_name_bytes().unwrap_or_default())
+}
+
+fn kind_of(entry: &tar::Entry<impl Read>, name: &str) -> io::Result<Kind<u64>> {
+    let header = entry.header();
+    Ok(match header.entry_type() {
+        EntryType::Symlink => Kind::Link(link_target(entry)),
+        EntryType::Directory => Kind::Folder,
+        // The oldest tars have no type for folders.
+        EntryType::Regular if entry.path_bytes().ends_with(b"/") => Kind::Folder,
+        EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+            Kind::File(entry.size())
+        }
+        EntryType::Char => device("char", header)?,
+        EntryType::Block => device("block", header)?,
+        EntryType::Fifo => Kind::Special("fifo".into()),
+        other => return Err(bad_input!("`{name}` is of the unknown tar type {other:?}").into()),
+    })
+}
+
+fn device(kind: &str, header: &Header) -> io::Result<Kind<u64>> {
+    let major = header.device_major()?.unwrap_or(0);
+    let minor = header.device_minor()?.unwrap_or(0);
+    Ok(Kind::Special(format!("{kind} {major}:{minor}")))
+}
+
+/// A field that was left blank is zero, as Go's tar reads it.
+fn zero_if_blank<T: Default>(field: &[u8], parse: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    if field.iter().all(|byte| matches!(byte, 0 | b' ')) {
+        Ok(T::default())
+    } else {
+        parse()
+    }
+}
+
+/// The tar crate cuts PAX records at line breaks, so it cannot read a value that holds one, as the
+/// capabilities `cap_dac_override,cap_fowner` do. They are parsed here instead.
+fn xattrs(headers: &[u8], name: &str) -> io::Result<BTreeMap<String, String>> {
+    let records = pax_records(headers)?;
+    let mut rest = records.as_slice();
+    let mut xattrs = BTreeMap::new();
+    while !rest.is_empty() {
+        let Some((key, value)) = take_pax_record(&mut rest) else {
+            return Err(bad_input!("a PAX header is damaged").into());
+        };
+        if let Some(attribute) = key.strip_prefix(XATTR) {
+            xattrs.insert(attribute.into(), hex::encode(value));
+        } else if key.starts_with("GNU.sparse.") {
+            let error = bad_input!("`{name}` is a PAX sparse file, which layers must not hold");
+            return Err(error.into());
+        }
+    }
+    Ok(xattrs)
+}
+
+/// The data of the PAX headers among an entry's `headers`.
+fn pax_records(headers: &[u8]) -> io::Result<Vec<u8>> {
+    let extensions = &headers[..headers.len().saturating_sub(TAR_BLOCK)];
+    let mut records = Vec::new();
+    for extension in tar::Archive::new(extensions).entries()?.raw(true) {
+        let mut extension = extension?;
+        match extension.header().entry_type() {
+            EntryType::XHeader => {
+                extension.read_to_end(&mut records)?;
+            }
+            // This is the entry's own header. The blocks after it are its map of holes.
+            EntryType::GNUSparse => break,
+            _ => {}
+        }
+    }
+    Ok(records)
+}
+
+/// Takes one `LENGTH KEY=VALUE\n` off the front. The length is that of the whole record.
+fn take_pax_record<'a>(records: &mut &'a [u8]) -> Option<(String, &'a [u8])> {
+    let space = records.iter().position(|byte| *byte == b' ')?;
+    let length: usize = str::from_utf8(&records[..space]).ok()?.parse().ok()?;
+    let record = records.split_off(..length)?;
+
+    let pair = record.get(space + 1..)?.strip_suffix(b"\n")?;
+    let equals = pair.iter().position(|byte| *byte == b'=')?;
+    Some((path::from_bytes(&pair[..equals]), &pair[equals + 1..]))
+}
