@@ -1,11 +1,16 @@
-//! A report as text or as Markdown. Every string passes through here, so no name from an image can be more than text.
+//! A report as text or as Markdown.
+//!
+//! Every string is escaped here, so a name from an image cannot control a terminal or add markup.
 
 use dunnage_store::text;
 
 /// How many items of a list are shown. JSON has them all.
-const SHOWN: usize = 50;
+const ITEMS_SHOWN: usize = 50;
 
-#[derive(Clone, Copy, PartialEq)]
+/// How many names are shown on one line.
+const NAMES_SHOWN: usize = 5;
+
+#[derive(Clone, Copy)]
 pub(crate) enum Style {
     Text,
     Markdown,
@@ -16,8 +21,21 @@ pub(crate) struct Document {
     blocks: Vec<String>,
 }
 
-/// A line, and the lines that explain it.
-pub(crate) type Item = (String, Vec<String>);
+/// An item of a list.
+pub(crate) struct Item {
+    pub line: String,
+    /// The lines that explain it.
+    pub details: Vec<String>,
+}
+
+impl Item {
+    pub fn plain(line: impl Into<String>) -> Self {
+        Self {
+            line: line.into(),
+            details: Vec::new(),
+        }
+    }
+}
 
 impl Document {
     pub fn new(style: Style) -> Self {
@@ -27,85 +45,97 @@ impl Document {
         }
     }
 
-    fn escape(&self, words: &str) -> String {
-        if self.style == Style::Text {
-            text::printable(words)
-        } else {
-            text::markdown(words)
-        }
-    }
-
     pub fn paragraph(&mut self, words: &str) {
         self.blocks.push(self.escape(words));
     }
 
-    /// An empty list leaves no trace.
+    /// An empty list is left out, with its title.
     pub fn list(&mut self, title: &str, items: impl IntoIterator<Item = Item>) {
-        let (bullet, indent) = if self.style == Style::Text {
-            ("  ", "      ")
-        } else {
-            ("- ", "  - ")
+        let (bullet, indent) = match self.style {
+            Style::Text => ("  ", "      "),
+            Style::Markdown => ("- ", "  - "),
         };
-        let (mut items, mut lines) = (items.into_iter(), Vec::new());
-        for (line, details) in items.by_ref().take(SHOWN) {
-            lines.push(format!("{bullet}{}", self.escape(&line)));
-            lines.extend(
-                details
-                    .iter()
-                    .map(|detail| format!("{indent}{}", self.escape(detail))),
-            );
+
+        let mut lines = Vec::new();
+        let mut items = items.into_iter();
+        for item in items.by_ref().take(ITEMS_SHOWN) {
+            lines.push(format!("{bullet}{}", self.escape(&item.line)));
+            for detail in &item.details {
+                lines.push(format!("{indent}{}", self.escape(detail)));
+            }
         }
-        if let more @ 1.. = items.count() {
+        let more = items.count();
+        if more > 0 {
             lines.push(format!("{bullet}and {more} more, which --json lists"));
         }
-        self.section(title, lines);
-    }
 
-    /// The first row names the columns. A table with no other leaves no trace.
-    pub fn table(&mut self, title: &str, rows: &[Vec<String>]) {
-        let [heading, _, ..] = rows else { return };
-        let rows: Vec<Vec<String>> = rows
-            .iter()
-            .map(|row| row.iter().map(|cell| self.escape(cell)).collect())
-            .collect();
-        let width = |column: usize| {
-            rows.iter()
-                .map(|row| row[column].chars().count())
-                .max()
-                .unwrap_or(0)
-        };
-        let widths: Vec<usize> = (0..heading.len()).map(width).collect();
-        let line = |row: &Vec<String>| match self.style {
-            Style::Markdown => format!("| {} |", row.join(" | ")),
-            Style::Text => {
-                let cells = row
-                    .iter()
-                    .zip(&widths)
-                    .map(|(cell, width)| format!("  {cell:width$}"));
-                cells.collect::<String>().trim_end().to_owned()
-            }
-        };
-        let mut lines: Vec<String> = rows.iter().map(line).collect();
-        if self.style == Style::Markdown {
-            lines.insert(1, "|---".repeat(heading.len()) + "|");
-        }
-        self.section(title, lines);
-    }
-
-    fn section(&mut self, title: &str, lines: Vec<String>) {
         if !lines.is_empty() {
-            let title = if self.style == Style::Text {
-                title.into()
-            } else {
-                format!("### {title}\n")
-            };
-            self.blocks.push(format!("{title}\n{}", lines.join("\n")));
+            self.section(title, &lines);
         }
+    }
+
+    /// The first row names the columns. A table with no other row is left out, with its title.
+    pub fn table(&mut self, title: &str, rows: &[Vec<String>]) {
+        if rows.len() < 2 {
+            return;
+        }
+        let escape_row = |row: &Vec<String>| row.iter().map(|cell| self.escape(cell)).collect();
+        let rows: Vec<Vec<String>> = rows.iter().map(escape_row).collect();
+        let lines = match self.style {
+            Style::Text => text_table(&rows),
+            Style::Markdown => markdown_table(&rows),
+        };
+        self.section(title, &lines);
     }
 
     pub fn finish(self) -> String {
         self.blocks.join("\n\n") + "\n"
     }
+
+    fn section(&mut self, title: &str, lines: &[String]) {
+        let body = lines.join("\n");
+        self.blocks.push(match self.style {
+            Style::Text => format!("{title}\n{body}"),
+            Style::Markdown => format!("### {title}\n\n{body}"),
+        });
+    }
+
+    fn escape(&self, words: &str) -> String {
+        match self.style {
+            Style::Text => text::printable(words),
+            Style::Markdown => text::markdown(words),
+        }
+    }
+}
+
+fn text_table(rows: &[Vec<String>]) -> Vec<String> {
+    let mut widths = vec![0; rows[0].len()];
+    for row in rows {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = cell.chars().count().max(*width);
+        }
+    }
+
+    let mut lines = Vec::new();
+    for row in rows {
+        let padded: String = row
+            .iter()
+            .zip(&widths)
+            .map(|(cell, width)| format!("  {cell:width$}"))
+            .collect();
+        lines.push(padded.trim_end().to_owned());
+    }
+    lines
+}
+
+fn markdown_table(rows: &[Vec<String>]) -> Vec<String> {
+    let mut lines: Vec<String> = rows
+        .iter()
+        .map(|row| format!("| {} |", row.join(" | ")))
+        .collect();
+    let rule = "|---".repeat(rows[0].len()) + "|";
+    lines.insert(1, rule);
+    lines
 }
 
 /// The first few of some names, on one line.
@@ -113,7 +143,7 @@ pub(crate) fn some_of(names: impl IntoIterator<Item = impl ToString>) -> String 
     let mut names = names.into_iter();
     let shown: Vec<String> = names
         .by_ref()
-        .take(5)
+        .take(NAMES_SHOWN)
         .map(|name| name.to_string())
         .collect();
     match names.count() {
@@ -124,5 +154,8 @@ pub(crate) fn some_of(names: impl IntoIterator<Item = impl ToString>) -> String 
 
 /// `1 failure`, `2 failures`.
 pub(crate) fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+    match count {
+        1 => format!("1 {noun}"),
+        _ => format!("{count} {noun}s"),
+    }
 }

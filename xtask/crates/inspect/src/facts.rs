@@ -1,7 +1,8 @@
 //! What is worth knowing about one file.
 
 use std::collections::BTreeMap;
-use std::{fmt, sync::Arc};
+use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -59,7 +60,7 @@ pub(crate) struct Elf {
     pub rpath: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub runpath: Option<String>,
-    /// Linked with `-z nodefaultlib`.
+    /// Linked with `-z nodefaultlib`, so its needs are not looked for in the default folders.
     #[serde(skip_serializing_if = "is_default")]
     pub shuns_default_folders: bool,
     /// The symbol versions that it defines, oldest first.
@@ -73,14 +74,15 @@ pub(crate) struct Elf {
     /// Without the weak ones, which may stay undefined.
     #[serde(skip_serializing_if = "is_default")]
     pub imports: Symbols,
-    /// Of glibc's loader: the folders that are compiled into it.
+    /// If it is glibc's loader, the folders that are compiled into it.
     #[serde(skip_serializing_if = "is_default")]
     pub default_folders: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub gpu: Option<GpuCode>,
 }
 
-/// A program or library for macOS. Of a universal file it describes the arm64 part, if there is one.
+/// A program or library for macOS. For a universal file, every field but `machines` describes the
+/// arm64 part, if there is one.
 #[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct MachO {
     pub machines: Vec<String>,
@@ -103,14 +105,11 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 
 impl Facts {
     pub(crate) fn new(format: Result<Option<Format>, Trouble>) -> Self {
-        Self(
-            format
-                .unwrap_or_else(|trouble| Some(Format::Unreadable(trouble)))
-                .map(Arc::new),
-        )
+        let format = format.unwrap_or_else(|trouble| Some(Format::Unreadable(trouble)));
+        Self(format.map(Arc::new))
     }
 
-    /// The name under which a library is linked against: its SONAME, or on macOS its install name.
+    /// The name by which others link to a library: its SONAME, or on macOS its install name.
     pub fn soname(&self) -> Option<&str> {
         match self.format()? {
             Format::Elf(elf) => elf.soname.as_deref(),
@@ -119,10 +118,14 @@ impl Facts {
         }
     }
 
-    /// How many code objects it holds for each architecture, such as `sm_90a`, `compute_80` (PTX) or `gfx1151`.
+    /// How many code objects it holds for each architecture, such as `sm_90a`, `compute_80` (PTX)
+    /// or `gfx1151`.
     pub fn gpu_objects(&self) -> BTreeMap<&str, u64> {
         let mut counts = BTreeMap::new();
-        for (codes, containers) in self.gpu().into_iter().flat_map(|gpu| &gpu.containers) {
+        let Some(gpu) = self.gpu() else {
+            return counts;
+        };
+        for (codes, containers) in &gpu.containers {
             for code in codes {
                 *counts.entry(code.name()).or_default() += u64::from(*containers);
             }
@@ -135,18 +138,16 @@ impl Facts {
     }
 
     pub(crate) fn elf(&self) -> Option<&Elf> {
-        if let Format::Elf(elf) = self.format()? {
-            Some(elf)
-        } else {
-            None
+        match self.format()? {
+            Format::Elf(elf) => Some(elf),
+            _ => None,
         }
     }
 
     pub(crate) fn macho(&self) -> Option<&MachO> {
-        if let Format::MachO(macho) = self.format()? {
-            Some(macho)
-        } else {
-            None
+        match self.format()? {
+            Format::MachO(macho) => Some(macho),
+            _ => None,
         }
     }
 
@@ -168,34 +169,40 @@ impl Facts {
 }
 
 impl Elf {
-    /// The oldest glibc that has every symbol version it requires. glibc's own libraries have no floor.
+    /// The oldest glibc that has every symbol version it requires. glibc's own files have no floor.
     pub fn glibc_floor(&self) -> Option<Version> {
-        let required = || {
-            self.required_versions
-                .values()
-                .flatten()
-                .filter_map(|name| name.strip_prefix("GLIBC_"))
-        };
-        let defines_glibc = self.versions.iter().any(|name| name == "GLIBC_PRIVATE");
-        if defines_glibc || required().any(|version| version == "PRIVATE") {
+        let required = self.required_versions.values().flatten();
+        let mut mentioned = self.versions.iter().chain(required.clone());
+        let is_part_of_glibc = mentioned.any(|name| name == "GLIBC_PRIVATE");
+        if is_part_of_glibc {
             return None;
         }
-        required()
-            .filter_map(|version| {
-                Version::parse(if version == "ABI_DT_RELR" {
-                    "2.36"
-                } else {
-                    version
-                })
-            })
-            .max()
+        required.filter_map(|name| Version::of_glibc(name)).max()
+    }
+
+    /// Whether it is glibc's loader.
+    pub fn is_glibc_loader(&self) -> bool {
+        !self.default_folders.is_empty()
+    }
+}
+
+impl MachO {
+    pub fn runs_on(&self, machine: &str) -> bool {
+        self.machines.iter().any(|it| it == machine)
     }
 }
 
 impl Version {
-    fn parse(text: &str) -> Option<Self> {
-        let mut numbers = text.split('.').map(|number| number.parse().ok());
-        Some(Self(numbers.next()??, numbers.next()??))
+    /// The release of glibc that brought a symbol version, such as `GLIBC_2.34`.
+    fn of_glibc(symbol_version: &str) -> Option<Self> {
+        let release = symbol_version.strip_prefix("GLIBC_")?;
+        if release == "ABI_DT_RELR" {
+            return Some(Self(2, 36));
+        }
+        let mut numbers = release.split('.');
+        let major = numbers.next()?.parse().ok()?;
+        let minor = numbers.next()?.parse().ok()?;
+        Some(Self(major, minor))
     }
 }
 
@@ -208,6 +215,11 @@ impl fmt::Display for Version {
 impl Trouble {
     pub fn damaged(why: impl Into<String>) -> Self {
         Self::Damaged(why.into())
+    }
+
+    /// The file is shorter than its own header says.
+    pub fn cut_short(size: u64) -> Self {
+        Self::damaged(format!("it is cut short at {size} bytes"))
     }
 
     pub fn unsupported(why: impl Into<String>) -> Self {

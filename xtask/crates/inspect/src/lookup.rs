@@ -5,6 +5,8 @@ use dunnage_store::{Entry, Tree, path};
 /// What Docker sets where an image does not.
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+const ANY_EXECUTE_BIT: u32 = 0o111;
+
 /// The real path of the file that a container runtime starts when it is asked for `program`.
 ///
 /// A name with a slash is a path, which starts at `working_dir` if it is relative. Any other name
@@ -17,7 +19,10 @@ pub fn find_program<'a, F>(
     env: &[String],
     working_dir: Option<&str>,
 ) -> Option<&'a str> {
-    let open = |path: &str| Some(open_file(tree, &absolute(path, working_dir))?.0);
+    let open = |path: &str| {
+        let (real_path, _) = open_file(tree, &absolute(path, working_dir.unwrap_or("/")))?;
+        Some(real_path)
+    };
     if program.contains('/') {
         return open(program);
     }
@@ -41,13 +46,30 @@ pub(crate) fn variable<'a>(env: &'a [String], name: &str) -> Option<&'a str> {
         .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
 }
 
-/// A relative path starts at the working folder.
-pub(crate) fn absolute(path: &str, working_dir: Option<&str>) -> String {
+/// A relative path starts at `folder`.
+pub(crate) fn absolute(path: &str, folder: &str) -> String {
     if path.starts_with('/') {
         path.into()
     } else {
-        path::join(working_dir.unwrap_or("/"), path)
+        path::join(folder, path)
     }
+}
+
+/// A file's name up to the first dot: `libz` for `/lib/libz.so.1`.
+pub(crate) fn stem(path: &str) -> &str {
+    let name = path::file_name(path);
+    name.split_once('.').map_or(name, |(stem, _)| stem)
+}
+
+/// Every path inside the folder that `folder` leads to, at any depth.
+pub(crate) fn paths_inside<'a, F>(
+    tree: &'a Tree<F>,
+    folder: &str,
+) -> impl Iterator<Item = &'a str> + use<'a, F> {
+    tree.resolve(folder)
+        .into_iter()
+        .flat_map(|(real_folder, _)| tree.inside(real_folder))
+        .map(|(path, _)| path)
 }
 
 /// The regular file that `open(2)` would find at an absolute path, with its real path.
@@ -66,7 +88,7 @@ pub(crate) fn open_file<'a, F>(tree: &'a Tree<F>, path: &str) -> Option<(&'a str
 
 pub(crate) fn is_executable<F>(tree: &Tree<F>, real_path: &str) -> bool {
     tree.get(real_path)
-        .is_some_and(|entry| entry.mode & 0o111 != 0)
+        .is_some_and(|entry| entry.mode & ANY_EXECUTE_BIT != 0)
 }
 
 #[cfg(test)]

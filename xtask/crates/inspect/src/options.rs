@@ -10,7 +10,8 @@ use crate::{Target, lookup};
 #[serde(default)]
 pub struct CheckOptions {
     pub targets: Vec<Target>,
-    /// The image's processor as OCI names it, such as `amd64`. Without it, that of most of its binaries.
+    /// The image's processor as OCI names it, such as `amd64`. The default is the processor that
+    /// most of its programs are for.
     pub architecture: Option<String>,
     /// The image's `KEY=value` list.
     pub env: Vec<String>,
@@ -19,12 +20,14 @@ pub struct CheckOptions {
     pub working_dir: Option<String>,
     /// Folders that a launcher puts in front of `LD_LIBRARY_PATH`.
     pub library_path: Vec<String>,
-    /// SONAMEs that the host supplies, besides NVIDIA's driver. `libc.so.6` stands for all of glibc.
+    /// SONAMEs that the host supplies, besides NVIDIA's driver. `libc.so.6` stands for all of
+    /// glibc.
     pub host_libraries: Vec<String>,
     pub dlopen: Vec<Dlopen>,
-    /// Paths that a step compiled. Where they serve a target in part only, they fail.
+    /// Paths that a step compiled. They fail where a vendor's file would only get a warning.
     pub built: BTreeSet<String>,
-    /// The paths that are ours. What is broken elsewhere, and that they do not load, is reported apart and passes.
+    /// The paths that were added to a base image. A fault in a file of the base that they never
+    /// load is reported apart and fails nothing. `None` stands for every path.
     pub payload: Option<BTreeSet<String>>,
 }
 

@@ -1,9 +1,12 @@
-//! A set of symbols as one string, which is cheap to cache and is searched as it stands.
+//! A set of symbols as one string, which is cheap to cache and is searched without parsing.
 
+use std::fmt;
+
+use memchr::{memchr, memchr2, memrchr};
 use serde::{Deserialize, Serialize};
 
-/// Words sorted by name, each followed by a space: `name`, `name@@VERSION`, or `name@VERSION` where that version is not
-/// the default.
+/// Words sorted by name, each followed by a space. A word is `name`, or `name@@VERSION` for the
+/// default version of a symbol, or `name@VERSION` for any other.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Symbols(String);
 
@@ -19,11 +22,13 @@ impl Symbols {
     pub fn new(mut symbols: Vec<Symbol>) -> Self {
         symbols.sort_unstable();
         symbols.dedup();
+
         let mut words = String::new();
         for symbol in symbols {
             words.push_str(symbol.name);
             if let Some(version) = symbol.version {
-                words.extend([if symbol.is_default { "@@" } else { "@" }, version]);
+                words.push_str(if symbol.is_default { "@@" } else { "@" });
+                words.push_str(version);
             }
             words.push(' ');
         }
@@ -34,27 +39,40 @@ impl Symbols {
         self.0.split_terminator(' ').map(Symbol::parse)
     }
 
-    /// Every version of one symbol, by bisection.
+    /// Every version of one symbol.
     pub fn named<'a>(&'a self, name: &str) -> impl Iterator<Item = Symbol<'a>> {
-        let words = self.0.as_bytes();
-        let (mut low, mut high) = (0, words.len());
-        while low < high {
-            let middle = low.midpoint(high);
-            let start =
-                memchr::memrchr(b' ', &words[low..middle]).map_or(low, |space| low + space + 1);
-            let end = memchr::memchr2(b' ', b'@', &words[start..])
-                .map_or(words.len(), |length| start + length);
-            if &words[start..end] < name.as_bytes() {
-                low = memchr::memchr(b' ', &words[end..])
-                    .map_or(words.len(), |length| end + length + 1);
-            } else {
-                high = start;
-            }
-        }
-        self.0[low..]
+        self.0[self.first_not_before(name)..]
             .split_terminator(' ')
             .map(Symbol::parse)
             .take_while(move |symbol| symbol.name == name)
+    }
+
+    /// Where the first word begins whose name does not sort before `name`, by bisection.
+    fn first_not_before(&self, name: &str) -> usize {
+        let words = self.0.as_bytes();
+        // Each bound is the start of a word, or the end of them all.
+        let mut low = 0;
+        let mut high = words.len();
+        while low < high {
+            let middle = low.midpoint(high);
+            let start = match memrchr(b' ', &words[low..middle]) {
+                Some(space) => low + space + 1,
+                None => low,
+            };
+            let rest = &words[start..];
+            let name_length = memchr2(b' ', b'@', rest).unwrap_or(rest.len());
+
+            if &rest[..name_length] >= name.as_bytes() {
+                high = start;
+                continue;
+            }
+            let name_end = start + name_length;
+            low = match memchr(b' ', &words[name_end..]) {
+                Some(space) => name_end + space + 1,
+                None => words.len(),
+            };
+        }
+        low
     }
 }
 
@@ -75,10 +93,11 @@ impl<'a> Symbol<'a> {
     }
 }
 
-impl std::fmt::Display for Symbol<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(self.name)?;
-        self.version
-            .map_or(Ok(()), |version| write!(f, "@{version}"))
+impl fmt::Display for Symbol<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.version {
+            Some(version) => write!(f, "{}@{version}", self.name),
+            None => f.write_str(self.name),
+        }
     }
 }

@@ -1,9 +1,18 @@
 //! What an image is meant to run on.
 
-use std::{fmt, str::FromStr};
+use std::fmt;
+use std::ops::Range;
+use std::str::FromStr;
 
 use dunnage_store::{Error, Result, bad_input, text};
 use serde::{Deserialize, Serialize};
+
+const CHOICES: &str =
+    "an architecture is cpu, metal, sm_NN (such as sm_90) or gfxNNNN (such as gfx1151)";
+
+// Wide enough for GPUs to come, and narrow enough to catch most slips.
+const SM_NUMBERS: Range<u32> = 10..1000;
+const GFX_NUMBERS: Range<u32> = 0x600..0x2000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -36,50 +45,66 @@ impl Target {
         std::mem::discriminant(&self) == std::mem::discriminant(&other)
     }
 
+    pub(crate) fn is_nvidia(self) -> bool {
+        matches!(self, Self::Sm(_))
+    }
+
+    pub(crate) fn is_amd(self) -> bool {
+        matches!(self, Self::Gfx(_))
+    }
+
     /// The target with exactly this name.
     pub(crate) fn named(name: &str) -> Option<Self> {
-        let target = match name {
-            "cpu" => Self::Cpu,
-            "metal" => Self::Metal,
-            _ => match name.strip_prefix("gfx") {
-                Some(digits) => Self::Gfx(
-                    u32::from_str_radix(digits, 16)
-                        .ok()
-                        .filter(|n| (0x600..0x2000).contains(n))?,
-                ),
-                None => Self::Sm(
-                    name.strip_prefix("sm_")?
-                        .parse()
-                        .ok()
-                        .filter(|n| (10..1000).contains(n))?,
-                ),
-            },
+        let target = if let Some(digits) = name.strip_prefix("gfx") {
+            let number = u32::from_str_radix(digits, 16).ok();
+            Self::Gfx(number.filter(|number| GFX_NUMBERS.contains(number))?)
+        } else if let Some(digits) = name.strip_prefix("sm_") {
+            let number = digits.parse().ok();
+            Self::Sm(number.filter(|number| SM_NUMBERS.contains(number))?)
+        } else if name == "cpu" {
+            Self::Cpu
+        } else if name == "metal" {
+            Self::Metal
+        } else {
+            return None;
         };
-        (target.to_string() == name).then_some(target)
+
+        // Parsing a number also accepts `sm_090` and `sm_+90`.
+        if target.to_string() != name {
+            return None;
+        }
+        Some(target)
+    }
+
+    /// The target that a wrong name probably means: `sm_90` for `sm90`, `sm_90a`, `compute_90` and
+    /// `9.0`.
+    fn meant_by(name: &str) -> Option<Self> {
+        let looks_like_a_gpu = name.starts_with(['s', 'c', 'g']) || name.contains('.');
+        if !looks_like_a_gpu {
+            return None;
+        }
+        let digits: String = name.chars().filter(char::is_ascii_digit).collect();
+        if name.starts_with("gfx") {
+            Self::named(&format!("gfx{digits}"))
+        } else {
+            Self::named(&format!("sm_{digits}"))
+        }
     }
 }
-
-const CHOICES: &str =
-    "an architecture is cpu, metal, sm_NN (such as sm_90) or gfxNNNN (such as gfx1151)";
 
 impl FromStr for Target {
     type Err = Error;
 
     fn from_str(given: &str) -> Result<Self> {
         let name = given.trim().to_ascii_lowercase();
-        Self::named(&name).ok_or_else(|| {
-            // `sm90`, `sm_90a`, `compute_90` and `9.0` name one GPU.
-            let digits: String = name.chars().filter(char::is_ascii_digit).collect();
-            let prefix = if name.starts_with("gfx") {
-                "gfx"
-            } else {
-                "sm_"
-            };
-            let meant = Self::named(&format!("{prefix}{digits}"))
-                .filter(|_| name.starts_with(['s', 'c', 'g']) || name.contains('.'));
-            bad_input!("`{}` is not an architecture", text::printable(given))
-                .hint(meant.map_or(CHOICES.into(), |meant| format!("did you mean {meant}?")))
-        })
+        if let Some(target) = Self::named(&name) {
+            return Ok(target);
+        }
+        let hint = match Self::meant_by(&name) {
+            Some(meant) => format!("did you mean {meant}?"),
+            None => CHOICES.into(),
+        };
+        Err(bad_input!("`{}` is not an architecture", text::printable(given)).hint(hint))
     }
 }
 

@@ -1,154 +1,137 @@
-//! Mach-O files: closure, processor, signature, and the oldest macOS that they run on.
+//! Mach-O files: their libraries, processor and signature, and the oldest macOS that they run on.
 
 use std::collections::HashSet;
 
 use super::report::Floor;
 use super::{Checker, DLOPEN, Finding, LIBRARIES, MACOS};
-use crate::facts::{Format, MachO};
+use crate::Dlopen;
+use crate::facts::{Format, MachO, Version};
 use crate::loader::Dyld;
 
 pub(super) fn check(checker: &mut Checker) {
-    let tree = checker.system.tree;
-    let mut files: Vec<_> = tree
+    let system = checker.system;
+    let mut files: Vec<_> = system
+        .tree
         .files()
         .filter_map(|(path, facts)| Some((path, facts.macho()?)))
         .collect();
+
     // Packages for Linux often carry a library for each system.
-    let is_for_linux = checker
-        .system
-        .elves()
-        .any(|(_, elf)| elf.is_program || !elf.default_folders.is_empty());
+    let is_for_linux = system
+        .binaries()
+        .any(|binary| binary.elf.is_program || binary.elf.is_glibc_loader());
     if is_for_linux {
-        for (path, _) in files
-            .into_iter()
-            .filter(|(path, _)| checker.is_vital(path))
-            .collect::<Vec<_>>()
-        {
-            checker.add(Finding::failure(
-                LIBRARIES,
-                path,
-                "is for macOS, and the image is for Linux",
-            ));
+        for (path, _) in files {
+            if checker.must_load(path) {
+                let message = "is for macOS, and the image is for Linux";
+                checker.add(Finding::failure(LIBRARIES, path, message));
+            }
         }
         return;
     }
-    if !files.is_empty() {
+
+    for (path, macho) in &files {
         checker.ran.extend([LIBRARIES, MACOS]);
+        check_processor_and_signature(checker, path, macho);
     }
-    files.retain(|(path, macho)| is_runnable(checker, path, macho));
+    files.retain(|(_, macho)| macho.runs_on(checker.machine));
+    // Programs go first, and the entrypoint first among them.
     files.sort_by_key(|(path, macho)| (!macho.is_program, checker.entrypoint != Some(path)));
-    closures(checker, &files);
-    minimum_os(checker, &files);
+    check_libraries(checker, &files);
+    check_minimum_os(checker, &files);
 }
 
-fn is_runnable(checker: &mut Checker, path: &str, macho: &MachO) -> bool {
-    if !macho
-        .machines
-        .iter()
-        .any(|machine| machine == checker.machine)
-    {
-        let message = format!(
-            "is for {}, and the image is for {}",
-            macho.machines.join(" and "),
-            checker.machine
-        );
+fn check_processor_and_signature(checker: &mut Checker, path: &str, macho: &MachO) {
+    let machine = checker.machine;
+    if !macho.runs_on(machine) {
+        let machines = macho.machines.join(" and ");
+        let message = format!("is for {machines}, and the image is for {machine}");
         checker.add(Finding::failure(MACOS, path, message));
-        return false;
+    } else if machine == "arm64" && !macho.is_signed {
+        let message = "is not signed, and Apple Silicon runs only signed code";
+        let hint = "an ad hoc signature will do: codesign --sign -";
+        checker.add(Finding::failure(MACOS, path, message).hint(hint));
     }
-    if checker.machine == "arm64" && !macho.is_signed {
-        let finding = Finding::failure(
-            MACOS,
-            path,
-            "is not signed, and Apple Silicon runs only signed code",
-        );
-        checker.add(finding.hint("an ad hoc signature will do: codesign --sign -"));
-    }
-    true
 }
 
-fn closures<'a>(checker: &mut Checker<'a>, files: &[(&'a str, &'a MachO)]) {
-    let (system, mut reached) = (checker.system, HashSet::new());
-    for (path, macho) in files {
-        let opens = || {
-            system
-                .options
-                .dlopen
-                .iter()
-                .filter(|d| system.open(&d.by).is_some_and(|by| by.path == *path))
-        };
-        if reached.contains(path) && opens().next().is_none() {
+/// Loads each file that an earlier one has not loaded, and opens what each is declared to open.
+fn check_libraries<'a>(checker: &mut Checker<'a>, files: &[(&'a str, &'a MachO)]) {
+    let system = checker.system;
+    let mut loaded = HashSet::new();
+    for &(path, macho) in files {
+        let dlopens = system.dlopens_by(path);
+        let was_loaded = loaded.contains(path);
+        if was_loaded && dlopens.is_empty() {
             continue;
         }
+
         let mut dyld = Dyld::start(system, path, macho);
-        // It is only here for what it opens. Its own needs were met where a program loaded it.
-        if reached.contains(path) {
+        // Its own needs were judged in the program that loaded it.
+        if was_loaded {
             dyld.missing.clear();
         }
-        for declared in opens() {
-            dyld.dlopen(&declared.library);
+        for declared in &dlopens {
+            let library = &declared.library;
+            dyld.dlopen(library);
             if !declared.symbols.is_empty() {
                 let message = format!(
-                    "looks up symbols in {}, and those of Mach-O files are not read",
-                    declared.library
+                    "looks up symbols in {library}, and those of Mach-O files are not read"
                 );
                 checker.add(Finding::not_checked(DLOPEN, path, message));
             }
         }
-        reached.extend(dyld.images.iter().map(|image| image.path));
-        for (by, name, searched) in &dyld.missing {
-            let is_opened = opens().any(|declared| declared.library == *name);
-            let (check, verb) = if is_opened {
-                (DLOPEN, "opens")
-            } else {
-                (LIBRARIES, "needs")
-            };
-            let finding = Finding::failure(
-                check,
-                dyld.images[*by].path,
-                format!("{verb} {name}, which is not found"),
-            );
-            checker.add(Finding {
-                chain: dyld.chain(*by),
-                searched: searched.clone(),
-                ..finding
-            });
-        }
+
+        loaded.extend(dyld.images.iter().map(|image| image.path));
+        report_missing(checker, &dyld, &dlopens);
     }
 }
 
-/// The programs state the deployment target. What needs a newer system fails there, after the program has started.
-fn minimum_os(checker: &mut Checker, files: &[(&str, &MachO)]) {
-    let metallibs =
-        checker
-            .system
-            .tree
-            .files()
-            .filter_map(|(path, facts)| match facts.format()? {
-                Format::Metallib(macos) => Some((path, (*macos)?, true)),
-                _ => None,
-            });
-    let binaries = files
-        .iter()
-        .filter_map(|(path, macho)| Some((*path, macho.minimum_os?, false)));
-    let needs: Vec<_> = binaries.chain(metallibs).collect();
-    let floor = needs.iter().rev().max_by_key(|(_, version, _)| *version);
-    checker.report.macos_floor = floor.map(|(path, version, _)| Floor {
-        version: version.to_string(),
-        set_by: (*path).into(),
-    });
+fn report_missing(checker: &mut Checker, dyld: &Dyld, dlopens: &[&Dlopen]) {
+    for missing in &dyld.missing {
+        let name = missing.name;
+        let needer = dyld.images[missing.needed_by].path;
+        let finding = if dlopens.iter().any(|declared| declared.library == name) {
+            Finding::failure(DLOPEN, needer, format!("opens {name}, which is not found"))
+        } else {
+            let message = format!("needs {name}, which is not found");
+            Finding::failure(LIBRARIES, needer, message)
+        };
+        checker.add(Finding {
+            chain: dyld.chain(missing.needed_by),
+            searched: missing.searched.clone(),
+            ..finding
+        });
+    }
+}
 
-    let Some((program, target)) = files
-        .first()
-        .and_then(|(path, macho)| Some((path, macho.minimum_os?)))
-    else {
+/// The first program states the deployment target. A file that needs a newer macOS goes wrong on
+/// that target only after the program has started.
+fn check_minimum_os(checker: &mut Checker, files: &[(&str, &MachO)]) {
+    let binaries: Vec<(&str, Version)> = files
+        .iter()
+        .filter_map(|(path, macho)| Some((*path, macho.minimum_os?)))
+        .collect();
+    let mut metallibs = Vec::new();
+    for (path, facts) in checker.system.tree.files() {
+        if let Some(Format::Metallib(Some(version))) = facts.format() {
+            metallibs.push((path, *version));
+        }
+    }
+    checker.report.macos_floor = Floor::highest(binaries.iter().chain(&metallibs).copied());
+
+    let Some((program, macho)) = files.first() else {
         return;
     };
-    for (path, version, is_metallib) in needs
-        .into_iter()
-        .filter(|(_, version, _)| *version > target)
-    {
-        let message = format!("needs macOS {version}, but {program} is built for {target}");
-        // dyld loads a newer library, which then may or may not work. Metal refuses.
-        checker.add(Finding::failure(MACOS, path, message).fails_if(is_metallib));
+    let Some(target) = macho.minimum_os else {
+        return;
+    };
+    // dyld loads a newer library, which then may or may not work. Metal refuses a newer metallib.
+    for (needs, fails) in [(binaries, false), (metallibs, true)] {
+        for (path, version) in needs {
+            if version > target {
+                let message = format!("needs macOS {version}, but {program} is built for {target}");
+                checker.add(Finding::failure(MACOS, path, message).fails_if(fails));
+            }
+        }
     }
 }

@@ -1,15 +1,18 @@
-//! What can be told from files one at a time: the entrypoint, damage, broken links and copies.
+//! What can be told from files one at a time: damage, broken links and copies.
 
 use std::collections::BTreeMap;
 
 use dunnage_store::{Kind, path};
 
-use super::{Checker, ENTRYPOINT, Finding, GPU, LIBRARIES, LINKS};
+use super::{Checker, Finding, GPU, LIBRARIES, LINKS};
 use crate::facts::{Format, Trouble};
+use crate::loader::{Binary, System};
 use crate::lookup;
 
+const GPU_CODE_SUFFIXES: [&str; 4] = [".cubin", ".hsaco", ".co", ".metallib"];
+
 /// What a container runtime provides, and what slim images leave out on purpose.
-const NOT_EXPECTED: [&str; 12] = [
+const MAY_BE_ABSENT: [&str; 12] = [
     "/dev",
     "/proc",
     "/run",
@@ -24,103 +27,44 @@ const NOT_EXPECTED: [&str; 12] = [
     "/usr/share/man",
 ];
 
-/// Linux follows a script to a script this often.
-const MAX_SCRIPTS: usize = 4;
-
-pub(super) fn entrypoint(checker: &mut Checker) {
-    let system = checker.system;
-    let Some(name) = system.options.entrypoint.as_deref() else {
-        return;
-    };
-    checker.ran.insert(ENTRYPOINT);
-    let env = &system.options.env;
-    let working_dir = system.options.working_dir.as_deref();
-    let found = lookup::find_program(system.tree, name, env, working_dir);
-    let Some(mut file) = found.and_then(|path| system.open(path)) else {
-        let mut searched = Vec::new();
-        if !name.contains('/') {
-            searched.extend(lookup::program_folders(env).map(String::from));
-        }
-        return checker.add(Finding {
-            searched,
-            ..Finding::failure(
-                ENTRYPOINT,
-                name,
-                "is the entrypoint, but is not in the image",
-            )
-        });
-    };
-    for _ in 0..=MAX_SCRIPTS {
-        let failure = |message: String| Finding::failure(ENTRYPOINT, file.path, message);
-        checker.entrypoint = Some(file.path);
-        match file.facts.format() {
-            _ if !lookup::is_executable(system.tree, file.path) => {
-                return checker.add(failure("is to be started, but is not executable".into()));
-            }
-            Some(Format::Script(program)) => match system.open(program) {
-                Some(interpreter) => file = interpreter,
-                None if program.ends_with('\r') => {
-                    return checker.add(failure("has a carriage return in its #! line".into()));
-                }
-                None => {
-                    return checker.add(failure(format!(
-                        "is run by {program}, which is not in the image"
-                    )));
-                }
-            },
-            Some(Format::Elf(elf))
-                if elf.is_program || elf.interpreter.is_some() || elf.needed.is_empty() =>
-            {
-                return;
-            }
-            Some(Format::MachO(macho)) if macho.is_program => return,
-            Some(Format::Unreadable(trouble)) => {
-                return checker.add(Finding::troubled(ENTRYPOINT, file.path, trouble));
-            }
-            _ => {
-                return checker.add(failure(
-                    "is to be started, but is neither a program nor a script".into(),
-                ));
-            }
-        }
-    }
-    checker.add(Finding::failure(
-        ENTRYPOINT,
-        name,
-        "is a script whose #! lines lead to no program",
-    ));
-}
-
-pub(super) fn unreadable(checker: &mut Checker) {
-    for (path, entry) in checker.system.tree.iter() {
-        let Some(facts) = entry.as_file() else {
-            continue;
-        };
+/// Reports each file that is in a known format but could not be read.
+pub(super) fn check_damage(checker: &mut Checker) {
+    for (path, facts) in checker.system.tree.files() {
         if let Some(Format::Unreadable(trouble)) = facts.format() {
-            let is_gpu_code = [".cubin", ".hsaco", ".co", ".metallib"]
-                .iter()
-                .any(|suffix| path.ends_with(suffix));
-            let finding =
-                Finding::troubled(if is_gpu_code { GPU } else { LIBRARIES }, path, trouble);
-            // Compilers and debuggers ship damaged files to test themselves on.
-            let looks_loadable = entry.mode & 0o111 != 0
-                || [".so", ".dylib"]
-                    .iter()
-                    .any(|s| path::file_name(path).contains(s));
-            let matters = is_gpu_code || looks_loadable || checker.is_vital(path);
-            checker.add(if matters || matches!(trouble, Trouble::Unsupported(_)) {
-                finding
-            } else {
-                finding.fails_if(false)
-            });
+            checker.add(unreadable(checker, path, trouble));
         }
-        if let Some(trouble) = facts.gpu().and_then(|gpu| gpu.trouble.as_ref()) {
+        if let Some(gpu) = facts.gpu()
+            && let Some(trouble) = &gpu.trouble
+        {
             checker.add(Finding::troubled(GPU, path, trouble));
         }
     }
 }
 
-pub(super) fn links(checker: &mut Checker) {
+fn unreadable(checker: &Checker, path: &str, trouble: &Trouble) -> Finding {
+    if GPU_CODE_SUFFIXES
+        .iter()
+        .any(|suffix| path.ends_with(suffix))
+    {
+        return Finding::troubled(GPU, path, trouble);
+    }
+
+    let name = path::file_name(path);
+    let may_be_loaded = checker.must_load(path)
+        || lookup::is_executable(checker.system.tree, path)
+        || name.contains(".so")
+        || name.contains(".dylib");
+    match trouble {
+        // Compilers and debuggers ship damaged files to test themselves on.
+        Trouble::Damaged(_) if !may_be_loaded => {
+            Finding::warning(LIBRARIES, path, trouble.to_string())
+        }
+        _ => Finding::troubled(LIBRARIES, path, trouble),
+    }
+}
+
+/// Reports each link that leads nowhere.
+pub(super) fn check_links(checker: &mut Checker) {
     let system = checker.system;
     checker.ran.insert(LINKS);
     for (link, entry) in system.tree.iter() {
@@ -129,15 +73,7 @@ pub(super) fn links(checker: &mut Checker) {
         };
         let message = match system.tree.locate(link) {
             None => "is a loop of links".into(),
-            Some(end) if end == "/" || system.tree.get(&end).is_some() => continue,
-            Some(end)
-                if NOT_EXPECTED
-                    .iter()
-                    .any(|folder| path::strip(&end, folder).is_some()) =>
-            {
-                continue;
-            }
-            Some(end) if system.host_supplies(path::file_name(&end)) => continue,
+            Some(end) if is_there_or_excused(system, &end) => continue,
             Some(_) => format!("is a link to {target}, which is not in the image"),
         };
         // A volume may supply a file, but hardly a library that is asked for by its version.
@@ -146,25 +82,32 @@ pub(super) fn links(checker: &mut Checker) {
     }
 }
 
-/// Two files with one SONAME in one folder were a file and a link, until something copied them carelessly.
-pub(super) fn copies(checker: &mut Checker) {
+fn is_there_or_excused(system: &System, real_path: &str) -> bool {
+    let is_inside = |folder: &&str| path::strip(real_path, folder).is_some();
+    real_path == "/"
+        || system.tree.get(real_path).is_some()
+        || MAY_BE_ABSENT.iter().any(is_inside)
+        || system.host_supplies(path::file_name(real_path))
+}
+
+/// Reports two files with one SONAME in one folder. They were a file and a link to it, until a copy
+/// followed the link.
+pub(super) fn check_copies(checker: &mut Checker) {
     let mut seen = BTreeMap::new();
-    for (path, elf) in checker.system.elves() {
+    for Binary { path, elf } in checker.system.binaries() {
         let Some(soname) = elf.soname.as_deref() else {
             continue;
         };
         // Plugins that were built from one template can share a SONAME that is none of their names.
-        if path::file_name(path).split('.').next() == soname.split('.').next()
-            && let Some(first) = seen.insert((path::parent(path), soname), path)
-        {
-            let finding = Finding::warning(
-                LIBRARIES,
-                path,
-                format!("has the same SONAME, {soname}, as {first}"),
-            );
-            checker.add(finding.hint(
-                "copy libraries with their links: a program that opens both gets two of everything",
-            ));
+        let is_named_after_soname = soname.split('.').next() == Some(lookup::stem(path));
+        if !is_named_after_soname {
+            continue;
+        }
+        if let Some(other) = seen.insert((path::parent(path), soname), path) {
+            let message = format!("has the same SONAME, {soname}, as {other}");
+            let hint = "copy libraries with their links: \
+                        a program that opens both gets two of everything";
+            checker.add(Finding::warning(LIBRARIES, path, message).hint(hint));
         }
     }
 }

@@ -6,138 +6,137 @@ use dunnage_store::path;
 
 use super::{Checker, Finding, GPU};
 use crate::document::some_of;
-use crate::gpu::{Folders, Unit};
-use crate::{Coverage, Target};
-
-type Folder<'f, 'a> = (&'a str, &'f [Unit<'a>]);
+use crate::gpu::{Folder, Folders, Unit};
+use crate::{Coverage, Facts, Target, lookup};
 
 pub(super) fn check(checker: &mut Checker) {
-    let folders = Folders::of(checker.system.tree, checker.system.options);
-    let asked: BTreeSet<_> = checker
-        .system
-        .options
-        .targets
-        .iter()
-        .copied()
-        .filter(|t| *t != Target::Cpu)
-        .collect();
-    checker.report.gpu = folders.table(&if asked.is_empty() {
-        folders.targets()
-    } else {
-        asked.clone()
-    });
+    let options = checker.system.options;
+    let folders = Folders::of(checker.system.tree, options);
+    let mut asked: BTreeSet<_> = options.targets.iter().copied().collect();
+    asked.remove(&Target::Cpu);
+
+    if asked.is_empty() {
+        checker.report.gpu = folders.table(&folders.targets());
+        return;
+    }
+    checker.report.gpu = folders.table(&asked);
+    checker.ran.insert(GPU);
     for target in asked {
-        checker.ran.insert(GPU);
-        serve(checker, &folders, target);
+        check_target(checker, &folders, target);
     }
 }
 
-fn serve(checker: &mut Checker, folders: &Folders, target: Target) {
-    let all = || {
-        folders
-            .0
-            .iter()
-            .map(|(folder, units)| (*folder, &units[..]))
-    };
-    let serving: Vec<Folder> = all()
-        .filter(|(_, units)| Unit::together(units, target) > Some(Coverage::None))
-        .collect();
-    let mut is_unknown = false;
-    for (folder, units) in all() {
-        for unit in units {
-            let shortfall = || Finding::failure(GPU, unit.path, unit.shortfall(target));
-            let is_built = checker.system.options.built.contains(unit.path);
-            match (unit.coverage(target), unit.unread_kpack()) {
-                (None, Some(archive)) if matches!(target, Target::Gfx(_)) => {
-                    is_unknown = true;
-                    let message = format!(
-                        "keeps its code in {archive}, whose name does not say whether {target} is there"
-                    );
-                    checker.add(Finding::not_checked(GPU, unit.path, message));
-                }
-                (Some(Coverage::None), _)
-                    if serving
-                        .iter()
-                        .any(|other| stands_in(*other, (folder, units), unit)) => {}
-                (Some(Coverage::None), _) => {
-                    checker
-                        .add(shortfall().fails_if(
-                            is_built || serving.is_empty() || !unit.is_one_of_a_choice(),
-                        ));
-                }
-                // A vendor's library chooses among its kernels by device. A plain build needs every one.
-                (Some(Coverage::Partial), _) => checker.add(shortfall().fails_if(is_built)),
-                (Some(Coverage::JitOnly), _) if target != Target::Metal => {
-                    checker.add(shortfall().fails_if(false))
-                }
-                _ => {}
+fn check_target(checker: &mut Checker, folders: &Folders, target: Target) {
+    let serving: Vec<Folder> = folders.iter().filter(|it| it.serves(target)).collect();
+
+    let mut may_be_in_archive = false;
+    for folder in folders.iter() {
+        for unit in folder.units {
+            if let Some(finding) = undecided(unit, target) {
+                may_be_in_archive = true;
+                checker.add(finding);
+            } else if let Some(finding) = shortfall(checker, unit, folder, &serving, target) {
+                checker.add(finding);
             }
         }
     }
-    if serving.is_empty() && !is_unknown {
-        let finding = unserved(checker, folders, target);
-        checker.add(finding);
+    if serving.is_empty() && !may_be_in_archive {
+        checker.add(unserved(checker, folders, target));
     }
-    checker.report.served_by.insert(
-        target,
-        serving
-            .iter()
-            .map(|(folder, _)| folder.to_string())
-            .collect(),
-    );
+
+    let paths = serving.iter().map(|folder| folder.path.into()).collect();
+    checker.report.served_by.insert(target, paths);
 }
 
+/// The finding for a unit whose code for `target` may be in an archive that is not read.
+fn undecided(unit: &Unit, target: Target) -> Option<Finding> {
+    let archive = unit.opaque_kpack()?;
+    if !target.is_amd() || unit.coverage(target).is_some() {
+        return None;
+    }
+    let message =
+        format!("keeps its code in {archive}, whose name does not say whether {target} is there");
+    Some(Finding::not_checked(GPU, unit.path, message))
+}
+
+/// The finding for a unit of `folder` that serves `target` less than natively, if that matters.
+fn shortfall(
+    checker: &Checker,
+    unit: &Unit,
+    folder: Folder,
+    serving: &[Folder],
+    target: Target,
+) -> Option<Finding> {
+    let is_built = checker.system.options.built.contains(unit.path);
+    let fails = match unit.coverage(target)? {
+        Coverage::Native => return None,
+        // Metal shaders are commonly shipped as source.
+        Coverage::JitOnly if target == Target::Metal => return None,
+        Coverage::JitOnly => false,
+        // A vendor's library chooses among its kernels by device. A plain build needs every one.
+        Coverage::Partial => is_built,
+        Coverage::None if serving.iter().any(|it| stands_in(*it, folder, unit)) => return None,
+        Coverage::None => is_built || serving.is_empty() || !unit.is_optional(),
+    };
+    Some(Finding::failure(GPU, unit.path, unit.shortfall(target)).fails_if(fails))
+}
+
+/// The finding for a target that no folder serves.
 fn unserved(checker: &Checker, folders: &Folders, target: Target) -> Finding {
-    let links_metal = |(_, facts): &(&str, &crate::Facts)| {
-        facts
-            .needed()
-            .iter()
-            .any(|name| name.contains("/Metal.framework/"))
-    };
+    let system = checker.system;
+    // Someone else's program may carry its shaders inside it, where they are not seen.
     if target == Target::Metal
-        && checker.system.options.built.is_empty()
-        && let Some((path, _)) = checker.system.tree.files().find(links_metal)
+        && system.options.built.is_empty()
+        && let Some((path, _)) = system.tree.files().find(|(_, facts)| links_metal(facts))
     {
-        return Finding::not_checked(
-            GPU,
-            path,
-            "uses Metal, but its shaders are in no .metallib or .metal file",
-        );
+        let message = "uses Metal, but its shaders are in no .metallib or .metal file";
+        return Finding::not_checked(GPU, path, message);
     }
+
     let finding = Finding::failure(GPU, "", format!("has no folder that serves {target}"));
-    let others: Vec<_> = folders
-        .targets()
-        .into_iter()
-        .filter(|other| !other.same_vendor(target))
-        .collect();
-    match folders
-        .0
-        .values()
-        .flatten()
-        .any(|unit| unit.coverage(target).is_some())
-    {
-        true => finding,
-        false if others.is_empty() => finding.hint("no GPU code was found in it at all"),
-        false => finding.hint(format!("its GPU code is for {}", some_of(others))),
+    // A unit for the same vendor has a finding of its own, which says more than a hint could.
+    if folders.units().any(|unit| unit.coverage(target).is_some()) {
+        return finding;
+    }
+    let mut others = folders.targets();
+    others.retain(|other| !other.same_vendor(target));
+    if others.is_empty() {
+        finding.hint("no GPU code was found in it at all")
+    } else {
+        finding.hint(format!("its GPU code is for {}", some_of(others)))
     }
 }
 
-/// Whether a folder that serves is an alternative to the one that holds `unit`, as `cuda_v13` is to `cuda_v12`.
-fn stands_in((other, other_units): Folder, (folder, units): Folder, unit: &Unit) -> bool {
-    fn word(name: &str, is_part: fn(char) -> bool) -> &str {
-        path::file_name(name)
-            .split(|c| !is_part(c))
-            .next()
-            .unwrap_or_default()
+fn links_metal(facts: &Facts) -> bool {
+    let needed = facts.needed();
+    needed.iter().any(|name| name.contains("/Metal.framework/"))
+}
+
+/// Whether a program can use the folder `serving` in place of `unit`, which is in `folder`.
+fn stands_in(serving: Folder, folder: Folder, unit: &Unit) -> bool {
+    if serving.path == folder.path {
+        return unit.is_optional();
     }
-    let has_twin = |unit: &Unit| {
-        other_units.iter().any(|twin| {
-            (twin.is_one_of_a_choice() && unit.is_one_of_a_choice())
-                || word(twin.path, |c| c != '.') == word(unit.path, |c| c != '.')
-        })
-    };
-    let are_named_alike = word(other, char::is_alphabetic) == word(folder, char::is_alphabetic);
-    let are_siblings = other != folder && path::parent(other) == path::parent(folder);
-    (has_twin(unit) && (other != folder || unit.is_one_of_a_choice()))
-        || (are_siblings && (are_named_alike || units.iter().any(has_twin)))
+    if has_counterpart(serving, unit) {
+        return true;
+    }
+
+    // Such as `cuda_v13` beside `cuda_v12`.
+    let are_siblings = path::parent(serving.path) == path::parent(folder.path);
+    let are_named_alike = first_word(serving.path) == first_word(folder.path);
+    are_siblings && (are_named_alike || folder.units.iter().any(|it| has_counterpart(serving, it)))
+}
+
+/// Whether `folder` has a library with the name of `unit`, or both are files to pick from.
+fn has_counterpart(folder: Folder, unit: &Unit) -> bool {
+    folder.units.iter().any(|other| {
+        let are_both_optional = other.is_optional() && unit.is_optional();
+        are_both_optional || lookup::stem(other.path) == lookup::stem(unit.path)
+    })
+}
+
+/// `cuda` for `/lib/cuda_v12`.
+fn first_word(folder: &str) -> &str {
+    let mut words = path::file_name(folder).split(|c: char| !c.is_alphabetic());
+    words.next().unwrap_or_default()
 }

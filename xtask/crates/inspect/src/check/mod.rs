@@ -1,17 +1,22 @@
 //! Will it load, and does it hold code for these GPUs?
 
 mod apple;
+mod driver;
+mod entrypoint;
 mod files;
 mod gpu;
 mod linking;
 mod report;
 mod symbols;
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use dunnage_store::Tree;
 
+use self::report::Floor;
 pub use self::report::{Finding, Report, Severity, Status};
+use crate::facts::Format;
 use crate::loader::System;
 use crate::{CheckOptions, Facts, Target};
 
@@ -25,14 +30,18 @@ const LINKS: &str = "links";
 const MACOS: &str = "macos";
 const SYMBOLS: &str = "symbols";
 
+/// The checks that every report lists. `macos` is listed only where it ran.
+const ALWAYS_LISTED: [&str; 7] = [DLOPEN, DRIVER, ENTRYPOINT, GPU, LIBRARIES, LINKS, SYMBOLS];
+
 /// Every finding about a tree. It reads nothing but the tree.
 pub fn check(tree: &Tree<Facts>, options: &CheckOptions) -> Report {
     let system = System::new(tree, options);
     let mut checker = Checker::new(&system);
-    files::entrypoint(&mut checker);
-    files::unreadable(&mut checker);
-    files::links(&mut checker);
-    files::copies(&mut checker);
+    // This goes first, as the others are stricter with the program that it finds.
+    entrypoint::check(&mut checker);
+    files::check_damage(&mut checker);
+    files::check_links(&mut checker);
+    files::check_copies(&mut checker);
     linking::check(&mut checker);
     apple::check(&mut checker);
     gpu::check(&mut checker);
@@ -46,135 +55,142 @@ struct Checker<'a> {
     machine: &'a str,
     /// The real path of the program that the image starts.
     entrypoint: Option<&'a str>,
-    /// The files that the payload loads.
-    relied_on: HashSet<&'a str>,
+    loaded_by_payload: HashSet<&'a str>,
     ran: BTreeSet<&'static str>,
-    /// By path and message, as one fault is met from many programs.
+    /// By path and message, as many programs can run into one fault.
     findings: BTreeMap<(String, String), Finding>,
     report: Report,
 }
 
 impl<'a> Checker<'a> {
     fn new(system: &'a System<'a>) -> Self {
-        // Programs say more than libraries, which are often shipped for every processor at once.
-        let mut votes: BTreeMap<&str, (usize, usize)> = BTreeMap::new();
-        for (_, facts) in system.tree.files() {
-            let elf = facts
-                .elf()
-                .map(|elf| (std::slice::from_ref(&elf.machine), elf.is_program));
-            if let Some((machines, is_program)) =
-                elf.or(facts.macho().map(|m| (&m.machines[..], m.is_program)))
-            {
-                for machine in machines {
-                    let (programs, all) = votes.entry(machine).or_default();
-                    (*programs, *all) = (*programs + usize::from(is_program), *all + 1);
-                }
-            }
-        }
-        let commonest = votes
-            .iter()
-            .max_by_key(|(_, votes)| **votes)
-            .map(|(machine, _)| *machine);
-        let stated = system.options.architecture.as_deref();
-        let apple = system
-            .options
-            .targets
-            .contains(&Target::Metal)
-            .then_some("arm64");
+        let options = system.options;
+        let machine = match &options.architecture {
+            Some(stated) => stated,
+            None if options.targets.contains(&Target::Metal) => "arm64",
+            None => commonest_machine(system.tree).unwrap_or_default(),
+        };
         Self {
             system,
-            machine: stated.or(apple).or(commonest).unwrap_or_default(),
+            machine,
             entrypoint: None,
-            relied_on: HashSet::new(),
+            loaded_by_payload: HashSet::new(),
             ran: BTreeSet::new(),
             findings: BTreeMap::new(),
             report: Report::default(),
         }
     }
 
+    /// Of two findings about one fault, it keeps the one that concerns the payload, or else the
+    /// graver, or else the first.
     fn add(&mut self, finding: Finding) {
         let key = (finding.path.clone(), finding.message.clone());
-        let rank = |finding: &Finding| (!self.concerns_us(finding), finding.severity);
-        if self
-            .findings
-            .get(&key)
-            .is_none_or(|known| rank(&finding) < rank(known))
+        let weight = |it: &Finding| (self.concerns_payload(it), Reverse(it.severity));
+        if let Some(known) = self.findings.get(&key)
+            && weight(known) >= weight(&finding)
         {
-            self.findings.insert(key, finding);
+            return;
         }
+        self.findings.insert(key, finding);
     }
 
-    fn is_ours(&self, path: &str) -> bool {
-        self.system
-            .options
-            .payload
-            .as_ref()
-            .is_none_or(|payload| payload.contains(path))
-            || self.is_vital(path)
-    }
-
-    /// A fault in the base is the payload's too where the payload runs into it.
-    fn concerns_us(&self, finding: &Finding) -> bool {
-        let path = finding.path.as_str();
-        let is_met = finding.chain.iter().any(|path| self.is_ours(path))
-            || (finding.chain.is_empty() && self.relied_on.contains(path));
-        is_met
-            || path.is_empty()
-            || self.is_ours(path)
-            || [ENTRYPOINT, DLOPEN, DRIVER].contains(&finding.check.as_str())
-    }
-
-    /// Whether a file is certainly meant to be loaded, so that nothing about it gets the benefit of the doubt.
-    fn is_vital(&self, path: &str) -> bool {
+    /// Whether a file is certainly meant to be loaded, so that a doubt about it is a failure.
+    fn must_load(&self, path: &str) -> bool {
         self.entrypoint == Some(path) || self.system.options.built.contains(path)
     }
 
-    fn finish(mut self) -> Report {
-        let mut findings: Vec<_> = std::mem::take(&mut self.findings).into_values().collect();
-        findings.sort_by_key(|finding| finding.severity);
+    /// Whether a file belongs to the payload, and not to the base image.
+    fn is_payload(&self, path: &str) -> bool {
+        match &self.system.options.payload {
+            Some(payload) => payload.contains(path) || self.must_load(path),
+            None => true,
+        }
+    }
 
-        let (findings, base): (Vec<_>, Vec<_>) = findings
-            .into_iter()
-            .partition(|finding| self.concerns_us(finding));
-
-        let names = [DLOPEN, DRIVER, ENTRYPOINT, GPU, LIBRARIES, LINKS, SYMBOLS]
-            .into_iter()
-            .chain(self.ran.iter().copied());
-        let status = |name: &str| match findings
-            .iter()
-            .find(|finding| finding.check == name)
-            .map(|f| f.severity)
-        {
-            Some(Severity::Failure) => Status::Failed,
-            Some(Severity::NotChecked) => Status::NotRun,
-            _ if self.ran.contains(name) => Status::Passed,
-            _ => Status::NotRun,
+    /// A fault in the base image concerns the payload too where the payload runs into it.
+    fn concerns_payload(&self, finding: &Finding) -> bool {
+        let path = finding.path.as_str();
+        let is_about_whole_image =
+            path.is_empty() || [ENTRYPOINT, DLOPEN, DRIVER].contains(&finding.check.as_str());
+        let is_reached = if finding.chain.is_empty() {
+            self.loaded_by_payload.contains(path)
+        } else {
+            finding.chain.iter().any(|file| self.is_payload(file))
         };
-        let checks = names.map(|name| (name.into(), status(name))).collect();
-        let ours = self
-            .system
-            .elves()
-            .filter(|(path, elf)| elf.machine == self.machine && self.is_ours(path));
-        let floor = ours
-            .filter_map(|(path, elf)| Some((elf.glibc_floor()?, std::cmp::Reverse(path))))
-            .max();
-        let glibc_floor = floor.map(|(version, path)| report::Floor {
-            version: version.to_string(),
-            set_by: path.0.into(),
-        });
-        let binaries = self
-            .system
-            .tree
-            .files()
-            .filter(|(_, f)| f.elf().is_some() || f.macho().is_some())
-            .count();
+        is_about_whole_image || self.is_payload(path) || is_reached
+    }
+
+    fn finish(mut self) -> Report {
+        let mut all: Vec<_> = std::mem::take(&mut self.findings).into_values().collect();
+        all.sort_by_key(|finding| finding.severity);
+        let (findings, base): (Vec<_>, Vec<_>) = all
+            .into_iter()
+            .partition(|finding| self.concerns_payload(finding));
+
+        let mut checks = BTreeMap::new();
+        for &name in ALWAYS_LISTED.iter().chain(&self.ran) {
+            checks.insert(name.into(), self.status(name, &findings));
+        }
+
+        let is_binary = |facts: &Facts| facts.elf().is_some() || facts.macho().is_some();
+        let files = self.system.tree.files();
         Report {
             checks,
             findings,
             base,
-            binaries,
-            glibc_floor,
+            binaries: files.filter(|(_, facts)| is_binary(facts)).count(),
+            glibc_floor: self.glibc_floor(),
             ..self.report
         }
     }
+
+    fn status(&self, check: &str, findings: &[Finding]) -> Status {
+        let gravest = findings
+            .iter()
+            .filter(|finding| finding.check == check)
+            .map(|finding| finding.severity)
+            .min();
+        match gravest {
+            Some(Severity::Failure) => Status::Failed,
+            Some(Severity::NotChecked) => Status::NotRun,
+            _ if self.ran.contains(check) => Status::Passed,
+            _ => Status::NotRun,
+        }
+    }
+
+    /// The newest glibc that a file of the payload requires.
+    fn glibc_floor(&self) -> Option<Floor> {
+        let floors = self
+            .system
+            .binaries()
+            .filter(|binary| binary.elf.machine == self.machine && self.is_payload(binary.path))
+            .filter_map(|binary| Some((binary.path, binary.elf.glibc_floor()?)));
+        Floor::highest(floors)
+    }
+}
+
+/// The processor that most programs are for. Libraries only break a tie, as they are often shipped
+/// for every processor at once.
+fn commonest_machine(tree: &Tree<Facts>) -> Option<&str> {
+    #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+    struct Votes {
+        programs: usize,
+        binaries: usize,
+    }
+
+    let mut votes: BTreeMap<&str, Votes> = BTreeMap::new();
+    for (_, facts) in tree.files() {
+        let (machines, is_program) = match facts.format() {
+            Some(Format::Elf(elf)) => (std::slice::from_ref(&elf.machine), elf.is_program),
+            Some(Format::MachO(macho)) => (macho.machines.as_slice(), macho.is_program),
+            _ => continue,
+        };
+        for machine in machines {
+            let votes = votes.entry(machine).or_default();
+            votes.programs += usize::from(is_program);
+            votes.binaries += 1;
+        }
+    }
+    let (machine, _) = votes.into_iter().max_by_key(|(_, votes)| *votes)?;
+    Some(machine)
 }

@@ -1,12 +1,13 @@
 //! What `check` found, for programs and for people.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 use crate::document::{Document, Item, Style, counted};
-use crate::facts::{Trouble, is_default};
+use crate::facts::{Trouble, Version, is_default};
 use crate::{Coverage, Target};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,13 +15,14 @@ pub struct Report {
     pub checks: BTreeMap<String, Status>,
     /// The gravest first.
     pub findings: Vec<Finding>,
-    /// What is wrong in the parts of a base image that the payload does not use. It fails nothing.
+    /// Faults in the parts of a base image that the payload does not use. They fail nothing.
     pub base: Vec<Finding>,
     /// How many programs and libraries there are.
     pub binaries: usize,
     pub glibc_floor: Option<Floor>,
     pub macos_floor: Option<Floor>,
-    /// By folder: for the targets that were asked for, or else for all that anything was compiled for.
+    /// Coverage by folder and target. The targets are those that were asked for, or else all that
+    /// anything was compiled for.
     pub gpu: BTreeMap<String, BTreeMap<Target, Coverage>>,
     /// The folders that will serve each target that was asked for.
     pub served_by: BTreeMap<Target, Vec<String>>,
@@ -43,9 +45,9 @@ pub struct Finding {
     pub severity: Severity,
     /// The file that it is about. It is empty for the image as a whole.
     pub path: String,
-    /// Reads on from the path.
+    /// The rest of a sentence that begins with the path.
     pub message: String,
-    /// The files that lead to this one, from a program or plugin on.
+    /// The files that load this one, starting with a program or plugin.
     #[serde(default, skip_serializing_if = "is_default")]
     pub chain: Vec<String>,
     /// Where the loader looked, in order.
@@ -55,6 +57,7 @@ pub struct Finding {
     pub hint: Option<String>,
 }
 
+/// The gravest sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Severity {
@@ -70,14 +73,24 @@ pub struct Floor {
     pub set_by: String,
 }
 
+impl Floor {
+    /// The highest of the versions that some files need, and the first file that needs it.
+    pub(super) fn highest<'a>(needs: impl IntoIterator<Item = (&'a str, Version)>) -> Option<Self> {
+        let (path, version) = needs.into_iter().min_by_key(|(_, it)| Reverse(*it))?;
+        Some(Self {
+            version: version.to_string(),
+            set_by: path.into(),
+        })
+    }
+}
+
 impl Finding {
     pub(super) fn failure(check: &str, path: &str, message: impl Into<String>) -> Self {
-        let (check, path, message) = (check.into(), path.into(), message.into());
         Self {
-            check,
+            check: check.into(),
             severity: Severity::Failure,
-            path,
-            message,
+            path: path.into(),
+            message: message.into(),
             chain: Vec::new(),
             searched: Vec::new(),
             hint: None,
@@ -92,7 +105,10 @@ impl Finding {
     }
 
     pub(super) fn warning(check: &str, path: &str, message: impl Into<String>) -> Self {
-        Self::failure(check, path, message).fails_if(false)
+        Self {
+            severity: Severity::Warning,
+            ..Self::failure(check, path, message)
+        }
     }
 
     pub(super) fn troubled(check: &str, path: &str, trouble: &Trouble) -> Self {
@@ -102,15 +118,14 @@ impl Finding {
         }
     }
 
+    /// Makes it a failure if `fails`, and otherwise a warning.
     pub(super) fn fails_if(self, fails: bool) -> Self {
-        Self {
-            severity: if fails {
-                Severity::Failure
-            } else {
-                Severity::Warning
-            },
-            ..self
-        }
+        let severity = if fails {
+            Severity::Failure
+        } else {
+            Severity::Warning
+        };
+        Self { severity, ..self }
     }
 
     pub(super) fn hint(self, hint: impl Into<String>) -> Self {
@@ -120,31 +135,35 @@ impl Finding {
         }
     }
 
+    pub(super) fn loaded_by(self, chain: Vec<String>) -> Self {
+        Self { chain, ..self }
+    }
+
     fn item(&self) -> Item {
-        let chain =
-            (self.chain.len() > 1).then(|| format!("loaded by: {}", self.chain.join(" → ")));
-        let searched =
-            (!self.searched.is_empty()).then(|| format!("looked in: {}", self.searched.join(", ")));
-        let hint = self.hint.as_ref().map(|hint| format!("hint: {hint}"));
-        (
-            self.to_string(),
-            [chain, searched, hint].into_iter().flatten().collect(),
-        )
+        let mut details = Vec::new();
+        if self.chain.len() > 1 {
+            details.push(format!("loaded by: {}", self.chain.join(" → ")));
+        }
+        if !self.searched.is_empty() {
+            details.push(format!("looked in: {}", self.searched.join(", ")));
+        }
+        if let Some(hint) = &self.hint {
+            details.push(format!("hint: {hint}"));
+        }
+        Item {
+            line: self.to_string(),
+            details,
+        }
     }
 }
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} {}",
-            if self.path.is_empty() {
-                "the image"
-            } else {
-                &self.path
-            },
-            self.message
-        )
+        let subject = match self.path.as_str() {
+            "" => "the image",
+            path => path,
+        };
+        write!(f, "{subject} {}", self.message)
     }
 }
 
@@ -176,40 +195,35 @@ impl Report {
         self.render(Style::Markdown)
     }
 
-    /// The verdict in one line.
+    /// The verdict in one line, such as `failed: 12 binaries, 1 failure, 2 warnings`.
     pub fn summary(&self) -> String {
-        let count = |severity| self.of(severity).count();
-        let mut parts = vec![format!(
-            "{} {}",
-            self.binaries,
-            if self.binaries == 1 {
-                "binary"
-            } else {
-                "binaries"
-            }
-        )];
-        for (severity, noun) in [
-            (Severity::Failure, "failure"),
-            (Severity::Warning, "warning"),
-        ] {
-            parts.extend((count(severity) > 0).then(|| counted(count(severity), noun)));
+        let mut parts = vec![match self.binaries {
+            1 => "1 binary".into(),
+            count => format!("{count} binaries"),
+        }];
+
+        let failures = self.findings_of(Severity::Failure).count();
+        if failures > 0 {
+            parts.push(counted(failures, "failure"));
         }
-        parts.extend(
-            (count(Severity::NotChecked) > 0)
-                .then(|| format!("{} not checked", count(Severity::NotChecked))),
-        );
-        format!(
-            "{}: {}",
-            if self.passed() {
-                Status::Passed
-            } else {
-                Status::Failed
-            },
-            parts.join(", ")
-        )
+        let warnings = self.findings_of(Severity::Warning).count();
+        if warnings > 0 {
+            parts.push(counted(warnings, "warning"));
+        }
+        let not_checked = self.findings_of(Severity::NotChecked).count();
+        if not_checked > 0 {
+            parts.push(format!("{not_checked} not checked"));
+        }
+
+        let verdict = if self.passed() {
+            Status::Passed
+        } else {
+            Status::Failed
+        };
+        format!("{verdict}: {}", parts.join(", "))
     }
 
-    fn of(&self, severity: Severity) -> impl Iterator<Item = &Finding> {
+    fn findings_of(&self, severity: Severity) -> impl Iterator<Item = &Finding> {
         self.findings
             .iter()
             .filter(move |finding| finding.severity == severity)
@@ -217,77 +231,71 @@ impl Report {
 
     fn render(&self, style: Style) -> String {
         let mut document = Document::new(style);
-        document.list("Failures", self.of(Severity::Failure).map(Finding::item));
-        document.list(
-            "Not checked",
-            self.of(Severity::NotChecked).map(Finding::item),
-        );
-        document.list("Warnings", self.of(Severity::Warning).map(Finding::item));
-        document.list(
-            "In the base image only",
-            self.base.iter().map(Finding::item),
-        );
-        for (title, vendor) in [
-            ("NVIDIA code", Target::Sm(0)),
-            ("AMD code", Target::Gfx(0)),
-            ("Metal code", Target::Metal),
+        for (title, severity) in [
+            ("Failures", Severity::Failure),
+            ("Not checked", Severity::NotChecked),
+            ("Warnings", Severity::Warning),
         ] {
-            document.table(title, &self.gpu_rows(vendor));
+            document.list(title, self.findings_of(severity).map(Finding::item));
         }
-        let served = self
-            .served_by
-            .iter()
-            .filter(|(_, folders)| !folders.is_empty());
-        let served =
-            served.map(|(target, folders)| format!("{target}, served by {}", folders.join(", ")));
-        let floors = [("glibc", &self.glibc_floor), ("macOS", &self.macos_floor)]
-            .into_iter()
-            .filter_map(|(system, floor)| {
-                floor.as_ref().map(|floor| {
-                    format!("{system} {} or later, for {}", floor.version, floor.set_by)
-                })
-            });
-        document.list(
-            "Runs on",
-            served.chain(floors).map(|line| (line, Vec::new())),
-        );
-        let checks = self
-            .checks
-            .iter()
-            .map(|(name, status)| vec![name.clone(), status.to_string()]);
-        document.table(
-            "Checks",
-            &[vec!["check".into(), "status".into()]]
-                .into_iter()
-                .chain(checks)
-                .collect::<Vec<_>>(),
-        );
+        let in_base = self.base.iter().map(Finding::item);
+        document.list("In the base image only", in_base);
+
+        document.table("NVIDIA code", &self.gpu_rows(Target::is_nvidia));
+        document.table("AMD code", &self.gpu_rows(Target::is_amd));
+        document.table("Metal code", &self.gpu_rows(|it| it == Target::Metal));
+
+        document.list("Runs on", self.runs_on().into_iter().map(Item::plain));
+        document.table("Checks", &self.check_rows());
         document.paragraph(&self.summary());
         document.finish()
     }
 
-    fn gpu_rows(&self, vendor: Target) -> Vec<Vec<String>> {
-        let targets: BTreeSet<_> = self
+    /// The coverage table of one vendor, with its heading.
+    fn gpu_rows(&self, is_of_vendor: fn(Target) -> bool) -> Vec<Vec<String>> {
+        let targets: BTreeSet<Target> = self
             .gpu
             .values()
-            .flat_map(BTreeMap::keys)
-            .filter(|t| t.same_vendor(vendor))
+            .flat_map(|coverage| coverage.keys().copied())
+            .filter(|target| is_of_vendor(*target))
             .collect();
-        let mut rows = vec![
-            ["folder".into()]
-                .into_iter()
-                .chain(targets.iter().map(ToString::to_string))
-                .collect(),
-        ];
-        for (folder, row) in self
-            .gpu
-            .iter()
-            .filter(|(_, row)| row.keys().any(|target| targets.contains(target)))
-        {
-            let cells = targets
-                .iter()
-                .map(|target| row.get(target).map_or("-".into(), ToString::to_string));
-            rows.push([folder.clone()].into_iter().chain(cells).collect());
+
+        let mut heading = vec!["folder".to_owned()];
+        heading.extend(targets.iter().map(Target::to_string));
+        let mut rows = vec![heading];
+
+        for (folder, coverage) in &self.gpu {
+            if !coverage.keys().copied().any(is_of_vendor) {
+                continue;
+            }
+            let mut row = vec![folder.clone()];
+            for target in &targets {
+                row.push(coverage.get(target).map_or("-".into(), Coverage::to_string));
+            }
+            rows.push(row);
+        }
+        rows
+    }
+
+    fn runs_on(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for (target, folders) in &self.served_by {
+            if !folders.is_empty() {
+                lines.push(format!("{target}, served by {}", folders.join(", ")));
+            }
+        }
+        for (system, floor) in [("glibc", &self.glibc_floor), ("macOS", &self.macos_floor)] {
+            if let Some(Floor { version, set_by }) = floor {
+                lines.push(format!("{system} {version} or later, for {set_by}"));
+            }
+        }
+        lines
+    }
+
+    fn check_rows(&self) -> Vec<Vec<String>> {
+        let mut rows = vec![vec!["check".into(), "status".into()]];
+        for (name, status) in &self.checks {
+            rows.push(vec![name.clone(), status.to_string()]);
         }
         rows
     }

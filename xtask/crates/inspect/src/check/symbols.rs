@@ -2,158 +2,187 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use super::linking::Trial;
 use super::{Checker, Finding, SYMBOLS};
 use crate::document::some_of;
-use crate::loader::{DRIVER, Loaded, Process, is_glibc};
+use crate::loader::{self, DRIVER_LIBRARIES, Libc, Loaded, Process, ROOT, System};
 use crate::symbols::Symbol;
 
+/// For fewer names than this, a search for each is quicker than one pass over a file's exports.
+const FEW_NAMES: usize = 256;
+
+/// Binds the imports of every object that is loaded.
 #[derive(Default)]
 pub(super) struct Binder<'a> {
-    /// A library binds alike in most programs, so the work is done once.
-    bound: HashMap<(&'a str, bool), Binding<'a>>,
-    /// What each plugin leaves to the program that opens it, and the chain to the plugin.
-    left_to_a_host: BTreeMap<&'a str, (Vec<Symbol<'a>>, Vec<String>)>,
+    /// By path. A library binds alike in most programs, so the work is done once.
+    bindings: HashMap<(&'a str, Libc), Binding<'a>>,
+    /// By path. These are judged at the end, against every file in the image.
+    left_to_opener: BTreeMap<&'a str, LeftToOpener<'a>>,
 }
 
-/// How one file's imports were bound.
+/// How one file's imports were bound to libraries.
 struct Binding<'a> {
-    providers: Vec<&'a str>,
-    /// Those that no library defined.
-    left: Vec<Symbol<'a>>,
+    providers: HashSet<&'a str>,
+    unbound: Vec<Symbol<'a>>,
+}
+
+/// The symbols that a plugin, or one of its libraries, expects of the program that opens it.
+struct LeftToOpener<'a> {
+    symbols: Vec<Symbol<'a>>,
+    chain: Vec<String>,
 }
 
 impl<'a> Binder<'a> {
-    /// `is_whole` says that no other program will add to the process.
-    pub fn check(&mut self, checker: &mut Checker<'a>, process: &Process<'a>, is_whole: bool) {
-        // With a library absent, its symbols would only bury the cause.
-        let is_complete = process
+    pub fn check(&mut self, checker: &mut Checker<'a>, process: &Process<'a>, trial: Trial) {
+        let has_every_library = process
             .names
             .values()
             .all(|loaded| matches!(loaded, Loaded::Object(_) | Loaded::FromHost));
-        let scope: HashSet<&str> = process.objects.iter().map(|object| object.path).collect();
+        let loaded: HashSet<&str> = process.objects.iter().map(|object| object.path).collect();
+
         for (index, object) in process.objects.iter().enumerate() {
-            let absent_versions = versions(checker, process, index);
-            if !is_complete {
+            let absent_versions = check_versions(checker, process, index);
+            // With a library absent, its symbols would only bury the cause.
+            if !has_every_library {
                 continue;
             }
-            let key = (object.path, process.loader.is_musl);
-            if !self
-                .bound
-                .get(&key)
-                .is_some_and(|binding| binding.providers.iter().all(|path| scope.contains(path)))
-            {
-                self.bound.insert(key, bind(process, index));
-            }
-            let is_undefined = |symbol: &Symbol| {
-                !symbol
-                    .version
-                    .is_some_and(|version| absent_versions.contains(&version))
-                    && !may_be_the_hosts(process, index, *symbol)
-                    && !process
-                        .objects
-                        .iter()
-                        .any(|provider| process.binds(*symbol, provider.elf))
-            };
-            let undefined = self.bound[&key].left.iter().copied().filter(is_undefined);
-            // A versioned symbol names its library, so no host is expected to define it.
-            let (certain, open): (Vec<_>, Vec<_>) =
-                undefined.partition(|symbol| is_whole || symbol.version.is_some());
-            if !certain.is_empty() {
-                let message = format!(
-                    "uses {}, which nothing that is loaded defines",
-                    some_of(certain)
-                );
-                checker.add(Finding {
-                    chain: process.chain(index),
-                    ..Finding::failure(SYMBOLS, object.path, message)
-                });
-            }
-            if !open.is_empty() {
-                self.left_to_a_host
-                    .entry(object.path)
-                    .or_insert_with(|| (open, process.chain(index)));
-            }
-        }
-    }
 
-    /// Those of `names` that `dlsym` would not find in an object or in what it needs.
-    pub fn absent_from<'n>(
-        &self,
-        process: &Process<'a>,
-        opened: usize,
-        names: &'n [String],
-    ) -> Vec<&'n String> {
-        let (mut scope, mut next) = (vec![&process.objects[opened]], 0);
-        while let Some(elf) = scope.get(next).map(|object| object.elf) {
-            for need in elf
-                .needed
-                .iter()
-                .filter_map(|name| process.object_named(name))
-            {
-                if !scope.iter().any(|object| object.path == need.path) {
-                    scope.push(need);
+            let mut undefined = Vec::new();
+            let mut left_to_opener = Vec::new();
+            for &symbol in &self.binding(process, index, &loaded).unbound {
+                let is_reported = symbol
+                    .version
+                    .is_some_and(|it| absent_versions.contains(&it));
+                if is_reported || may_be_defined(process, index, symbol) {
+                    continue;
+                }
+                // A versioned symbol names its library, so it cannot be meant for the opener.
+                if trial == Trial::Plugin && symbol.version.is_none() {
+                    left_to_opener.push(symbol);
+                } else {
+                    undefined.push(symbol);
                 }
             }
-            next += 1;
-        }
-        let is_defined = |name: &str| {
-            scope
-                .iter()
-                .any(|object| object.elf.exports.named(name).any(|s| s.is_default))
-        };
-        names.iter().filter(|name| !is_defined(name)).collect()
-    }
 
-    /// Python's modules call into Python without naming it. So a plugin's symbol is absent only if no file has it.
-    pub fn finish(self, checker: &mut Checker<'a>) {
-        let mut wanted: HashSet<&str> = self
-            .left_to_a_host
-            .values()
-            .flat_map(|(open, _)| open)
-            .map(|s| s.name)
-            .collect();
-        // A debugger defines these for glibc's libthread_db.
-        wanted.retain(|name| !name.starts_with("ps_"));
-        let mut files: Vec<_> = checker.system.elves().collect();
-        files.sort_by_key(|(_, elf)| !elf.is_program);
-        for (_, elf) in files {
-            if wanted.len() < 256 {
-                wanted.retain(|name| elf.exports.named(name).next().is_none());
-            } else {
-                elf.exports
-                    .iter()
-                    .for_each(|symbol| _ = wanted.remove(symbol.name));
+            if !undefined.is_empty() {
+                let names = some_of(undefined);
+                let message = format!("uses {names}, which nothing that is loaded defines");
+                let finding = Finding::failure(SYMBOLS, object.path, message);
+                checker.add(finding.loaded_by(process.chain(index)));
+            }
+            if !left_to_opener.is_empty() {
+                let entry = self.left_to_opener.entry(object.path);
+                entry.or_insert_with(|| LeftToOpener {
+                    symbols: left_to_opener,
+                    chain: process.chain(index),
+                });
             }
         }
-        for (path, (mut open, chain)) in self.left_to_a_host {
-            open.retain(|symbol| wanted.contains(symbol.name));
-            if !open.is_empty() {
-                let message = format!("uses {}, which nothing in the image defines", some_of(open));
-                // One that links to nothing but the C runtime was never meant to find them in a library. MKL's adapters
-                // for MPI are like that.
-                let needed = checker
-                    .system
-                    .open(path)
-                    .map_or(&[][..], |file| file.facts.needed());
-                let fails = checker.is_vital(path) || needed.iter().any(|name| !is_c_runtime(name));
-                checker.add(Finding {
-                    chain,
-                    ..Finding::failure(SYMBOLS, path, message).fails_if(fails)
-                });
+    }
+
+    /// An earlier binding holds in any process that has all of its providers.
+    fn binding(
+        &mut self,
+        process: &Process<'a>,
+        index: usize,
+        loaded: &HashSet<&str>,
+    ) -> &Binding<'a> {
+        let key = (process.objects[index].path, process.loader.libc);
+        let earlier = self.bindings.get(&key);
+        if !earlier.is_some_and(|binding| binding.providers.is_subset(loaded)) {
+            self.bindings.insert(key, bind(process, index));
+        }
+        &self.bindings[&key]
+    }
+
+    /// Reports the symbols that plugins leave to their opener and that no file in the image has.
+    ///
+    /// Any file counts, as the opener is unknown: Python's modules call into Python without naming
+    /// it.
+    pub fn finish(self, checker: &mut Checker<'a>) {
+        let mut absent: HashSet<&str> = self
+            .left_to_opener
+            .values()
+            .flat_map(|left| &left.symbols)
+            .map(|symbol| symbol.name)
+            .collect();
+        // A debugger defines these for glibc's libthread_db.
+        absent.retain(|name| !name.starts_with("ps_"));
+        remove_exported(checker.system, &mut absent);
+
+        for (path, LeftToOpener { mut symbols, chain }) in self.left_to_opener {
+            symbols.retain(|symbol| absent.contains(symbol.name));
+            if symbols.is_empty() {
+                continue;
+            }
+            // A plugin that links only to the C runtime was never meant to find them in a library.
+            // MKL's adapters for MPI are like that.
+            let links_to_more = checker.system.open(path).is_some_and(|file| {
+                let needed = file.facts.needed();
+                !needed.iter().all(|name| is_c_runtime(name))
+            });
+            let fails = links_to_more || checker.must_load(path);
+
+            let names = some_of(symbols);
+            let message = format!("uses {names}, which nothing in the image defines");
+            let finding = Finding::failure(SYMBOLS, path, message).fails_if(fails);
+            checker.add(finding.loaded_by(chain));
+        }
+    }
+}
+
+/// Removes each name that some file in the image exports.
+fn remove_exported(system: &System, names: &mut HashSet<&str>) {
+    // Programs define most of them, so they go first.
+    let mut binaries: Vec<_> = system.binaries().collect();
+    binaries.sort_by_key(|binary| !binary.elf.is_program);
+
+    for binary in binaries {
+        let exports = &binary.elf.exports;
+        if names.len() < FEW_NAMES {
+            names.retain(|name| exports.named(name).next().is_none());
+        } else {
+            for symbol in exports.iter() {
+                names.remove(symbol.name);
             }
         }
     }
 }
 
-/// Reports the versions that an object requires and its libraries lack, and returns them. musl ignores versions.
-fn versions<'a>(checker: &mut Checker, process: &Process<'a>, index: usize) -> Vec<&'a str> {
-    let (object, mut all_absent) = (&process.objects[index], Vec::new());
-    for (library, required) in object
-        .elf
-        .required_versions
-        .iter()
-        .filter(|_| !process.loader.is_musl)
-    {
+/// Those of `names` that `dlsym` would not find in an object or in what it needs.
+pub(super) fn absent_for_dlsym<'n>(
+    process: &Process,
+    opened: usize,
+    names: &'n [String],
+) -> Vec<&'n String> {
+    let mut scope = vec![&process.objects[opened]];
+    let mut next = 0;
+    while let Some(&object) = scope.get(next) {
+        for need in process.needs_of(object) {
+            if !scope.iter().any(|known| known.path == need.path) {
+                scope.push(need);
+            }
+        }
+        next += 1;
+    }
+
+    let is_defined = |name: &str| {
+        let mut definitions = scope.iter().flat_map(|it| it.elf.exports.named(name));
+        definitions.any(|symbol| symbol.is_default)
+    };
+    names.iter().filter(|name| !is_defined(name)).collect()
+}
+
+/// Reports the versions that an object requires and its libraries lack. Returns those that fail.
+fn check_versions<'a>(checker: &mut Checker, process: &Process<'a>, index: usize) -> Vec<&'a str> {
+    let mut failed = Vec::new();
+    // musl ignores versions.
+    if process.is_musl() {
+        return failed;
+    }
+
+    let object = &process.objects[index];
+    for (library, required) in &object.elf.required_versions {
         let Some(provider) = process.object_named(library) else {
             continue;
         };
@@ -166,81 +195,82 @@ fn versions<'a>(checker: &mut Checker, process: &Process<'a>, index: usize) -> V
         if absent.is_empty() {
             continue;
         }
-        let needs = format!(
-            "needs version {} of {library}, but {}",
-            some_of(&absent),
-            provider.path
-        );
-        let finding = if defined.is_empty() {
-            Finding::warning(SYMBOLS, object.path, format!("{needs} has no versions"))
-        } else {
-            let series = |version: &'a str| {
-                version.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.')
-            };
-            let newest = defined
-                .iter()
-                .rfind(|version| series(version) == series(absent[0]));
-            let has = newest.map_or("lacks it".into(), |newest| format!("ends at {newest}"));
-            all_absent.extend(absent);
-            Finding::failure(SYMBOLS, object.path, format!("{needs} {has}"))
-        };
-        checker.add(Finding {
-            chain: process.chain(index),
-            ..finding
-        });
-    }
-    all_absent
-}
 
-/// Binds an object's imports to libraries. The root is left out, as it differs from one process to the next.
-fn bind<'a>(process: &Process<'a>, index: usize) -> Binding<'a> {
-    let mut libraries: Vec<_> = process.objects[1..].iter().collect();
-    let (mut used, mut left) = (HashSet::new(), Vec::new());
-    for symbol in process.objects[index].elf.imports.iter() {
-        match libraries
-            .iter()
-            .position(|library| process.binds(symbol, library.elf))
-        {
-            Some(position) => {
-                used.insert(libraries[position].path);
-                // The next name in order is likely to be from the same library.
-                libraries[..=position].rotate_right(1);
-            }
-            None => left.push(symbol),
+        // glibc only warns about a library that has no versions at all.
+        let fails = !defined.is_empty();
+        let fault = match newest_in_series(defined, absent[0]) {
+            Some(newest) => format!("ends at {newest}"),
+            None if fails => "lacks it".into(),
+            None => "has no versions".into(),
+        };
+        let versions = some_of(&absent);
+        let provider = provider.path;
+        let message = format!("needs version {versions} of {library}, but {provider} {fault}");
+        let finding = Finding::failure(SYMBOLS, object.path, message).fails_if(fails);
+        checker.add(finding.loaded_by(process.chain(index)));
+        if fails {
+            failed.extend(absent);
         }
     }
-    Binding {
-        providers: used.into_iter().collect(),
-        left,
+    failed
+}
+
+/// The last of `defined` that differs from `version` only in its number.
+fn newest_in_series<'d>(defined: &'d [String], version: &str) -> Option<&'d String> {
+    fn series(version: &str) -> &str {
+        version.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.')
     }
+    defined.iter().rfind(|it| series(it) == series(version))
+}
+
+/// Binds an object's imports to libraries. The root is left out, as it differs from one process to
+/// the next.
+fn bind<'a>(process: &Process<'a>, index: usize) -> Binding<'a> {
+    let mut libraries: Vec<_> = process.objects[ROOT + 1..].iter().collect();
+    let mut providers = HashSet::new();
+    let mut unbound = Vec::new();
+    for symbol in process.objects[index].elf.imports.iter() {
+        let found = libraries
+            .iter()
+            .position(|library| process.binds(symbol, library.elf));
+        match found {
+            Some(position) => {
+                providers.insert(libraries[position].path);
+                // The next name is likely to be from the same library, so that moves to the front.
+                libraries[..=position].rotate_right(1);
+            }
+            None => unbound.push(symbol),
+        }
+    }
+    Binding { providers, unbound }
+}
+
+/// Whether a symbol that a [`Binding`] left unbound may be defined in this process all the same.
+fn may_be_defined(process: &Process, index: usize, symbol: Symbol) -> bool {
+    let mut objects = process.objects.iter();
+    may_come_from_host(process, index, symbol)
+        || objects.any(|provider| process.binds(symbol, provider.elf))
 }
 
 /// Whether a library from the host, which cannot be looked into, may define a symbol.
-fn may_be_the_hosts(process: &Process, index: usize, symbol: Symbol) -> bool {
-    let mut from_host = process
-        .names
-        .iter()
-        .filter(|(_, loaded)| **loaded == Loaded::FromHost)
-        .map(|(name, _)| *name);
+fn may_come_from_host(process: &Process, index: usize, symbol: Symbol) -> bool {
     let required = &process.objects[index].elf.required_versions;
-    from_host.any(|library| {
-        match (
-            symbol.version,
-            DRIVER.iter().find(|(driver, _)| *driver == library),
-        ) {
-            (Some(version), _) => required
-                .get(library)
-                .is_some_and(|versions| versions.iter().any(|v| v == version)),
-            (None, Some((_, prefix))) => symbol.name.starts_with(prefix),
-            // Whatever was linked against glibc has versions for glibc's symbols.
-            (None, None) => !required.contains_key(library),
+    let may_define = |library: &str| {
+        if let Some(version) = symbol.version {
+            let mut versions = required.get(library).into_iter().flatten();
+            return versions.any(|it| it == version);
         }
-    })
+        match DRIVER_LIBRARIES.iter().find(|(name, _)| *name == library) {
+            Some((_, prefix)) => symbol.name.starts_with(prefix),
+            // A library with versions, such as glibc, gives one to every symbol linked from it.
+            None => !required.contains_key(library),
+        }
+    };
+    let mut names = process.names.iter();
+    names.any(|(library, loaded)| *loaded == Loaded::FromHost && may_define(library))
 }
 
 fn is_c_runtime(library: &str) -> bool {
-    is_glibc(library)
-        || ["libc.", "libgcc_s.", "libstdc++."]
-            .iter()
-            .any(|start| library.starts_with(start))
+    let prefixes = ["libc.", "libgcc_s.", "libstdc++."];
+    loader::is_part_of_glibc(library) || prefixes.iter().any(|it| library.starts_with(it))
 }

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 pub use self::report::{Change, Diff};
 use crate::gpu::{self, Code, Folders};
-use crate::{CheckOptions, Coverage, Facts};
+use crate::{CheckOptions, Coverage, Facts, lookup};
 
 /// One of the two images.
 #[derive(Clone, Copy)]
@@ -110,11 +110,7 @@ fn sonames(tree: &Tree<Facts>) -> BTreeMap<String, String> {
         let Some(soname) = facts.soname() else {
             continue;
         };
-        let stem = path::file_name(soname)
-            .split('.')
-            .next()
-            .unwrap_or_default();
-        let key = path::join(path::parent(file), stem);
+        let key = path::join(path::parent(file), lookup::stem(soname));
         offered.entry(key).or_default().insert(soname);
     }
     offered
@@ -144,7 +140,7 @@ fn glibc_floor(tree: &Tree<Facts>) -> Option<String> {
 fn kernel_counts(old: &Tree<Facts>, new: &Tree<Facts>) -> BTreeMap<String, [usize; 2]> {
     let mut counts: BTreeMap<String, [usize; 2]> = BTreeMap::new();
     for (side, tree) in [old, new].into_iter().enumerate() {
-        for (_, below) in tree.files().filter_map(|(path, _)| gpu::data_folder(path)) {
+        for below in tree.files().filter_map(|(path, _)| gpu::path_in_data(path)) {
             if let Some(code) = Code::named_in(below).next() {
                 counts.entry(code.name().into()).or_default()[side] += 1;
             }

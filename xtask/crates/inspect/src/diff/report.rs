@@ -136,7 +136,10 @@ impl Changed {
         if let Some(change) = self.gpu_code {
             lines.push(change.line().into());
         }
-        (self.path.clone(), lines)
+        Item {
+            line: self.path.clone(),
+            details: lines,
+        }
     }
 }
 
@@ -221,9 +224,8 @@ impl Diff {
 
     fn render(&self, style: Style) -> String {
         let mut document = Document::new(style);
-        for (title, paths) in [("Added", &self.added), ("Removed", &self.removed)] {
-            document.list(title, paths.iter().map(|path| (path.clone(), Vec::new())));
-        }
+        document.list("Added", self.added.iter().map(Item::plain));
+        document.list("Removed", self.removed.iter().map(Item::plain));
         document.list("Changed", self.changed.iter().map(Changed::item));
         for (title, changes) in [
             ("SONAMEs", &self.sonames),
@@ -232,10 +234,7 @@ impl Diff {
             ("Run configuration", &self.config),
             ("Pinned sources and patches", &self.pins),
         ] {
-            document.list(
-                title,
-                changes.iter().map(|change| (change.line(), Vec::new())),
-            );
+            document.list(title, changes.iter().map(Change::line).map(Item::plain));
         }
         document.paragraph(&self.summary());
         document.finish()

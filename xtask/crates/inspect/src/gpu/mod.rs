@@ -8,20 +8,21 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::code::Code;
+pub(crate) use self::code::{AMD_PROCESSOR_BITS, Code};
 pub use self::tensile::serves_other_targets_only;
-pub(crate) use self::tensile::{data_folder, data_of};
-pub(crate) use self::units::{Folders, Unit};
+pub(crate) use self::tensile::{data_of, path_in_data};
+pub(crate) use self::units::{Folder, Folders, Unit};
 use crate::Target;
 use crate::facts::{Trouble, is_default};
 
-/// The GPU code in one file. A container (a fatbin or an offload bundle) holds the same kernels for several GPUs.
+/// The GPU code in one file. It lies in containers (fatbins or offload bundles), each of which
+/// holds the same kernels compiled for several GPUs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct GpuCode {
-    /// What a container holds, and how many containers hold just that.
+    /// Each different list of code objects, and how many containers hold that list.
     pub containers: Vec<(Vec<Code>, u32)>,
-    /// Of the size and CRC-32 of each container, wherever in the file they lie.
+    /// A hash of the size and CRC-32 of each container. It stays the same when they only move.
     #[serde(skip_serializing_if = "is_default")]
     pub checksum: Option<String>,
     /// The archives that ROCm moved the code to, relative to the file.
@@ -43,7 +44,7 @@ pub enum Coverage {
     Native,
 }
 
-/// The containers of a file that are for a target's vendor, by how they serve it.
+/// How many containers of a file serve a target in each way. Another vendor's are not counted.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Share {
     pub native: u64,
@@ -66,7 +67,8 @@ impl GpuCode {
     pub fn share(&self, target: Target) -> Share {
         let mut share = Share::default();
         for (codes, count) in &self.containers {
-            match codes.iter().filter_map(|code| code.coverage(target)).max() {
+            let best = codes.iter().filter_map(|code| code.coverage(target)).max();
+            match best {
                 Some(Coverage::Native) => share.native += u64::from(*count),
                 Some(Coverage::JitOnly) => share.jit += u64::from(*count),
                 Some(_) => share.none += u64::from(*count),
@@ -80,13 +82,18 @@ impl GpuCode {
 impl Share {
     /// `None` where there is nothing for the vendor.
     pub fn coverage(self) -> Option<Coverage> {
-        Some(match (self.native, self.jit, self.none) {
-            (0, 0, 0) => return None,
-            (0, 0, _) => Coverage::None,
-            (_, _, 1..) => Coverage::Partial,
-            (_, 1.., _) => Coverage::JitOnly,
-            _ => Coverage::Native,
-        })
+        let served = self.native + self.jit;
+        if served == 0 && self.none == 0 {
+            None
+        } else if served == 0 {
+            Some(Coverage::None)
+        } else if self.none > 0 {
+            Some(Coverage::Partial)
+        } else if self.jit > 0 {
+            Some(Coverage::JitOnly)
+        } else {
+            Some(Coverage::Native)
+        }
     }
 }
 

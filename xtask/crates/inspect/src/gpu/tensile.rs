@@ -1,138 +1,132 @@
-//! The kernels that rocBLAS and hipBLASLt keep as data files, named after the processor that they are for.
+//! The kernels that rocBLAS and hipBLASLt keep as data files, in the layout of AMD's Tensile.
+//!
+//! Each file is named after the processor that it is for.
 
 use std::collections::BTreeSet;
 
 use dunnage_store::{Tree, path};
 
 use super::{Code, Coverage};
-use crate::{Facts, Target};
+use crate::{CheckOptions, Facts, Target, lookup};
 
-/// A library that keeps such data: the name of its folder, and the variable that moves it.
+/// The libraries that keep such data: the name of the folder, and the variable that moves it.
 const LIBRARIES: [(&str, &str); 2] = [
     ("rocblas", "ROCBLAS_TENSILE_LIBPATH"),
     ("hipblaslt", "HIPBLASLT_TENSILE_LIBPATH"),
 ];
 
 /// The data of one library.
-pub(crate) struct Data<'a> {
+pub(crate) struct TensileData<'a> {
     pub library: &'static str,
     pub folder: String,
     pub files: Vec<&'a str>,
 }
 
-/// For a path in such data: the library's name, and the path below its `library` folder.
-pub(crate) fn data_folder(path: &str) -> Option<(&'static str, &str)> {
+/// For a path in such data, the part below the `library` folder.
+pub(crate) fn path_in_data(path: &str) -> Option<&str> {
     let (above, below) = path.rsplit_once("/library/")?;
-    // Debian puts a version in between.
-    let owners = || above.rsplit('/').take(2);
-    let (library, _) = LIBRARIES
-        .iter()
-        .find(|(library, _)| owners().any(|name| name.contains(library)))?;
-    Some((library, below))
+    let names_a_library = |folder: &str| LIBRARIES.iter().any(|(name, _)| folder.contains(name));
+
+    // Two folders are looked at, as Debian puts a version in between: `rocblas/2.47.0/library`.
+    if above.rsplit('/').take(2).any(names_a_library) {
+        Some(below)
+    } else {
+        None
+    }
 }
 
 /// Whether `path` is rocBLAS or hipBLASLt data that none of `targets` can use.
 pub fn serves_other_targets_only(path: &str, targets: &[Target]) -> bool {
-    let codes: Vec<_> = data_folder(path)
-        .into_iter()
-        .flat_map(|(_, below)| Code::named_in(below))
-        .collect();
-    !codes.is_empty()
-        && !codes
-            .iter()
-            .flat_map(Code::targets)
-            .any(|served| targets.contains(&served))
+    let Some(below) = path_in_data(path) else {
+        return false;
+    };
+    let served: Vec<Target> = Code::targets_named_in(below).collect();
+    !served.is_empty() && !served.iter().any(|target| targets.contains(target))
 }
 
-/// The data that the library at `at` will read, if it is one of the two. `variable` looks in the environment.
-pub(crate) fn data_of<'a, 'e>(
+/// The data that the library at `library_path` will read, if it is rocBLAS or hipBLASLt.
+pub(crate) fn data_of<'a>(
     tree: &'a Tree<Facts>,
-    at: &str,
+    library_path: &str,
     facts: &Facts,
-    variable: impl Fn(&str) -> Option<&'e str>,
-) -> Option<Data<'a>> {
-    let stem = facts
-        .soname()?
-        .strip_prefix("lib")?
-        .split(['.', '-'])
-        .next()?;
-    let (library, override_name) = LIBRARIES
-        .into_iter()
-        .find(|(library, _)| *library == stem)?;
-    let files_in = |folder: &str| {
-        let inside = tree
-            .resolve(folder)
-            .into_iter()
-            .flat_map(|(real, _)| tree.inside(real));
-        inside
-            .map(|(path, _)| path)
-            .filter(|path| {
-                tree.resolve(path)
-                    .is_some_and(|(_, entry)| !entry.is_folder())
-            })
-            .collect()
-    };
-    let beside = path::join(path::parent(at), library);
-    let folder = match variable(override_name) {
+    options: &CheckOptions,
+) -> Option<TensileData<'a>> {
+    let name = facts.soname()?.strip_prefix("lib")?;
+    let stem = name.split(['.', '-']).next()?;
+    let (library, variable) = LIBRARIES.into_iter().find(|(name, _)| *name == stem)?;
+
+    let folder = match options.variable(variable) {
         Some(folder) => folder.into(),
-        None => {
-            let versioned = tree
-                .resolve(&beside)
-                .into_iter()
-                .flat_map(|(real, _)| tree.inside(real));
-            let found = versioned
-                .map(|(path, _)| path)
-                .find(|path| path.ends_with("/library"));
-            found.map_or_else(|| path::join(&beside, "library"), String::from)
-        }
+        None => default_folder(tree, library_path, library),
     };
-    Some(Data {
+    let files = lookup::paths_inside(tree, &folder)
+        .filter(|path| tree.resolve(path).is_some_and(|(_, it)| !it.is_folder()))
+        .collect();
+    Some(TensileData {
         library,
-        files: files_in(&folder),
         folder,
+        files,
     })
 }
 
-impl Data<'_> {
+/// Such as `rocblas/library` or `rocblas/VERSION/library`, beside the library itself.
+fn default_folder(tree: &Tree<Facts>, library_path: &str, library: &str) -> String {
+    let beside = path::join(path::parent(library_path), library);
+    match lookup::paths_inside(tree, &beside).find(|path| path.ends_with("/library")) {
+        Some(folder) => folder.into(),
+        None => path::join(&beside, "library"),
+    }
+}
+
+impl TensileData<'_> {
     fn names(&self) -> impl Iterator<Item = &str> {
         self.files.iter().map(|file| path::file_name(file))
     }
 
     pub fn targets(&self) -> BTreeSet<Target> {
-        self.names()
-            .flat_map(Code::named_in)
-            .flat_map(|code| code.targets())
-            .collect()
+        self.names().flat_map(Code::targets_named_in).collect()
     }
 
     /// hipBLASLt needs matrix instructions. On GPUs without them nothing calls it.
     pub fn matters_to(&self, target: Target) -> bool {
-        matches!(target, Target::Gfx(n) if self.library == "rocblas" || !matches!(n, 0..=0x907 | 0x909 | 0x90c | 0x1000..=0x10ff))
+        match target {
+            Target::Gfx(processor) => {
+                self.library == "rocblas" || has_matrix_instructions(processor)
+            }
+            _ => false,
+        }
     }
 
     /// What is absent, if anything: a target needs an index, and the code objects that it lists.
     pub fn lacks(&self, target: Target) -> Option<&'static str> {
-        let serves = |name: &&str| {
-            Code::named_in(name).any(|code| code.coverage(target) == Some(Coverage::Native))
-        };
-        let is_index = |name: &str| {
-            let stem = name.split('.').next().unwrap_or_default();
-            let is_table = name.contains(".dat") || name.ends_with(".yaml");
-            let is_for_target = ["TensileLibrary_lazy_gfx", "TensileLibrary_gfx"]
-                .iter()
-                .any(|s| stem.starts_with(s));
-            is_table && (stem == "TensileLibrary" || (is_for_target && serves(&name)))
-        };
-        if !self
-            .names()
-            .filter(serves)
-            .any(|name| name.ends_with(".co") || name.ends_with(".hsaco"))
-        {
+        if !self.names().any(|name| is_code_object_for(name, target)) {
             Some("kernels")
-        } else if !self.names().any(is_index) {
+        } else if !self.names().any(|name| is_index_for(name, target)) {
             Some("index")
         } else {
             None
         }
     }
+}
+
+/// They came with gfx908. The later Vega APUs and all of gfx10 lack them.
+fn has_matrix_instructions(processor: u32) -> bool {
+    !matches!(processor, 0..=0x907 | 0x909 | 0x90c | 0x1000..=0x10ff)
+}
+
+fn is_named_for(name: &str, target: Target) -> bool {
+    Code::named_in(name).any(|code| code.coverage(target) == Some(Coverage::Native))
+}
+
+fn is_code_object_for(name: &str, target: Target) -> bool {
+    (name.ends_with(".co") || name.ends_with(".hsaco")) && is_named_for(name, target)
+}
+
+/// There is either one index for all processors, or one for each.
+fn is_index_for(name: &str, target: Target) -> bool {
+    let is_table = name.contains(".dat") || name.ends_with(".yaml");
+    let is_for_all = lookup::stem(name) == "TensileLibrary";
+    let is_for_one =
+        name.starts_with("TensileLibrary_lazy_gfx") || name.starts_with("TensileLibrary_gfx");
+    is_table && (is_for_all || (is_for_one && is_named_for(name, target)))
 }

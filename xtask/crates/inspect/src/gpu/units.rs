@@ -4,198 +4,230 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use dunnage_store::{Tree, path};
 
-use super::tensile::{self, Data};
+use super::tensile::{self, TensileData};
 use super::{Code, Coverage, GpuCode};
 use crate::facts::Format;
-use crate::{CheckOptions, Facts, Target};
+use crate::{CheckOptions, Facts, Target, lookup};
 
-/// The units of each folder.
-pub(crate) struct Folders<'a>(pub BTreeMap<&'a str, Vec<Unit<'a>>>);
+/// The units of each folder that has GPU code.
+pub(crate) struct Folders<'a>(BTreeMap<&'a str, Vec<Unit<'a>>>);
 
-pub(crate) struct Unit<'a> {
+/// One folder and its units.
+#[derive(Clone, Copy)]
+pub(crate) struct Folder<'a> {
     pub path: &'a str,
-    source: Source<'a>,
+    pub units: &'a [Unit<'a>],
 }
 
-enum Source<'a> {
+/// GPU code that is used as a whole, such as that of one library.
+pub(crate) struct Unit<'a> {
+    /// The file that findings name. Of loose files it is the first.
+    pub path: &'a str,
+    packaging: Packaging<'a>,
+}
+
+/// The form in which a unit's code is shipped.
+enum Packaging<'a> {
     /// Containers in a library or a file of their own.
     Embedded(&'a GpuCode),
     /// Files that are each for one GPU, among which a program picks.
     Loose(Vec<&'a GpuCode>),
-    Tensile(Data<'a>),
-    /// The kpack archives that a library refers to and that are there.
+    Tensile(TensileData<'a>),
+    /// The names of the kpack archives that a library refers to and that are there.
     Kpacks(Vec<&'a str>),
     Metal(Coverage),
 }
 
 impl<'a> Folders<'a> {
     pub fn of(tree: &'a Tree<Facts>, options: &CheckOptions) -> Self {
-        let mut folders: BTreeMap<&str, Vec<Unit>> = BTreeMap::new();
+        let mut folders = Self(BTreeMap::new());
+        // For each folder: its first loose file, and the code of them all.
         let mut loose: BTreeMap<&str, (&str, Vec<&GpuCode>)> = BTreeMap::new();
+
         for (path, facts) in tree.files() {
-            let mut add = |source| {
-                folders
-                    .entry(path::parent(path))
-                    .or_default()
-                    .push(Unit { path, source })
-            };
-            match (facts.format(), facts.gpu()) {
-                (Some(Format::Metallib(macos)), _) => add(Source::Metal(
-                    macos.map_or(Coverage::None, |_| Coverage::Native),
-                )),
-                (None, _) if path.ends_with(".metal") => add(Source::Metal(Coverage::JitOnly)),
-                (Some(Format::Kernels(_)), _) if tensile::data_folder(path).is_some() => {}
-                (Some(Format::Kernels(code)), _) if is_for_one_gpu(path, code) => {
-                    loose
-                        .entry(path::parent(path))
-                        .or_insert((path, Vec::new()))
-                        .1
-                        .push(code);
+            match facts.format() {
+                // These belong to the unit of the library that reads them.
+                Some(Format::Kernels(_)) if tensile::path_in_data(path).is_some() => {}
+                Some(Format::Kernels(code)) if is_for_one_gpu(path, code) => {
+                    let folder = path::parent(path);
+                    let (_, files) = loose.entry(folder).or_insert((path, Vec::new()));
+                    files.push(code);
                 }
-                (_, Some(code)) if !code.kpacks.is_empty() => {
-                    add(Source::Kpacks(kpacks(tree, path, code)))
+                _ => {
+                    if let Some(packaging) = Packaging::of_file(tree, path, facts) {
+                        folders.add(path, packaging);
+                    }
                 }
-                (_, Some(code)) => add(Source::Embedded(code)),
-                _ => {}
             }
-            if let Some(data) = tensile::data_of(tree, path, facts, |name| options.variable(name)) {
-                add(Source::Tensile(data));
+            if let Some(data) = tensile::data_of(tree, path, facts, options) {
+                folders.add(path, Packaging::Tensile(data));
             }
         }
-        for (folder, (path, files)) in loose {
-            folders.entry(folder).or_default().push(Unit {
-                path,
-                source: Source::Loose(files),
-            });
+
+        for (first, files) in loose.into_values() {
+            folders.add(first, Packaging::Loose(files));
         }
-        Self(folders)
+        folders
+    }
+
+    fn add(&mut self, path: &'a str, packaging: Packaging<'a>) {
+        let units = self.0.entry(path::parent(path)).or_default();
+        units.push(Unit { path, packaging });
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Folder<'_>> {
+        self.0.iter().map(|(path, units)| Folder { path, units })
+    }
+
+    pub fn units(&self) -> impl Iterator<Item = &Unit<'a>> {
+        self.0.values().flatten()
     }
 
     /// Every GPU that something was compiled for.
     pub fn targets(&self) -> BTreeSet<Target> {
-        self.0.values().flatten().flat_map(Unit::targets).collect()
+        self.units().flat_map(Unit::targets).collect()
     }
 
-    /// A folder is as good as its weakest unit. Folders with nothing for a target's vendor have no cell for it.
+    /// Coverage by folder and target. A folder with nothing for a target's vendor has no cell for
+    /// that target.
     pub fn table(
         &self,
         targets: &BTreeSet<Target>,
     ) -> BTreeMap<String, BTreeMap<Target, Coverage>> {
-        let row = |units: &[Unit]| -> BTreeMap<_, _> {
-            targets
-                .iter()
-                .filter_map(|target| Some((*target, Unit::together(units, *target)?)))
-                .collect()
-        };
-        let rows = self
-            .0
-            .iter()
-            .map(|(folder, units)| (folder.to_string(), row(units)));
-        rows.filter(|(_, row)| !row.is_empty()).collect()
+        let mut table: BTreeMap<String, BTreeMap<_, _>> = BTreeMap::new();
+        for folder in self.iter() {
+            for &target in targets {
+                if let Some(coverage) = folder.coverage(target) {
+                    let row = table.entry(folder.path.into()).or_default();
+                    row.insert(target, coverage);
+                }
+            }
+        }
+        table
+    }
+}
+
+impl Folder<'_> {
+    /// A folder is as good as its weakest library. A program may do without its optional files, so
+    /// the best of those counts only where there is no library.
+    pub fn coverage(self, target: Target) -> Option<Coverage> {
+        let required = self.units.iter().filter(|unit| !unit.is_optional());
+        let optional = self.units.iter().filter(|unit| unit.is_optional());
+        let weakest_required = required.filter_map(|unit| unit.coverage(target)).min();
+        weakest_required.or_else(|| optional.filter_map(|unit| unit.coverage(target)).max())
+    }
+
+    /// Whether at least some of its kernels run on `target`.
+    pub fn serves(self, target: Target) -> bool {
+        !matches!(self.coverage(target), None | Some(Coverage::None))
+    }
+}
+
+impl<'a> Packaging<'a> {
+    /// For a file that is a unit by itself.
+    fn of_file(tree: &'a Tree<Facts>, path: &str, facts: &'a Facts) -> Option<Self> {
+        match facts.format() {
+            Some(Format::Metallib(Some(_))) => Some(Self::Metal(Coverage::Native)),
+            Some(Format::Metallib(None)) => Some(Self::Metal(Coverage::None)),
+            None if path.ends_with(".metal") => Some(Self::Metal(Coverage::JitOnly)),
+            _ => {
+                let code = facts.gpu()?;
+                if code.kpacks.is_empty() {
+                    Some(Self::Embedded(code))
+                } else {
+                    Some(Self::Kpacks(find_kpacks(tree, path, code)))
+                }
+            }
+        }
     }
 }
 
 fn is_for_one_gpu(path: &str, code: &GpuCode) -> bool {
-    let names_one = path.contains("sm_") || Code::named_in(path).next().is_some();
-    names_one
-        || code
-            .codes()
-            .flat_map(Code::targets)
-            .collect::<BTreeSet<_>>()
-            .len()
-            == 1
-        || code.codes().count() == 1
+    let path_names_a_gpu = path.contains("sm_") || Code::named_in(path).next().is_some();
+    let targets: BTreeSet<_> = code.codes().flat_map(Code::targets).collect();
+    path_names_a_gpu || targets.len() == 1 || code.codes().count() == 1
 }
 
-fn kpacks<'a>(tree: &'a Tree<Facts>, library: &str, code: &GpuCode) -> Vec<&'a str> {
+/// The names of the archives in the tree that match a library's kpack reference.
+fn find_kpacks<'a>(tree: &'a Tree<Facts>, library: &str, code: &GpuCode) -> Vec<&'a str> {
     let mut found = Vec::new();
     for pattern in &code.kpacks {
-        let pattern = if pattern.starts_with('/') {
-            pattern.clone()
-        } else {
-            path::join(path::parent(library), pattern)
-        };
-        let name = path::file_name(&pattern);
-        let matches = |file: &str| match name.split_once("@GFXARCH@") {
-            Some((before, after)) => file.starts_with(before) && file.ends_with(after),
-            None => file == name,
-        };
-        let inside = tree
-            .resolve(path::parent(&pattern))
-            .into_iter()
-            .flat_map(|(folder, _)| tree.inside(folder));
-        found.extend(
-            inside
-                .map(|(path, _)| path::file_name(path))
-                .filter(|file| matches(file)),
-        );
+        let pattern = lookup::absolute(pattern, path::parent(library));
+        for file in lookup::paths_inside(tree, path::parent(&pattern)) {
+            let name = path::file_name(file);
+            if matches_kpack_pattern(name, path::file_name(&pattern)) {
+                found.push(name);
+            }
+        }
     }
     found
 }
 
+fn matches_kpack_pattern(name: &str, pattern: &str) -> bool {
+    match pattern.split_once("@GFXARCH@") {
+        Some((before, after)) => name.starts_with(before) && name.ends_with(after),
+        None => name == pattern,
+    }
+}
+
 impl Unit<'_> {
-    pub fn together(units: &[Self], target: Target) -> Option<Coverage> {
-        let (loose, others): (Vec<_>, Vec<_>) =
-            units.iter().partition(|unit| unit.is_one_of_a_choice());
-        let best_loose = loose.iter().filter_map(|unit| unit.coverage(target)).max();
-        // A program may do without its loose files, so they decide only where there is nothing else.
-        others
-            .iter()
-            .filter_map(|unit| unit.coverage(target))
-            .min()
-            .or(best_loose)
+    /// Whether it is among files from which a program picks what suits its GPU.
+    pub fn is_optional(&self) -> bool {
+        matches!(self.packaging, Packaging::Loose(_) | Packaging::Metal(_))
     }
 
-    pub fn is_one_of_a_choice(&self) -> bool {
-        matches!(self.source, Source::Loose(_) | Source::Metal(_))
+    /// The code objects whose headers were read.
+    fn codes(&self) -> Vec<&Code> {
+        match &self.packaging {
+            Packaging::Embedded(code) => code.codes().collect(),
+            Packaging::Loose(files) => files.iter().flat_map(|code| code.codes()).collect(),
+            _ => Vec::new(),
+        }
     }
 
     fn targets(&self) -> BTreeSet<Target> {
-        match &self.source {
-            Source::Embedded(code) => code.codes().flat_map(Code::targets).collect(),
-            Source::Loose(files) => files
+        match &self.packaging {
+            Packaging::Embedded(_) | Packaging::Loose(_) => {
+                self.codes().into_iter().flat_map(Code::targets).collect()
+            }
+            Packaging::Tensile(data) => data.targets(),
+            Packaging::Kpacks(names) => names
                 .iter()
-                .flat_map(|code| code.codes())
-                .flat_map(Code::targets)
+                .flat_map(|name| Code::targets_named_in(name))
                 .collect(),
-            Source::Tensile(data) => data.targets(),
-            Source::Kpacks(names) => names
-                .iter()
-                .flat_map(|name| Code::named_in(name))
-                .flat_map(|c| c.targets())
-                .collect(),
-            Source::Metal(_) => [Target::Metal].into(),
+            Packaging::Metal(_) => [Target::Metal].into(),
         }
     }
 
-    /// `None` where the unit has no bearing on the target, or that cannot be told.
+    /// `None` where the unit has no bearing on the target, or its coverage cannot be told.
     pub fn coverage(&self, target: Target) -> Option<Coverage> {
-        let all_or_nothing = |serves| {
-            if serves {
-                Coverage::Native
-            } else {
-                Coverage::None
-            }
-        };
-        match &self.source {
-            Source::Embedded(code) => code.share(target).coverage(),
-            Source::Loose(files) => files
+        match &self.packaging {
+            Packaging::Embedded(code) => code.share(target).coverage(),
+            Packaging::Loose(files) => files
                 .iter()
                 .filter_map(|code| code.share(target).coverage())
                 .max(),
-            Source::Tensile(data) => data
-                .matters_to(target)
-                .then(|| all_or_nothing(data.lacks(target).is_none())),
-            Source::Kpacks(_) if !matches!(target, Target::Gfx(_)) => None,
-            Source::Kpacks(_) if self.targets().contains(&target) => Some(Coverage::Native),
-            Source::Kpacks(_) => self.unread_kpack().is_none().then_some(Coverage::None),
-            Source::Metal(coverage) => (target == Target::Metal).then_some(*coverage),
+            Packaging::Tensile(data) if data.matters_to(target) => match data.lacks(target) {
+                None => Some(Coverage::Native),
+                Some(_) => Some(Coverage::None),
+            },
+            Packaging::Kpacks(_) if target.is_amd() => {
+                if self.targets().contains(&target) {
+                    Some(Coverage::Native)
+                } else if self.opaque_kpack().is_some() {
+                    None
+                } else {
+                    Some(Coverage::None)
+                }
+            }
+            Packaging::Metal(coverage) if target == Target::Metal => Some(*coverage),
+            _ => None,
         }
     }
 
-    /// An archive whose name does not say which GPUs it is for, as that of a whole family does not.
-    pub fn unread_kpack(&self) -> Option<&str> {
-        let Source::Kpacks(names) = &self.source else {
+    /// An archive whose name does not say which GPUs it is for, such as one for a whole family.
+    pub fn opaque_kpack(&self) -> Option<&str> {
+        let Packaging::Kpacks(names) = &self.packaging else {
             return None;
         };
         names
@@ -206,59 +238,45 @@ impl Unit<'_> {
 
     /// What to say of it where it does not serve `target` natively.
     pub fn shortfall(&self, target: Target) -> String {
-        let has = |codes: &mut dyn Iterator<Item = &Code>| {
-            let mut codes: Vec<_> = codes
-                .filter(|code| code.coverage(target).is_some())
-                .collect();
-            codes.sort_by_cached_key(|code| (code.targets(), code.name()));
-            codes.dedup();
-            codes
-                .iter()
-                .map(|code| code.name())
-                .collect::<Vec<_>>()
-                .join(", ")
-        };
-        match (&self.source, self.coverage(target)) {
-            (Source::Embedded(code), Some(Coverage::Partial)) => {
+        match (&self.packaging, self.coverage(target)) {
+            (Packaging::Embedded(code), Some(Coverage::Partial)) => {
                 let share = code.share(target);
+                let lacking = share.none;
                 let all = share.native + share.jit + share.none;
-                format!(
-                    "holds nothing for {target} in {} of its {all} containers",
-                    share.none
-                )
+                format!("holds nothing for {target} in {lacking} of its {all} containers")
             }
-            (Source::Metal(_), Some(Coverage::JitOnly)) => {
+            (Packaging::Metal(_), Some(Coverage::JitOnly)) => {
                 "is shader source, which is compiled at start".into()
             }
-            (Source::Metal(_), _) => "is not for macOS".into(),
+            (Packaging::Metal(_), _) => "is not for macOS".into(),
             (_, Some(Coverage::JitOnly)) => {
                 format!("serves {target} by JIT only: the driver compiles it at first use")
             }
-            (Source::Embedded(code), _) => format!(
-                "holds no code for {target}, only {}",
-                has(&mut code.codes())
-            ),
-            (Source::Loose(files), _) => {
-                let others = if files.len() > 1 {
-                    "and the files beside it hold"
-                } else {
-                    "holds"
-                };
-                format!(
-                    "{others} no code for {target}, only {}",
-                    has(&mut files.iter().flat_map(|code| code.codes()))
-                )
+            (Packaging::Loose(files), _) if files.len() > 1 => {
+                let others = self.code_of_same_vendor(target);
+                format!("and the files beside it hold no code for {target}, only {others}")
             }
-            (Source::Tensile(data), _) => {
-                format!(
-                    "has no {} for {target} in {}",
-                    data.lacks(target).unwrap_or_default(),
-                    data.folder
-                )
+            (Packaging::Embedded(_) | Packaging::Loose(_), _) => {
+                let others = self.code_of_same_vendor(target);
+                format!("holds no code for {target}, only {others}")
             }
-            (Source::Kpacks(_), _) => {
+            (Packaging::Tensile(data), _) => {
+                let absent = data.lacks(target).unwrap_or_default();
+                format!("has no {absent} for {target} in {}", data.folder)
+            }
+            (Packaging::Kpacks(_), _) => {
                 format!("keeps its code in kpack archives, and none is there for {target}")
             }
         }
+    }
+
+    /// Such as `sm_75, compute_80`.
+    fn code_of_same_vendor(&self, target: Target) -> String {
+        let mut codes = self.codes();
+        codes.retain(|code| code.coverage(target).is_some());
+        codes.sort_by_cached_key(|code| (code.targets(), code.name()));
+        codes.dedup();
+        let names: Vec<_> = codes.iter().map(|code| code.name()).collect();
+        names.join(", ")
     }
 }

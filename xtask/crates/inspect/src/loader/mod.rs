@@ -1,25 +1,37 @@
-//! The loaders of glibc, musl and macOS, acted out inside a tree.
+//! Models of the loaders of glibc, musl and macOS, which run inside a tree.
 
 mod dyld;
 mod process;
 mod search;
 
 use std::cell::{OnceCell, RefCell};
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
+use std::fmt;
 
 use dunnage_store::{Tree, path};
 
 pub(crate) use self::dyld::Dyld;
-pub(crate) use self::process::{Loaded, Problem, Process};
+pub(crate) use self::process::{LoadFailure, Loaded, Process};
 use crate::facts::{Elf, Format};
-use crate::{CheckOptions, Facts, lookup};
+use crate::{CheckOptions, Dlopen, Facts, lookup};
 
-/// What NVIDIA's container toolkit mounts, and how the names of its symbols begin.
-pub(crate) const DRIVER: [(&str, &str); 2] =
+/// The index of the program or library that a load starts from.
+pub(crate) const ROOT: usize = 0;
+
+pub(crate) const GLIBC_SONAME: &str = "libc.so.6";
+
+const LOADER_CACHE: &str = "/etc/ld.so.cache";
+
+/// Real search paths have a few dozen folders at most.
+const MAX_FOLDERS: usize = 512;
+
+/// The libraries that NVIDIA's container toolkit mounts, and how the names of their symbols begin.
+pub(crate) const DRIVER_LIBRARIES: [(&str, &str); 2] =
     [("libcuda.so.1", "cu"), ("libnvidia-ml.so.1", "nvml")];
 
-/// What comes with `libc.so.6`.
-const GLIBC: [&str; 11] = [
+/// The libraries that come with `libc.so.6`.
+const GLIBC_LIBRARIES: [&str; 11] = [
     "libc",
     "libm",
     "libdl",
@@ -37,12 +49,13 @@ const GLIBC: [&str; 11] = [
 pub(crate) struct System<'a> {
     pub tree: &'a Tree<Facts>,
     pub options: &'a CheckOptions,
-    cache: HashMap<&'a str, Vec<&'a str>>,
-    /// The loader for libraries that no program names, by machine and by whether it is musl's.
-    loaders: HashMap<(&'a str, bool), &'a str>,
+    /// The paths that `ld.so.cache` lists for each name.
+    loader_cache: HashMap<&'a str, Vec<&'a str>>,
+    /// A library names no loader, so it gets the one for its machine and C library.
+    default_loaders: HashMap<(&'a str, Libc), &'a str>,
+    /// What [`Self::open`] has answered.
     opened: RefCell<HashMap<String, Option<File<'a>>>>,
-    /// Every path that ends in a given name.
-    by_name: OnceCell<HashMap<&'a str, Vec<&'a str>>>,
+    paths_by_name: OnceCell<HashMap<&'a str, Vec<&'a str>>>,
 }
 
 /// A regular file, under its real path.
@@ -52,9 +65,22 @@ pub(crate) struct File<'a> {
     pub facts: &'a Facts,
 }
 
+/// An ELF program or library, under its real path.
+#[derive(Clone, Copy)]
+pub(crate) struct Binary<'a> {
+    pub path: &'a str,
+    pub elf: &'a Elf,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Libc {
+    Glibc,
+    Musl,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Loader<'a> {
-    pub is_musl: bool,
+    pub libc: Libc,
     /// As programs name it.
     pub path: Option<&'a str>,
 }
@@ -64,62 +90,62 @@ impl<'a> System<'a> {
         let mut system = Self {
             tree,
             options,
-            cache: HashMap::new(),
-            loaders: HashMap::new(),
+            loader_cache: HashMap::new(),
+            default_loaders: HashMap::new(),
             opened: RefCell::default(),
-            by_name: OnceCell::new(),
+            paths_by_name: OnceCell::new(),
         };
-        if let Some(Format::LoaderCache(entries)) = system
-            .open("/etc/ld.so.cache")
-            .and_then(|file| file.facts.format())
-        {
-            entries
-                .iter()
-                .for_each(|(name, path)| system.cache.entry(name).or_default().push(path));
-        }
-        // The one that most programs name; failing that, any that is there.
-        let mut uses: BTreeMap<(&str, &str), usize> = BTreeMap::new();
-        for (path, elf) in system.elves() {
-            if !elf.default_folders.is_empty() {
-                uses.entry((&elf.machine, path)).or_default();
-            }
-            let fits = |path: &&str| {
-                system
-                    .open(path)
-                    .and_then(|file| file.facts.elf())
-                    .is_some_and(|it| it.machine == elf.machine)
-            };
-            if let Some(interpreter) = elf.interpreter.as_deref().filter(fits) {
-                *uses.entry((&elf.machine, interpreter)).or_default() += 1;
+        if let Some(Format::LoaderCache(entries)) = system.format_at(LOADER_CACHE) {
+            for (name, path) in entries {
+                system.loader_cache.entry(name).or_default().push(path);
             }
         }
-        for (path, _) in tree
-            .inside("/lib")
-            .chain(tree.inside("/usr/lib"))
-            .filter(|(path, _)| is_musl(path))
-        {
-            if let Some(elf) = system.open(path).and_then(|file| file.facts.elf()) {
-                uses.entry((&elf.machine, path)).or_default();
-            }
-        }
-        let mut uses: Vec<_> = uses.into_iter().collect();
-        uses.sort_by_key(|((_, path), count)| (*count, std::cmp::Reverse(path.len())));
-        system.loaders = uses
-            .into_iter()
-            .map(|((machine, path), _)| ((machine, is_musl(path)), path))
-            .collect();
+        system.default_loaders = system.choose_default_loaders();
         system
     }
 
-    pub fn elves(&self) -> impl Iterator<Item = (&'a str, &'a Elf)> + use<'a> {
-        self.tree
-            .files()
-            .filter_map(|(path, facts)| Some((path, facts.elf()?)))
+    /// For each machine and C library, the loader that most programs name. Failing that, the one
+    /// with the shortest path.
+    fn choose_default_loaders(&self) -> HashMap<(&'a str, Libc), &'a str> {
+        // How many programs name each loader, by machine and path.
+        let mut uses: BTreeMap<(&str, &str), usize> = BTreeMap::new();
+        for Binary { path, elf } in self.binaries() {
+            if elf.is_glibc_loader() {
+                uses.entry((&elf.machine, path)).or_default();
+            }
+            if let Some(interpreter) = &elf.interpreter
+                && self.is_for_machine(interpreter, &elf.machine)
+            {
+                *uses.entry((&elf.machine, interpreter)).or_default() += 1;
+            }
+        }
+        for (path, _) in self.tree.inside("/lib").chain(self.tree.inside("/usr/lib")) {
+            if Libc::of_loader(path) == Libc::Musl
+                && let Some(loader) = self.open_binary(path)
+            {
+                uses.entry((&loader.elf.machine, path)).or_default();
+            }
+        }
+
+        let mut worst_first = Vec::from_iter(uses);
+        worst_first.sort_by_key(|((_, path), count)| (*count, Reverse(path.len())));
+        let mut loaders = HashMap::new();
+        for ((machine, path), _) in worst_first {
+            loaders.insert((machine, Libc::of_loader(path)), path);
+        }
+        loaders
+    }
+
+    pub fn binaries(&self) -> impl Iterator<Item = Binary<'a>> + use<'a> {
+        self.tree.files().filter_map(|(path, facts)| {
+            let elf = facts.elf()?;
+            Some(Binary { path, elf })
+        })
     }
 
     /// A relative path starts at the working folder.
     pub fn absolute(&self, path: &str) -> String {
-        lookup::absolute(path, self.options.working_dir.as_deref())
+        lookup::absolute(path, self.options.working_dir.as_deref().unwrap_or("/"))
     }
 
     /// What `open(2)` would find.
@@ -133,76 +159,141 @@ impl<'a> System<'a> {
         file
     }
 
-    /// Wherever in the tree they are, the files of this name that are for the same machine as `needer`.
-    pub fn libraries_named(&self, name: &str, needer: &Elf) -> impl Iterator<Item = &'a str> {
-        let by_name = self.by_name.get_or_init(|| {
-            let mut by_name: HashMap<_, Vec<_>> = HashMap::new();
-            self.tree
-                .iter()
-                .for_each(|(path, _)| by_name.entry(path::file_name(path)).or_default().push(path));
-            by_name
+    pub fn open_binary(&self, path: &str) -> Option<Binary<'a>> {
+        let file = self.open(path)?;
+        Some(Binary {
+            path: file.path,
+            elf: file.facts.elf()?,
+        })
+    }
+
+    pub fn format_at(&self, path: &str) -> Option<&'a Format> {
+        self.open(path)?.facts.format()
+    }
+
+    /// Whether opening `path` gives the file at `real_path`.
+    pub fn leads_to(&self, path: &str, real_path: &str) -> bool {
+        self.open(path).is_some_and(|file| file.path == real_path)
+    }
+
+    /// Whether `path` leads to an ELF file for `machine`.
+    pub fn is_for_machine(&self, path: &str, machine: &str) -> bool {
+        self.open_binary(path)
+            .is_some_and(|binary| binary.elf.machine == machine)
+    }
+
+    /// The libraries that the file at `real_path` is declared to open.
+    pub fn dlopens_by(&self, real_path: &str) -> Vec<&'a Dlopen> {
+        self.options
+            .dlopen
+            .iter()
+            .filter(|declared| self.leads_to(&declared.by, real_path))
+            .collect()
+    }
+
+    /// The files of this name that are for `machine`, wherever in the tree they are.
+    pub fn libraries_named(&self, name: &str, machine: &str) -> impl Iterator<Item = &'a str> {
+        let paths_by_name = self.paths_by_name.get_or_init(|| {
+            let mut paths: HashMap<_, Vec<_>> = HashMap::new();
+            for (path, _) in self.tree.iter() {
+                paths.entry(path::file_name(path)).or_default().push(path);
+            }
+            paths
         });
-        let fits = |path: &&str| {
-            self.open(path)
-                .and_then(|file| file.facts.elf())
-                .is_some_and(|elf| elf.machine == needer.machine)
-        };
-        by_name
-            .get(name)
-            .into_iter()
-            .flatten()
-            .copied()
-            .filter(fits)
+        let paths = paths_by_name.get(name).into_iter().flatten().copied();
+        paths.filter(|path| self.is_for_machine(path, machine))
     }
 
     pub fn loader_for(&self, elf: &'a Elf) -> Loader<'a> {
-        if let Some(path) = elf.interpreter.as_deref().filter(|_| elf.is_program) {
+        if elf.is_program
+            && let Some(path) = &elf.interpreter
+        {
             return Loader {
-                is_musl: is_musl(path),
+                libc: Libc::of_loader(path),
                 path: Some(path),
             };
         }
-        let needs = |test: fn(&str) -> bool| elf.needed.iter().any(|name| test(name));
-        let is_musl = needs(|name| name == "libc.so" || name.starts_with("libc.musl-"))
-            || (!needs(|name| name == "libc.so.6")
-                && !self.has_loader(elf, false)
-                && self.has_loader(elf, true));
+        let libc = self.libc_of_library(elf);
+        let path = self.default_loaders.get(&(elf.machine.as_str(), libc));
         Loader {
-            is_musl,
-            path: self.loaders.get(&(elf.machine.as_str(), is_musl)).copied(),
+            libc,
+            path: path.copied(),
         }
     }
 
-    pub fn has_loader(&self, elf: &Elf, is_musl: bool) -> bool {
-        self.loaders.contains_key(&(elf.machine.as_str(), is_musl))
+    /// The C library that it names. If it names none, glibc, unless the tree has only musl.
+    fn libc_of_library(&self, elf: &Elf) -> Libc {
+        let is_musl = |name: &String| name == "libc.so" || name.starts_with("libc.musl-");
+        if elf.needed.iter().any(is_musl) {
+            Libc::Musl
+        } else if elf.needed.iter().any(|name| name == GLIBC_SONAME) {
+            Libc::Glibc
+        } else if self.has_loader(elf, Libc::Musl) && !self.has_loader(elf, Libc::Glibc) {
+            Libc::Musl
+        } else {
+            Libc::Glibc
+        }
     }
 
-    pub fn host_supplies(&self, name: &str) -> bool {
-        let declared = |name: &str| {
-            self.options
-                .host_libraries
-                .iter()
-                .any(|library| library == name)
-        };
+    /// Whether the tree has the loader of `libc` for the machine of `elf`.
+    pub fn has_loader(&self, elf: &Elf, libc: Libc) -> bool {
+        self.default_loaders
+            .contains_key(&(elf.machine.as_str(), libc))
+    }
 
-        DRIVER.iter().any(|(driver, _)| *driver == name)
-            || declared(name)
-            || (is_glibc(name) && declared("libc.so.6"))
+    /// Whether neither the tree nor the host has a C library for the machine of `elf`.
+    pub fn lacks_libc(&self, elf: &Elf) -> bool {
+        !self.has_loader(elf, Libc::Glibc)
+            && !self.has_loader(elf, Libc::Musl)
+            && !self.host_supplies(GLIBC_SONAME)
+    }
+
+    pub fn host_supplies(&self, library: &str) -> bool {
+        let is_declared = |name: &str| self.options.host_libraries.iter().any(|it| it == name);
+        is_driver(library)
+            || is_declared(library)
+            || (is_part_of_glibc(library) && is_declared(GLIBC_SONAME))
+    }
+}
+
+impl Libc {
+    fn of_loader(path: &str) -> Self {
+        if path::file_name(path).starts_with("ld-musl-") {
+            Self::Musl
+        } else {
+            Self::Glibc
+        }
+    }
+
+    pub fn other(self) -> Self {
+        match self {
+            Self::Glibc => Self::Musl,
+            Self::Musl => Self::Glibc,
+        }
+    }
+}
+
+impl fmt::Display for Libc {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Glibc => "glibc",
+            Self::Musl => "musl",
+        })
     }
 }
 
 /// The folder of Python packages that holds `file`, if one does.
 pub(crate) fn python_packages(file: &str) -> Option<&str> {
     path::ancestors(file)
-        .find(|folder| ["site-packages", "dist-packages"].contains(&path::file_name(folder)))
+        .find(|folder| matches!(path::file_name(folder), "site-packages" | "dist-packages"))
 }
 
-pub(crate) fn is_glibc(library: &str) -> bool {
+pub(crate) fn is_driver(library: &str) -> bool {
+    DRIVER_LIBRARIES.iter().any(|(name, _)| *name == library)
+}
+
+pub(crate) fn is_part_of_glibc(library: &str) -> bool {
     library
         .split_once(".so.")
-        .is_some_and(|(stem, _)| GLIBC.contains(&stem))
-}
-
-fn is_musl(loader: &str) -> bool {
-    path::file_name(loader).starts_with("ld-musl-")
+        .is_some_and(|(stem, _)| GLIBC_LIBRARIES.contains(&stem))
 }

@@ -1,12 +1,15 @@
-//! One program or library, loaded with all that it needs.
+//! One ELF program or library, loaded with all that it needs.
 
 use std::collections::HashMap;
 
 use dunnage_store::path;
 
-use super::{File, Loader, System};
-use crate::facts::{Elf, Format};
+use super::{Binary, File, Libc, Loader, ROOT, System};
+use crate::facts::{Elf, Format, Trouble};
 use crate::symbols::Symbol;
+
+/// The libraries, without `lib`, for which musl's loader answers with itself.
+const MUSL_LIBRARIES: [&str; 7] = ["c", "pthread", "rt", "m", "dl", "util", "xnet"];
 
 pub(crate) struct Process<'a> {
     pub system: &'a System<'a>,
@@ -15,13 +18,14 @@ pub(crate) struct Process<'a> {
     pub objects: Vec<Object<'a>>,
     /// The names that are settled, and are not searched for again.
     pub names: HashMap<&'a str, Loaded>,
-    pub problems: Vec<Problem<'a>>,
+    pub failures: Vec<LoadFailure<'a>>,
     /// Where chains begin, if the root only stands in for whichever program opens this plugin.
     pub plugin: Option<&'a str>,
-    /// How many objects have had their needs loaded.
-    done: usize,
+    /// The first object whose needs have not been loaded yet.
+    next_to_link: usize,
 }
 
+/// A file that has been loaded.
 pub(crate) struct Object<'a> {
     pub path: &'a str,
     /// The path by which it was found. `$ORIGIN` is that folder, not the one that a link leads to.
@@ -30,8 +34,10 @@ pub(crate) struct Object<'a> {
     pub needed_by: Option<usize>,
 }
 
+/// What came of asking for a library.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Loaded {
+    /// The index of the object.
     Object(usize),
     FromHost,
     /// It is there, but could not be read.
@@ -40,7 +46,7 @@ pub(crate) enum Loaded {
 }
 
 /// A library that could not be loaded.
-pub(crate) struct Problem<'a> {
+pub(crate) struct LoadFailure<'a> {
     pub needed_by: usize,
     pub name: &'a str,
     pub searched: Vec<String>,
@@ -49,180 +55,214 @@ pub(crate) struct Problem<'a> {
 }
 
 impl<'a> Process<'a> {
-    pub fn start(system: &'a System<'a>, path: &'a str, elf: &'a Elf) -> Self {
-        let loader = system.loader_for(elf);
+    pub fn start(system: &'a System<'a>, root: Binary<'a>) -> Self {
         let mut process = Self {
             system,
-            loader,
+            loader: system.loader_for(root.elf),
             objects: Vec::new(),
             names: HashMap::new(),
-            problems: Vec::new(),
+            failures: Vec::new(),
             plugin: None,
-            done: 0,
+            next_to_link: ROOT,
         };
-        process.add(path, path.into(), elf, None);
-        if let Some(name) = loader.path
-            && let Some(file) = system.open(name).filter(|file| file.path != path)
-            && let Some(interpreter) = file
-                .facts
-                .elf()
-                .filter(|interpreter| interpreter.machine == elf.machine)
-        {
-            let loaded = process.add(file.path, name.into(), interpreter, Some(0));
-            process.names.insert(path::file_name(name), loaded);
-        }
-        if elf.interpreter.is_some() {
-            let preloads = system
-                .options
-                .variable("LD_PRELOAD")
-                .unwrap_or_default()
-                .split([':', ' ']);
-            preloads
-                .filter(|name| !name.is_empty())
-                .for_each(|name| _ = process.load(0, name));
-            // The loader carries on without a preload that it cannot find.
-            process.problems.clear();
-            process.names.retain(|_, loaded| *loaded != Loaded::Failed);
+        process.add(root, root.path.into(), None);
+        process.add_loader();
+        if root.elf.interpreter.is_some() {
+            process.load_preloads();
         }
         process.load_needs();
         process
     }
 
-    /// Loads a library with its needs, for the object numbered `by`.
-    pub fn dlopen(&mut self, by: usize, name: &'a str) -> Loaded {
-        let loaded = self.load(by, name);
+    /// Loads a library with its needs, for the object numbered `opener`.
+    pub fn dlopen(&mut self, opener: usize, name: &'a str) -> Loaded {
+        let loaded = self.load(opener, name);
         self.load_needs();
         loaded
     }
 
-    /// Breadth first, as both loaders go.
-    fn load_needs(&mut self) {
-        while let Some(elf) = self.objects.get(self.done).map(|object| object.elf) {
-            elf.needed
-                .iter()
-                .for_each(|name| _ = self.load(self.done, name));
-            self.done += 1;
+    pub fn root(&self) -> Binary<'a> {
+        let Object { path, elf, .. } = self.objects[ROOT];
+        Binary { path, elf }
+    }
+
+    pub fn is_musl(&self) -> bool {
+        self.loader.libc == Libc::Musl
+    }
+
+    /// The loader is in every process, and libraries can name it as a need.
+    fn add_loader(&mut self) {
+        let root = self.root();
+        if let Some(name) = self.loader.path
+            && let Some(loader) = self.system.open_binary(name)
+            && loader.path != root.path
+            && loader.elf.machine == root.elf.machine
+        {
+            let loaded = self.add(loader, name.into(), Some(ROOT));
+            self.names.insert(path::file_name(name), loaded);
         }
     }
 
-    fn load(&mut self, by: usize, name: &'a str) -> Loaded {
+    fn load_preloads(&mut self) {
+        let Some(preloads) = self.system.options.variable("LD_PRELOAD") else {
+            return;
+        };
+        for name in preloads.split([':', ' ']).filter(|name| !name.is_empty()) {
+            self.load(ROOT, name);
+        }
+
+        // The loader carries on without a preload that it cannot find.
+        self.failures.clear();
+        self.names.retain(|_, loaded| *loaded != Loaded::Failed);
+    }
+
+    /// Breadth first, as both loaders go.
+    fn load_needs(&mut self) {
+        while self.next_to_link < self.objects.len() {
+            let needer = self.next_to_link;
+            let elf = self.objects[needer].elf;
+            for name in &elf.needed {
+                self.load(needer, name);
+            }
+            self.next_to_link += 1;
+        }
+    }
+
+    fn load(&mut self, needer: usize, name: &'a str) -> Loaded {
         if let Some(loaded) = self.names.get(name) {
             return *loaded;
         }
-        let loaded = match self
-            .loader
-            .path
-            .and_then(|loader| self.names.get(path::file_name(loader)))
-        {
-            Some(musl) if self.loader.is_musl && is_part_of_musl(name) => *musl,
-            _ => self.search(by, name),
+        let loaded = match self.built_into_musl(name) {
+            Some(loader) => loader,
+            None => self.search(needer, name),
         };
         self.names.insert(name, loaded);
         loaded
     }
 
-    fn search(&mut self, by: usize, name: &'a str) -> Loaded {
-        let mut problem = Problem {
-            needed_by: by,
+    /// musl's loader is also its C library, its maths library and a few more.
+    fn built_into_musl(&self, name: &str) -> Option<Loaded> {
+        let (stem, _) = name.strip_prefix("lib")?.split_once('.')?;
+        if !self.is_musl() || !MUSL_LIBRARIES.contains(&stem) {
+            return None;
+        }
+        self.names.get(path::file_name(self.loader.path?)).copied()
+    }
+
+    fn search(&mut self, needer: usize, name: &'a str) -> Loaded {
+        let mut failure = LoadFailure {
+            needed_by: needer,
             name,
             searched: Vec::new(),
             rejected: None,
         };
-        for place in self.places(by, name) {
-            let Some((file, opened_as)) = place
-                .path
-                .and_then(|path| Some((self.system.open(&path)?, path)))
-            else {
-                problem.searched.push(place.description);
+        for place in self.places(needer, name) {
+            failure.searched.push(place.description);
+            let Some(path) = place.path else { continue };
+            let Some(file) = self.system.open(&path) else {
                 continue;
             };
-            match self.admit(by, file, opened_as) {
+            match self.admit(needer, file, path) {
                 Ok(loaded) => return loaded,
-                Err(why) => problem.rejected = Some((file.path, why)),
+                Err(why) => failure.rejected = Some((file.path, why)),
             }
-            problem.searched.push(place.description);
-            // glibc passes over a library for another machine. Anything else that is found is final.
-            if self.loader.is_musl
-                || file
-                    .facts
-                    .elf()
-                    .is_none_or(|elf| elf.machine == self.objects[0].elf.machine)
-            {
+            if !self.searches_past(file) {
                 break;
             }
         }
+
         if self.system.host_supplies(name) {
             return Loaded::FromHost;
         }
-        let earlier = self
-            .opened_earlier(name)
-            .and_then(|path| Some((self.system.open(path)?, path)));
-        if let Some(Ok(loaded)) = earlier.map(|(file, path)| self.admit(by, file, path.into())) {
+        if let Some(path) = self.opened_earlier(name)
+            && let Some(file) = self.system.open(path)
+            && let Ok(loaded) = self.admit(needer, file, path.into())
+        {
             return loaded;
         }
-        self.problems.push(problem);
+        self.failures.push(failure);
         Loaded::Failed
     }
 
-    /// Java opens its virtual machine before any other library, and Python's packages import each other before they
-    /// open their extensions. Those then name libraries that are on no search path.
+    /// glibc passes over a library for another machine. Any other file that will not do ends the
+    /// search.
+    fn searches_past(&self, rejected: File) -> bool {
+        let is_foreign = |elf: &Elf| elf.machine != self.root().elf.machine;
+        !self.is_musl() && rejected.facts.elf().is_some_and(is_foreign)
+    }
+
+    /// A library that is on no search path, but is in the process before a plugin is opened.
+    ///
+    /// Java opens its virtual machine before any other library. Python's packages import each other
+    /// before they open their extensions.
     fn opened_earlier(&self, name: &str) -> Option<&'a str> {
-        let root = self.objects.first().filter(|root| !root.elf.is_program)?;
-        let within = if name == "libjvm.so" {
+        let root = self.root();
+        if root.elf.is_program {
+            return None;
+        }
+        let folder = if name == "libjvm.so" {
             "/"
         } else {
             super::python_packages(root.path)?
         };
         self.system
-            .libraries_named(name, root.elf)
-            .find(|file| path::strip(file, within).is_some())
+            .libraries_named(name, &root.elf.machine)
+            .find(|file| path::strip(file, folder).is_some())
     }
 
-    fn admit(&mut self, by: usize, file: File<'a>, opened_as: String) -> Result<Loaded, String> {
-        if let Some(index) = self.index_of(file.path) {
+    /// Loads a file that a search has found, or says why it will not do.
+    fn admit(
+        &mut self,
+        needer: usize,
+        file: File<'a>,
+        opened_as: String,
+    ) -> Result<Loaded, String> {
+        let path = file.path;
+        if let Some(index) = self.index_of(path) {
             return Ok(Loaded::Object(index));
         }
         match file.facts.format() {
-            Some(Format::Elf(elf)) if elf.machine != self.objects[0].elf.machine => {
+            Some(Format::Elf(elf)) if elf.machine != self.root().elf.machine => {
                 Err(format!("is for {}", elf.machine))
             }
-            Some(Format::Elf(elf)) if elf.is_program && !self.loader.is_musl => {
+            Some(Format::Elf(elf)) if elf.is_program && !self.is_musl() => {
                 Err("is a program".into())
             }
-            Some(Format::Elf(elf)) => Ok(self.add(file.path, opened_as, elf, Some(by))),
-            Some(Format::Unreadable(crate::facts::Trouble::Unsupported(_))) => Ok(Loaded::Unknown),
+            Some(Format::Elf(elf)) => Ok(self.add(Binary { path, elf }, opened_as, Some(needer))),
+            Some(Format::Unreadable(Trouble::Unsupported(_))) => Ok(Loaded::Unknown),
             Some(Format::Unreadable(trouble)) => Err(trouble.to_string()),
             _ => Err("is not a shared library".into()),
         }
     }
 
-    fn add(
-        &mut self,
-        path: &'a str,
-        opened_as: String,
-        elf: &'a Elf,
-        needed_by: Option<usize>,
-    ) -> Loaded {
+    fn add(&mut self, binary: Binary<'a>, opened_as: String, needed_by: Option<usize>) -> Loaded {
         let loaded = Loaded::Object(self.objects.len());
-        // musl knows a library only by the name that it was asked for.
-        if let Some(soname) = elf.soname.as_deref().filter(|_| !self.loader.is_musl) {
+        // glibc also knows a library by its SONAME, and musl only by the name it was asked for.
+        if !self.is_musl()
+            && let Some(soname) = &binary.elf.soname
+        {
             self.names.entry(soname).or_insert(loaded);
         }
         self.objects.push(Object {
-            path,
+            path: binary.path,
             opened_as,
-            elf,
+            elf: binary.elf,
             needed_by,
         });
         loaded
     }
 
     pub fn object_named(&self, name: &str) -> Option<&Object<'a>> {
-        if let Loaded::Object(index) = self.names.get(name)? {
-            Some(&self.objects[*index])
-        } else {
-            None
+        match self.names.get(name)? {
+            Loaded::Object(index) => Some(&self.objects[*index]),
+            _ => None,
         }
+    }
+
+    /// The objects that were loaded for the needs of `object`.
+    pub fn needs_of(&self, object: &Object<'a>) -> impl Iterator<Item = &Object<'a>> {
+        let names = object.elf.needed.iter();
+        names.filter_map(|name| self.object_named(name))
     }
 
     pub fn index_of(&self, path: &str) -> Option<usize> {
@@ -232,43 +272,37 @@ impl<'a> Process<'a> {
     /// An object, then the one that needed it, and so on to the root.
     pub fn lineage(&self, index: usize) -> impl Iterator<Item = &Object<'a>> {
         std::iter::successors(Some(&self.objects[index]), |object| {
-            object.needed_by.map(|by| &self.objects[by])
+            object.needed_by.map(|needer| &self.objects[needer])
         })
     }
 
-    /// The paths from the root to an object.
+    /// The paths from the root, or from the plugin, to an object.
     pub fn chain(&self, index: usize) -> Vec<String> {
-        let mut chain: Vec<_> = self
-            .lineage(index)
-            .map(|object| object.path.to_owned())
-            .collect();
+        let mut chain = Vec::new();
+        for object in self.lineage(index) {
+            chain.push(object.path.to_owned());
+            if self.plugin == Some(object.path) {
+                break;
+            }
+        }
         chain.reverse();
-        let start = chain
-            .iter()
-            .position(|path| Some(path.as_str()) == self.plugin);
-        chain.split_off(start.unwrap_or(0))
+        chain
     }
 
     /// Whether a reference to `wanted` binds to a definition in `provider`.
     pub fn binds(&self, wanted: Symbol, provider: &Elf) -> bool {
-        provider
-            .exports
-            .named(wanted.name)
-            .any(|defined| match (wanted.version, defined.version) {
-                _ if self.loader.is_musl => defined.is_default,
-                (Some(wanted), Some(defined)) => wanted == defined,
-                // What was linked before a library had versions gets its oldest.
-                (None, Some(version)) => {
-                    defined.is_default || provider.versions.first().is_some_and(|v| v == version)
-                }
-                (_, None) => defined.is_default,
-            })
-    }
-}
+        let mut definitions = provider.exports.named(wanted.name);
+        // musl ignores the version that is asked for.
+        if self.is_musl() {
+            return definitions.any(|defined| defined.is_default);
+        }
 
-fn is_part_of_musl(name: &str) -> bool {
-    let stem = name
-        .strip_prefix("lib")
-        .and_then(|rest| rest.split_once('.'));
-    stem.is_some_and(|(stem, _)| ["c", "pthread", "rt", "m", "dl", "util", "xnet"].contains(&stem))
+        let oldest = provider.versions.first().map(String::as_str);
+        definitions.any(|defined| match (wanted.version, defined.version) {
+            (Some(wanted), Some(defined)) => wanted == defined,
+            // What was linked before a library had versions gets its oldest.
+            (None, Some(version)) => defined.is_default || oldest == Some(version),
+            (_, None) => defined.is_default,
+        })
+    }
 }

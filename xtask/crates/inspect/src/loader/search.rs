@@ -3,222 +3,235 @@
 use dunnage_store::path;
 
 use super::process::{Object, Process};
-use crate::facts::Format;
+use super::{LOADER_CACHE, MAX_FOLDERS, ROOT};
+use crate::facts::{Elf, Format};
+
+/// For a tree that has no glibc loader, or one whose folders cannot be read.
+const USUAL_FOLDERS: [&str; 4] = ["/lib64", "/usr/lib64", "/lib", "/usr/lib"];
+
+/// For musl without a path file.
+const MUSL_FOLDERS: &str = "/lib:/usr/local/lib:/usr/lib";
+
+/// Linux opens no path that is longer.
+const PATH_MAX: usize = 4096;
 
 /// One step of a search.
 pub(super) struct Place {
-    /// The cache may have nothing to offer.
+    /// `None` where the step is the cache, and it has nothing to offer.
     pub path: Option<String>,
     pub description: String,
 }
 
-/// For a tree that has no loader, or one whose folders cannot be read.
-const USUAL_FOLDERS: [&str; 4] = ["/lib64", "/usr/lib64", "/lib", "/usr/lib"];
-const MUSL_FOLDERS: &str = "/lib:/usr/local/lib:/usr/lib";
-
-/// Real search paths have a few dozen folders at most.
-const MAX_FOLDERS: usize = 512;
-
+/// The steps of the search for one library.
 struct Places<'n> {
-    name: &'n str,
+    library: &'n str,
     list: Vec<Place>,
 }
 
 impl Places<'_> {
-    fn add(&mut self, source: &str, folders: impl IntoIterator<Item = impl AsRef<str>>) {
-        for folder in folders
-            .into_iter()
-            .take(MAX_FOLDERS.saturating_sub(self.list.len()))
-        {
-            let folder = Some(folder.as_ref())
-                .filter(|folder| !folder.is_empty())
-                .unwrap_or(".");
+    /// `setting` names where the folders come from, such as `RPATH`.
+    fn add(&mut self, setting: &str, folders: impl IntoIterator<Item = impl AsRef<str>>) {
+        let room = MAX_FOLDERS.saturating_sub(self.list.len());
+        for folder in folders.into_iter().take(room) {
+            let folder = match folder.as_ref() {
+                "" => ".",
+                folder => folder,
+            };
             self.list.push(Place {
-                path: Some(path::join(folder, self.name)),
-                description: format!("{folder} ({source})"),
+                path: Some(path::join(folder, self.library)),
+                description: format!("{folder} ({setting})"),
             });
         }
     }
 }
 
 impl Process<'_> {
-    pub(super) fn places(&self, by: usize, name: &str) -> Vec<Place> {
-        if name.contains('/') {
-            let path = if self.loader.is_musl {
-                name.into()
+    /// Where the loader looks for a library that the object numbered `needer` asks for.
+    pub(super) fn places(&self, needer: usize, library: &str) -> Vec<Place> {
+        if library.contains('/') {
+            let path = if self.is_musl() {
+                library.into()
             } else {
-                self.expand(name, &self.objects[by])
+                self.expand(library, &self.objects[needer])
             };
             return vec![Place {
                 path: Some(path.clone()),
                 description: path,
             }];
         }
+
         let mut places = Places {
-            name,
+            library,
             list: Vec::new(),
         };
-        if self.loader.is_musl {
-            self.musl_places(by, &mut places)
+        if self.is_musl() {
+            self.add_musl_places(needer, &mut places);
         } else {
-            self.glibc_places(by, &mut places)
+            self.add_glibc_search_paths(needer, &mut places);
+            self.add_glibc_system_places(self.objects[needer].elf, &mut places);
         }
         places.list
     }
 
-    /// The order of ld.so(8).
-    fn glibc_places(&self, by: usize, places: &mut Places) {
-        let (needer, options) = (&self.objects[by], self.system.options);
-        let mut add = |source: &str, list: Option<&str>, separators: &[char], owner: &Object| {
-            let folders = list
-                .filter(|list| !list.is_empty())
-                .into_iter()
-                .flat_map(|list| list.split(separators));
-            places.add(source, folders.map(|folder| self.expand(folder, owner)));
+    /// The first part of the order of ld.so(8): what the files and the environment ask for.
+    fn add_glibc_search_paths(&self, needer: usize, places: &mut Places) {
+        let options = self.system.options;
+        let root = &self.objects[ROOT];
+        let object = &self.objects[needer];
+        let mut add = |setting: &str, list: &str, separators: &[char], owner: &Object| {
+            if !list.is_empty() {
+                let folders = list.split(separators);
+                places.add(setting, folders.map(|folder| self.expand(folder, owner)));
+            }
         };
+
         // RPATH is inherited and RUNPATH is not. An object that has both has only its RUNPATH.
-        if needer.elf.runpath.is_none() {
-            for owner in self.lineage(by).filter(|owner| owner.elf.runpath.is_none()) {
-                add("RPATH", owner.elf.rpath.as_deref(), &[':'], owner);
+        if object.elf.runpath.is_none() {
+            for owner in self.lineage(needer) {
+                if owner.elf.runpath.is_none()
+                    && let Some(list) = &owner.elf.rpath
+                {
+                    add("RPATH", list, &[':'], owner);
+                }
             }
         }
-        options
-            .library_path
-            .iter()
-            .for_each(|folder| add("library path", Some(folder), &[':'], &self.objects[0]));
-        add(
-            "LD_LIBRARY_PATH",
-            options.variable("LD_LIBRARY_PATH"),
-            &[':', ';'],
-            &self.objects[0],
-        );
-        add("RUNPATH", needer.elf.runpath.as_deref(), &[':'], needer);
+        for list in &options.library_path {
+            add("library path", list, &[':'], root);
+        }
+        if let Some(list) = options.variable("LD_LIBRARY_PATH") {
+            add("LD_LIBRARY_PATH", list, &[':', ';'], root);
+        }
+        if let Some(list) = &object.elf.runpath {
+            add("RUNPATH", list, &[':'], object);
+        }
+    }
 
+    /// The rest of that order: the cache, and then the default folders.
+    fn add_glibc_system_places(&self, needer: &Elf, places: &mut Places) {
         let defaults = self.default_folders();
-        let is_shunned = |file: &str| {
-            needer.elf.shuns_default_folders
-                && defaults.iter().any(|f| path::strip(file, f).is_some())
-        };
-        if !self.system.cache.is_empty() {
-            let fits = |file: &&str| {
-                let elf = self.system.open(file).and_then(|file| file.facts.elf());
-                elf.is_none_or(|elf| elf.machine == needer.elf.machine)
-            };
-            let cached = self
-                .system
-                .cache
-                .get(places.name)
-                .and_then(|files| files.iter().copied().find(fits));
-            let path = cached.filter(|file| !is_shunned(file)).map(String::from);
+
+        if !self.system.loader_cache.is_empty() {
+            let mut cached = self.cached_path(places.library, needer);
+            if needer.shuns_default_folders {
+                let is_inside = |file, folder: &&str| path::strip(file, folder).is_some();
+                cached = cached.filter(|file| !defaults.iter().any(|it| is_inside(file, it)));
+            }
             places.list.push(Place {
-                path,
-                description: "/etc/ld.so.cache".into(),
+                path: cached.map(String::from),
+                description: LOADER_CACHE.into(),
             });
         }
-        if !needer.elf.shuns_default_folders {
+
+        if !needer.shuns_default_folders {
             places.add("default", defaults);
         }
     }
 
-    fn default_folders(&self) -> Vec<&str> {
-        let loader = self
-            .loader
-            .path
-            .and_then(|path| self.system.open(path)?.facts.elf());
-        match loader
-            .map(|loader| &loader.default_folders)
-            .filter(|folders| !folders.is_empty())
-        {
-            Some(folders) => folders.iter().map(String::as_str).collect(),
-            None => USUAL_FOLDERS.into(),
-        }
+    /// The first path in the cache that is not known to be for another machine.
+    fn cached_path(&self, library: &str, needer: &Elf) -> Option<&str> {
+        let paths = self.system.loader_cache.get(library)?;
+        paths.iter().copied().find(|path| {
+            let binary = self.system.open_binary(path);
+            binary.is_none_or(|binary| binary.elf.machine == needer.machine)
+        })
     }
 
-    /// Replaces `$ORIGIN`, `$LIB` and `$PLATFORM`.
+    fn default_folders(&self) -> Vec<&str> {
+        if let Some(path) = self.loader.path
+            && let Some(loader) = self.system.open_binary(path)
+            && loader.elf.is_glibc_loader()
+        {
+            let folders = &loader.elf.default_folders;
+            return folders.iter().map(String::as_str).collect();
+        }
+        USUAL_FOLDERS.into()
+    }
+
+    /// Replaces `$ORIGIN`, `$LIB` and `$PLATFORM` in a folder that `owner` names.
     fn expand(&self, text: &str, owner: &Object) -> String {
         let mut pieces = text.split('$');
         let mut expanded = pieces.next().unwrap_or_default().to_owned();
         for piece in pieces {
-            let (name, rest) = match piece
-                .strip_prefix('{')
-                .and_then(|braced| braced.split_once('}'))
-            {
-                Some(braced) => braced,
-                None => piece.split_at(
-                    piece
-                        .find(|c: char| !c.is_ascii_alphanumeric() && c != '_')
-                        .unwrap_or(piece.len()),
-                ),
-            };
-            match name {
-                // No path is this long, so there is no use in making it longer.
-                _ if expanded.len() > 4096 => break,
-                "ORIGIN" => {
-                    expanded.extend([path::parent(&self.system.absolute(&owner.opened_as)), rest])
-                }
-                "LIB" => {
-                    let first = self.default_folders()[0];
-                    expanded.extend([
-                        &first[first.rfind("/lib").map_or(0, |slash| slash + 1)..],
-                        rest,
-                    ]);
-                }
-                "PLATFORM" => expanded.extend([
-                    if owner.elf.machine == "arm64" {
-                        "aarch64"
-                    } else {
-                        "x86_64"
-                    },
-                    rest,
-                ]),
-                _ => expanded.extend(["$", piece]),
+            if expanded.len() > PATH_MAX {
+                break;
+            }
+            let (token, rest) = split_token(piece);
+            match self.value_of_token(token, owner) {
+                Some(value) => expanded.extend([&value, rest]),
+                None => expanded.extend(["$", piece]),
             }
         }
         expanded
     }
 
-    /// musl tries the environment first, treats RUNPATH as an RPATH, and has a text file in place of a cache.
-    fn musl_places(&self, by: usize, places: &mut Places) {
-        fn folders(list: &str) -> impl Iterator<Item = &str> {
-            list.split([':', '\n']).filter(|folder| !folder.is_empty())
-        }
-        let options = self.system.options;
-        places.add(
-            "library path",
-            options.library_path.iter().flat_map(|list| folders(list)),
-        );
-        places.add(
-            "LD_LIBRARY_PATH",
-            folders(options.variable("LD_LIBRARY_PATH").unwrap_or_default()),
-        );
-        for owner in self.lineage(by) {
-            let list = owner
-                .elf
-                .runpath
-                .as_deref()
-                .or(owner.elf.rpath.as_deref())
-                .unwrap_or_default();
-            // Any other variable spoils the whole list.
-            if list
-                .split('$')
-                .skip(1)
-                .all(|rest| rest.starts_with("ORIGIN") || rest.starts_with("{ORIGIN}"))
-            {
-                places.add(
-                    "RPATH",
-                    folders(list).map(|folder| self.expand(folder, owner)),
-                );
+    fn value_of_token(&self, token: &str, owner: &Object) -> Option<String> {
+        match token {
+            "ORIGIN" => Some(path::parent(&self.system.absolute(&owner.opened_as)).into()),
+            // Such as `lib64` or `lib/x86_64-linux-gnu`: the end of the first default folder.
+            "LIB" => {
+                let first = self.default_folders()[0];
+                let start = first.rfind("/lib").map_or(0, |slash| slash + 1);
+                Some(first[start..].into())
             }
-        }
-        let loader = self.loader.path.unwrap_or_default();
-        let name = path::file_name(loader).trim_end_matches(".so.1");
-        let file = path::join(
-            path::parent(path::parent(loader)),
-            &format!("etc/{name}.path"),
-        );
-        match self.system.open(&file).and_then(|file| file.facts.format()) {
-            Some(Format::MuslPath(list)) => places.add(&file, folders(list)),
-            _ => places.add("default", folders(MUSL_FOLDERS)),
+            "PLATFORM" if owner.elf.machine == "arm64" => Some("aarch64".into()),
+            "PLATFORM" => Some("x86_64".into()),
+            _ => None,
         }
     }
+
+    /// musl tries the environment first, treats RUNPATH as an RPATH, and has a text file in place
+    /// of a cache.
+    fn add_musl_places(&self, needer: usize, places: &mut Places) {
+        let options = self.system.options;
+        for list in &options.library_path {
+            places.add("library path", musl_folders(list));
+        }
+        if let Some(list) = options.variable("LD_LIBRARY_PATH") {
+            places.add("LD_LIBRARY_PATH", musl_folders(list));
+        }
+
+        for owner in self.lineage(needer) {
+            if let Some(list) = owner.elf.runpath.as_ref().or(owner.elf.rpath.as_ref())
+                && musl_can_expand(list)
+            {
+                let folders = musl_folders(list).map(|folder| self.expand(folder, owner));
+                places.add("RPATH", folders);
+            }
+        }
+
+        let path_file = musl_path_file(self.loader.path.unwrap_or_default());
+        match self.system.format_at(&path_file) {
+            Some(Format::MuslPath(list)) => places.add(&path_file, musl_folders(list)),
+            _ => places.add("default", musl_folders(MUSL_FOLDERS)),
+        }
+    }
+}
+
+/// Splits what follows a `$`, such as `ORIGIN/lib` or `{ORIGIN}/lib`, into the name and the rest.
+fn split_token(text: &str) -> (&str, &str) {
+    if let Some(braced) = text.strip_prefix('{')
+        && let Some((token, rest)) = braced.split_once('}')
+    {
+        return (token, rest);
+    }
+    let end = text.find(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    text.split_at(end.unwrap_or(text.len()))
+}
+
+fn musl_folders(list: &str) -> impl Iterator<Item = &str> {
+    list.split([':', '\n']).filter(|folder| !folder.is_empty())
+}
+
+/// musl knows only `$ORIGIN`, and ignores the whole of a list that has any other variable.
+fn musl_can_expand(list: &str) -> bool {
+    list.split('$')
+        .skip(1)
+        .all(|rest| rest.starts_with("ORIGIN") || rest.starts_with("{ORIGIN}"))
+}
+
+/// `/etc/ld-musl-x86_64.path` for the loader `/lib/ld-musl-x86_64.so.1`.
+fn musl_path_file(loader: &str) -> String {
+    let prefix = path::parent(path::parent(loader));
+    let name = path::file_name(loader).trim_end_matches(".so.1");
+    path::join(prefix, &format!("etc/{name}.path"))
 }

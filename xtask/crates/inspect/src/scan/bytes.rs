@@ -2,92 +2,108 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use object::pod::{self, Pod};
 
 use crate::facts::Trouble;
 
+pub const MIB: u64 = 1 << 20;
+
 /// The unit in which a stream is kept or dropped.
 pub const BLOCK: u64 = 256 << 10;
 
 /// The limit for a file that is read whole.
-pub const MAX_WHOLE: u64 = 16 << 20;
+pub const MAX_WHOLE: u64 = 16 * MIB;
 
-/// The limit for one table. The largest in real libraries are the symbol names of TensorFlow, at about half of it.
-pub const MAX_TABLE: u64 = 128 << 20;
+/// The limit for one table. The largest in real libraries, TensorFlow's symbol names, is about half
+/// of it.
+pub const MAX_TABLE: u64 = 128 * MIB;
+
+/// Blocks of a file, by their number.
+pub type Blocks = BTreeMap<u64, Vec<u8>>;
 
 pub enum Bytes<'a> {
     Mapped(&'a [u8]),
-    /// The size of the file, and blocks by their number.
-    Blocks(u64, &'a BTreeMap<u64, Vec<u8>>),
+    Kept { size: u64, blocks: &'a Blocks },
 }
 
 impl<'a> Bytes<'a> {
     pub fn len(&self) -> u64 {
         match self {
             Self::Mapped(all) => all.len() as u64,
-            Self::Blocks(size, _) => *size,
+            Self::Kept { size, .. } => *size,
         }
     }
 
     /// `what` names the bytes for an error.
     pub fn get(&self, offset: u64, length: u64, what: &str) -> Result<Cow<'a, [u8]>, Trouble> {
-        let end = offset.checked_add(length).filter(|end| *end <= self.len());
-        let end = end.ok_or_else(|| Trouble::damaged(format!("it ends before its {what}")))?;
-        if length > MAX_TABLE {
-            return Err(Trouble::unsupported(format!(
-                "the size of its {what} is over {} MiB",
-                MAX_TABLE >> 20
-            )));
-        }
-        let blocks = match self {
-            Self::Mapped(all) => return Ok(Cow::Borrowed(&all[offset as usize..end as usize])),
-            Self::Blocks(_, blocks) => *blocks,
+        let end = match offset.checked_add(length) {
+            Some(end) if end <= self.len() => end,
+            _ => return Err(Trouble::damaged(format!("it ends before its {what}"))),
         };
-        let (mut joined, mut at) = (Vec::new(), offset);
-        while at < end {
-            let within = (at % BLOCK) as usize..(at % BLOCK + end - at).min(BLOCK) as usize;
-            let piece = blocks
-                .get(&(at / BLOCK))
-                .and_then(|block| block.get(within));
-            let piece = piece.ok_or_else(|| {
-                Trouble::unsupported(format!(
-                    "one pass over it missed its {what}; unpack it and check the folder"
-                ))
-            })?;
-            if piece.len() as u64 == length {
-                return Ok(Cow::Borrowed(piece));
-            }
-            joined.reserve_exact((end - at) as usize);
-            joined.extend_from_slice(piece);
-            at += piece.len() as u64;
+        if length > MAX_TABLE {
+            let why = format!("the size of its {what} is over {} MiB", MAX_TABLE / MIB);
+            return Err(Trouble::unsupported(why));
         }
-        Ok(Cow::Owned(joined))
+        match self {
+            Self::Mapped(all) => Ok(Cow::Borrowed(&all[offset as usize..end as usize])),
+            Self::Kept { blocks, .. } => join(blocks, offset..end).ok_or_else(|| {
+                let why =
+                    format!("one pass over it missed its {what}; unpack it and check the folder");
+                Trouble::unsupported(why)
+            }),
+        }
     }
 
     pub fn whole(&self) -> Result<Cow<'a, [u8]>, Trouble> {
         if self.len() > MAX_WHOLE {
-            return Err(Trouble::unsupported(format!(
-                "it is over {} MiB",
-                MAX_WHOLE >> 20
-            )));
+            let why = format!("it is over {} MiB", MAX_WHOLE / MIB);
+            return Err(Trouble::unsupported(why));
         }
         self.get(0, self.len(), "contents")
     }
 
     pub fn records<T: Pod>(&self, offset: u64, count: u64, what: &str) -> Result<Vec<T>, Trouble> {
         let bytes = self.get(offset, count.saturating_mul(size_of::<T>() as u64), what)?;
-        Ok(pod::slice_from_all_bytes(&bytes)
-            .expect("whole records, which need no alignment")
-            .to_vec())
+        let records = pod::slice_from_all_bytes(&bytes).expect("records need no alignment");
+        Ok(records.to_vec())
     }
 
     pub fn record<T: Pod>(&self, offset: u64, what: &str) -> Result<T, Trouble> {
         let bytes = self.get(offset, size_of::<T>() as u64, what)?;
-        Ok(*pod::from_bytes(&bytes)
-            .expect("a whole record, which needs no alignment")
-            .0)
+        let (record, _) = pod::from_bytes(&bytes).expect("records need no alignment");
+        Ok(*record)
     }
+}
+
+/// A range of a file, copied only if it spans blocks. `None` if one of them was not kept.
+fn join(blocks: &Blocks, range: Range<u64>) -> Option<Cow<'_, [u8]>> {
+    let mut joined = Vec::new();
+    let mut position = range.start;
+    while position < range.end {
+        let block = blocks.get(&(position / BLOCK))?;
+        let start = position % BLOCK;
+        let left = range.end - position;
+        let end = (start + left).min(BLOCK);
+        let piece = block.get(start as usize..end as usize)?;
+        if piece.len() as u64 == length_of(&range) {
+            return Some(Cow::Borrowed(piece));
+        }
+        joined.reserve_exact(left as usize);
+        joined.extend_from_slice(piece);
+        position += piece.len() as u64;
+    }
+    Some(Cow::Owned(joined))
+}
+
+pub fn length_of(range: &Range<u64>) -> u64 {
+    range.end - range.start
+}
+
+/// How many whole records of type `T` fit in a range.
+pub fn count_in<T>(range: &Range<u64>) -> u64 {
+    length_of(range) / size_of::<T>() as u64
 }
 
 /// The little-endian number of `N` bytes at `offset`.

@@ -1,61 +1,110 @@
-//! The entries of an NVIDIA fatbin.
+//! An NVIDIA fatbin: a header, and then entries that each have a header and a cubin or PTX.
 
 use memchr::memmem;
+use object::elf::ELFMAG;
 
 use super::bytes::number;
 use crate::gpu::Code;
 
-/// The magic number, version 1 and a header of 16 bytes. It lies on an 8-byte boundary.
+/// The magic number of four bytes, version 1, and the size of the header.
 pub const MAGIC: &[u8] = b"\x50\xed\x55\xba\x01\x00\x10\x00";
 
-/// As much of an entry's header as every version has.
-pub const ENTRY_HEADER: usize = 48;
+pub const HEADER_SIZE: usize = 16;
 
+/// As much of an entry's header as every version has.
+pub const ENTRY_HEADER_SIZE: usize = 48;
+
+/// The offsets of the fields in an entry's header.
+mod field {
+    pub const KIND: usize = 0;
+    pub const HEADER_SIZE: usize = 4;
+    pub const PAYLOAD_SIZE: usize = 8;
+    pub const COMPRESSED_SIZE: usize = 16;
+    pub const CAPABILITY: usize = 28;
+    pub const FLAGS: usize = 40;
+}
+
+// The kinds of entry.
 const PTX: u64 = 1;
 const CUBIN: u64 = 2;
+
+// The flags of an entry.
 const ZSTD: u64 = 0x8000;
-const SUFFIXES: [(u64, &str); 2] = [(0x10_0000, "a"), (0x20_0000, "f")];
+const ARCHITECTURE_SPECIFIC: u64 = 0x10_0000;
+const FAMILY_SPECIFIC: u64 = 0x20_0000;
 
 /// A cubin with no kernels takes about half of this.
-const SMALL: u64 = 4096;
+const LARGEST_EMPTY_CUBIN: u64 = 4096;
 
-/// The code in an entry, if it is a cubin or PTX, and the entry's size.
-pub fn entry(header: &[u8]) -> Option<(Option<Code>, u64)> {
-    let header_size = number::<4>(header, 4).filter(|size| *size >= ENTRY_HEADER as u64)?;
-    let (capability, flags) = (number::<4>(header, 28)?, number::<8>(header, 40)?);
-    let suffix = SUFFIXES
-        .iter()
-        .find(|(bit, _)| flags & bit != 0)
-        .map_or("", |(_, suffix)| suffix);
-    let code = match number::<2>(header, 0)? {
-        PTX => Some(Code::new(format!("compute_{capability}{suffix}"))),
-        CUBIN => Some(Code::new(format!("sm_{capability}{suffix}"))),
-        _ => None,
-    };
-    Some((code, header_size.checked_add(number::<8>(header, 8)?)?))
+/// Whether it begins with a fatbin of any version.
+pub fn recognises(head: &[u8]) -> bool {
+    head.starts_with(&MAGIC[..4])
 }
 
-pub fn may_be_empty(header: &[u8], size: u64) -> bool {
-    number::<2>(header, 0) == Some(CUBIN) && size <= SMALL
+/// The size of a whole fatbin. Its header states the size of the entries, after [`MAGIC`].
+pub fn size(header: &[u8]) -> u64 {
+    let entries = number::<8>(header, MAGIC.len()).expect("a whole header");
+    entries.saturating_add(HEADER_SIZE as u64)
 }
 
-/// Linking with nvcc leaves a cubin for its default GPU even where there are no kernels. cuFFT, which makes its kernels
-/// at run time, has no other.
-pub fn has_no_kernels(entry: &[u8]) -> bool {
-    let cubin = || {
-        let payload = entry.get(number::<4>(entry, 4)? as usize..)?;
-        match number::<8>(entry, 40)? & ZSTD {
-            0 => Some(payload.to_vec()),
-            _ => zstd::bulk::decompress(
-                payload.get(..number::<4>(entry, 16)? as usize)?,
-                SMALL as usize,
-            )
-            .ok(),
+pub struct Entry {
+    /// `None` for an entry that is neither a cubin nor PTX.
+    pub code: Option<Code>,
+    /// With its header.
+    pub size: u64,
+    /// It is a cubin, and small enough to have no kernels.
+    pub may_be_empty: bool,
+}
+
+impl Entry {
+    pub fn parse(header: &[u8]) -> Option<Self> {
+        let header_size = number::<4>(header, field::HEADER_SIZE)?;
+        if header_size < ENTRY_HEADER_SIZE as u64 {
+            return None;
         }
+        let size = header_size.checked_add(number::<8>(header, field::PAYLOAD_SIZE)?)?;
+        let kind = number::<2>(header, field::KIND)?;
+        let capability = number::<4>(header, field::CAPABILITY)?;
+        let flags = number::<8>(header, field::FLAGS)?;
+
+        let suffix = if flags & ARCHITECTURE_SPECIFIC != 0 {
+            "a"
+        } else if flags & FAMILY_SPECIFIC != 0 {
+            "f"
+        } else {
+            ""
+        };
+        let code = match kind {
+            PTX => Some(Code::new(format!("compute_{capability}{suffix}"))),
+            CUBIN => Some(Code::new(format!("sm_{capability}{suffix}"))),
+            _ => None,
+        };
+        Some(Self {
+            code,
+            size,
+            may_be_empty: kind == CUBIN && size <= LARGEST_EMPTY_CUBIN,
+        })
+    }
+}
+
+/// Linking with nvcc leaves a cubin for its default GPU even where there are no kernels. cuFFT,
+/// which makes its kernels at run time, has only such cubins.
+pub fn has_no_kernels(entry: &[u8]) -> bool {
+    let Some(cubin) = small_payload(entry) else {
+        return false;
     };
-    // Each kernel has a section `.text.NAME`.
-    let names = |cubin: &[u8], section: &[u8]| memmem::find(cubin, section).is_some();
-    cubin().is_some_and(|cubin| {
-        cubin.starts_with(b"\x7fELF") && names(&cubin, b"\0.nv.") && !names(&cubin, b".text.")
-    })
+    let contains = |text: &[u8]| memmem::find(&cubin, text).is_some();
+    // Every cubin has sections named `.nv.*`, and each kernel adds one named `.text.NAME`.
+    cubin.starts_with(&ELFMAG) && contains(b"\0.nv.") && !contains(b".text.")
+}
+
+fn small_payload(entry: &[u8]) -> Option<Vec<u8>> {
+    let header_size = number::<4>(entry, field::HEADER_SIZE)?;
+    let payload = entry.get(header_size as usize..)?;
+    if number::<8>(entry, field::FLAGS)? & ZSTD == 0 {
+        return Some(payload.to_vec());
+    }
+    let compressed_size = number::<4>(entry, field::COMPRESSED_SIZE)?;
+    let compressed = payload.get(..compressed_size as usize)?;
+    zstd::bulk::decompress(compressed, LARGEST_EMPTY_CUBIN as usize).ok()
 }

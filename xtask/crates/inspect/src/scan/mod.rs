@@ -6,9 +6,15 @@ mod containers;
 mod dynamic;
 mod elf;
 mod fatbin;
+mod head;
 mod kept;
+mod kpack;
+mod layout;
+mod loader_cache;
 mod macho;
-mod small;
+mod strings;
+mod symbol_table;
+mod walker;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -17,15 +23,15 @@ use dunnage_store::disk::HostFile;
 use dunnage_store::{Context, FileScanner, Result, path};
 
 use self::bytes::Bytes;
-use self::containers::Walker;
-use self::kept::{Kept, Plan};
+use self::kept::{KeptBlocks, Selection};
+use self::walker::Walker;
 use crate::facts::{Facts, Format, Trouble};
 
 /// A file's kind shows in this many bytes.
-const HEAD: usize = 512;
+const HEAD_SIZE: usize = 512;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
+enum FileKind {
     Elf,
     MachO,
     /// A fatbin or an offload bundle on its own.
@@ -36,33 +42,55 @@ enum Kind {
     Other,
 }
 
-impl Kind {
+impl FileKind {
     fn of(head: &[u8], is_musl_path: bool) -> Self {
-        match head {
-            _ if is_musl_path => Self::MuslPath,
-            _ if elf::is_host_code(head) => Self::Elf,
-            _ if macho::recognises(head) => Self::MachO,
-            _ if containers::recognises(head) => Self::Containers,
-            _ if small::is_loader_cache(head) => Self::LoaderCache,
-            _ => Self::Other,
+        if is_musl_path {
+            Self::MuslPath
+        } else if elf::recognises(head) {
+            Self::Elf
+        } else if macho::recognises(head) {
+            Self::MachO
+        } else if walker::recognises(head) {
+            Self::Containers
+        } else if loader_cache::recognises(head) {
+            Self::LoaderCache
+        } else {
+            Self::Other
         }
     }
 
-    /// `walked` has seen the whole file, or is to be given the parts that matter.
-    fn read(self, head: &[u8], file: &Bytes, walked: Walker) -> Result<Option<Format>, Trouble> {
-        Ok(match self {
-            Self::Elf => elf::read(file, walked)?.map(|elf| Format::Elf(elf.into())),
+    /// The blocks of a stream that [`Self::read`] will need. `None` where the head is enough.
+    fn blocks_to_keep(self, head: &[u8]) -> Option<Selection> {
+        match self {
+            Self::Elf => Some(Selection::elf()),
+            Self::MachO => Some(Selection::Ranges(macho::header_ranges(head))),
+            // The walker reads them as they pass.
+            Self::Containers => Some(Selection::Ranges(Vec::new())),
+            Self::LoaderCache | Self::MuslPath => Some(Selection::whole_file()),
+            Self::Other => None,
+        }
+    }
+
+    /// For a stream, `walker` has seen the whole file. For a map, it has seen nothing yet.
+    fn read(self, head: &[u8], file: &Bytes, walker: Walker) -> Result<Option<Format>, Trouble> {
+        let format = match self {
+            Self::Elf => elf::read(file, walker)?.map(|elf| Format::Elf(Box::new(elf))),
             Self::MachO => macho::read(file)?.map(Format::MachO),
-            Self::Containers => walked
-                .finish(file, Some(std::slice::from_ref(&(0..file.len()))))
-                .map(Format::Kernels),
-            Self::LoaderCache => Some(small::loader_cache(&file.whole()?)?),
+            Self::Containers => {
+                let whole_file = 0..file.len();
+                walker
+                    .finish(file, Some(&[whole_file]))
+                    .map(Format::Kernels)
+            }
+            Self::LoaderCache => Some(loader_cache::read(&file.whole()?)?),
             Self::MuslPath => Some(Format::MuslPath(path::from_bytes(&file.whole()?))),
-            Self::Other => small::from_head(head, file.len())?,
-        })
+            Self::Other => head::read(head, file.len())?,
+        };
+        Ok(format)
     }
 }
 
+/// musl's list of library folders is plain text, so only its name tells.
 fn is_musl_path(path: &str) -> bool {
     path.ends_with(".path") && path::file_name(path).starts_with("ld-musl-")
 }
@@ -72,49 +100,43 @@ pub struct Scanner {
     size: u64,
     is_musl_path: bool,
     head: Vec<u8>,
-    stage: Stage,
+    /// Set once the head is whole, if the rest of the file matters.
+    body: Option<Box<Body>>,
 }
 
-enum Stage {
-    Head,
-    Ignoring,
-    Reading(Box<(Kind, Kept, Walker)>),
+/// What is gathered of a file whose head does not say it all.
+struct Body {
+    kind: FileKind,
+    kept: KeptBlocks,
+    walker: Walker,
 }
 
 impl Scanner {
-    fn classify(&mut self) {
-        let kind = Kind::of(&self.head, self.is_musl_path);
-        let plan = match kind {
-            Kind::Other => return self.stage = Stage::Ignoring,
-            Kind::Elf => Plan::elf(),
-            Kind::MachO => Plan::Ranges(macho::header_ranges(&self.head)),
-            Kind::Containers => Plan::Ranges(Vec::new()),
-            Kind::LoaderCache | Kind::MuslPath => {
-                Plan::Ranges(std::iter::once(0..bytes::MAX_WHOLE).collect())
-            }
+    fn start_body(&mut self) {
+        let kind = FileKind::of(&self.head, self.is_musl_path);
+        let Some(selection) = kind.blocks_to_keep(&self.head) else {
+            return;
         };
-        self.stage = Stage::Reading(
-            (
-                kind,
-                Kept::new(self.size, plan),
-                Walker::for_stream(self.size),
-            )
-                .into(),
-        );
-        self.stage.feed(&self.head);
+        let mut body = Box::new(Body {
+            kind,
+            kept: KeptBlocks::new(self.size, selection),
+            walker: Walker::for_stream(self.size),
+        });
+        body.feed(&self.head);
+        self.body = Some(body);
     }
 }
 
-impl Stage {
+impl Body {
     fn feed(&mut self, mut bytes: &[u8]) {
-        let Self::Reading(reading) = self else { return };
-        let (kind, kept, walker) = &mut **reading;
+        let may_hold_gpu_code = matches!(self.kind, FileKind::Elf | FileKind::Containers);
         while !bytes.is_empty() {
             // Whatever the size of the pieces, what to keep is decided at the same offsets.
-            let (piece, rest) = bytes.split_at(kept.left_in_block().min(bytes.len()));
-            kept.feed(piece, walker.is_in_container());
-            if matches!(kind, Kind::Elf | Kind::Containers) {
-                walker.feed(piece);
+            let length = bytes.len().min(self.kept.left_in_block());
+            let (piece, rest) = bytes.split_at(length);
+            self.kept.feed(piece, self.walker.is_in_container());
+            if may_hold_gpu_code {
+                self.walker.feed(piece);
             }
             bytes = rest;
         }
@@ -130,31 +152,35 @@ impl FileScanner for Scanner {
             size,
             is_musl_path: is_musl_path(path),
             head: Vec::new(),
-            stage: Stage::Head,
+            body: None,
         }
     }
 
     fn feed(&mut self, mut bytes: &[u8]) {
-        if matches!(self.stage, Stage::Head) {
-            let (head, rest) = bytes.split_at(bytes.len().min(HEAD - self.head.len()));
+        if self.head.len() < HEAD_SIZE {
+            let length = bytes.len().min(HEAD_SIZE - self.head.len());
+            let (head, rest) = bytes.split_at(length);
             self.head.extend_from_slice(head);
-            if self.head.len() == HEAD {
-                self.classify();
+            if self.head.len() == HEAD_SIZE {
+                self.start_body();
             }
             bytes = rest;
         }
-        self.stage.feed(bytes);
+        if let Some(body) = &mut self.body {
+            body.feed(bytes);
+        }
     }
 
     fn finish(mut self) -> Facts {
-        if matches!(self.stage, Stage::Head) {
-            self.classify();
+        // A short file never fills the head.
+        if self.head.len() < HEAD_SIZE {
+            self.start_body();
         }
-        let Stage::Reading(reading) = self.stage else {
-            return Facts::new(small::from_head(&self.head, self.size));
+        let format = match self.body {
+            Some(body) => body.kind.read(&self.head, &body.kept.bytes(), body.walker),
+            None => head::read(&self.head, self.size),
         };
-        let (kind, kept, walker) = *reading;
-        Facts::new(kind.read(&self.head, &kept.bytes(), walker))
+        Facts::new(format)
     }
 }
 
@@ -169,25 +195,23 @@ impl io::Write for Scanner {
     }
 }
 
-/// The facts that a [`Scanner`] gives, less the checksum of GPU code, from the few pages that hold them.
+/// The facts that a [`Scanner`] gives, but without the checksum of GPU code, so that only the few
+/// pages that hold them are read.
 pub fn scan_file(path_in_tree: &str, file: &HostFile) -> Result<Facts> {
     let name = file.path.display();
-    let mut head = Vec::with_capacity(HEAD);
     let opened = File::open(&file.path).or_bad_input(&name)?;
-    (&opened)
-        .take(HEAD as u64)
-        .read_to_end(&mut head)
-        .or_bad_input(&name)?;
-    let kind = Kind::of(&head, is_musl_path(path_in_tree));
-    if kind == Kind::Other {
-        return Ok(Facts::new(small::from_head(&head, file.stat.size)));
+    let mut head = Vec::with_capacity(HEAD_SIZE);
+    let mut start = (&opened).take(HEAD_SIZE as u64);
+    start.read_to_end(&mut head).or_bad_input(&name)?;
+
+    let kind = FileKind::of(&head, is_musl_path(path_in_tree));
+    if kind == FileKind::Other {
+        return Ok(Facts::new(head::read(&head, file.stat.size)));
     }
-    // SAFETY: the map is only read, with every offset checked. A file that another process cuts short meanwhile ends
-    // this one with SIGBUS, before anything has been written.
+
+    // SAFETY: the map is only read, with every offset checked. If another process cuts the file
+    // short meanwhile, this one ends with SIGBUS, before anything has been written.
     let map = unsafe { memmap2::Mmap::map(&opened) }.or_failed(&name)?;
-    Ok(Facts::new(kind.read(
-        &head,
-        &Bytes::Mapped(&map),
-        Walker::for_map(),
-    )))
+    let format = kind.read(&head, &Bytes::Mapped(&map), Walker::for_map());
+    Ok(Facts::new(format))
 }
