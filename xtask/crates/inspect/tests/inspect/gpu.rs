@@ -10,15 +10,16 @@ use dunnage_inspect::{
 use crate::formats::*;
 use crate::support::*;
 
+/// Each library is given as its path, and what each of its fatbins holds.
 fn with_cuda(libraries: &[(&str, &[&str])]) -> Root {
     let root = Root::with_glibc();
-    libraries.iter().for_each(|(path, containers)| {
-        root.library_with_section(path, ".nv_fatbin", &fatbins(containers), "")
-    });
+    for (path, containers) in libraries {
+        root.library_with_section(path, ".nv_fatbin", &fatbins(containers));
+    }
     root
 }
 
-/// The folder of a library, and the cell for each target.
+/// A folder's row in the coverage table.
 fn row(root: &Root, folder: &str, options: &CheckOptions) -> Vec<String> {
     root.check(options).gpu[folder]
         .iter()
@@ -28,10 +29,8 @@ fn row(root: &Root, folder: &str, options: &CheckOptions) -> Vec<String> {
 
 #[test]
 fn without_targets_the_table_shows_what_was_compiled() {
-    let root = with_cuda(&[(
-        "/gpu/libk.so",
-        &["sm_80 sm_90a compute_100", "sm_75 sm_80 compute_100"],
-    )]);
+    let containers = ["sm_80 sm_90a compute_100", "sm_75 sm_80 compute_100"];
+    let root = with_cuda(&[("/gpu/libk.so", &containers)]);
     assert_eq!(
         row(&root, "/gpu", &plain()),
         [
@@ -41,16 +40,15 @@ fn without_targets_the_table_shows_what_was_compiled() {
             "sm_100 JIT only"
         ]
     );
-    assert_eq!(root.check(&plain()).statuses()["gpu"], Status::NotRun);
+    assert_eq!(root.status("gpu", &plain()), Status::NotRun);
 }
 
 #[test]
 fn code_for_one_capability_alone_does_not_serve_a_later_one() {
     let root = with_cuda(&[("/gpu/libk.so", &["sm_90a compute_90a"])]);
     assert_eq!(root.failures(&targets("sm_90")), NONE);
-    let failures = root.failures(&targets("sm_120"));
     assert_eq!(
-        failures,
+        root.failures(&targets("sm_120")),
         [
             "the image has no folder that serves sm_120",
             "/gpu/libk.so holds no code for sm_120, only compute_90a, sm_90a"
@@ -63,39 +61,36 @@ fn code_for_one_capability_alone_does_not_serve_a_later_one() {
 }
 
 #[test]
-fn a_container_without_the_target_fails_what_we_built_and_is_counted_for_a_vendor() {
+fn partial_coverage_fails_what_a_step_built_and_is_a_warning_for_a_vendor() {
     let root = with_cuda(&[("/gpu/libk.so", &["sm_90 sm_120", "sm_90"])]);
     let shortfall = ["/gpu/libk.so holds nothing for sm_120 in 1 of its 2 containers"];
-    assert_eq!(
-        findings(&root.check(&targets("sm_120")), Severity::Warning),
-        shortfall
-    );
-    assert_eq!(
-        root.failures(&CheckOptions {
-            built: strings(&["/gpu/libk.so"]),
-            ..targets("sm_90,sm_120")
-        }),
-        shortfall
-    );
+    assert_eq!(root.warnings(&targets("sm_120")), shortfall);
+
+    let built = CheckOptions {
+        built: strings(&["/gpu/libk.so"]),
+        ..targets("sm_90,sm_120")
+    };
+    assert_eq!(root.failures(&built), shortfall);
 }
 
 #[test]
 fn a_cubin_with_no_kernels_is_no_code() {
     let root = Root::with_glibc();
-    for (name, is_code) in [
-        (b"\0.nv.info\0.text.k", true),
-        (b"\0.nv.info\0.symtab", false),
-    ] {
-        let mut section = fatbins(&["sm_75"]);
-        section.splice(section.len() - name.len().., *name);
-        root.library_with_section("/libfft.so", ".nv_fatbin", &section, "");
-        assert_eq!(root.check(&plain()).gpu.len(), usize::from(is_code));
-    }
+    let folders_with_code = |section_names: &[u8]| {
+        let mut fatbin = fatbins(&["sm_75"]);
+        fatbin.truncate(fatbin.len() - section_names.len());
+        fatbin.extend(section_names);
+        root.library_with_section("/libfft.so", ".nv_fatbin", &fatbin);
+        root.check(&plain()).gpu.len()
+    };
+    assert_eq!(folders_with_code(b"\0.nv.info\0.text.k"), 1);
+    assert_eq!(folders_with_code(b"\0.nv.info\0.symtab"), 0);
 }
 
 #[test]
 fn ptx_passes_as_jit_only() {
-    let report = with_cuda(&[("/gpu/libk.so", &["compute_80"])]).check(&targets("sm_120"));
+    let root = with_cuda(&[("/gpu/libk.so", &["compute_80"])]);
+    let report = root.check(&targets("sm_120"));
     assert!(report.passed());
     assert_eq!(report.gpu["/gpu"][&Target::Sm(120)], Coverage::JitOnly);
 }
@@ -110,15 +105,12 @@ fn the_report_says_which_of_two_alternative_folders_serves() {
     ]);
     let report = root.check(&targets("sm_75,sm_90,sm_120"));
     assert!(report.passed());
-    let folders: Vec<_> = report
-        .served_by
-        .values()
-        .map(|folders| folders.join(" "))
-        .collect();
-    assert_eq!(
-        folders,
-        ["/p/cuda_v12", "/p/cuda_v12 /p/cuda_v13", "/p/cuda_v13"]
-    );
+
+    let served_by = &report.served_by;
+    assert_eq!(served_by.len(), 3);
+    assert_eq!(served_by[&Target::Sm(75)], ["/p/cuda_v12"]);
+    assert_eq!(served_by[&Target::Sm(90)], ["/p/cuda_v12", "/p/cuda_v13"]);
+    assert_eq!(served_by[&Target::Sm(120)], ["/p/cuda_v13"]);
     assert!(!root.check(&targets("sm_100")).passed());
 }
 
@@ -135,17 +127,16 @@ fn a_vendors_folder_that_serves_does_not_excuse_the_programs_own() {
 }
 
 #[test]
-fn files_of_kernels_count_and_those_for_one_gpu_each_are_a_choice() {
+fn among_files_for_one_gpu_each_any_that_fits_will_do() {
     let root = Root::empty();
+    let ptx = "//\n// Generated\n//\n\n.version 8.7\n.target sm_90a, debug\n";
     root.write("/k/all.fatbin", fatbins(&["sm_90 sm_120"]));
     root.write("/cubins/a", cubin(80));
     root.write("/cubins/b", cubin(120));
-    root.write(
-        "/ptx/k",
-        "//\n// Generated\n//\n\n.version 8.7\n.target sm_90a, debug\n",
-    );
-    root.write("/hip/a.hsaco", hsaco(0x41));
-    root.write("/hip/b.hsaco", hsaco(0x59));
+    root.write("/ptx/k", ptx);
+    root.write("/hip/a.hsaco", hsaco(GFX1100));
+    root.write("/hip/b.hsaco", hsaco(GFX12_GENERIC));
+
     let options = CheckOptions {
         built: strings(&["/hip/a.hsaco", "/hip/b.hsaco"]),
         ..targets("sm_90,sm_120,gfx1100,gfx1201")
@@ -164,26 +155,22 @@ fn files_of_kernels_count_and_those_for_one_gpu_each_are_a_choice() {
 
 #[test]
 fn bundles_are_read_plain_and_in_every_compressed_form() {
-    let root = Root::with_glibc();
     let plain_bundle = bundle("gfx1100 gfx90a:xnack+");
-    let forms = [(1, 1), (2, 1), (3, 1), (1, 0), (2, 0)]
-        .map(|(version, method)| compressed(&plain_bundle, version, method));
-    root.library_with_section(
-        "/hip/libk.so",
-        ".hip_fatbin",
-        &on_pages(&[&forms[..], &[plain_bundle]].concat()),
-        "",
-    );
-    let objects = BTreeMap::from([("gfx1100", 6), ("gfx90a:xnack+", 6)]);
-    assert_eq!(
-        root.facts()
-            .get("/hip/libk.so")
-            .unwrap()
-            .as_file()
-            .unwrap()
-            .gpu_objects(),
-        objects
-    );
+    let section = on_pages(&[
+        compressed(&plain_bundle, 1, Method::Zstd),
+        compressed(&plain_bundle, 2, Method::Zstd),
+        compressed(&plain_bundle, 3, Method::Zstd),
+        compressed(&plain_bundle, 1, Method::Zlib),
+        compressed(&plain_bundle, 2, Method::Zlib),
+        plain_bundle,
+    ]);
+    let root = Root::with_glibc();
+    root.library_with_section("/hip/libk.so", ".hip_fatbin", &section);
+
+    let tree = root.facts();
+    let facts = tree.get("/hip/libk.so").unwrap().as_file().unwrap();
+    let expected = BTreeMap::from([("gfx1100", 6), ("gfx90a:xnack+", 6)]);
+    assert_eq!(facts.gpu_objects(), expected);
     assert_eq!(root.check(&targets("gfx1100")).findings, []);
     assert_eq!(
         row(&root, "/hip", &targets("gfx90a,gfx1151")),
@@ -193,14 +180,11 @@ fn bundles_are_read_plain_and_in_every_compressed_form() {
 
 #[test]
 fn bundles_need_not_lie_on_pages() {
+    let mut section = vec![0; 16];
+    section.extend(bundle("gfx1151"));
+    section.extend(compressed(&bundle("gfx1100"), 3, Method::Zstd));
     let root = Root::with_glibc();
-    let section = [
-        vec![0; 16],
-        bundle("gfx1151"),
-        compressed(&bundle("gfx1100"), 3, 1),
-    ]
-    .concat();
-    root.library_with_section("/hip/libk.so", ".hip_fatbin", &section, "");
+    root.library_with_section("/hip/libk.so", ".hip_fatbin", &section);
     assert_eq!(
         row(&root, "/hip", &plain()),
         ["gfx1100 partial", "gfx1151 partial"]
@@ -208,88 +192,68 @@ fn bundles_need_not_lie_on_pages() {
 }
 
 #[test]
-fn damaged_code_fails_and_an_unknown_format_is_not_checked() {
-    let root = Root::with_glibc();
+fn damaged_code_fails() {
+    const SIZE_OF_FIRST_PAYLOAD: usize = 16 + 8;
     let mut section = fatbins(&["sm_90", "sm_90"]);
-    section[16 + 8] = 0xf8;
-    root.library_with_section("/libk.so", ".nv_fatbin", &section, "");
-    let failures = root.failures(&plain());
-    assert!(
-        failures[0].starts_with("/libk.so is damaged: the GPU code at offset 0x"),
-        "{failures:?}"
-    );
+    section[SIZE_OF_FIRST_PAYLOAD] = 0xf8;
+    let root = Root::with_glibc();
+    root.library_with_section("/libk.so", ".nv_fatbin", &section);
 
-    root.library_with_section(
-        "/libk.so",
-        ".hip_fatbin",
-        &on_pages(&[bundle("gfx1151"), compressed(&bundle("gfx1100"), 9, 1)]),
-        "",
-    );
+    let failures = root.failures(&plain());
+    let expected = "/libk.so is damaged: the GPU code at offset 0x";
+    assert!(failures[0].starts_with(expected), "{failures:?}");
+}
+
+#[test]
+fn code_in_an_unknown_format_is_not_checked() {
+    let of_version_9 = compressed(&bundle("gfx1100"), 9, Method::Zstd);
+    let section = on_pages(&[bundle("gfx1151"), of_version_9]);
+    let root = Root::with_glibc();
+    root.library_with_section("/libk.so", ".hip_fatbin", &section);
+
     let report = root.check(&targets("gfx1151"));
-    assert!(
-        findings(&report, Severity::NotChecked)[0]
-            .ends_with("is a compressed bundle of an unknown version")
-    );
+    let not_checked = findings(&report, Severity::NotChecked);
+    assert!(not_checked[0].ends_with("is a compressed bundle of an unknown version"));
     assert_eq!(report.statuses()["gpu"], Status::NotRun);
 }
 
 #[test]
 fn what_only_looks_like_gpu_code_outside_its_section_is_ignored() {
+    let sound = fatbins(&["sm_50"]);
+    let cut_short = &sound[..40];
     let root = Root::with_glibc();
-    root.library_with_section(
-        "/libcompiler.so",
-        ".rodata",
-        &[fatbins(&["sm_50"]), fatbins(&["sm_50"])[..40].to_vec()].concat(),
-        "",
-    );
-    let report = root.check(&plain());
-    assert!(
-        report.findings.is_empty() && report.gpu.is_empty(),
-        "{}",
-        report.to_text()
-    );
-}
+    root.library_with_section("/libcompiler.so", ".rodata", &[&sound, cut_short].concat());
 
-fn with_data(library: &str, files: &[&str]) -> Root {
-    let root = Root::with_glibc();
-    root.library(&format!("/rocm/lib{library}.so.4"), "", &[]);
-    files
-        .iter()
-        .for_each(|file| root.write(&format!("/rocm/{library}/library/{file}"), "data"));
-    root
+    let report = root.check(&plain());
+    assert_eq!(report.findings, []);
+    assert_eq!(report.gpu, BTreeMap::new());
 }
 
 #[test]
 fn rocblas_needs_kernels_and_an_index_for_the_target() {
-    let root = with_data(
-        "rocblas",
-        &[
-            "TensileLibrary_lazy_gfx1100.dat",
-            "Kernels.so-000-gfx1100.hsaco",
-        ],
-    );
+    let root = Root::with_glibc();
+    let rocblas = "/rocm/librocblas.so.4";
+    root.library(rocblas, "", &[]);
+    let add_data = |name: &str| root.write(&format!("/rocm/rocblas/library/{name}"), "data");
+
+    add_data("TensileLibrary_lazy_gfx1100.dat");
+    add_data("Kernels.so-000-gfx1100.hsaco");
     assert_eq!(root.failures(&targets("gfx1100")), NONE);
     assert_eq!(
         root.failures(&targets("gfx1151"))[1],
         "/rocm/librocblas.so.4 has no kernels for gfx1151 in /rocm/rocblas/library"
     );
-    root.write(
-        "/rocm/rocblas/library/gfx1151/TensileLibrary_Type_HH_gfx1151.co",
-        "data",
-    );
-    root.write(
-        "/rocm/rocblas/library/gfx1151/TensileLibrary_Type_HH_gfx1151.dat",
-        "data",
-    );
+
+    add_data("gfx1151/TensileLibrary_Type_HH_gfx1151.co");
+    add_data("gfx1151/TensileLibrary_Type_HH_gfx1151.dat");
     assert_eq!(
         root.failures(&targets("gfx1151"))[1],
         "/rocm/librocblas.so.4 has no index for gfx1151 in /rocm/rocblas/library"
     );
-    root.write(
-        "/rocm/rocblas/library/gfx1151/TensileLibrary_lazy_gfx1151.dat",
-        "data",
-    );
+
+    add_data("gfx1151/TensileLibrary_lazy_gfx1151.dat");
     assert_eq!(root.failures(&targets("gfx1151")), NONE);
+
     let moved = CheckOptions {
         env: strings(&["ROCBLAS_TENSILE_LIBPATH=/elsewhere"]),
         ..targets("gfx1151")
@@ -298,25 +262,17 @@ fn rocblas_needs_kernels_and_an_index_for_the_target() {
         root.failures(&moved)[1],
         "/rocm/librocblas.so.4 has no kernels for gfx1151 in /elsewhere"
     );
-    assert_eq!(
-        closure(&root.facts(), "/rocm/librocblas.so.4", &plain())
-            .unwrap()
-            .iter()
-            .filter(|p| p.contains("gfx"))
-            .count(),
-        5
-    );
+
+    let taken = closure(&root.facts(), rocblas, &plain()).unwrap();
+    let data_files = taken.iter().filter(|path| path.contains("gfx"));
+    assert_eq!(data_files.count(), 5);
 }
 
 #[test]
 fn hipblaslt_without_kernels_fails_on_the_gpus_that_use_it() {
-    let root = with_data("hipblaslt", &[]);
-    root.library_with_section(
-        "/rocm/libk.so",
-        ".hip_fatbin",
-        &bundle("gfx1030 gfx1151"),
-        "",
-    );
+    let root = Root::with_glibc();
+    root.library("/rocm/libhipblaslt.so.4", "", &[]);
+    root.library_with_section("/rocm/libk.so", ".hip_fatbin", &bundle("gfx1030 gfx1151"));
     assert_eq!(root.failures(&targets("gfx1030")), NONE);
     assert_eq!(
         root.failures(&targets("gfx1151"))[1],
@@ -326,8 +282,9 @@ fn hipblaslt_without_kernels_fails_on_the_gpus_that_use_it() {
 
 #[test]
 fn pruning_spares_what_a_target_can_use() {
-    let prunes =
-        |path: &str| serves_other_targets_only(path, &[Target::Gfx(0x1151), Target::Gfx(0x90a)]);
+    let targets = [Target::Gfx(0x1151), Target::Gfx(0x90a)];
+    let is_pruned = |path: &str| serves_other_targets_only(path, &targets);
+
     for name in [
         "K-gfx1100.hsaco",
         "gfx942/index.dat",
@@ -335,7 +292,8 @@ fn pruning_spares_what_a_target_can_use() {
         "K_gfx12-generic.co",
         "K_gfx1150.co",
     ] {
-        assert!(prunes(&format!("/lib/rocblas/library/{name}")), "{name}");
+        let path = format!("/lib/rocblas/library/{name}");
+        assert!(is_pruned(&path), "{path}");
     }
     for name in [
         "K-gfx90a-xnack+.hsaco",
@@ -343,72 +301,58 @@ fn pruning_spares_what_a_target_can_use() {
         "K_gfx11-generic.co",
         "gfx1151/index.dat",
     ] {
-        assert!(
-            !prunes(&format!("/lib/hipblaslt/4.1/library/{name}")),
-            "{name}"
-        );
+        let path = format!("/lib/hipblaslt/4.1/library/{name}");
+        assert!(!is_pruned(&path), "{path}");
     }
-    assert!(!prunes("/lib/other/library/K-gfx1100.hsaco"));
+    assert!(!is_pruned("/lib/other/library/K-gfx1100.hsaco"));
 }
 
 #[test]
 fn a_kpack_reference_needs_its_archive() {
     let root = Root::with_glibc();
-    root.library_with_section(
-        "/rocm/lib/libk.so",
-        ".rocm_kpack_ref",
-        &kpack_reference("../.kpack/k_@GFXARCH@.kpack"),
-        "",
-    );
+    let reference = kpack_reference("../.kpack/k_@GFXARCH@.kpack");
+    root.library_with_section("/rocm/lib/libk.so", ".rocm_kpack_ref", &reference);
     root.write("/rocm/.kpack/k_gfx1100.kpack", "archive");
     root.write("/rocm/.kpack/other_gfx1151.kpack", "archive");
     assert_eq!(
         row(&root, "/rocm/lib", &targets("gfx1100,gfx1151")),
         ["gfx1100 native", "gfx1151 none"]
     );
+
+    // The name of a family's archive does not say which GPUs it holds.
     root.write("/rocm/.kpack/k_gfx115X.kpack", "archive");
-    assert_eq!(
-        root.check(&targets("gfx1151")).statuses()["gpu"],
-        Status::NotRun
-    );
+    assert_eq!(root.status("gpu", &targets("gfx1151")), Status::NotRun);
 }
 
 #[test]
 fn the_code_objects_are_those_that_cuobjdump_lists() {
-    if !has(&["cuobjdump", "--version"]) {
+    if !can_run(&["cuobjdump", "--version"]) {
         return;
     }
-    let root = with_cuda(&[(
-        "/libk.so",
-        &[
-            "sm_75 sm_90 compute_80",
-            "sm_90 sm_120",
-            "compute_120 compute_90a sm_120",
-        ],
-    )]);
-    let mut listed: BTreeMap<String, u64> = BTreeMap::new();
-    for line in run(Command::new("cuobjdump")
+    let containers = [
+        "sm_75 sm_90 compute_80",
+        "sm_90 sm_120",
+        "compute_120 compute_90a sm_120",
+    ];
+    let root = with_cuda(&[("/libk.so", &containers)]);
+    let listing = run(Command::new("cuobjdump")
         .args(["--list-elf", "--list-ptx"])
-        .arg(root.at("/libk.so")))
-    .lines()
-    {
-        let mut parts = line.rsplit('.');
-        let (kind, name) = (parts.next().unwrap(), parts.next().unwrap());
-        *listed
-            .entry(if kind == "ptx" {
-                name.replace("sm", "compute")
-            } else {
-                name.into()
-            })
-            .or_default() += 1;
+        .arg(root.on_host("/libk.so")));
+
+    // Each line ends in a name such as `libk.1.sm_80.ptx`.
+    let mut listed: BTreeMap<String, u64> = BTreeMap::new();
+    for line in listing.lines() {
+        let (stem, extension) = line.rsplit_once('.').unwrap();
+        let (_, architecture) = stem.rsplit_once('.').unwrap();
+        let name = match extension {
+            "ptx" => architecture.replace("sm", "compute"),
+            _ => architecture.into(),
+        };
+        *listed.entry(name).or_default() += 1;
     }
-    let facts = stream("/libk.so", &root.read("/libk.so"), 4096);
-    assert_eq!(
-        facts.gpu_objects(),
-        listed
-            .iter()
-            .map(|(name, count)| (name.as_str(), *count))
-            .collect()
-    );
     assert_eq!(listed.values().sum::<u64>(), 8);
+
+    let facts = stream("/libk.so", &root.read("/libk.so"), 4096);
+    let listed = listed.iter().map(|(name, count)| (name.as_str(), *count));
+    assert_eq!(facts.gpu_objects(), listed.collect());
 }

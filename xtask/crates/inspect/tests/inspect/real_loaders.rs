@@ -4,15 +4,25 @@ use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use dunnage_inspect::{CheckOptions, check, closure};
+use dunnage_inspect::{CheckOptions, Facts, check, closure};
+use dunnage_store::Tree;
+use proptest::collection::vec;
+use proptest::option;
 use proptest::prelude::*;
+use proptest::sample::select;
 use proptest::test_runner::TestRunner;
-use proptest::{collection::vec, option, sample::select};
 
 use crate::support::*;
 
+const PROGRAM: &str = "/app/bin/main";
+
+/// Library number 0 is `lib0.so` and defines `f0`, and so on. Each may be in several folders.
 const LIBRARIES: usize = 3;
+
+/// Where libraries may lie.
 const FOLDERS: [&str; 4] = ["/a", "/b", "/app/lib", SYSTEM];
+
+/// What an RPATH or RUNPATH may name.
 const SEARCHED: [&str; 7] = [
     "/a",
     "/b",
@@ -24,16 +34,18 @@ const SEARCHED: [&str; 7] = [
 ];
 
 /// Prints the path of everything that is loaded.
-const MAIN: &str = r#"
+const PROGRAM_SOURCE: &str = r#"
     #define _GNU_SOURCE
     #include <link.h>
     #include <stdio.h>
-    static int show(struct dl_phdr_info *info, size_t size, void *data) { return puts(info->dlpi_name) < 0; }
+    static int show(struct dl_phdr_info *info, size_t size, void *data) {
+        return puts(info->dlpi_name) < 0;
+    }
     int main() { return dl_iterate_phdr(show, 0); }"#;
 
 /// How a file is linked.
 #[derive(Clone, Debug)]
-struct Links {
+struct Linkage {
     needs: Vec<usize>,
     search_path: Vec<&'static str>,
     is_runpath: bool,
@@ -44,7 +56,7 @@ struct Links {
 struct Library {
     number: usize,
     folder: &'static str,
-    links: Links,
+    linkage: Linkage,
     flaw: Option<Flaw>,
 }
 
@@ -54,279 +66,264 @@ enum Flaw {
     NoSymbol,
     OtherMachine,
     NotElf,
-    /// No flaw, but the file lies elsewhere, which moves no `$ORIGIN`.
+    /// Not a true flaw: the file lies behind a link, whose folder is still its `$ORIGIN`.
     BehindLink,
 }
 
 #[derive(Clone, Debug)]
 struct Graph {
-    main: Links,
+    main: Linkage,
     libraries: Vec<Library>,
-    environment: Vec<&'static str>,
+    ld_library_path: Vec<&'static str>,
     /// The folders for `ld.so.cache`, or for musl's path file.
     configured: Option<Vec<&'static str>>,
 }
 
-fn links() -> impl Strategy<Value = Links> {
-    (
-        vec(0..LIBRARIES, 0..3),
-        vec(select(&SEARCHED[..]), 0..4),
-        any::<bool>(),
-        prop::bool::weighted(0.1),
-    )
-        .prop_map(|(needs, search_path, is_runpath, shuns_defaults)| Links {
-            needs,
-            search_path,
-            is_runpath,
-            shuns_defaults,
-        })
+const FLAWS: [Flaw; 5] = [
+    Flaw::OldVersion,
+    Flaw::NoSymbol,
+    Flaw::OtherMachine,
+    Flaw::NotElf,
+    Flaw::BehindLink,
+];
+
+prop_compose! {
+    fn linkages()(
+        needs in vec(0..LIBRARIES, 0..3),
+        search_path in vec(select(&SEARCHED[..]), 0..4),
+        is_runpath in any::<bool>(),
+        shuns_defaults in prop::bool::weighted(0.1),
+    ) -> Linkage {
+        Linkage { needs, search_path, is_runpath, shuns_defaults }
+    }
 }
 
-fn graphs() -> impl Strategy<Value = Graph> {
-    let flaws = select(
-        &[
-            Flaw::OldVersion,
-            Flaw::NoSymbol,
-            Flaw::OtherMachine,
-            Flaw::NotElf,
-            Flaw::BehindLink,
-        ][..],
-    );
-    let library = (
-        0..LIBRARIES,
-        select(&FOLDERS[..]),
-        links(),
-        option::weighted(0.25, flaws),
-    )
-        .prop_map(|(number, folder, links, flaw)| Library {
-            number,
-            folder,
-            links,
-            flaw,
-        });
-    let folders = || vec(select(&FOLDERS[..]), 0..3);
-    (
-        links(),
-        vec(library, 6..11),
-        folders(),
-        option::of(folders()),
-    )
-        .prop_map(|(main, libraries, environment, configured)| {
-            let main = Links {
-                needs: [vec![0], main.needs].concat(),
-                shuns_defaults: false,
-                ..main
-            };
-            Graph {
-                main,
-                libraries,
-                environment,
-                configured,
-            }
-        })
+prop_compose! {
+    fn libraries()(
+        number in 0..LIBRARIES,
+        folder in select(&FOLDERS[..]),
+        mut linkage in linkages(),
+        flaw in option::weighted(0.25, select(&FLAWS[..])),
+    ) -> Library {
+        linkage.needs.retain(|need| *need != number);
+        Library { number, folder, linkage, flaw }
+    }
 }
 
-/// Makes the files of a graph. Each is linked against sound libraries, which are then left behind.
-struct Workshop {
-    sound: Root,
+prop_compose! {
+    fn graphs()(
+        mut main in linkages(),
+        libraries in vec(libraries(), 6..11),
+        ld_library_path in folders(),
+        configured in option::of(folders()),
+    ) -> Graph {
+        // The program needs at least one library, and has to find the C library.
+        main.needs.insert(0, 0);
+        main.shuns_defaults = false;
+        Graph { main, libraries, ld_library_path, configured }
+    }
+}
+
+fn folders() -> impl Strategy<Value = Vec<&'static str>> {
+    vec(select(&FOLDERS[..]), 0..3)
+}
+
+/// Makes the files of a graph.
+struct Toolchain {
+    /// Sound libraries to link against. They are not part of any graph.
+    sdk: Root,
     compiler: &'static str,
 }
 
-impl Workshop {
+impl Toolchain {
     fn new(compiler: &'static str) -> Self {
-        let sound = Root::empty();
+        let sdk = Root::empty();
         for n in 0..LIBRARIES {
-            let versions = sound.versions(&format!("V1 {{}}; V2 {{ f{n}; }} V1;"));
-            sound.library(
-                &format!("/lib{n}.so"),
-                &format!("void f{n}() {{}}"),
-                &["-nostdlib", &versions],
-            );
+            let source = format!("void f{n}() {{}}");
+            let versions = sdk.version_script(&format!("V1 {{}}; V2 {{ f{n}; }} V1;"));
+            sdk.library(&format!("/lib{n}.so"), &source, &["-nostdlib", &versions]);
         }
-        sound.compile(compiler, "/main.o", MAIN, &["-c"]);
-        Self { sound, compiler }
+        sdk.compile(compiler, "/main.o", PROGRAM_SOURCE, &["-c"]);
+        Self { sdk, compiler }
     }
 
-    fn link(&self, links: &Links, source: &str, flags: &[&str]) -> Vec<u8> {
-        let uses = links
-            .needs
-            .iter()
-            .enumerate()
-            .map(|(i, n)| format!("void f{n}(); void *use{i} = f{n};"));
-        let mut more: Vec<_> = links.needs.iter().map(|n| format!("/lib{n}.so")).collect();
-        let tags = if links.is_runpath {
-            "enable"
-        } else {
-            "disable"
+    fn write_graph(&self, graph: &Graph, root: &Root) {
+        root.write(PROGRAM, self.link(&graph.main, "", &["/main.o"]));
+
+        let mut written = BTreeSet::new();
+        for library in &graph.libraries {
+            let path = format!("{}/lib{}.so", library.folder, library.number);
+            if written.insert(path.clone()) {
+                self.write_library(library, &path, root);
+            }
+        }
+    }
+
+    fn write_library(&self, library: &Library, path: &str, root: &Root) {
+        let n = library.number;
+        let source = match library.flaw {
+            Some(Flaw::NoSymbol) => String::new(),
+            _ => format!("void f{n}() {{}}"),
         };
-        let search_path = links.search_path.join(":");
-        more.extend(
-            (!search_path.is_empty())
-                .then(|| format!("-Wl,--{tags}-new-dtags,-rpath,{search_path}")),
-        );
-        more.extend(links.shuns_defaults.then(|| "-Wl,-z,nodefaultlib".into()));
-        let flags: Vec<_> = flags
-            .iter()
-            .copied()
-            .chain(more.iter().map(String::as_str))
-            .collect();
-        self.sound.compile(
-            self.compiler,
-            "/out",
-            &(uses.collect::<String>() + source),
-            &flags,
-        );
-        self.sound.read("/out")
+        let versions = self.sdk.version_script(match library.flaw {
+            Some(Flaw::OldVersion) => "V1 { f?; };",
+            _ => "V1 {}; V2 { f?; } V1;",
+        });
+        let soname = format!("-Wl,-soname,lib{n}.so");
+        let flags = ["-shared", "-nostdlib", &soname, &versions];
+        let bytes = self.link(&library.linkage, &source, &flags);
+
+        match library.flaw {
+            // Only for glibc: musl does not look at the machine, and would run such code.
+            Some(Flaw::OtherMachine) if self.compiler == "cc" => {
+                root.write(path, for_another_machine(bytes));
+            }
+            Some(Flaw::NotElf) => root.write(path, "text ".repeat(200)),
+            Some(Flaw::BehindLink) => {
+                let real_path = format!("/store{path}");
+                root.write(&real_path, bytes);
+                root.link(path, &real_path);
+            }
+            _ => root.write(path, bytes),
+        }
     }
 
-    fn build(&self, graph: &Graph, root: &Root) {
-        root.write("/app/bin/main", self.link(&graph.main, "", &["/main.o"]));
-        let mut taken = BTreeSet::new();
-        for Library {
-            number: n,
-            folder,
-            links,
-            flaw,
-        } in &graph.libraries
-        {
-            let path = format!("{folder}/lib{n}.so");
-            if !taken.insert(path.clone()) {
-                continue;
-            }
-            let links = Links {
-                needs: links
-                    .needs
-                    .iter()
-                    .copied()
-                    .filter(|need| need != n)
-                    .collect(),
-                ..links.clone()
-            };
-            let script = if *flaw == Some(Flaw::OldVersion) {
-                "V1 { f?; };"
-            } else {
-                "V1 {}; V2 { f?; } V1;"
-            };
-            let source = if *flaw == Some(Flaw::NoSymbol) {
-                String::new()
-            } else {
-                format!("void f{n}() {{}}")
-            };
-            let flags = [
-                "-shared",
-                "-nostdlib",
-                &format!("-Wl,-soname,lib{n}.so"),
-                &self.sound.versions(script),
-            ];
-            let bytes = self.link(&links, &source, &flags);
-            match flaw {
-                // musl does not look at the machine, and would run such code.
-                Some(Flaw::OtherMachine) if self.compiler == "cc" => {
-                    root.write(&path, for_another_machine(bytes))
-                }
-                Some(Flaw::NotElf) => root.write(&path, "text ".repeat(200)),
-                Some(Flaw::BehindLink) => {
-                    root.write(&format!("/store{path}"), bytes);
-                    root.link(&path, &format!("/store{path}"));
-                }
-                _ => root.write(&path, bytes),
-            }
+    /// Compiles `source` into a file that uses the function of each library that it needs.
+    fn link(&self, linkage: &Linkage, source: &str, flags: &[&str]) -> Vec<u8> {
+        let mut flags: Vec<String> = strings(flags);
+        let mut uses = String::new();
+        for (index, n) in linkage.needs.iter().enumerate() {
+            uses += &format!("void f{n}(); void *use{index} = f{n};");
+            flags.push(format!("/lib{n}.so"));
         }
+
+        if !linkage.search_path.is_empty() {
+            let tag = if linkage.is_runpath {
+                "--enable-new-dtags"
+            } else {
+                "--disable-new-dtags"
+            };
+            let search_path = linkage.search_path.join(":");
+            flags.push(format!("-Wl,{tag},-rpath,{search_path}"));
+        }
+        if linkage.shuns_defaults {
+            flags.push("-Wl,-z,nodefaultlib".into());
+        }
+
+        let source = uses + source;
+        let flags: Vec<&str> = flags.iter().map(String::as_str).collect();
+        self.sdk.compile(self.compiler, "/out", &source, &flags);
+        self.sdk.read("/out")
     }
 }
 
-/// The verdicts must agree and, where the program starts, so must the files that were loaded.
+/// Runs generated graphs under `loader`. `new_root` makes a root that has that loader, and
+/// `configure` tells it of some folders.
 fn compare(
     compiler: &'static str,
     loader: &str,
-    base: impl Fn() -> Root,
+    new_root: impl Fn() -> Root,
     configure: impl Fn(&Root, &[&str]),
 ) {
-    let (workshop, started, refused) = (Workshop::new(compiler), Cell::new(0), Cell::new(0));
-    let outcome = TestRunner::new(seeded(48)).run(&graphs(), |graph| {
-        let root = base();
-        workshop.build(&graph, &root);
-        graph
-            .configured
-            .iter()
-            .for_each(|folders| configure(&root, folders));
-        let search_path = graph.environment.join(":");
-        let mut command = Command::new("unshare");
-        command
-            .args(["--map-root-user", "--root"])
-            .arg(root.path())
-            .args([loader, "/app/bin/main"]);
-        let real = command
-            .env("LD_LIBRARY_PATH", &search_path)
-            .output()
-            .unwrap();
+    let toolchain = Toolchain::new(compiler);
+    let started = Cell::new(0);
+    let refused = Cell::new(0);
 
-        let (tree, env) = (root.facts(), vec![format!("LD_LIBRARY_PATH={search_path}")]);
-        let options = CheckOptions {
-            env,
-            payload: Some(strings(&["/app/bin/main"])),
-            ..plain()
-        };
-        let report = check(&tree, &options);
-        let said = String::from_utf8_lossy(&real.stderr);
-        prop_assert_eq!(
-            report.passed(),
-            real.status.success(),
-            "{}\n{}",
-            said,
-            report.to_text()
-        );
-        let count = if report.passed() { &started } else { &refused };
-        count.set(count.get() + 1);
-        if report.passed() {
-            let generated = |paths: &mut dyn Iterator<Item = &str>| -> BTreeSet<_> {
-                paths
-                    .filter(|path| path.ends_with(".so"))
-                    .map(|path| tree.locate(path))
-                    .collect()
-            };
-            let modelled = closure(&tree, "/app/bin/main", &options).unwrap();
-            let loaded = String::from_utf8(real.stdout).unwrap();
-            prop_assert_eq!(
-                generated(&mut modelled.iter().map(String::as_str)),
-                generated(&mut loaded.lines())
-            );
+    let outcome = TestRunner::new(seeded(48)).run(&graphs(), |graph| {
+        let root = new_root();
+        toolchain.write_graph(&graph, &root);
+        if let Some(folders) = &graph.configured {
+            configure(&root, folders);
+        }
+        if compare_one(&root, loader, &graph.ld_library_path.join(":"))? {
+            started.set(started.get() + 1);
+        } else {
+            refused.set(refused.get() + 1);
         }
         Ok(())
     });
     outcome.unwrap_or_else(|error| panic!("{error}"));
-    assert!(
-        started.get() >= 5 && refused.get() >= 5,
-        "{started:?} started and {refused:?} were refused"
-    );
+
+    // Agreement says little unless the graphs go both ways.
+    assert!(started.get() >= 5, "only {} started", started.get());
+    assert!(refused.get() >= 5, "only {} were refused", refused.get());
 }
 
-const IN_A_NEW_ROOT: [&str; 5] = ["unshare", "--map-root-user", "--root", "/", "true"];
+/// Returns whether the program starts. The model must agree on that and, where it does start, on
+/// the files that are loaded.
+fn compare_one(root: &Root, loader: &str, ld_library_path: &str) -> Result<bool, TestCaseError> {
+    let real = Command::new("unshare")
+        .args(["--map-root-user", "--root"])
+        .arg(root.path())
+        .args([loader, PROGRAM])
+        .env("LD_LIBRARY_PATH", ld_library_path)
+        .output()
+        .unwrap();
+    let starts = real.status.success();
+
+    let tree = root.facts();
+    let options = CheckOptions {
+        env: vec![format!("LD_LIBRARY_PATH={ld_library_path}")],
+        ..payload(PROGRAM)
+    };
+    let report = check(&tree, &options);
+    let stderr = String::from_utf8_lossy(&real.stderr);
+    prop_assert_eq!(report.passed(), starts, "{}\n{}", stderr, report.to_text());
+
+    if starts {
+        let modelled = closure(&tree, PROGRAM, &options).unwrap();
+        let loaded = String::from_utf8(real.stdout).unwrap();
+        prop_assert_eq!(
+            generated_libraries(&tree, modelled.iter().map(String::as_str)),
+            generated_libraries(&tree, loaded.lines())
+        );
+    }
+    Ok(starts)
+}
+
+/// The real paths of those of `paths` that are libraries of the graph.
+fn generated_libraries<'a>(
+    tree: &Tree<Facts>,
+    paths: impl Iterator<Item = &'a str>,
+) -> BTreeSet<Option<String>> {
+    paths
+        .filter(|path| path.ends_with(".so"))
+        .map(|path| tree.locate(path))
+        .collect()
+}
+
+fn can_change_root() -> bool {
+    can_run(&["unshare", "--map-root-user", "--root", "/", "true"])
+}
 
 #[test]
 fn the_model_agrees_with_glibc() {
-    if has(&IN_A_NEW_ROOT) {
-        compare("cc", glibc_loader(), Root::with_glibc, |root, folders| {
-            root.write("/etc/ld.so.conf", folders.join("\n"));
-            run(Command::new("unshare")
-                .args(["--map-root-user", "/sbin/ldconfig", "-X", "-r"])
-                .arg(root.path()));
-        });
+    if !can_change_root() {
+        return;
     }
+    let configure = |root: &Root, folders: &[&str]| {
+        root.write("/etc/ld.so.conf", folders.join("\n"));
+        run(Command::new("unshare")
+            .args(["--map-root-user", "/sbin/ldconfig", "-X", "-r"])
+            .arg(root.path()));
+    };
+    compare("cc", glibc_loader(), Root::with_glibc, configure);
 }
 
 #[test]
 fn the_model_agrees_with_musl() {
-    if has(&IN_A_NEW_ROOT) && has(&["musl-gcc", "--version"]) {
-        let name = format!("ld-musl-{}", std::env::consts::ARCH);
-        let loader = format!("/lib/{name}.so.1");
-        let base = || {
-            let root = Root::empty();
-            root.write(&loader, std::fs::read(&loader).unwrap());
-            root
-        };
-        compare("musl-gcc", &loader, base, |root, folders| {
-            root.write(&format!("/etc/{name}.path"), folders.join("\n"))
-        });
+    if !can_change_root() || !can_run(&["musl-gcc", "--version"]) {
+        return;
     }
+    let name = format!("ld-musl-{}", std::env::consts::ARCH);
+    let loader = format!("/lib/{name}.so.1");
+    let new_root = || {
+        let root = Root::empty();
+        root.write(&loader, std::fs::read(&loader).unwrap());
+        root
+    };
+    let configure = |root: &Root, folders: &[&str]| {
+        root.write(&format!("/etc/{name}.path"), folders.join("\n"));
+    };
+    compare("musl-gcc", &loader, new_root, configure);
 }
