@@ -1,7 +1,7 @@
 //! Will it load, on which GPUs, and what changed.
 //!
-//! [`Scanner`] and [`scan_file`] reduce a file to its [`Facts`]. [`check`], [`closure`] and [`diff`]
-//! are pure functions of trees of facts: they read nothing, and never look at the host.
+//! [`Scanner`] and [`scan_file`] reduce a file to its [`Facts`]. [`check`], [`closure`] and
+//! [`diff`] are pure functions of trees of facts: they read nothing, and never look at the host.
 
 mod check;
 mod closure;

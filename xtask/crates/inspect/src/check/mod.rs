@@ -112,12 +112,13 @@ impl<'a> Checker<'a> {
         let path = finding.path.as_str();
         let is_about_whole_image =
             path.is_empty() || [ENTRYPOINT, DLOPEN, DRIVER].contains(&finding.check.as_str());
-        let is_reached = if finding.chain.is_empty() {
+        if is_about_whole_image || self.is_payload(path) {
+            true
+        } else if finding.chain.is_empty() {
             self.loaded_by_payload.contains(path)
         } else {
             finding.chain.iter().any(|file| self.is_payload(file))
-        };
-        is_about_whole_image || self.is_payload(path) || is_reached
+        }
     }
 
     fn finish(mut self) -> Report {

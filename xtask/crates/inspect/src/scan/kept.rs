@@ -220,7 +220,7 @@ impl ElfSelection {
     }
 
     /// Until the program headers have passed, the dynamic section is known only by its looks. So
-    /// every block is kept at first, and dropped once neither it nor a neighbour has shown the mark.
+    /// every block is kept at first, and dropped if neither it nor a neighbour has the mark.
     fn sift(&mut self, number: u64, size: u64, blocks: &mut Blocks) {
         let start = number * BLOCK;
         if let Some(previous) = blocks.get(&(number - 1))
