@@ -1,70 +1,94 @@
-//! `--bench`: llama-bench's method. Random tokens, a warm-up, then the mean and deviation of the repetitions.
+//! `--bench`, by llama-bench's method: random tokens, a warm-up, then the mean and deviation of the
+//! repetitions.
 
 use std::time::Instant;
 
 use anyhow::Result;
 use engine::Engine;
 
-use crate::devices;
 use crate::flags::Flags;
+use crate::{devices, statistics};
+
+struct Test<'a> {
+    /// llama-bench's: `pp` for prompt processing, `tg` for text generation.
+    kind: &'static str,
+    tokens: &'a [u32],
+    /// Tokens evaluated at once.
+    step: usize,
+    /// Tokens already in the context.
+    depth: usize,
+}
 
 pub fn run(flags: &Flags) -> Result<()> {
-    let work = &flags.workload;
-    let [prompt, generated, depth] =
-        [work.n_prompt, work.n_gen, work.n_depth].map(|count| count as usize);
-    let mut engine = devices::load(flags, &flags.open_model()?, depth + prompt.max(generated))?;
-    let (mut random, vocabulary) = (
-        fastrand::Rng::with_seed(0),
-        engine.shape().vocabulary as u32,
-    );
-    let tokens: Vec<u32> = (0..engine.context())
-        .map(|_| random.u32(..vocabulary))
-        .collect();
+    let workload = &flags.workload;
+    let prompt = workload.n_prompt as usize;
+    let generated = workload.n_gen as usize;
+    let depth = workload.n_depth as usize;
+
+    let context = depth + prompt.max(generated);
+    let mut engine = devices::load(flags, &flags.open_model()?, context)?;
+    let tokens = random_tokens(&engine);
     let (earlier, tokens) = tokens.split_at(depth);
     if depth > 0 {
         engine.feed(earlier)?;
     }
+
     println!("{:<16} {:>12} {:>10}", "test", "tokens/s", "deviation");
-    for (test, count, step) in [("pp", prompt, prompt), ("tg", generated, 1)] {
+    for (kind, count, step) in [("pp", prompt, prompt), ("tg", generated, 1)] {
         if count == 0 {
             continue;
         }
-        speed(&mut engine, depth, &tokens[..step], step)?;
-        let speeds =
-            (0..work.repetitions.get()).map(|_| speed(&mut engine, depth, &tokens[..count], step));
-        let (mean, deviation) = mean_and_deviation(&speeds.collect::<Result<Vec<_>>>()?);
-        let name = if depth == 0 {
-            format!("{test}{count}")
-        } else {
-            format!("{test}{count}@d{depth}")
+        let test = Test {
+            kind,
+            tokens: &tokens[..count],
+            step,
+            depth,
         };
-        println!("{name:<16} {mean:>12.2} {deviation:>10.2}");
+        test.report(&mut engine, workload.repetitions.get())?;
     }
     Ok(())
 }
 
-/// Tokens a second. Unlike llama-bench, each step also picks the likeliest token, as generation must.
-fn speed(engine: &mut Engine, depth: usize, tokens: &[u32], step: usize) -> Result<f64> {
-    engine.truncate(depth);
-    let started = Instant::now();
-    for part in tokens.chunks(step) {
-        engine.eval(part)?;
-        engine.best(1)?;
-    }
-    Ok(tokens.len() as f64 / started.elapsed().as_secs_f64())
+/// Enough to fill the context, and the same on every run.
+fn random_tokens(engine: &Engine) -> Vec<u32> {
+    let mut random = fastrand::Rng::with_seed(0);
+    let vocabulary = engine.shape().vocabulary as u32;
+    (0..engine.context())
+        .map(|_| random.u32(..vocabulary))
+        .collect()
 }
 
-/// The deviation is that of a sample, and 0 for a single value.
-pub fn mean_and_deviation(values: &[f64]) -> (f64, f64) {
-    let count = values.len() as f64;
-    let mean = values.iter().sum::<f64>() / count;
-    (
-        mean,
-        (values
-            .iter()
-            .map(|value| (value - mean).powi(2))
-            .sum::<f64>()
-            / (count - 1.0).max(1.0))
-        .sqrt(),
-    )
+impl Test<'_> {
+    fn report(&self, engine: &mut Engine, repetitions: usize) -> Result<()> {
+        let warm_up = &self.tokens[..self.step];
+        self.tokens_per_second(engine, warm_up)?;
+
+        let mut speeds = Vec::new();
+        for _ in 0..repetitions {
+            speeds.push(self.tokens_per_second(engine, self.tokens)?);
+        }
+        let mean = statistics::mean(&speeds);
+        let deviation = statistics::deviation(&speeds);
+        println!("{:<16} {mean:>12.2} {deviation:>10.2}", self.name());
+        Ok(())
+    }
+
+    /// Unlike llama-bench, each step also picks the likeliest token, as generation must.
+    fn tokens_per_second(&self, engine: &mut Engine, tokens: &[u32]) -> Result<f64> {
+        engine.truncate(self.depth);
+        let started = Instant::now();
+        for batch in tokens.chunks(self.step) {
+            engine.eval(batch)?;
+            engine.best(1)?;
+        }
+        Ok(tokens.len() as f64 / started.elapsed().as_secs_f64())
+    }
+
+    fn name(&self) -> String {
+        let name = format!("{}{}", self.kind, self.tokens.len());
+        match self.depth {
+            0 => name,
+            depth => format!("{name}@d{depth}"),
+        }
+    }
 }

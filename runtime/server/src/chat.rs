@@ -6,8 +6,13 @@ use anyhow::{Context, Result, ensure};
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value, json};
 
-const CHATML: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
-    {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+const CHATML: &str = "\
+    {% for message in messages %}\
+    <|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
+    {% endfor %}\
+    {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
+const TEMPLATE_NAME: &str = "chat";
 
 /// Instructions that one rendering may take: enough for tens of thousands of messages.
 const FUEL: u64 = 5_000_000;
@@ -17,43 +22,38 @@ pub struct Message {
     pub content: String,
 }
 
+/// How the model spells the tokens that begin and end a sequence.
+pub struct SpecialTokens {
+    pub bos: String,
+    pub eos: String,
+    /// Whether the tokenizer puts `bos` before every prompt.
+    pub adds_bos: bool,
+}
+
 pub struct ChatTemplate {
     environment: Environment<'static>,
-    /// The spelling of a beginning token that the tokenizer adds itself.
-    added_bos: String,
+    special: SpecialTokens,
 }
 
 impl ChatTemplate {
-    pub fn new(source: &str, [bos, eos]: [String; 2], adds_bos: bool) -> Result<Self> {
+    pub fn new(source: &str, special: SpecialTokens) -> Result<Self> {
         let source = if source == "chatml" { CHATML } else { source };
+        let is_jinja = source.contains("{{") || source.contains("{%");
         ensure!(
-            source.contains("{{") || source.contains("{%"),
+            is_jinja,
             "the chat template is neither Jinja source nor chatml"
         );
-        // The settings and functions that Hugging Face's templates are written for.
-        let mut environment = Environment::new();
-        environment.set_trim_blocks(true);
-        environment.set_lstrip_blocks(true);
+
+        let mut environment = hugging_face_environment();
         environment.set_fuel(Some(FUEL));
+        environment.add_global("bos_token", special.bos.clone());
+        environment.add_global("eos_token", special.eos.clone());
         environment
-            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_function("raise_exception", |message: String| {
-            Err::<(), _>(invalid(message))
-        });
-        environment.add_function("strftime_now", |format: String| {
-            let mut date = String::new();
-            write!(date, "{}", chrono::Utc::now().format(&format))
-                .map(|()| date)
-                .map_err(|_| invalid(format))
-        });
-        environment.add_global("bos_token", bos.clone());
-        environment.add_global("eos_token", eos);
-        environment
-            .add_template_owned("chat", source.to_owned())
+            .add_template_owned(TEMPLATE_NAME, source.to_owned())
             .context("the chat template cannot be parsed")?;
         Ok(Self {
             environment,
-            added_bos: if adds_bos { bos } else { String::new() },
+            special,
         })
     }
 
@@ -74,21 +74,45 @@ impl ChatTemplate {
         variables
             .entry("add_generation_prompt")
             .or_insert(true.into());
-        let prompt = self
-            .environment
-            .get_template("chat")?
+
+        let template = self.environment.get_template(TEMPLATE_NAME)?;
+        let prompt = template
             .render(variables)
             .context("the chat template failed")?;
-        Ok(prompt
-            .strip_prefix(&self.added_bos)
-            .unwrap_or(&prompt)
-            .to_owned()
-            + open)
+        Ok(self.without_added_bos(&prompt).to_owned() + open)
+    }
+
+    /// The model would otherwise see the token twice: from the template, and from the tokenizer.
+    fn without_added_bos<'a>(&self, prompt: &'a str) -> &'a str {
+        match prompt.strip_prefix(&self.special.bos) {
+            Some(rest) if self.special.adds_bos => rest,
+            _ => prompt,
+        }
     }
 }
 
-fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::InvalidOperation, message)
+/// The settings and functions that Hugging Face's templates are written for.
+fn hugging_face_environment() -> Environment<'static> {
+    let mut environment = Environment::new();
+    environment.set_trim_blocks(true);
+    environment.set_lstrip_blocks(true);
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_function("raise_exception", raise_exception);
+    environment.add_function("strftime_now", strftime_now);
+    environment
+}
+
+fn raise_exception(message: String) -> Result<(), Error> {
+    Err(Error::new(ErrorKind::InvalidOperation, message))
+}
+
+fn strftime_now(format: String) -> Result<String, Error> {
+    // `to_string` would panic on a format that is not valid.
+    let mut date = String::new();
+    match write!(date, "{}", chrono::Utc::now().format(&format)) {
+        Ok(()) => Ok(date),
+        Err(_) => Err(Error::new(ErrorKind::InvalidOperation, format)),
+    }
 }
 
 #[cfg(test)]
@@ -96,14 +120,16 @@ mod tests {
     use super::*;
 
     fn render(source: &str, content: &str) -> Result<String> {
-        let template = ChatTemplate::new(source, ["<s>".into(), "</s>".into()], true)?;
-        template.render(
-            &[Message {
-                role: "user".into(),
-                content: content.into(),
-            }],
-            Map::new(),
-        )
+        let special = SpecialTokens {
+            bos: "<s>".into(),
+            eos: "</s>".into(),
+            adds_bos: true,
+        };
+        let message = Message {
+            role: "user".into(),
+            content: content.into(),
+        };
+        ChatTemplate::new(source, special)?.render(&[message], Map::new())
     }
 
     #[test]

@@ -1,93 +1,112 @@
 //! Choosing and listing devices.
 
 use anyhow::{Result, bail, ensure};
-use engine::{Engine, GpuInfo, Options, Shape};
+use engine::{Engine, GpuInfo, Options, Shape, Survey};
 use gguf::Gguf;
 
 use crate::flags::{Flags, GpuLayers};
-use crate::memory;
+use crate::memory::{self, MIB};
 
-/// More tokens than this would push a batch's activations out of a core's cache, and delay a cancellation.
-const CPU_BATCH: usize = 128;
+/// A larger batch would push its activations out of a core's cache, and delay a cancellation.
+const MAX_CPU_BATCH: usize = 128;
 
+pub struct Choice {
+    /// `None` is the CPU.
+    pub gpu: Option<GpuInfo>,
+    pub reason: String,
+}
+
+impl Choice {
+    fn asked_for(gpu: Option<GpuInfo>) -> Self {
+        Self {
+            gpu,
+            reason: "it was asked for".into(),
+        }
+    }
+}
+
+/// Loads the model onto the device that the flags choose.
 pub fn load(flags: &Flags, file: &Gguf, context: usize) -> Result<Engine> {
     let shape = Shape::read(file)?;
-    let layers = shape.layers;
-    let (gpu, why) = choose(flags)?;
-    if let (Some(_), GpuLayers::Count(count)) = (&gpu, flags.n_gpu_layers) {
+    let Choice { gpu, reason } = choose(flags)?;
+    let mut options = Options {
+        gpu,
+        context,
+        batch: flags.batch(),
+        threads: flags.threads(),
+    };
+
+    let Some(gpu) = &options.gpu else {
+        log::info!("using the CPU: {reason}");
+        memory::check_fit(file, &shape, context)?;
+        options.batch = options.batch.min(MAX_CPU_BATCH);
+        return Ok(Engine::load(file, &options)?);
+    };
+
+    if let GpuLayers::Count(count) = flags.n_gpu_layers {
         ensure!(
-            count >= layers,
+            count >= shape.layers,
             "a model cannot be split between GPU and CPU; give -ngl all or 0, not {count}"
         );
     }
-    let batch = if gpu.is_some() {
-        flags.batch()
-    } else {
-        flags.batch().min(CPU_BATCH)
-    };
-    let options = Options {
-        gpu,
-        context,
-        batch,
-        threads: flags.threads(),
-    };
-    match &options.gpu {
-        Some(gpu) => {
-            log::info!(
-                "using device {} ({}) - {} MiB free: {why}",
-                gpu.name,
-                gpu.description,
-                gpu.free_bytes >> 20
-            )
-        }
-        None => log::info!("using the CPU: {why}"),
-    }
-    if options.gpu.is_none() {
-        memory::check_fit(file, &shape, context)?;
-    }
+    log::info!(
+        "using device {} ({}) - {} MiB free: {reason}",
+        gpu.name,
+        gpu.description,
+        gpu.free_bytes / MIB
+    );
     let engine = Engine::load(file, &options)?;
-    if options.gpu.is_some() {
-        // Fronts read this line to learn where the model is. llama.cpp counts the output as a layer.
-        log::info!("offloaded {0}/{0} layers to GPU", layers + 1);
-    }
+    // Fronts read this line to learn where the model is. llama.cpp counts the output as a layer.
+    let layers = shape.layers + 1;
+    log::info!("offloaded {layers}/{layers} layers to GPU");
     Ok(engine)
 }
 
-/// A GPU, or `None` for the CPU, and the reason.
-pub fn choose(flags: &Flags) -> Result<(Option<GpuInfo>, String)> {
-    if flags.n_gpu_layers == GpuLayers::Count(0) || flags.device.as_deref() == Some("none") {
-        return Ok((None, "it was asked for".into()));
+pub fn choose(flags: &Flags) -> Result<Choice> {
+    let wants_cpu =
+        flags.n_gpu_layers == GpuLayers::Count(0) || flags.device.as_deref() == Some("none");
+    if wants_cpu {
+        return Ok(Choice::asked_for(None));
     }
+
     let survey = engine::survey();
-    let absence = match survey.notes.as_slice() {
-        [] if survey.gpus.is_empty() => "no GPU back end is installed beside this program".into(),
-        [] => "see --list-devices".into(),
-        notes => notes.join("; "),
-    };
+    let why_missing = why_a_gpu_is_missing(&survey);
     let mut gpus = survey.gpus.into_iter();
-    let (found, wanted) = match (&flags.device, flags.main_gpu, flags.n_gpu_layers) {
-        (Some(name), _, _) => (
-            gpus.find(|gpu| gpu.name.eq_ignore_ascii_case(name)),
-            format!("device {name:?}"),
+    let required = |found: Option<GpuInfo>, wanted: &str| match found {
+        Some(gpu) => Ok(Choice::asked_for(Some(gpu))),
+        None => bail!(
+            "{wanted} was asked for and is not available: {why_missing}\n\
+             hint: -ngl 0 runs on the CPU"
         ),
-        (_, Some(index), _) => (gpus.nth(index), format!("GPU {index}")),
-        (_, _, GpuLayers::Count(_)) => (gpus.next(), "a GPU".into()),
-        (_, _, GpuLayers::Auto) => {
-            let found = gpus.next();
-            let why = if found.is_some() {
-                "it is the first GPU found".into()
-            } else {
-                absence
-            };
-            return Ok((found, why));
-        }
     };
-    if found.is_none() {
-        bail!(
-            "{wanted} was asked for and is not available: {absence}\nhint: -ngl 0 runs on the CPU"
-        );
+
+    if let Some(name) = &flags.device {
+        let found = gpus.find(|gpu| gpu.name.eq_ignore_ascii_case(name));
+        return required(found, &format!("device {name:?}"));
     }
-    Ok((found, "it was asked for".into()))
+    if let Some(index) = flags.main_gpu {
+        return required(gpus.nth(index), &format!("GPU {index}"));
+    }
+    if flags.n_gpu_layers != GpuLayers::Auto {
+        return required(gpus.next(), "a GPU");
+    }
+
+    let gpu = gpus.next();
+    let reason = match gpu {
+        Some(_) => "it is the first GPU found".into(),
+        None => why_missing,
+    };
+    Ok(Choice { gpu, reason })
+}
+
+fn why_a_gpu_is_missing(survey: &Survey) -> String {
+    if !survey.notes.is_empty() {
+        survey.notes.join("; ")
+    } else if survey.gpus.is_empty() {
+        "no GPU back end is installed beside this program".into()
+    } else {
+        "see --list-devices".into()
+    }
 }
 
 pub fn list() {
@@ -98,9 +117,11 @@ pub fn list() {
             "  {}: {} ({} MiB, {} MiB free)",
             gpu.name,
             gpu.description,
-            gpu.total_bytes >> 20,
-            gpu.free_bytes >> 20
+            gpu.total_bytes / MIB,
+            gpu.free_bytes / MIB
         );
     }
-    survey.notes.iter().for_each(|note| println!("{note}"));
+    for note in &survey.notes {
+        println!("{note}");
+    }
 }

@@ -12,8 +12,13 @@ use log::LevelFilter;
 
 const DEFAULT_CONTEXT: usize = 4096;
 
-/// llama.cpp's short flags of several letters, which no standard parser reads.
-const LONG_SHORT_FLAGS: [(&str, &str); 11] = [
+/// One token of prompt, and one of answer.
+const MIN_CONTEXT: usize = 2;
+
+const MODES_HEADING: &str = "Instead of serving";
+
+/// llama.cpp's short flags of several letters, which clap cannot read, and their long forms.
+const MULTI_LETTER_FLAGS: [(&str, &str); 11] = [
     ("-np", "--parallel"),
     ("-ub", "--ubatch-size"),
     ("-ngl", "--n-gpu-layers"),
@@ -33,7 +38,8 @@ const LONG_SHORT_FLAGS: [(&str, &str); 11] = [
 #[command(group = ArgGroup::new("mode").args(["list_devices", "self_test", "bench", "perplexity"]))]
 pub struct Flags {
     /// The GGUF file
-    #[arg(short, long, value_name = "FILE", required_unless_present_any = ["list_devices", "self_test"])]
+    #[arg(short, long, value_name = "FILE")]
+    #[arg(required_unless_present_any = ["list_devices", "self_test"])]
     pub model: Option<PathBuf>,
     /// The model's name in replies [default: the file's name]
     #[arg(short, long)]
@@ -49,7 +55,8 @@ pub struct Flags {
     #[arg(long, value_name = "N", default_value = "1")]
     parallel: NonZeroUsize,
     /// Requests running or waiting before more are refused
-    #[arg(long, value_name = "N", default_value_t = 512, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = 512)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     pub max_queue: u16,
     /// Prompt tokens evaluated at once, if less than --ubatch-size
     #[arg(short, long, value_name = "N", default_value = "2048")]
@@ -60,7 +67,8 @@ pub struct Flags {
     /// CPU threads [default: the cores available]
     #[arg(short, long, value_name = "N", allow_negative_numbers = true)]
     threads: Option<i16>,
-    /// (-ngl) auto: a GPU if there is one; 0: the CPU; all, or at least the model's layers: a GPU or an error
+    /// (-ngl) auto: a GPU if there is one; 0: the CPU; all, or at least the model's layers: a
+    /// GPU or an error
     #[arg(long, alias = "gpu-layers", value_name = "N", default_value = "auto")]
     #[arg(value_parser = GpuLayers::parse, allow_negative_numbers = true)]
     pub n_gpu_layers: GpuLayers,
@@ -78,16 +86,18 @@ pub struct Flags {
     log_verbosity: u8,
 
     /// List the GPUs, and say why an installed back end has none
-    #[arg(long, help_heading = "Instead of serving")]
+    #[arg(long, help_heading = MODES_HEADING)]
     pub list_devices: bool,
-    /// Compare every GPU kernel, and with --model its logits, with the CPU. Exits 0 passed, 1 failed, 77 no GPU
-    #[arg(long, help_heading = "Instead of serving")]
+    /// Compare every GPU kernel, and with --model its logits, with the CPU. Exits 0 passed, 1
+    /// failed, 77 no GPU
+    #[arg(long, help_heading = MODES_HEADING)]
     pub self_test: bool,
     /// Measure speed as llama-bench does
-    #[arg(long, help_heading = "Instead of serving")]
+    #[arg(long, help_heading = MODES_HEADING)]
     pub bench: bool,
-    /// Measure perplexity on a text as llama-perplexity does, in chunks of --ctx-size [default: 512]
-    #[arg(long, value_name = "FILE", help_heading = "Instead of serving")]
+    /// Measure perplexity on a text as llama-perplexity does, in chunks of --ctx-size
+    /// [default: 512]
+    #[arg(long, value_name = "FILE", help_heading = MODES_HEADING)]
     pub perplexity: Option<PathBuf>,
     #[command(flatten)]
     pub workload: Workload,
@@ -149,8 +159,16 @@ pub struct Compatibility {
     load_mode: Option<String>,
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     threads_batch: Option<i32>,
+    // The other switches that have no effect are aliases of this one.
     #[arg(long, visible_aliases = [
-        "offline", "jinja", "no-jinja", "no-mmap", "no-warmup", "no-context-shift", "no-log-prefix", "no-log-timestamps",
+        "offline",
+        "jinja",
+        "no-jinja",
+        "no-mmap",
+        "no-warmup",
+        "no-context-shift",
+        "no-log-prefix",
+        "no-log-timestamps",
     ])]
     no_webui: bool,
 }
@@ -174,14 +192,16 @@ impl GpuLayers {
     }
 }
 
+fn expand_multi_letter_flag(word: OsString) -> OsString {
+    match MULTI_LETTER_FLAGS.iter().find(|(short, _)| word == *short) {
+        Some((_, long)) => long.into(),
+        None => word,
+    }
+}
+
 impl Flags {
     pub fn from_command_line() -> Self {
-        let spelt_out =
-            |word: OsString| match LONG_SHORT_FLAGS.iter().find(|(short, _)| word == *short) {
-                Some((_, long)) => long.into(),
-                None => word,
-            };
-        Self::parse_from(std::env::args_os().map(spelt_out))
+        Self::parse_from(std::env::args_os().map(expand_multi_letter_flag))
     }
 
     pub fn log_level(&self) -> LevelFilter {
@@ -194,22 +214,16 @@ impl Flags {
     }
 
     pub fn open_model(&self) -> Result<Gguf> {
-        Ok(Gguf::open(
-            self.model.as_ref().context("name a model with --model")?,
-        )?)
+        let path = self.model.as_ref().context("name a model with --model")?;
+        Ok(Gguf::open(path)?)
     }
 
     pub fn model_name(&self) -> String {
-        let file_name = || {
-            Some(
-                self.model
-                    .as_ref()?
-                    .file_name()?
-                    .to_string_lossy()
-                    .into_owned(),
-            )
-        };
-        self.alias.clone().or_else(file_name).unwrap_or_default()
+        if let Some(alias) = &self.alias {
+            return alias.clone();
+        }
+        let file_name = self.model.as_ref().and_then(|path| path.file_name());
+        file_name.unwrap_or_default().to_string_lossy().into_owned()
     }
 
     /// The context of one request.
@@ -220,7 +234,7 @@ impl Flags {
             Some(total) => total / self.parallel,
         };
         ensure!(
-            context >= 2,
+            context >= MIN_CONTEXT,
             "a context of {context} tokens leaves no room for an answer; raise --ctx-size"
         );
         if context > shape.trained_context {

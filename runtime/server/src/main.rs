@@ -10,6 +10,7 @@ mod perplexity;
 mod queue;
 mod sampler;
 mod self_test;
+mod statistics;
 mod text_stream;
 mod tokenizer;
 
@@ -22,23 +23,29 @@ use flags::Flags;
 
 fn main() -> ExitCode {
     let flags = Flags::from_command_line();
-    env_logger::Builder::new()
-        .filter_level(flags.log_level())
-        .format(|out, record| match record.level() {
-            log::Level::Warn => writeln!(out, "warning: {}", record.args()),
-            _ => writeln!(out, "{}", record.args()),
-        })
-        .init();
+    start_logging(flags.log_level());
     run(flags).unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
         ExitCode::FAILURE
     })
 }
 
+fn start_logging(level: log::LevelFilter) {
+    env_logger::Builder::new()
+        .filter_level(level)
+        .format(|out, record| match record.level() {
+            log::Level::Warn => writeln!(out, "warning: {}", record.args()),
+            _ => writeln!(out, "{}", record.args()),
+        })
+        .init();
+}
+
 fn run(flags: Flags) -> Result<ExitCode> {
     if flags.self_test {
         return self_test::run(&flags);
-    } else if flags.list_devices {
+    }
+
+    if flags.list_devices {
         devices::list();
     } else if flags.bench {
         bench::run(&flags)?;

@@ -1,5 +1,5 @@
-//! Whether a model fits the CPU's memory. Linux grants any allocation and kills the process when it is used, so the
-//! question has to be asked first.
+//! Whether a model fits the CPU's memory. This is checked before loading, because Linux grants any
+//! allocation and kills the process once the memory is used.
 
 use std::fs::read_to_string;
 
@@ -7,56 +7,58 @@ use anyhow::{Result, ensure};
 use engine::{MAX_CONTEXT, Shape};
 use gguf::Gguf;
 
+pub const MIB: u64 = 1 << 20;
+
+/// The cache holds a key and a value, of two bytes each.
+const CACHE_ENTRY_BYTES: u128 = 4;
+
 pub fn check_fit(file: &Gguf, shape: &Shape, context: usize) -> Result<()> {
-    let read = |path| read_to_string(path).unwrap_or_default();
-    let Some(limit) = limit(&read("/proc/meminfo"), &read("/sys/fs/cgroup/memory.max")) else {
+    if context > MAX_CONTEXT {
+        // The engine refuses this context, with a better message.
+        return Ok(());
+    }
+    let meminfo = read_to_string("/proc/meminfo").unwrap_or_default();
+    let cgroup_limit = read_to_string("/sys/fs/cgroup/memory.max").unwrap_or_default();
+    let Some(limit) = limit(&meminfo, &cgroup_limit) else {
         return Ok(());
     };
-    let weights: u128 = file
-        .tensors()
-        .values()
-        .map(|tensor| tensor.bytes().len() as u128)
-        .sum();
-    // Keys and values, of two bytes each. The engine has its own words for a context that is out of range.
-    let cache = [4, shape.layers, shape.kv_width(), context]
-        .map(|factor| factor as u128)
-        .iter()
-        .product::<u128>();
+
+    let tensors = file.tensors().values();
+    let weights: u128 = tensors.map(|tensor| tensor.bytes().len() as u128).sum();
+    let cache_entries = shape.layers as u128 * shape.kv_width() as u128 * context as u128;
+    let cache = cache_entries * CACHE_ENTRY_BYTES;
+    let mebibytes = |bytes: u128| bytes / u128::from(MIB);
     ensure!(
-        weights + cache <= limit || context > MAX_CONTEXT,
-        "the model needs {} MiB for weights and {} MiB for a context of {context}, and this machine or container has \
-         {} MiB\nhint: use a smaller model, quantisation or context",
-        weights >> 20,
-        cache >> 20,
-        limit >> 20
+        weights + cache <= limit,
+        "the model needs {} MiB for weights and {} MiB for a context of {context}, \
+         and this machine or container has {} MiB\n\
+         hint: use a smaller model, quantisation or context",
+        mebibytes(weights),
+        mebibytes(cache),
+        mebibytes(limit)
     );
     Ok(())
 }
 
-/// The machine's memory, or the container's share if that is less.
+/// The machine's memory in bytes, or the container's share if that is less.
 fn limit(meminfo: &str, cgroup_limit: &str) -> Option<u128> {
-    let kibibytes: u128 = meminfo
-        .strip_prefix("MemTotal:")?
-        .split_whitespace()
-        .next()?
-        .parse()
-        .ok()?;
-    Some(
-        cgroup_limit
-            .trim()
-            .parse()
-            .unwrap_or(u128::MAX)
-            .min(kibibytes << 10),
-    )
+    let total = meminfo.strip_prefix("MemTotal:")?;
+    let kibibytes: u128 = total.split_whitespace().next()?.parse().ok()?;
+    let machine = kibibytes * 1024;
+    // A cgroup without a limit says "max".
+    let container = cgroup_limit.trim().parse().unwrap_or(u128::MAX);
+    Some(machine.min(container))
 }
 
 #[cfg(test)]
 mod tests {
+    use super::limit;
+
     #[test]
     fn a_container_s_limit_counts() {
         let meminfo = "MemTotal:       4 kB\nMemFree:        1 kB\n";
-        assert_eq!(super::limit(meminfo, "max\n"), Some(4096));
-        assert_eq!(super::limit(meminfo, "1000\n"), Some(1000));
-        assert_eq!(super::limit("", ""), None);
+        assert_eq!(limit(meminfo, "max\n"), Some(4096));
+        assert_eq!(limit(meminfo, "1000\n"), Some(1000));
+        assert_eq!(limit("", ""), None);
     }
 }

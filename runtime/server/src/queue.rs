@@ -1,6 +1,7 @@
-//! The engine's thread and the line in front of it. Jobs run one at a time, in order of arrival.
+//! The engine's thread, and the queue for it. Jobs run one at a time, in order of arrival.
 //!
-//! That thread only evaluates and samples: text, JSON and sockets are the caller's, and cannot slow it down.
+//! That thread only evaluates and samples. Text, JSON and sockets are left to the caller, so they
+//! cannot slow it down.
 
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -19,7 +20,7 @@ pub struct Job {
     /// The most tokens to generate.
     pub limit: usize,
     /// Tokens after which to stop.
-    pub ends: Vec<u32>,
+    pub end_tokens: Vec<u32>,
 }
 
 pub enum Event {
@@ -35,11 +36,13 @@ pub enum Event {
     Failed(engine::Error),
 }
 
+/// A job that has the engine. Dropping it frees the engine, and its place in the queue.
 struct Turn {
     job: Job,
     /// Unbounded, so that a client that reads slowly holds nobody up. The context bounds it.
     events: UnboundedSender<Event>,
-    _permits: [OwnedSemaphorePermit; 2],
+    _place: OwnedSemaphorePermit,
+    _engine: OwnedSemaphorePermit,
 }
 
 pub struct Queue {
@@ -49,93 +52,108 @@ pub struct Queue {
     turns: mpsc::Sender<Turn>,
 }
 
+/// The end of the queue that runs the jobs.
+pub struct Worker {
+    engine: Engine,
+    turns: mpsc::Receiver<Turn>,
+}
+
 impl Queue {
-    /// Returns the queue, and the loop that serves it, to be run on the thread that loaded the engine.
-    pub fn new(mut engine: Engine, capacity: usize) -> (Self, impl FnOnce() -> engine::Result<()>) {
-        let (turns, waiting) = mpsc::channel::<Turn>();
-        let work = move || {
-            for turn in waiting {
-                if let Err(error) = run(&mut engine, turn.job, &turn.events) {
-                    // After a fault a GPU's state is unknown. Exiting lets a supervisor start afresh.
-                    if let engine::Error::Device(_) = error {
-                        return Err(error);
-                    }
-                    let _ = turn.events.send(Event::Failed(error));
-                }
-            }
-            Ok(())
+    pub fn new(engine: Engine, capacity: usize) -> (Self, Worker) {
+        let (sender, receiver) = mpsc::channel();
+        let queue = Self {
+            places: Arc::new(Semaphore::new(capacity)),
+            engine: Arc::new(Semaphore::new(1)),
+            turns: sender,
         };
-        (
-            Self {
-                places: Arc::new(Semaphore::new(capacity)),
-                engine: Arc::new(Semaphore::new(1)),
-                turns,
-            },
-            work,
-        )
+        let worker = Worker {
+            engine,
+            turns: receiver,
+        };
+        (queue, worker)
     }
 
-    /// A place in the line, or `None` if it is full.
+    /// A place in the queue, or `None` if it is full.
     pub fn join(&self) -> Option<OwnedSemaphorePermit> {
         self.places.clone().try_acquire_owned().ok()
     }
 
     /// Waits for the engine and starts the job. Dropping the future or the receiver cancels it.
     pub async fn start(&self, place: OwnedSemaphorePermit, job: Job) -> UnboundedReceiver<Event> {
-        let engine = self
-            .engine
-            .clone()
-            .acquire_owned()
-            .await
-            .expect("the semaphore is never closed");
+        let engine = self.engine.clone().acquire_owned().await;
+        let engine = engine.expect("the semaphore is never closed");
+
         let (events, receiver) = unbounded_channel();
-        // If the engine's thread has ended, the receiver finds its channel closed.
-        let _ = self.turns.send(Turn {
+        let turn = Turn {
             job,
             events,
-            _permits: [place, engine],
-        });
+            _place: place,
+            _engine: engine,
+        };
+        // If the engine's thread has ended, the receiver finds its channel closed.
+        let _ = self.turns.send(turn);
         receiver
     }
 }
 
-fn run(engine: &mut Engine, job: Job, events: &UnboundedSender<Event>) -> engine::Result<()> {
+impl Worker {
+    /// Runs jobs until the device fails. Call it on the thread that loaded the engine.
+    pub fn run(mut self) -> engine::Result<()> {
+        for turn in self.turns {
+            match run_job(&mut self.engine, turn.job, &turn.events) {
+                Ok(()) => {}
+                // After a fault a GPU's state is unknown. Exiting lets a supervisor start afresh.
+                Err(error @ engine::Error::Device(_)) => return Err(error),
+                Err(error) => {
+                    let _ = turn.events.send(Event::Failed(error));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn run_job(engine: &mut Engine, job: Job, events: &UnboundedSender<Event>) -> engine::Result<()> {
     let started = Instant::now();
     if !job.reuse_prefix {
         engine.truncate(0);
     }
     let reused = engine.reuse_prefix(&job.prompt);
+
     let mut batches = job.prompt[reused..].chunks(engine.batch()).peekable();
     while let Some(batch) = batches.next() {
         if events.is_closed() {
+            let done = engine.tokens().len();
             log::info!(
-                "cancelled after {} of {} prompt tokens",
-                engine.tokens().len(),
+                "cancelled after {done} of {} prompt tokens",
                 job.prompt.len()
             );
             return Ok(());
         }
-        if batches.peek().is_some() {
-            engine.feed(batch)?
+        // Only the last batch's logits are needed.
+        let is_last = batches.peek().is_none();
+        if is_last {
+            engine.eval(batch)?;
         } else {
-            engine.eval(batch)?
+            engine.feed(batch)?;
         }
     }
-    let _ = events.send(Event::Prompt {
-        reused,
-        elapsed: started.elapsed(),
-    });
+    let elapsed = started.elapsed();
+    let _ = events.send(Event::Prompt { reused, elapsed });
 
-    let (started, mut sampler) = (Instant::now(), Sampler::new(job.sampling));
+    generate(engine, job, events)
+}
+
+/// Samples the answer, once the prompt has been evaluated.
+fn generate(engine: &mut Engine, job: Job, events: &UnboundedSender<Event>) -> engine::Result<()> {
+    let started = Instant::now();
+    let mut sampler = Sampler::new(job.sampling);
     for count in 1..=job.limit {
         let token = sampler.next(engine)?;
-        let heard = events
-            .send(Event::Token {
-                token,
-                elapsed: started.elapsed(),
-            })
-            .is_ok();
-        if !heard || count == job.limit || job.ends.contains(&token) {
+        let elapsed = started.elapsed();
+        let is_cancelled = events.send(Event::Token { token, elapsed }).is_err();
+        let is_last = count == job.limit || job.end_tokens.contains(&token);
+        if is_cancelled || is_last {
             break;
         }
         engine.eval(&[token])?;

@@ -1,6 +1,7 @@
-//! Picks the next token. The steps and their order are llama.cpp's: biases and penalties, top-k, typical, top-p,
-//! min-p, temperature.
+//! Picks the next token. The steps and their order are llama.cpp's: biases and penalties, top-k,
+//! typical, top-p, min-p, temperature.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use engine::{Candidate, Engine, Error, Result};
@@ -16,7 +17,7 @@ pub struct Sampling {
     pub typical_p: f32,
     pub top_p: f32,
     pub min_p: f32,
-    /// The penalties count tokens among so many of the latest.
+    /// How many of the latest tokens the penalties look at.
     pub repeat_last_n: usize,
     pub repeat_penalty: f32,
     pub presence_penalty: f32,
@@ -43,6 +44,51 @@ impl Default for Sampling {
     }
 }
 
+impl Sampling {
+    fn has_penalty(&self) -> bool {
+        self.repeat_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
+    }
+
+    fn never_raises_a_logit(&self) -> bool {
+        self.repeat_penalty >= 1.0
+            && self.presence_penalty >= 0.0
+            && self.frequency_penalty >= 0.0
+            && self.biases.values().all(|&bias| bias <= 0.0)
+    }
+
+    /// How many candidates the top-k step keeps. `None` is all of them.
+    fn effective_top_k(&self) -> Option<usize> {
+        // With typical sampling, even a temperature of 0 may not pick the likeliest token.
+        let is_greedy = self.temperature == 0.0 && self.typical_p >= 1.0;
+        if is_greedy {
+            Some(1)
+        } else if self.top_k > 0 {
+            Some(self.top_k)
+        } else {
+            None
+        }
+    }
+
+    /// Applies the token's bias, and then its penalties.
+    fn adjust(&self, candidate: &mut Candidate, repeats: &Repeats) {
+        let Candidate { token, logit } = candidate;
+        *logit += self.biases.get(token).unwrap_or(&0.0);
+
+        let Some(count) = repeats.get(token) else {
+            return;
+        };
+        if *logit > 0.0 {
+            *logit /= self.repeat_penalty;
+        } else {
+            *logit *= self.repeat_penalty;
+        }
+        *logit -= count * self.frequency_penalty + self.presence_penalty;
+    }
+}
+
+/// How often each token occurs among the latest.
+type Repeats = BTreeMap<u32, f32>;
+
 pub struct Sampler {
     settings: Sampling,
     random: fastrand::Rng,
@@ -50,27 +96,22 @@ pub struct Sampler {
 
 impl Sampler {
     pub fn new(settings: Sampling) -> Self {
-        Self {
-            random: settings
-                .seed
-                .map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
-            settings,
-        }
+        let random = match settings.seed {
+            Some(seed) => fastrand::Rng::with_seed(seed),
+            None => fastrand::Rng::new(),
+        };
+        Self { settings, random }
     }
 
     pub fn next(&mut self, engine: &mut Engine) -> Result<u32> {
         let repeats = self.repeats(engine.tokens());
-        let candidates = match self.shortlist(repeats.len()) {
+        let candidates = match self.shortlist_size(&repeats) {
             Some(count) => engine.best(count)?,
-            None => (0..)
-                .zip(engine.logits()?)
-                .map(|(token, &logit)| Candidate { token, logit })
-                .collect(),
+            None => every_candidate(engine.logits()?),
         };
-        if candidates
-            .iter()
-            .any(|candidate| !candidate.logit.is_finite())
-        {
+
+        let is_finite = |candidate: &Candidate| candidate.logit.is_finite();
+        if !candidates.iter().all(is_finite) {
             return Err(Error::Model(
                 "the model's output is not a number; its weights may be damaged".into(),
             ));
@@ -79,135 +120,133 @@ impl Sampler {
             .ok_or_else(|| Error::Input("logit_bias rules out every token".into()))
     }
 
-    /// How often each token is among the latest, if there is a penalty for it.
-    fn repeats(&self, history: &[u32]) -> BTreeMap<u32, f32> {
-        let settings = &self.settings;
-        let mut counts = BTreeMap::new();
-        if settings.repeat_penalty != 1.0
-            || settings.presence_penalty != 0.0
-            || settings.frequency_penalty != 0.0
-        {
-            history
-                .iter()
-                .rev()
-                .take(settings.repeat_last_n)
-                .for_each(|&token| *counts.entry(token).or_default() += 1.0);
-        }
-        counts
-    }
-
-    fn kept(&self) -> Option<usize> {
-        // With typical sampling even a greedy pick may not be the likeliest token.
-        let greedy = self.settings.temperature == 0.0 && self.settings.typical_p >= 1.0;
-        Some(if greedy { 1 } else { self.settings.top_k }).filter(|&count| count > 0)
-    }
-
-    /// How many of the best raw logits must contain the top k after adjustment. A GPU then need not send the rest.
-    fn shortlist(&self, penalised: usize) -> Option<usize> {
-        let settings = &self.settings;
-        let only_lowers = settings.repeat_penalty >= 1.0
-            && settings.presence_penalty >= 0.0
-            && settings.frequency_penalty >= 0.0
-            && settings.biases.values().all(|&bias| bias <= 0.0);
-        self.kept()
-            .filter(|_| only_lowers)
-            .map(|kept| kept.saturating_add(penalised + settings.biases.len()))
-    }
-
-    fn pick(
-        &mut self,
-        mut candidates: Vec<Candidate>,
-        repeats: &BTreeMap<u32, f32>,
-    ) -> Option<u32> {
-        let settings = &self.settings;
-        candidates.retain_mut(|Candidate { token, logit }| {
-            *logit += settings.biases.get(token).unwrap_or(&0.0);
-            if let Some(count) = repeats.get(token) {
-                *logit = if *logit > 0.0 {
-                    *logit / settings.repeat_penalty
-                } else {
-                    *logit * settings.repeat_penalty
-                };
-                *logit -= count * settings.frequency_penalty + settings.presence_penalty;
+    /// Empty if no penalty is set.
+    fn repeats(&self, history: &[u32]) -> Repeats {
+        let mut repeats = Repeats::new();
+        if self.settings.has_penalty() {
+            for &token in history.iter().rev().take(self.settings.repeat_last_n) {
+                *repeats.entry(token).or_default() += 1.0;
             }
-            logit.is_finite()
+        }
+        repeats
+    }
+
+    /// How many of the best raw logits are enough to find the top k after biases and penalties, so
+    /// that a GPU need not send the rest. `None` if all are needed.
+    fn shortlist_size(&self, repeats: &Repeats) -> Option<usize> {
+        let top_k = self.settings.effective_top_k()?;
+        if !self.settings.never_raises_a_logit() {
+            return None;
+        }
+        // Each token that is lowered can let one other into the top k.
+        let lowered = repeats.len() + self.settings.biases.len();
+        Some(top_k.saturating_add(lowered))
+    }
+
+    /// `None` if the biases leave no candidate.
+    fn pick(&mut self, mut candidates: Vec<Candidate>, repeats: &Repeats) -> Option<u32> {
+        let settings = &self.settings;
+        candidates.retain_mut(|candidate| {
+            settings.adjust(candidate, repeats);
+            candidate.logit.is_finite()
         });
-        let best_first =
-            |a: &Candidate, b: &Candidate| b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token));
-        if let Some(kept) = self.kept().filter(|&kept| kept < candidates.len()) {
-            candidates.select_nth_unstable_by(kept, best_first);
-            candidates.truncate(kept);
+
+        if let Some(top_k) = settings.effective_top_k()
+            && top_k < candidates.len()
+        {
+            candidates.select_nth_unstable_by(top_k, best_first);
+            candidates.truncate(top_k);
         }
         if settings.typical_p < 1.0 {
             keep_typical(&mut candidates, settings.typical_p);
         }
+
         candidates.sort_unstable_by(best_first);
         let best = *candidates.first()?;
         if settings.temperature == 0.0 {
             return Some(best.token);
         }
+
         if settings.top_p < 1.0 {
-            candidates.truncate(count_to_reach(&candidates, 1.0, settings.top_p));
+            keep_first(&mut candidates, settings.top_p);
         }
-        candidates.retain(|candidate| candidate.logit >= best.logit + settings.min_p.ln());
-        Some(
-            candidates[count_to_reach(&candidates, settings.temperature, self.random.f32()) - 1]
-                .token,
-        )
+        let min_logit = best.logit + settings.min_p.ln();
+        candidates.retain(|candidate| candidate.logit >= min_logit);
+
+        let draw = self.random.f32();
+        let drawn = index_at_mass(&candidates, settings.temperature, draw);
+        Some(candidates[drawn].token)
     }
 }
 
-fn probabilities(candidates: &[Candidate], temperature: f32) -> Vec<f64> {
-    let peak = candidates
-        .iter()
-        .map(|candidate| candidate.logit)
-        .fold(f32::MIN, f32::max);
-    let mut weights: Vec<f64> = candidates
-        .iter()
-        .map(|c| ((c.logit - peak) / temperature).exp().into())
-        .collect();
+fn every_candidate(logits: &[f32]) -> Vec<Candidate> {
+    (0..)
+        .zip(logits)
+        .map(|(token, &logit)| Candidate { token, logit })
+        .collect()
+}
+
+/// Of equal logits, the lower token comes first.
+fn best_first(a: &Candidate, b: &Candidate) -> Ordering {
+    b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token))
+}
+
+fn softmax(candidates: &[Candidate], temperature: f32) -> Vec<f64> {
+    let logits = candidates.iter().map(|candidate| candidate.logit);
+    let peak = logits.clone().fold(f32::MIN, f32::max);
+    let weight = |logit: f32| f64::from(((logit - peak) / temperature).exp());
+    let mut weights: Vec<f64> = logits.map(weight).collect();
+
     let total: f64 = weights.iter().sum();
-    weights.iter_mut().for_each(|weight| *weight /= total);
+    for weight in &mut weights {
+        *weight /= total;
+    }
     weights
 }
 
-/// How many of the first candidates it takes for their probabilities to reach `mass`.
-fn count_to_reach(candidates: &[Candidate], temperature: f32, mass: f32) -> usize {
-    let mut left = f64::from(mass);
-    let reached = probabilities(candidates, temperature)
-        .into_iter()
-        .position(|probability| {
-            left -= probability;
-            left <= 0.0
-        });
-    reached.map_or(candidates.len(), |index| index + 1)
+/// The first index at which the probabilities so far add up to `mass`.
+fn index_at_mass(candidates: &[Candidate], temperature: f32, mass: f32) -> usize {
+    let mut remaining = f64::from(mass);
+    for (index, probability) in softmax(candidates, temperature).into_iter().enumerate() {
+        remaining -= probability;
+        if remaining <= 0.0 {
+            return index;
+        }
+    }
+    // Rounding can leave the total just short of the mass.
+    candidates.len().saturating_sub(1)
+}
+
+/// Keeps the first candidates, until their probabilities add up to `mass`.
+fn keep_first(candidates: &mut Vec<Candidate>, mass: f32) {
+    let last = index_at_mass(candidates, 1.0, mass);
+    candidates.truncate(last + 1);
 }
 
 /// Keeps the candidates whose surprise is nearest the distribution's entropy.
 fn keep_typical(candidates: &mut Vec<Candidate>, mass: f32) {
-    // Surprise and logit differ by a constant, so the entropy corresponds to the mean logit.
-    let weighted = probabilities(candidates, 1.0).into_iter().zip(&*candidates);
-    let mean = weighted
-        .map(|(probability, candidate)| probability * f64::from(candidate.logit))
-        .sum::<f64>() as f32;
-    candidates.sort_by(|a, b| (a.logit - mean).abs().total_cmp(&(b.logit - mean).abs()));
-    candidates.truncate(count_to_reach(candidates, 1.0, mass));
+    // Surprise is a constant minus the logit, so the entropy corresponds to the mean logit.
+    let mut mean = 0.0;
+    for (candidate, probability) in candidates.iter().zip(softmax(candidates, 1.0)) {
+        mean += probability * f64::from(candidate.logit);
+    }
+    let distance = |candidate: &Candidate| (candidate.logit - mean as f32).abs();
+    candidates.sort_by(|a, b| distance(a).total_cmp(&distance(b)));
+    keep_first(candidates, mass);
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn candidates(logits: impl IntoIterator<Item = f32>) -> Vec<Candidate> {
-        (0..)
-            .zip(logits)
-            .map(|(token, logit)| Candidate { token, logit })
-            .collect()
-    }
+    /// The odds of four tokens before any filter.
+    const ODDS: [f32; 4] = [1.0, 4.0, 3.0, 2.0];
 
-    #[test]
-    fn draws_follow_the_filtered_distribution() {
-        let plain = || Sampling {
+    /// Turns every filter off, applies `change`, and draws after a history of token 1 twice.
+    #[track_caller]
+    fn assert_odds(change: fn(&mut Sampling), odds: [f32; 4]) {
+        const DRAWS: usize = 4000;
+        let mut settings = Sampling {
             seed: Some(1),
             temperature: 1.0,
             top_k: 0,
@@ -215,106 +254,51 @@ mod tests {
             min_p: 0.0,
             ..Sampling::default()
         };
-        for (settings, weights) in [
-            (plain(), [1.0, 4.0, 3.0, 2.0]),
-            (
-                Sampling {
-                    temperature: 0.5,
-                    ..plain()
-                },
-                [1.0, 16.0, 9.0, 4.0],
-            ),
-            (
-                Sampling {
-                    temperature: 0.0,
-                    ..plain()
-                },
-                [0.0, 1.0, 0.0, 0.0],
-            ),
-            (
-                Sampling {
-                    top_k: 2,
-                    ..plain()
-                },
-                [0.0, 4.0, 3.0, 0.0],
-            ),
-            (
-                Sampling {
-                    top_p: 0.75,
-                    ..plain()
-                },
-                [0.0, 4.0, 3.0, 2.0],
-            ),
-            (
-                Sampling {
-                    top_p: 0.0,
-                    ..plain()
-                },
-                [0.0, 1.0, 0.0, 0.0],
-            ),
-            (
-                Sampling {
-                    min_p: 0.6,
-                    ..plain()
-                },
-                [0.0, 4.0, 3.0, 0.0],
-            ),
-            (
-                Sampling {
-                    typical_p: 0.45,
-                    ..plain()
-                },
-                [0.0, 0.0, 3.0, 2.0],
-            ),
-            (
-                Sampling {
-                    presence_penalty: 2f32.ln(),
-                    ..plain()
-                },
-                [1.0, 2.0, 3.0, 2.0],
-            ),
-            (
-                Sampling {
-                    frequency_penalty: 2f32.ln(),
-                    ..plain()
-                },
-                [1.0, 1.0, 3.0, 2.0],
-            ),
-            (
-                Sampling {
-                    repeat_penalty: 2.0,
-                    ..plain()
-                },
-                [1.0, 2.0, 3.0, 2.0],
-            ),
-            (
-                Sampling {
-                    biases: [(0, 5f32.ln()), (2, f32::NEG_INFINITY)].into(),
-                    ..plain()
-                },
-                [5.0, 4.0, 0.0, 2.0],
-            ),
-        ] {
-            let (mut sampler, mut shares) = (Sampler::new(settings), [0.0f32; 4]);
-            let repeats = sampler.repeats(&[1, 1]);
-            for _ in 0..4000 {
-                let token = sampler
-                    .pick(candidates([1.0, 4.0, 3.0, 2.0].map(f32::ln)), &repeats)
-                    .unwrap();
-                shares[token as usize] += 1.0 / 4000.0;
-            }
-            let expected = weights.map(|weight| weight / weights.iter().sum::<f32>());
-            let close =
-                |(share, expected): (&f32, f32)| (share - expected).abs() <= 0.025f32.min(expected);
+        change(&mut settings);
+        let mut sampler = Sampler::new(settings);
+        let repeats = sampler.repeats(&[1, 1]);
+
+        let mut shares = [0.0f32; 4];
+        for _ in 0..DRAWS {
+            let candidates = every_candidate(&ODDS.map(f32::ln));
+            let token = sampler.pick(candidates, &repeats).unwrap();
+            shares[token as usize] += 1.0 / DRAWS as f32;
+        }
+
+        let total: f32 = odds.iter().sum();
+        let expected = odds.map(|weight| weight / total);
+        for (share, wanted) in shares.into_iter().zip(expected) {
+            // A token that is ruled out must never be drawn.
+            let tolerance = wanted.min(0.025);
             assert!(
-                shares.iter().zip(expected).all(close),
+                (share - wanted).abs() <= tolerance,
                 "{shares:?}, expected {expected:?}"
             );
         }
     }
 
     #[test]
+    fn draws_follow_the_filtered_distribution() {
+        assert_odds(|_| {}, ODDS);
+        assert_odds(|s| s.temperature = 0.5, [1.0, 16.0, 9.0, 4.0]);
+        assert_odds(|s| s.temperature = 0.0, [0.0, 1.0, 0.0, 0.0]);
+        assert_odds(|s| s.top_k = 2, [0.0, 4.0, 3.0, 0.0]);
+        assert_odds(|s| s.top_p = 0.75, [0.0, 4.0, 3.0, 2.0]);
+        assert_odds(|s| s.top_p = 0.0, [0.0, 1.0, 0.0, 0.0]);
+        assert_odds(|s| s.min_p = 0.6, [0.0, 4.0, 3.0, 0.0]);
+        assert_odds(|s| s.typical_p = 0.45, [0.0, 0.0, 3.0, 2.0]);
+        assert_odds(|s| s.presence_penalty = 2f32.ln(), [1.0, 2.0, 3.0, 2.0]);
+        assert_odds(|s| s.frequency_penalty = 2f32.ln(), [1.0, 1.0, 3.0, 2.0]);
+        assert_odds(|s| s.repeat_penalty = 2.0, [1.0, 2.0, 3.0, 2.0]);
+        assert_odds(
+            |s| s.biases = [(0, 5f32.ln()), (2, f32::NEG_INFINITY)].into(),
+            [5.0, 4.0, 0.0, 2.0],
+        );
+    }
+
+    #[test]
     fn a_shortlist_picks_what_the_whole_vocabulary_would() {
+        const VOCABULARY: u32 = 30;
         let mut random = fastrand::Rng::with_seed(2);
         for seed in 0..500 {
             let settings = Sampling {
@@ -322,18 +306,20 @@ mod tests {
                 top_k: random.usize(1..6),
                 repeat_penalty: 0.8 + random.f32(),
                 presence_penalty: random.f32() * 4.0 - 0.5,
-                biases: [(random.u32(..30), 1.0 - 8.0 * random.f32())].into(),
+                biases: [(random.u32(..VOCABULARY), 1.0 - 8.0 * random.f32())].into(),
                 ..Sampling::default()
             };
-            let mut all = candidates((0..30).map(|_| random.f32() * 4.0 - 2.0));
-            all.sort_by(|a, b| b.logit.total_cmp(&a.logit));
+            let logits: Vec<f32> = (0..VOCABULARY).map(|_| random.f32() * 4.0 - 2.0).collect();
+            let history: Vec<u32> = (0..10).map(|_| random.u32(..VOCABULARY)).collect();
+            let mut all = every_candidate(&logits);
+            all.sort_by(best_first);
+
             let mut sampler = Sampler::new(settings.clone());
-            let repeats = sampler.repeats(&[(); 10].map(|()| random.u32(..30)));
-            let short = all[..sampler.shortlist(repeats.len()).unwrap_or(30)].to_vec();
-            assert_eq!(
-                sampler.pick(short, &repeats),
-                Sampler::new(settings).pick(all, &repeats)
-            );
+            let repeats = sampler.repeats(&history);
+            let size = sampler.shortlist_size(&repeats).unwrap_or(all.len());
+            let from_shortlist = sampler.pick(all[..size].to_vec(), &repeats);
+            let from_all = Sampler::new(settings).pick(all, &repeats);
+            assert_eq!(from_shortlist, from_all);
         }
     }
 }

@@ -12,33 +12,41 @@ use crate::tokenizer::{Encoding, Tokenizer};
 /// What Automake, and so most test harnesses, read as "skipped".
 const NO_GPU: u8 = 77;
 
-/// Prose, because a trained model's activations on random tokens are not those that it will meet.
-const PASSAGE: &str = "The capital of France is Paris, which lies on the Seine about 370 kilometres from the sea by \
-    river. Barges have carried grain, wine and building stone to the city since Roman times, and they still bring in \
-    most of its sand and gravel. A large barge holds as much as two hundred trucks and burns far less fuel, but it \
-    needs two days for a journey that takes three hours by road. The river is kept deep enough by a series of weirs, \
-    each with a lock beside it. A boat enters the lock, the gates close behind it, and water is let in until the level \
-    matches that of the next stretch. In winter the problem is reversed: when the water rises too high, boats can no \
-    longer pass under the old bridges, and traffic stops until the flood has gone down. The worst flood of modern \
-    times came in January 1910, when people crossed the streets on planks and the trains stood still for weeks. Four \
-    large lakes have since been built upstream to hold the water back, and to release it again in dry summers.";
+/// How many tokens a model without a vocabulary is compared on.
+const TOKENS_WITHOUT_VOCABULARY: usize = 200;
+
+/// Prose, because a trained model's activations on random tokens are unlike those in real use.
+const PASSAGE: &str = "\
+    The capital of France is Paris, which lies on the Seine about 370 kilometres from the sea by \
+    river. Barges have carried grain, wine and building stone to the city since Roman times, and \
+    they still bring in most of its sand and gravel. A large barge holds as much as two hundred \
+    trucks and burns far less fuel, but it needs two days for a journey that takes three hours \
+    by road. The river is kept deep enough by a series of weirs, each with a lock beside it. A \
+    boat enters the lock, the gates close behind it, and water is let in until the level matches \
+    that of the next stretch. In winter the problem is reversed: when the water rises too high, \
+    boats can no longer pass under the old bridges, and traffic stops until the flood has gone \
+    down. The worst flood of modern times came in January 1910, when people crossed the streets \
+    on planks and the trains stood still for weeks. Four large lakes have since been built \
+    upstream to hold the water back, and to release it again in dry summers.";
 
 pub fn run(flags: &Flags) -> Result<ExitCode> {
-    let (gpu, why) = devices::choose(flags)?;
-    let Some(gpu) = gpu else {
-        println!("self-test not run, since the CPU is the only device: {why}");
+    let choice = devices::choose(flags)?;
+    let Some(gpu) = choice.gpu else {
+        println!(
+            "self-test not run, since the CPU is the only device: {}",
+            choice.reason
+        );
         return Ok(NO_GPU.into());
     };
+
     let mut checks = engine::self_test(&gpu)?;
     if flags.model.is_some() {
         let file = flags.open_model()?;
-        checks.extend(engine::compare_model(
-            &file,
-            &gpu,
-            &passage(&file)?,
-            flags.threads(),
-        )?);
+        let tokens = passage_tokens(&file)?;
+        let model_checks = engine::compare_model(&file, &gpu, &tokens, flags.threads())?;
+        checks.extend(model_checks);
     }
+
     for check in &checks {
         let verdict = if check.passed() { "ok" } else { "FAILED" };
         println!(
@@ -46,37 +54,26 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
             check.name, check.error, check.tolerance
         );
     }
-    let failed = checks.iter().filter(|check| !check.passed()).count();
+    let passed = checks.iter().filter(|check| check.passed()).count();
+    let failed = checks.len() - passed;
     println!(
-        "{} ({}): {} passed, {failed} failed",
-        gpu.name,
-        gpu.description,
-        checks.len() - failed
+        "{} ({}): {passed} passed, {failed} failed",
+        gpu.name, gpu.description
     );
-    Ok(if failed == 0 {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    })
+
+    if failed > 0 {
+        return Ok(ExitCode::FAILURE);
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
-/// A model without a vocabulary, the one kind that cannot encode, gets the passage's bytes as token ids.
-fn passage(file: &Gguf) -> Result<Vec<u32>> {
+fn passage_tokens(file: &Gguf) -> Result<Vec<u32>> {
     let tokenizer = Tokenizer::read(file)?;
-    let bytes = |_| {
-        PASSAGE
-            .bytes()
-            .take(200)
-            .map(|byte| u32::from(byte) % tokenizer.size() as u32)
-            .collect()
-    };
-    Ok(tokenizer
-        .encode(
-            PASSAGE,
-            Encoding {
-                add_special: true,
-                parse_special: false,
-            },
-        )
-        .unwrap_or_else(bytes))
+    if let Ok(tokens) = tokenizer.encode(PASSAGE, Encoding::PLAIN_TEXT) {
+        return Ok(tokens);
+    }
+    // Only a model without a vocabulary cannot encode. It gets the passage's bytes as token ids.
+    let vocabulary = tokenizer.size() as u32;
+    let bytes = PASSAGE.bytes().take(TOKENS_WITHOUT_VOCABULARY);
+    Ok(bytes.map(|byte| u32::from(byte) % vocabulary).collect())
 }

@@ -1,9 +1,11 @@
-//! Turns tokens' bytes into text that is safe to send: whole characters, and nothing that may begin a stop sequence.
+//! Turns tokens' bytes into text that is safe to send: whole characters, and nothing that may begin
+//! a stop sequence.
 
 pub struct TextStream {
     stops: Vec<String>,
-    /// The start of a character.
+    /// The first bytes of a character.
     partial: Vec<u8>,
+    /// Text that may turn out to begin a stop sequence.
     held: String,
 }
 
@@ -19,70 +21,90 @@ impl TextStream {
 
     /// The text that can be sent now, and the stop sequence that follows it, if one does.
     pub fn push(&mut self, bytes: &[u8]) -> (String, Option<String>) {
-        self.partial.extend(bytes);
-        let tail = self
-            .partial
-            .utf8_chunks()
-            .last()
-            .map_or(&[][..], |chunk| chunk.invalid());
-        let may_complete = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        let whole = self.partial.len() - if may_complete { tail.len() } else { 0 };
-        self.held += &String::from_utf8_lossy(self.partial.drain(..whole).as_slice());
-
-        let found = self
-            .stops
-            .iter()
-            .filter_map(|stop| Some((self.held.find(stop)?, stop)))
-            .min();
-        if let Some((at, stop)) = found {
+        self.decode(bytes);
+        if let Some((at, stop)) = self.first_stop() {
             self.held.truncate(at);
-            return (std::mem::take(&mut self.held), Some(stop.clone()));
+            return (self.finish(), Some(stop));
         }
-        let may_begin_stop = |&at: &usize| {
-            self.stops
-                .iter()
-                .any(|stop| stop.starts_with(&self.held[at..]))
-        };
-        let safe = self
-            .held
-            .char_indices()
-            .map(|(at, _)| at)
-            .find(may_begin_stop)
-            .unwrap_or(self.held.len());
+        let safe = self.safe_length();
         (self.held.drain(..safe).collect(), None)
     }
 
-    /// What was held back for a stop sequence that never came. A character that was cut short is dropped.
+    /// The text that was held back. A character that was cut short is dropped.
     pub fn finish(&mut self) -> String {
         std::mem::take(&mut self.held)
     }
+
+    /// Adds whole characters to `held`, and leaves an unfinished one in `partial`.
+    fn decode(&mut self, bytes: &[u8]) {
+        self.partial.extend(bytes);
+        let whole = self.partial.len() - unfinished_length(&self.partial);
+        self.held += &String::from_utf8_lossy(&self.partial[..whole]);
+        self.partial.drain(..whole);
+    }
+
+    /// The earliest stop sequence in `held`, and where it starts.
+    fn first_stop(&self) -> Option<(usize, String)> {
+        let locate = |stop: &String| Some((self.held.find(stop)?, stop.clone()));
+        self.stops.iter().filter_map(locate).min()
+    }
+
+    /// How much of `held` comes before anything that may begin a stop sequence.
+    fn safe_length(&self) -> usize {
+        for (at, _) in self.held.char_indices() {
+            let rest = &self.held[at..];
+            if self.stops.iter().any(|stop| stop.starts_with(rest)) {
+                return at;
+            }
+        }
+        self.held.len()
+    }
+}
+
+/// How many bytes at the end begin a character that later bytes may complete.
+fn unfinished_length(bytes: &[u8]) -> usize {
+    let Some(last) = bytes.utf8_chunks().last() else {
+        return 0;
+    };
+    let tail = last.invalid();
+    let is_cut_short = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+    if is_cut_short { tail.len() } else { 0 }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn random_word(random: &mut fastrand::Rng, length: usize) -> String {
+        let letters = ['a', 'b', 'é', '🦀'];
+        (0..length)
+            .map(|_| letters[random.usize(..letters.len())])
+            .collect()
+    }
+
     #[test]
     fn any_cutting_gives_the_text_before_the_stop() {
         let mut random = fastrand::Rng::with_seed(3);
-        let mut word = |length| {
-            (0..length)
-                .map(|_| ['a', 'b', 'é', '🦀'][random.usize(..4)])
-                .collect::<String>()
-        };
         for round in 0..2000 {
-            let (text, stop) = (word(20), word(round % 4 + 1));
-            let (mut stream, mut sent) = (
-                TextStream::new(vec![String::new(), stop.clone()]),
-                String::new(),
-            );
-            let stopped = text.as_bytes().chunks(round % 5 + 1).find_map(|bytes| {
-                let (text, stopped) = stream.push(bytes);
-                sent += &text;
-                stopped
-            });
-            assert_eq!(sent + &stream.finish(), text.split(&stop).next().unwrap());
-            assert_eq!(stopped, text.contains(&stop).then_some(stop));
+            let text = random_word(&mut random, 20);
+            let stop = random_word(&mut random, round % 4 + 1);
+            let bytes_per_token = round % 5 + 1;
+
+            let mut stream = TextStream::new(vec![String::new(), stop.clone()]);
+            let mut sent = String::new();
+            let mut stopped_by = None;
+            for bytes in text.as_bytes().chunks(bytes_per_token) {
+                let (released, found) = stream.push(bytes);
+                sent += &released;
+                if found.is_some() {
+                    stopped_by = found;
+                    break;
+                }
+            }
+            sent += &stream.finish();
+
+            assert_eq!(sent, text.split(&stop).next().unwrap());
+            assert_eq!(stopped_by, text.contains(&stop).then_some(stop));
         }
     }
 

@@ -4,7 +4,6 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::StatusCode;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
@@ -12,17 +11,26 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::error::{ApiError, ApiResult};
 use super::request::Request;
-use super::{Service, aside};
+use super::{Service, run_blocking};
 use crate::queue::Event;
 use crate::text_stream::TextStream;
 
-#[derive(Clone, PartialEq)]
+/// Rates are divided by the time taken, so it is never reported as less than this.
+const MIN_MILLISECONDS: f64 = 1e-3;
+
 pub enum Ending {
     /// The model ended its answer.
-    Token,
-    Stop(String),
+    EndToken,
+    StopSequence(String),
     /// The request's limit, or the context, was reached.
     Limit,
+}
+
+/// What an answer reports as it goes.
+pub enum Progress {
+    /// The text that one more token released, which may be empty.
+    Text(String),
+    Finished,
 }
 
 /// Dropping it cancels the work.
@@ -30,7 +38,7 @@ pub struct Answer {
     service: &'static Service,
     events: UnboundedReceiver<Event>,
     text: TextStream,
-    preserved: Vec<String>,
+    preserved_tokens: Vec<String>,
     limit: usize,
     pub model: String,
     pub streamed: bool,
@@ -49,111 +57,119 @@ impl Answer {
         service: &'static Service,
         read: impl FnOnce() -> ApiResult<Request> + Send + 'static,
     ) -> ApiResult<Self> {
-        let full = || {
-            ApiError::new(
-                StatusCode::SERVICE_UNAVAILABLE,
+        let Some(place) = service.queue.join() else {
+            return Err(ApiError::unavailable(
                 "the queue is full (--max-queue); try again later",
-            )
+            ));
         };
-        let place = service.queue.join().ok_or_else(full)?;
-        let Request {
-            job,
-            model,
-            stream,
-            stops,
-            preserved,
-        } = aside(read).await?;
+        let request = run_blocking(read).await?;
+        let limit = request.job.limit;
+        let prompt_tokens = request.job.prompt.len();
+        let events = service.queue.start(place, request.job).await;
+
         Ok(Self {
             service,
-            text: TextStream::new(stops),
-            preserved,
-            limit: job.limit,
-            model,
-            streamed: stream,
-            prompt_tokens: job.prompt.len(),
+            events,
+            text: TextStream::new(request.stops),
+            preserved_tokens: request.preserved_tokens,
+            limit,
+            model: request.model,
+            streamed: request.stream,
+            prompt_tokens,
             reused: 0,
             tokens: Vec::new(),
             ending: None,
             prompt_time: Duration::ZERO,
             answer_time: Duration::ZERO,
-            events: service.queue.start(place, job).await,
         })
     }
 
-    /// The text that the next token releases, which may be empty. `None` once [`Self::ending`] is set.
-    async fn next(&mut self) -> ApiResult<Option<String>> {
+    async fn next(&mut self) -> ApiResult<Progress> {
         while self.ending.is_none() {
-            match self.events.recv().await {
-                Some(Event::Prompt { reused, elapsed }) => {
-                    (self.reused, self.prompt_time) = (reused, elapsed);
-                    self.ending = (self.limit == 0).then_some(Ending::Limit);
+            let Some(event) = self.events.recv().await else {
+                return Err(ApiError::internal("the device failed; see the log"));
+            };
+            match event {
+                Event::Prompt { reused, elapsed } => {
+                    self.reused = reused;
+                    self.prompt_time = elapsed;
+                    if self.limit == 0 {
+                        self.ending = Some(Ending::Limit);
+                    }
                 }
-                Some(Event::Token { token, elapsed }) => {
+                Event::Token { token, elapsed } => {
                     self.answer_time = elapsed;
-                    return Ok(Some(self.accept(token)));
+                    return Ok(Progress::Text(self.accept(token)));
                 }
-                Some(Event::Failed(error)) => return Err(error.into()),
-                None => {
-                    return Err(ApiError::new(
-                        StatusCode::INTERNAL_SERVER_ERROR,
-                        "the device failed; see the log",
-                    ));
-                }
+                Event::Failed(error) => return Err(error.into()),
             }
         }
-        Ok(None)
+        Ok(Progress::Finished)
     }
 
+    /// Adds a token to the answer, and returns the text that can be sent.
     fn accept(&mut self, token: u32) -> String {
-        let tokenizer = &self.service.tokenizer;
-        let piece = tokenizer.piece(token);
-        let shown = !tokenizer.is_control(token)
-            || self.preserved.iter().any(|text| text.as_bytes() == piece);
-        let (text, stop) = self.text.push(if shown { piece } else { &[] });
         self.tokens.push(token);
-        self.ending = match stop {
-            Some(stop) => Some(Ending::Stop(stop)),
-            None if tokenizer.ends.contains(&token) => Some(Ending::Token),
-            None if self.tokens.len() == self.limit => Some(Ending::Limit),
-            None => return text,
+        let bytes = self.visible_bytes(token);
+        let (text, stop) = self.text.push(bytes);
+
+        let ending = if let Some(stop) = stop {
+            Ending::StopSequence(stop)
+        } else if self.service.tokenizer.end_tokens.contains(&token) {
+            Ending::EndToken
+        } else if self.tokens.len() == self.limit {
+            Ending::Limit
+        } else {
+            return text;
         };
+        self.ending = Some(ending);
+        // The engine knows nothing of stop sequences, and stops when it finds the channel closed.
         self.events.close();
         text + &self.text.finish()
     }
 
-    pub async fn whole(&mut self) -> ApiResult<String> {
+    /// A control token is left out of the text, unless the request asked to preserve it.
+    fn visible_bytes(&self, token: u32) -> &'static [u8] {
+        let tokenizer = &self.service.tokenizer;
+        let piece = tokenizer.piece(token);
+        let is_this_token = |spelling: &String| spelling.as_bytes() == piece;
+        if tokenizer.is_control(token) && !self.preserved_tokens.iter().any(is_this_token) {
+            return &[];
+        }
+        piece
+    }
+
+    pub async fn whole_text(&mut self) -> ApiResult<String> {
         let mut whole = String::new();
-        while let Some(text) = self.next().await? {
+        while let Progress::Text(text) = self.next().await? {
             whole += &text;
         }
         Ok(whole)
     }
 
-    /// Server-sent events: what `render` makes of each token's text, and then of `None`.
+    /// Replies with the server-sent events that `render` makes of the answer's progress.
     pub fn stream(
         self,
-        render: impl FnMut(&Self, Option<String>) -> String + Send + 'static,
+        render: impl FnMut(&Self, Progress) -> String + Send + 'static,
     ) -> Response {
+        // The state becomes `None` with the last event, which ends the stream.
         let events = futures_util::stream::unfold(Some((self, render)), |state| async {
             let (mut answer, mut render) = state?;
-            let (events, more) = match answer.next().await {
-                Ok(Some(text)) => (render(&answer, Some(text)), true),
-                Ok(None) => (render(&answer, None), false),
-                Err(error) => (event(error.body()), false),
+            let progress = answer.next().await;
+            let has_more = matches!(progress, Ok(Progress::Text(_)));
+            let events = match progress {
+                Ok(progress) => render(&answer, progress),
+                Err(error) => server_sent_event(error.body()),
             };
-            Some((
-                Ok::<_, Infallible>(events),
-                more.then_some((answer, render)),
-            ))
+            let next_state = has_more.then_some((answer, render));
+            Some((Ok::<_, Infallible>(events), next_state))
         });
-        (
-            [
-                (CONTENT_TYPE, "text/event-stream"),
-                (CACHE_CONTROL, "no-cache"),
-            ],
-            Body::from_stream(events),
-        )
-            .into_response()
+
+        let headers = [
+            (CONTENT_TYPE, "text/event-stream"),
+            (CACHE_CONTROL, "no-cache"),
+        ];
+        (headers, Body::from_stream(events)).into_response()
     }
 
     pub fn filled_context(&self) -> bool {
@@ -161,21 +177,25 @@ impl Answer {
     }
 
     pub fn timings(&self) -> Value {
+        let evaluated = self.prompt_tokens - self.reused;
+        let generated = self.tokens.len();
         let mut timings = json!({"cache_n": self.reused});
-        for (phase, count, time) in [
-            ("prompt", self.prompt_tokens - self.reused, self.prompt_time),
-            ("predicted", self.tokens.len(), self.answer_time),
-        ] {
-            let milliseconds = (time.as_secs_f64() * 1e3).max(1e-3);
-            timings[format!("{phase}_n")] = count.into();
-            timings[format!("{phase}_ms")] = milliseconds.into();
-            timings[format!("{phase}_per_token_ms")] = (milliseconds / count.max(1) as f64).into();
-            timings[format!("{phase}_per_second")] = (count as f64 * 1e3 / milliseconds).into();
-        }
+        add_timing(&mut timings, "prompt", evaluated, self.prompt_time);
+        add_timing(&mut timings, "predicted", generated, self.answer_time);
         timings
     }
 }
 
-pub fn event(data: impl std::fmt::Display) -> String {
+fn add_timing(timings: &mut Value, phase: &str, tokens: usize, time: Duration) {
+    let milliseconds = (time.as_secs_f64() * 1e3).max(MIN_MILLISECONDS);
+    let per_token = milliseconds / tokens.max(1) as f64;
+    let per_second = tokens as f64 * 1e3 / milliseconds;
+    timings[format!("{phase}_n")] = tokens.into();
+    timings[format!("{phase}_ms")] = milliseconds.into();
+    timings[format!("{phase}_per_token_ms")] = per_token.into();
+    timings[format!("{phase}_per_second")] = per_second.into();
+}
+
+pub fn server_sent_event(data: impl std::fmt::Display) -> String {
     format!("data: {data}\n\n")
 }

@@ -33,6 +33,14 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
+    pub fn unavailable(message: impl Display) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
+    pub fn internal(message: impl Display) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
     pub fn unsupported(field: &str) -> Self {
         Self::invalid(format!(
             "{field:?} is not supported by this server; leave it out"
@@ -51,7 +59,13 @@ impl ApiError {
     }
 
     pub fn body(&self) -> Value {
-        json!({"error": {"code": self.status.as_u16(), "message": self.message, "type": self.kind}})
+        json!({
+            "error": {
+                "code": self.status.as_u16(),
+                "message": self.message,
+                "type": self.kind,
+            },
+        })
     }
 }
 
@@ -59,7 +73,7 @@ impl From<engine::Error> for ApiError {
     fn from(error: engine::Error) -> Self {
         match error {
             engine::Error::Input(_) => Self::invalid(error),
-            _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
+            _ => Self::internal(error),
         }
     }
 }

@@ -1,44 +1,60 @@
-//! A JSON object whose fields are taken one by one. What is left over is refused, so nothing is dropped in silence.
+//! A JSON object whose fields are taken one by one. What is left over is refused, so nothing is
+//! dropped in silence.
 
 use std::ops::RangeInclusive;
 
 use axum::body::Bytes;
+use axum::extract::rejection::BytesRejection;
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::error::{ApiError, ApiResult};
-use super::{MAX_BODY_BYTES, aside};
+use super::{MAX_BODY_MIB, run_blocking};
 
-pub struct Fields(pub Map<String, Value>);
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+pub struct Fields(Map<String, Value>);
 
 impl<S: Send + Sync> FromRequest<S> for Fields {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, state: &S) -> ApiResult<Self> {
-        let body =
-            Bytes::from_request(request, state)
-                .await
-                .map_err(|rejection| match rejection.status() {
-                    status @ StatusCode::PAYLOAD_TOO_LARGE => ApiError::new(
-                        status,
-                        format!("the request is larger than {} MiB", MAX_BODY_BYTES >> 20),
-                    ),
-                    status => ApiError::new(status, rejection),
-                })?;
-        aside(move || {
-            let parsed =
-                serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body));
-            parsed.map(Self).map_err(|error| {
-                ApiError::invalid(format!("the request is not a JSON object: {error}"))
-            })
-        })
-        .await
+        let body = Bytes::from_request(request, state)
+            .await
+            .map_err(unreadable_body)?;
+        run_blocking(move || Self::parse(&body)).await
     }
 }
 
+fn unreadable_body(rejection: BytesRejection) -> ApiError {
+    let status = rejection.status();
+    if status == StatusCode::PAYLOAD_TOO_LARGE {
+        let message = format!("the request is larger than {MAX_BODY_MIB} MiB");
+        return ApiError::new(status, message);
+    }
+    ApiError::new(status, rejection)
+}
+
 impl Fields {
+    pub fn new(object: Map<String, Value>) -> Self {
+        Self(object)
+    }
+
+    fn parse(body: &[u8]) -> ApiResult<Self> {
+        let json = body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body);
+        let object = serde_json::from_slice(json).map_err(|error| {
+            ApiError::invalid(format!("the request is not a JSON object: {error}"))
+        })?;
+        Ok(Self(object))
+    }
+
+    /// Looks at a field without taking it.
+    pub fn peek(&self, name: &str) -> Option<&Value> {
+        self.0.get(name)
+    }
+
     /// Null counts as absent.
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> ApiResult<Option<T>> {
         let value = self.0.remove(name).unwrap_or_default();
@@ -74,14 +90,13 @@ impl Fields {
 
     /// A count for which a negative number means "no limit".
     pub fn limit(&mut self, name: &str) -> ApiResult<Option<usize>> {
-        Ok(self
-            .take::<i64>(name)?
-            .map(|count| count.try_into().unwrap_or(usize::MAX)))
+        let count: Option<i64> = self.take(name)?;
+        Ok(count.map(|count| usize::try_from(count).unwrap_or(usize::MAX)))
     }
 
-    /// Takes a field if it has the value that changes nothing.
-    pub fn allow(&mut self, name: &str, neutral: Value) {
-        if self.0.get(name) == Some(&neutral) {
+    /// Takes a field only if it has this value.
+    pub fn allow(&mut self, name: &str, value: Value) {
+        if self.peek(name) == Some(&value) {
             self.0.remove(name);
         }
     }
@@ -90,19 +105,28 @@ impl Fields {
         self.0.retain(|name, _| !names.contains(&name.as_str()));
     }
 
-    /// Refuses what was not taken. An empty value asks for nothing, and clients send many.
+    pub fn ignore_all_but(&mut self, kept: &str) {
+        self.0.retain(|name, _| name == kept);
+    }
+
+    /// Refuses what was not taken. Empty values pass: they ask for nothing, and clients send many.
     pub fn finish(self) -> ApiResult<()> {
-        let asks = |value: &Value| match value {
-            Value::Null => false,
-            Value::Bool(set) => *set,
-            Value::Number(number) => number.as_f64() != Some(0.0),
-            Value::String(text) => !text.is_empty(),
-            Value::Array(items) => !items.is_empty(),
-            Value::Object(fields) => !fields.is_empty(),
-        };
-        self.0
-            .iter()
-            .find(|(_, value)| asks(value))
-            .map_or(Ok(()), |(name, _)| Err(ApiError::unsupported(name)))
+        for (name, value) in &self.0 {
+            if !is_empty(value) {
+                return Err(ApiError::unsupported(name));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn is_empty(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::Bool(set) => !set,
+        Value::Number(number) => number.as_f64() == Some(0.0),
+        Value::String(text) => text.is_empty(),
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.is_empty(),
     }
 }

@@ -3,11 +3,11 @@
 use axum::response::Response;
 use serde_json::{Value, json};
 
-use super::answer::{Answer, Ending, event};
+use super::answer::{Answer, Ending, Progress, server_sent_event};
 use super::error::ApiResult;
 use super::fields::Fields;
-use super::request::{self, Request};
-use super::{Service, aside, reply};
+use super::request::Request;
+use super::{Service, prompt, reply, run_blocking};
 use crate::tokenizer::Encoding;
 
 pub async fn health(_: &'static Service) -> Response {
@@ -16,45 +16,49 @@ pub async fn health(_: &'static Service) -> Response {
 
 pub async fn completion(service: &'static Service, mut fields: Fields) -> ApiResult<Response> {
     let return_tokens = fields.flag("return_tokens", false)?;
-    let mut answer = Answer::start(service, move || {
-        Request::read(service, fields.require("prompt")?, fields)
-    })
-    .await?;
+    let read = move || Request::read(service, fields.require("prompt")?, fields);
+    let mut answer = Answer::start(service, read).await?;
     if answer.streamed {
-        return Ok(answer.stream(|answer, text| match text {
-            Some(text) => event(progress(
-                answer,
-                text,
-                &answer.tokens[answer.tokens.len() - 1..],
-            )),
-            None => event(closing(answer, String::new(), &[])),
-        }));
+        return Ok(answer.stream(render_event));
     }
-    let text = answer.whole().await?;
-    Ok(reply(closing(
-        &answer,
-        text,
-        if return_tokens { &answer.tokens } else { &[] },
-    )))
+
+    let text = answer.whole_text().await?;
+    let tokens: &[u32] = if return_tokens { &answer.tokens } else { &[] };
+    Ok(reply(final_body(&answer, text, tokens)))
 }
 
-fn progress(answer: &Answer, text: String, tokens: &[u32]) -> Value {
+fn render_event(answer: &Answer, progress: Progress) -> String {
+    let body = match progress {
+        Progress::Text(text) => {
+            let latest_token = &answer.tokens[answer.tokens.len() - 1..];
+            partial_body(answer, text, latest_token)
+        }
+        Progress::Finished => final_body(answer, String::new(), &[]),
+    };
+    server_sent_event(body)
+}
+
+fn partial_body(answer: &Answer, text: String, tokens: &[u32]) -> Value {
     json!({
-        "index": 0, "content": text, "tokens": tokens, "stop": false,
-        "tokens_predicted": answer.tokens.len(), "tokens_evaluated": answer.prompt_tokens,
+        "index": 0,
+        "content": text,
+        "tokens": tokens,
+        "stop": false,
+        "tokens_predicted": answer.tokens.len(),
+        "tokens_evaluated": answer.prompt_tokens,
     })
 }
 
-fn closing(answer: &Answer, text: String, tokens: &[u32]) -> Value {
-    let (stop_type, word) = match &answer.ending {
-        Some(Ending::Stop(word)) => ("word", word.as_str()),
-        Some(Ending::Token) => ("eos", ""),
-        _ => ("limit", ""),
+fn final_body(answer: &Answer, text: String, tokens: &[u32]) -> Value {
+    let (stop_type, stopping_word) = match &answer.ending {
+        Some(Ending::StopSequence(word)) => ("word", word.as_str()),
+        Some(Ending::EndToken) => ("eos", ""),
+        Some(Ending::Limit) | None => ("limit", ""),
     };
-    let mut body = progress(answer, text, tokens);
+    let mut body = partial_body(answer, text, tokens);
     body["stop"] = true.into();
     body["stop_type"] = stop_type.into();
-    body["stopping_word"] = word.into();
+    body["stopping_word"] = stopping_word.into();
     body["truncated"] = answer.filled_context().into();
     body["model"] = answer.model.as_str().into();
     body["timings"] = answer.timings();
@@ -62,32 +66,22 @@ fn closing(answer: &Answer, text: String, tokens: &[u32]) -> Value {
 }
 
 pub async fn tokenize(service: &'static Service, mut fields: Fields) -> ApiResult<Response> {
-    let (add_special, parse_special) = (
-        fields.flag("add_special", false)?,
-        fields.flag("parse_special", true)?,
-    );
-    let (content, with_pieces) = (
-        fields.require("content")?,
-        fields.flag("with_pieces", false)?,
-    );
+    let encoding = Encoding {
+        add_special: fields.flag("add_special", false)?,
+        parse_special: fields.flag("parse_special", true)?,
+    };
+    let content = fields.require("content")?;
+    let with_pieces = fields.flag("with_pieces", false)?;
     fields.ignore(&["model"]);
     fields.finish()?;
-    let with_piece = |token: u32| {
-        let bytes = service.tokenizer.piece(token);
-        json!({"id": token, "piece": str::from_utf8(bytes).map_or_else(|_| json!(bytes), Value::from)})
-    };
-    aside(move || {
-        let tokens = request::tokens(
-            service,
-            &content,
-            Encoding {
-                add_special,
-                parse_special,
-            },
-        )?;
+
+    run_blocking(move || {
+        let tokens = prompt::encode(service, &content, encoding)?;
+        let describe = |token| token_with_piece(service, token);
+        // Assigned, because `json!` would copy the whole array.
         let mut body = json!({});
         body["tokens"] = if with_pieces {
-            tokens.into_iter().map(with_piece).collect()
+            tokens.into_iter().map(describe).collect()
         } else {
             tokens.into()
         };
@@ -96,25 +90,35 @@ pub async fn tokenize(service: &'static Service, mut fields: Fields) -> ApiResul
     .await
 }
 
+/// A piece that is not whole characters is given as an array of bytes.
+fn token_with_piece(service: &Service, token: u32) -> Value {
+    let bytes = service.tokenizer.piece(token);
+    match str::from_utf8(bytes) {
+        Ok(text) => json!({"id": token, "piece": text}),
+        Err(_) => json!({"id": token, "piece": bytes}),
+    }
+}
+
 pub async fn detokenize(service: &'static Service, mut fields: Fields) -> ApiResult<Response> {
-    aside(move || {
+    run_blocking(move || {
         let ids: Vec<Value> = fields.require("tokens")?;
         fields.ignore(&["model"]);
         fields.finish()?;
-        let tokens = ids
-            .iter()
-            .map(|id| request::token_id(service, id))
-            .collect::<ApiResult<Vec<_>>>()?;
+
+        let mut tokens = Vec::new();
+        for id in &ids {
+            tokens.push(prompt::token_id(service, id)?);
+        }
         Ok(reply(json!({"content": service.tokenizer.decode(&tokens)})))
     })
     .await
 }
 
-/// Callers send a whole chat request here, so fields are refused only if they would have changed the prompt.
 pub async fn apply_template(service: &'static Service, mut fields: Fields) -> ApiResult<Response> {
-    aside(move || {
-        let prompt = request::chat_prompt(service, &mut fields)?;
-        fields.0.retain(|name, _| name == "tools");
+    run_blocking(move || {
+        let prompt = prompt::render_chat(service, &mut fields)?;
+        // Callers send a whole chat request. Of the rest, only tools would have changed the prompt.
+        fields.ignore_all_but("tools");
         fields.finish()?;
         Ok(reply(json!({"prompt": prompt})))
     })

@@ -3,11 +3,11 @@
 use axum::response::Response;
 use serde_json::{Value, json};
 
-use super::answer::{Answer, Ending, event};
+use super::answer::{Answer, Ending, Progress, server_sent_event};
 use super::error::ApiResult;
 use super::fields::Fields;
-use super::request::{self, Request};
-use super::{Service, reply};
+use super::request::Request;
+use super::{Service, prompt, reply};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -33,82 +33,123 @@ async fn complete(
     kind: Kind,
     mut fields: Fields,
 ) -> ApiResult<Response> {
-    let include_usage =
-        Fields(fields.take("stream_options")?.unwrap_or_default()).flag("include_usage", false)?;
+    let stream_options = fields.take("stream_options")?.unwrap_or_default();
+    let include_usage = Fields::new(stream_options).flag("include_usage", false)?;
     let read = move || {
         let prompt = match kind {
-            Kind::Chat => request::chat_prompt(service, &mut fields)?.into(),
+            Kind::Chat => prompt::render_chat(service, &mut fields)?.into(),
             Kind::Text => fields.require("prompt")?,
         };
         Request::read(service, prompt, fields)
     };
     let mut answer = Answer::start(service, read).await?;
-    let object = match kind {
-        Kind::Chat if answer.streamed => "chat.completion.chunk",
-        Kind::Chat => "chat.completion",
-        Kind::Text => "text_completion",
-    };
-    let id = format!("chatcmpl-{:032x}", fastrand::u128(..));
-    let frame = json!({"id": id, "object": object, "created": chrono::Utc::now().timestamp(), "model": answer.model});
-    let body = move |choices: &[Value]| {
-        let mut body = frame.clone();
-        body["choices"] = choices.into();
-        body
-    };
-    if !answer.streamed {
-        let text = answer.whole().await?;
-        let choice = choice(
-            kind,
-            "message",
-            json!({"role": "assistant", "content": text}),
-            Some(&answer),
-        );
-        return Ok(reply(with_usage(body(&[choice]), &answer)));
-    }
 
-    let mut opening = (kind == Kind::Chat).then(|| json!({"role": "assistant", "content": ""}));
-    Ok(answer.stream(move |answer, text| {
-        let chunk = |delta, finished| body(&[choice(kind, "delta", delta, finished)]);
-        let mut chunks = Vec::from_iter(opening.take().map(|delta| chunk(delta, None)));
-        match &text {
-            Some(text) if text.is_empty() => {}
-            Some(text) => chunks.push(chunk(json!({"content": text}), None)),
-            None => {
-                let mut last = chunk(json!({}), Some(answer));
-                last["timings"] = answer.timings();
-                chunks.push(last);
-                chunks.extend(include_usage.then(|| with_usage(body(&[]), answer)));
-            }
-        }
-        chunks
-            .into_iter()
-            .map(event)
-            .chain(text.is_none().then(|| event("[DONE]")))
-            .collect()
-    }))
+    let mut completion = Completion::new(kind, include_usage);
+    if answer.streamed {
+        return Ok(answer.stream(move |answer, progress| completion.events(answer, progress)));
+    }
+    let text = answer.whole_text().await?;
+    Ok(reply(completion.whole(&answer, text)))
 }
 
-/// A chat's choice holds `message` under `key`; a plain completion's holds only its text.
-fn choice(kind: Kind, key: &str, message: Value, finished: Option<&Answer>) -> Value {
-    let reason = finished.map(|answer| {
-        if answer.ending == Some(Ending::Limit) {
-            "length"
-        } else {
-            "stop"
+/// Writes one answer in OpenAI's format, whole or as a stream of chunks.
+struct Completion {
+    kind: Kind,
+    id: String,
+    created: i64,
+    /// Whether a stream ends with a chunk that counts the tokens.
+    include_usage: bool,
+    has_sent_role: bool,
+}
+
+impl Completion {
+    fn new(kind: Kind, include_usage: bool) -> Self {
+        Self {
+            kind,
+            id: format!("chatcmpl-{:032x}", fastrand::u128(..)),
+            created: chrono::Utc::now().timestamp(),
+            include_usage,
+            has_sent_role: false,
         }
-    });
-    let mut choice = json!({"index": 0, "finish_reason": reason});
-    match kind {
-        Kind::Chat => choice[key] = message,
-        Kind::Text => choice["text"] = message["content"].as_str().unwrap_or_default().into(),
     }
-    choice
+
+    fn whole(&self, answer: &Answer, text: String) -> Value {
+        let message = json!({"role": "assistant", "content": text});
+        let choice = self.choice("message", message, Some(finish_reason(answer)));
+        with_usage(self.body(answer, &[choice]), answer)
+    }
+
+    fn events(&mut self, answer: &Answer, progress: Progress) -> String {
+        let mut events = String::new();
+        if self.kind == Kind::Chat && !self.has_sent_role {
+            let role = json!({"role": "assistant", "content": ""});
+            events += &server_sent_event(self.chunk(answer, role, None));
+            self.has_sent_role = true;
+        }
+
+        match progress {
+            Progress::Text(text) if text.is_empty() => {}
+            Progress::Text(text) => {
+                events += &server_sent_event(self.chunk(answer, json!({"content": text}), None));
+            }
+            Progress::Finished => events += &self.closing_events(answer),
+        }
+        events
+    }
+
+    fn closing_events(&self, answer: &Answer) -> String {
+        let mut last = self.chunk(answer, json!({}), Some(finish_reason(answer)));
+        last["timings"] = answer.timings();
+
+        let mut events = server_sent_event(last);
+        if self.include_usage {
+            events += &server_sent_event(with_usage(self.body(answer, &[]), answer));
+        }
+        events + &server_sent_event("[DONE]")
+    }
+
+    fn chunk(&self, answer: &Answer, delta: Value, finish_reason: Option<&str>) -> Value {
+        self.body(answer, &[self.choice("delta", delta, finish_reason)])
+    }
+
+    /// A chat's choice holds `message` under `key`. A plain completion's holds only its text.
+    fn choice(&self, key: &str, message: Value, finish_reason: Option<&str>) -> Value {
+        let mut choice = json!({"index": 0, "finish_reason": finish_reason});
+        match self.kind {
+            Kind::Chat => choice[key] = message,
+            Kind::Text => choice["text"] = message["content"].as_str().unwrap_or_default().into(),
+        }
+        choice
+    }
+
+    fn body(&self, answer: &Answer, choices: &[Value]) -> Value {
+        let object = match self.kind {
+            Kind::Chat if answer.streamed => "chat.completion.chunk",
+            Kind::Chat => "chat.completion",
+            Kind::Text => "text_completion",
+        };
+        json!({
+            "id": self.id,
+            "object": object,
+            "created": self.created,
+            "model": answer.model,
+            "choices": choices,
+        })
+    }
+}
+
+fn finish_reason(answer: &Answer) -> &'static str {
+    match answer.ending {
+        Some(Ending::Limit) => "length",
+        _ => "stop",
+    }
 }
 
 fn with_usage(mut body: Value, answer: &Answer) -> Value {
-    let (prompt, completion) = (answer.prompt_tokens, answer.tokens.len());
     body["usage"] = json!({
-        "prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion,
+        "prompt_tokens": answer.prompt_tokens,
+        "completion_tokens": answer.tokens.len(),
+        "total_tokens": answer.prompt_tokens + answer.tokens.len(),
         "prompt_tokens_details": {"cached_tokens": answer.reused},
     });
     body["timings"] = answer.timings();

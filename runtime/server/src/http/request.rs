@@ -1,21 +1,28 @@
 //! Reads the fields that every way of asking for text shares.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::Service;
 use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
-use crate::chat::Message;
+use super::{Service, prompt};
 use crate::queue::Job;
 use crate::sampler::Sampling;
-use crate::tokenizer::Encoding;
 
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 1024;
+const MAX_BIAS: f64 = 1000.0;
 
-/// Labels, and settings of features that are refused when they are switched on.
+const PROBABILITY: RangeInclusive<f32> = 0.0..=1.0;
+const PENALTY: RangeInclusive<f32> = -100.0..=100.0;
+
+/// Seeds that ask for a fresh one. llama.cpp's are 32 bits wide, so -1 also arrives unsigned.
+const RANDOM_SEEDS: [i64; 2] = [-1, u32::MAX as i64];
+
+/// Fields that cannot change an answer: labels, and the settings of features whose own switch is
+/// refused.
 const WITHOUT_EFFECT: &[&str] = &[
     "user",
     "metadata",
@@ -39,273 +46,158 @@ pub struct Request {
     pub stream: bool,
     pub stops: Vec<String>,
     /// Control tokens whose spelling goes into the answer.
-    pub preserved: Vec<String>,
+    pub preserved_tokens: Vec<String>,
 }
 
 impl Request {
     /// Takes all the fields that are left.
     pub fn read(service: &Service, prompt: Value, mut fields: Fields) -> ApiResult<Self> {
-        let mut sampling = sampling(service, &mut fields)?;
-        if fields.flag("ignore_eos", false)? {
-            sampling.biases.extend(
-                service
-                    .tokenizer
-                    .ends
-                    .iter()
-                    .map(|&token| (token, f32::NEG_INFINITY)),
-            );
-        }
-        let limits = [
-            fields.limit("n_predict")?,
-            fields.limit("max_completion_tokens")?,
-            fields.limit("max_tokens")?,
-        ];
+        let sampling = read_sampling(service, &mut fields)?;
+        let limit = read_limit(&mut fields)?;
         let reuse_prefix = fields.flag("cache_prompt", true)?;
-        let model = fields
-            .take("model")?
-            .unwrap_or_else(|| service.name.clone());
-        let (stream, stops) = (fields.flag("stream", false)?, stops(&mut fields)?);
-        let preserved = fields.take("preserved_tokens")?.unwrap_or_default();
-        fields.ignore(WITHOUT_EFFECT);
-        for (name, neutral) in [
-            ("n", json!(1)),
-            ("best_of", json!(1)),
-            ("tool_choice", json!("none")),
-            ("tool_choice", json!("auto")),
-            ("response_format", json!({"type": "text"})),
-        ] {
-            fields.allow(name, neutral);
-        }
-        if fields.0.get("json_schema") == Some(&json!({})) {
-            // The one empty value that asks for something: any JSON.
-            return Err(ApiError::unsupported("json_schema"));
-        }
-        fields.finish()?;
+        let model: Option<String> = fields.take("model")?;
+        let stream = fields.flag("stream", false)?;
+        let stops = read_stops(&mut fields)?;
+        let preserved_tokens = fields.take("preserved_tokens")?.unwrap_or_default();
+        refuse_unsupported(fields)?;
 
-        let prompt = prompt_tokens(service, &prompt)?;
-        let limit = limits
-            .into_iter()
-            .flatten()
-            .fold(service.context - prompt.len(), usize::min);
+        let prompt = prompt::encode_to_answer(service, &prompt)?;
+        let room = service.context - prompt.len();
         let job = Job {
             prompt,
             reuse_prefix,
             sampling,
-            limit,
-            ends: service.tokenizer.ends.clone(),
+            limit: limit.min(room),
+            end_tokens: service.tokenizer.end_tokens.clone(),
         };
         Ok(Self {
             job,
-            model,
+            model: model.unwrap_or_else(|| service.name.clone()),
             stream,
             stops,
-            preserved,
+            preserved_tokens,
         })
     }
 }
 
-fn sampling(service: &Service, fields: &mut Fields) -> ApiResult<Sampling> {
+fn refuse_unsupported(mut fields: Fields) -> ApiResult<()> {
+    fields.ignore(WITHOUT_EFFECT);
+
+    // These values ask for what the server does anyway.
+    fields.allow("n", json!(1));
+    fields.allow("best_of", json!(1));
+    fields.allow("tool_choice", json!("none"));
+    fields.allow("tool_choice", json!("auto"));
+    fields.allow("response_format", json!({"type": "text"}));
+
+    // An empty schema is the one empty value that asks for something: any JSON.
+    if fields.peek("json_schema") == Some(&json!({})) {
+        return Err(ApiError::unsupported("json_schema"));
+    }
+    fields.finish()
+}
+
+/// The most tokens to generate. The field has three names, and the lowest value counts.
+fn read_limit(fields: &mut Fields) -> ApiResult<usize> {
+    let mut lowest = usize::MAX;
+    for name in ["n_predict", "max_completion_tokens", "max_tokens"] {
+        if let Some(limit) = fields.limit(name)? {
+            lowest = lowest.min(limit);
+        }
+    }
+    Ok(lowest)
+}
+
+fn read_sampling(service: &Service, fields: &mut Fields) -> ApiResult<Sampling> {
     let default = Sampling::default();
-    // llama.cpp's seeds are 32 bits wide, so its -1 also arrives as 4294967295.
-    let seed = fields
-        .take::<i64>("seed")?
-        .filter(|&seed| seed != -1 && seed != i64::from(u32::MAX));
+    let seed: Option<i64> = fields.take("seed")?;
+    let seed = seed.filter(|seed| !RANDOM_SEEDS.contains(seed));
+
+    // A negative temperature or top_k means the same as 0.
+    let temperature = fields.number("temperature", default.temperature, -100.0..=100.0)?;
+    let top_k = match fields.take::<i64>("top_k")? {
+        Some(count) => usize::try_from(count).unwrap_or(0),
+        None => default.top_k,
+    };
+
     Ok(Sampling {
         seed: seed.map(i64::cast_unsigned),
-        temperature: fields
-            .number("temperature", default.temperature, -100.0..=100.0)?
-            .max(0.0),
-        top_k: fields
-            .take::<i64>("top_k")?
-            .map_or(default.top_k, |count| count.try_into().unwrap_or(0)),
-        typical_p: fields.number("typical_p", default.typical_p, 0.0..=1.0)?,
-        top_p: fields.number("top_p", default.top_p, 0.0..=1.0)?,
-        min_p: fields.number("min_p", default.min_p, 0.0..=1.0)?,
+        temperature: temperature.max(0.0),
+        top_k,
+        typical_p: fields.number("typical_p", default.typical_p, PROBABILITY)?,
+        top_p: fields.number("top_p", default.top_p, PROBABILITY)?,
+        min_p: fields.number("min_p", default.min_p, PROBABILITY)?,
         repeat_last_n: fields
             .limit("repeat_last_n")?
             .unwrap_or(default.repeat_last_n),
         repeat_penalty: fields.number("repeat_penalty", default.repeat_penalty, 0.01..=100.0)?,
-        presence_penalty: fields.number(
-            "presence_penalty",
-            default.presence_penalty,
-            -100.0..=100.0,
-        )?,
+        presence_penalty: fields.number("presence_penalty", default.presence_penalty, PENALTY)?,
         frequency_penalty: fields.number(
             "frequency_penalty",
             default.frequency_penalty,
-            -100.0..=100.0,
+            PENALTY,
         )?,
-        biases: biases(service, fields)?,
+        biases: read_biases(service, fields)?,
     })
 }
 
-/// OpenAI's `{"id": bias}` or llama.cpp's `[[id, bias]]`. A bias of `false` rules a token out.
-fn biases(service: &Service, fields: &mut Fields) -> ApiResult<BTreeMap<u32, f32>> {
-    let invalid = || {
-        ApiError::invalid(
-            "\"logit_bias\" must map token ids to numbers from -1000 to 1000, or to false",
-        )
-    };
-    let pairs: Vec<(Value, Value)> = match fields.take("logit_bias")? {
-        None => Vec::new(),
-        Some(Value::Object(map)) => map
-            .into_iter()
-            .map(|(id, bias)| (id.parse().unwrap_or_default(), bias))
-            .collect(),
-        Some(pairs) => serde_json::from_value(pairs).map_err(|_| invalid())?,
-    };
-    let read = |(id, bias): (Value, Value)| {
-        let bias = match bias {
-            Value::Bool(false) => f32::NEG_INFINITY,
-            _ => bias
-                .as_f64()
-                .filter(|bias| bias.abs() <= 1000.0)
-                .ok_or_else(invalid)? as f32,
-        };
-        Ok((token_id(service, &id).map_err(|_| invalid())?, bias))
-    };
-    pairs.into_iter().map(read).collect()
+fn read_biases(service: &Service, fields: &mut Fields) -> ApiResult<BTreeMap<u32, f32>> {
+    let mut biases = BTreeMap::new();
+    if let Some(logit_bias) = fields.take("logit_bias")? {
+        biases = parse_logit_bias(service, logit_bias).ok_or_else(|| {
+            ApiError::invalid(format!(
+                "\"logit_bias\" must map token ids to numbers from -{MAX_BIAS} to {MAX_BIAS}, \
+                 or to false"
+            ))
+        })?;
+    }
+    if fields.flag("ignore_eos", false)? {
+        for &token in &service.tokenizer.end_tokens {
+            biases.insert(token, f32::NEG_INFINITY);
+        }
+    }
+    Ok(biases)
 }
 
-fn stops(fields: &mut Fields) -> ApiResult<Vec<String>> {
-    let stops: Vec<String> = match fields.0.get("stop") {
+/// Reads OpenAI's `{"id": bias}` or llama.cpp's `[[id, bias]]`. `None` if it is not valid.
+fn parse_logit_bias(service: &Service, logit_bias: Value) -> Option<BTreeMap<u32, f32>> {
+    let mut pairs: Vec<(Value, Value)> = Vec::new();
+    if let Value::Object(object) = logit_bias {
+        for (id, bias) in object {
+            pairs.push((id.parse().ok()?, bias));
+        }
+    } else {
+        pairs = serde_json::from_value(logit_bias).ok()?;
+    }
+
+    let mut biases = BTreeMap::new();
+    for (id, bias) in pairs {
+        let token = prompt::token_id(service, &id).ok()?;
+        biases.insert(token, parse_bias(&bias)?);
+    }
+    Some(biases)
+}
+
+/// A bias of `false` rules a token out.
+fn parse_bias(bias: &Value) -> Option<f32> {
+    if bias.as_bool() == Some(false) {
+        return Some(f32::NEG_INFINITY);
+    }
+    let bias = bias.as_f64().filter(|bias| bias.abs() <= MAX_BIAS)?;
+    Some(bias as f32)
+}
+
+/// `stop` is one text, or an array of them.
+fn read_stops(fields: &mut Fields) -> ApiResult<Vec<String>> {
+    let stops: Vec<String> = match fields.peek("stop") {
         Some(Value::String(_)) => vec![fields.require("stop")?],
         _ => fields.take("stop")?.unwrap_or_default(),
     };
-    if stops.len() > MAX_STOPS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
+    let has_long_stop = stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES);
+    if stops.len() > MAX_STOPS || has_long_stop {
         return Err(ApiError::invalid(format!(
             "\"stop\" holds at most {MAX_STOPS} texts of {MAX_STOP_BYTES} bytes"
         )));
     }
     Ok(stops)
-}
-
-pub fn token_id(service: &Service, value: &Value) -> ApiResult<u32> {
-    let size = service.tokenizer.size();
-    let id = value.as_u64().filter(|&id| id < size as u64);
-    id.map(|id| id as u32)
-        .ok_or_else(|| ApiError::invalid(format!("a token id must be from 0 to {}", size - 1)))
-}
-
-/// A prompt is a text, or an array of token ids and texts.
-fn parts(prompt: &Value) -> &[Value] {
-    prompt
-        .as_array()
-        .map_or(std::slice::from_ref(prompt), Vec::as_slice)
-}
-
-/// As in llama-server, the beginning token is added only before a text that comes first.
-pub fn tokens(service: &Service, prompt: &Value, mut encoding: Encoding) -> ApiResult<Vec<u32>> {
-    let mut tokens = Vec::new();
-    for part in parts(prompt) {
-        match part {
-            Value::String(text) => tokens.extend(
-                service
-                    .tokenizer
-                    .encode(text, encoding)
-                    .map_err(ApiError::invalid)?,
-            ),
-            Value::Number(_) => tokens.push(token_id(service, part)?),
-            _ => {
-                return Err(ApiError::invalid(
-                    "a prompt is a text or an array of token ids; images are not supported",
-                ));
-            }
-        }
-        encoding.add_special = false;
-    }
-    Ok(tokens)
-}
-
-fn prompt_tokens(service: &Service, prompt: &Value) -> ApiResult<Vec<u32>> {
-    if parts(prompt).len() > 1 && parts(prompt).iter().all(Value::is_string) {
-        return Err(ApiError::invalid(
-            "several prompts in one request are not supported; send one request for each",
-        ));
-    }
-    let fewest = |part: &Value| {
-        part.as_str()
-            .map_or(1, |text| service.tokenizer.fewest_tokens(text))
-    };
-    let fewest: usize = parts(prompt).iter().map(fewest).sum();
-    if fewest > service.context {
-        return Err(ApiError::beyond_context(
-            format!("at least {fewest}"),
-            service.context,
-        ));
-    }
-    let tokens = tokens(
-        service,
-        prompt,
-        Encoding {
-            add_special: true,
-            parse_special: true,
-        },
-    )?;
-    match tokens.len() {
-        0 => Err(ApiError::invalid("the prompt is empty")),
-        count if count >= service.context => Err(ApiError::beyond_context(count, service.context)),
-        _ => Ok(tokens),
-    }
-}
-
-/// Takes the conversation and renders it.
-pub fn chat_prompt(service: &Service, fields: &mut Fields) -> ApiResult<String> {
-    let messages: Vec<Map<String, Value>> = fields.require("messages")?;
-    if messages.is_empty() {
-        return Err(ApiError::invalid("\"messages\" is empty"));
-    }
-    let messages = messages
-        .into_iter()
-        .map(Fields)
-        .map(message)
-        .collect::<ApiResult<Vec<_>>>()?;
-    let mut variables: Map<String, Value> =
-        fields.take("chat_template_kwargs")?.unwrap_or_default();
-    variables.insert(
-        "add_generation_prompt".into(),
-        fields.flag("add_generation_prompt", true)?.into(),
-    );
-    service
-        .template
-        .as_ref()
-        .map_err(ApiError::invalid)?
-        .render(&messages, variables)
-        .map_err(ApiError::invalid)
-}
-
-fn message(mut fields: Fields) -> ApiResult<Message> {
-    let role = match fields.require::<String>("role")?.as_str() {
-        "developer" => "system".into(),
-        role @ ("system" | "user" | "assistant") => role.into(),
-        role => {
-            return Err(ApiError::invalid(format!(
-                "role {role:?} is not supported; use system, user or assistant"
-            )));
-        }
-    };
-    let content = fields.take("content")?;
-    fields.ignore(&["name"]);
-    fields.finish()?;
-    let text = |part: &Value| match (part["type"].as_str(), part["text"].as_str()) {
-        (Some("text"), Some(text)) => Ok(text.to_owned()),
-        _ => Err(ApiError::invalid(format!(
-            "content of type {} is not supported; send text",
-            part["type"]
-        ))),
-    };
-    let content = match content {
-        Some(Value::String(text)) => text,
-        Some(Value::Array(parts)) => parts
-            .iter()
-            .map(text)
-            .collect::<ApiResult<Vec<_>>>()?
-            .join("\n"),
-        _ => {
-            return Err(ApiError::invalid(
-                "a message's \"content\" must be a text or an array of parts",
-            ));
-        }
-    };
-    Ok(Message { role, content })
 }

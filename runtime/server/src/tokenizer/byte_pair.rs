@@ -1,29 +1,47 @@
-//! Byte-level BPE, as in GPT-2, SmolLM and Llama 3: regular expressions cut words, and ranked merges build tokens.
+//! Byte-level BPE, as in GPT-2, SmolLM and Llama 3: regular expressions split the text into words,
+//! and ranked merges build each word's tokens.
 
 use std::collections::HashMap;
 
 use anyhow::{Result, bail};
 use gguf::Gguf;
-use regex_automata::Input;
 use regex_automata::meta::Regex;
+use regex_automata::{Input, Match};
 
 use super::merge::merge;
 
-/// Stands for the published patterns' `\s+(?!\S)|\s+`. [`BytePair::cut`] does the look-ahead.
+/// Stands for `\s+(?!\S)|\s+` in the published patterns. [`word_end`] does the look-ahead.
 const SPACES: &str = r"\s+";
+
+/// Where [`SPACES`] is among the patterns of a splitter that has it.
+const SPACES_INDEX: usize = 1;
+
 const GPT2: &[&str] = &[
     r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+",
     SPACES,
 ];
 const LLAMA3: &[&str] = &[
-    r"(?i-u:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+",
+    concat!(
+        r"(?i-u:'s|'t|'re|'ve|'m|'ll|'d)",
+        r"|[^\r\n\p{L}\p{N}]?\p{L}+",
+        r"|\p{N}{1,3}",
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*",
+        r"|\s*[\r\n]+",
+    ),
     SPACES,
 ];
+const PUNCTUATION: &[&str] = &[r"[\p{P}$+<=>^~|]+"];
+const DIGIT: &[&str] = &[r"\p{N}"];
+const NUMBER: &[&str] = &[r"\p{N}+"];
+const THREE_DIGITS: &[&str] = &["[0-9]{3}"];
+
+type TokensByBytes = HashMap<Box<[u8]>, u32>;
 
 pub struct BytePair {
-    /// Each cuts the parts that the one before it left.
-    cutters: Vec<Regex>,
-    tokens: HashMap<Box<[u8]>, u32>,
+    /// The pre-tokenizer. Each splitter divides the parts that the one before it made.
+    splitters: Vec<Regex>,
+    tokens: TokensByBytes,
+    /// The rank of each pair of tokens that can merge.
     ranks: HashMap<[u32; 2], u32>,
     /// Llama 3 takes a word that is a token as it stands, and starts with a beginning token.
     pub is_llama3: bool,
@@ -31,96 +49,130 @@ pub struct BytePair {
 
 impl BytePair {
     pub fn read(file: &Gguf, texts: &[&str]) -> Result<Self> {
-        let patterns: &[&[&str]] = match file.get("tokenizer.ggml.pre")?.unwrap_or("default") {
-            "llama3" | "llama-v3" | "llama-bpe" | "falcon3" => &[LLAMA3],
-            "smollm" | "starcoder" | "refact" => &[&[r"\p{N}"], GPT2],
-            "gpt-2" => &[GPT2],
-            "default" => &[&[r"[\p{P}$+<=>^~|]+"], GPT2, &[r"\p{N}+"], &["[0-9]{3}"]],
-            other => bail!(
-                "the pre-tokenizer {other:?} is not supported; those of Llama 3, SmolLM and GPT-2 are"
-            ),
-        };
-        let tokens: HashMap<_, _> = (0..)
-            .zip(texts)
-            .filter_map(|(token, text)| Some((bytes(text)?, token)))
-            .collect();
-        let pair = |rule: &str| {
-            let (left, right) = rule.split_once(' ')?;
-            Some([*tokens.get(&bytes(left)?)?, *tokens.get(&bytes(right)?)?])
-        };
+        let name = file.get("tokenizer.ggml.pre")?.unwrap_or("default");
+        let pre_tokenizer = pre_tokenizer(name)?;
+        let mut splitters = Vec::new();
+        for patterns in pre_tokenizer {
+            splitters.push(Regex::new_many(patterns)?);
+        }
+
+        let mut tokens = TokensByBytes::with_capacity(texts.len());
+        for (token, text) in (0..).zip(texts) {
+            if let Some(bytes) = bytes(text) {
+                tokens.insert(bytes, token);
+            }
+        }
+
         let rules: Vec<&str> = file.require("tokenizer.ggml.merges")?;
-        // Reversed, so that a repeated rule keeps its first rank.
-        let ranks = rules
-            .iter()
-            .enumerate()
-            .rev()
-            .filter_map(|(rank, rule)| Some((pair(rule)?, rank as u32)))
-            .collect();
-        let cutters = patterns
-            .iter()
-            .map(|&choices| Ok(Regex::new_many(choices)?))
-            .collect::<Result<_>>()?;
+        let mut ranks = HashMap::new();
+        for (rank, rule) in (0..).zip(rules) {
+            if let Some(pair) = parse_rule(rule, &tokens) {
+                // A repeated rule keeps its first rank.
+                ranks.entry(pair).or_insert(rank);
+            }
+        }
+
         Ok(Self {
-            cutters,
+            splitters,
             tokens,
             ranks,
-            is_llama3: patterns == [LLAMA3],
+            is_llama3: pre_tokenizer == [LLAMA3],
         })
     }
 
     pub fn encode(&self, text: &str, tokens: &mut Vec<u32>) {
-        self.cut(text, &self.cutters, tokens);
+        self.split(text, &self.splitters, tokens);
     }
 
-    /// Passes both the matches and the text between them on to the next cutter.
-    fn cut(&self, text: &str, cutters: &[Regex], tokens: &mut Vec<u32>) {
+    /// Passes both the matches and the text between them on to the next splitter. What the last
+    /// one makes is encoded as words.
+    fn split(&self, text: &str, splitters: &[Regex], tokens: &mut Vec<u32>) {
         if text.is_empty() {
             return;
         }
-        let Some((cutter, later)) = cutters.split_first() else {
-            return self.encode_word(text.as_bytes(), tokens);
+        let Some((splitter, later)) = splitters.split_first() else {
+            self.encode_word(text.as_bytes(), tokens);
+            return;
         };
+
         let mut at = 0;
         while at < text.len() {
-            let Some(found) = cutter.search(&Input::new(text).range(at..)) else {
-                return self.cut(&text[at..], later, tokens);
+            let Some(found) = splitter.search(&Input::new(text).range(at..)) else {
+                break;
             };
-            let mut end = found.end();
-            let last_start = text.floor_char_boundary(end - 1);
-            if found.pattern().as_usize() == 1 && end < text.len() && last_start > found.start() {
-                end = last_start; // The last space of a run belongs to the word after it.
-            }
-            self.cut(&text[at..found.start()], later, tokens);
-            self.cut(&text[found.start()..end], later, tokens);
+            let end = word_end(text, found);
+            self.split(&text[at..found.start()], later, tokens);
+            self.split(&text[found.start()..end], later, tokens);
             at = end;
         }
+        self.split(&text[at..], later, tokens);
     }
 
     fn encode_word(&self, word: &[u8], tokens: &mut Vec<u32>) {
-        if let Some(&token) = self.tokens.get(word).filter(|_| self.is_llama3) {
-            return tokens.push(token);
+        if self.is_llama3
+            && let Some(&token) = self.tokens.get(word)
+        {
+            tokens.push(token);
+            return;
         }
-        let rank = |pair: &[u8], left: usize| {
-            self.ranks
-                .get(&[
-                    *self.tokens.get(&pair[..left])?,
-                    *self.tokens.get(&pair[left..])?,
-                ])
-                .copied()
+
+        let rank = |pair: &[u8], left_length: usize| {
+            let left = *self.tokens.get(&pair[..left_length])?;
+            let right = *self.tokens.get(&pair[left_length..])?;
+            self.ranks.get(&[left, right]).copied()
         };
-        // Some vocabularies lack a few control bytes. As in llama.cpp, those yield no token.
         merge(word, 0..word.len(), rank, |piece| {
-            tokens.extend(self.tokens.get(piece))
+            // Some vocabularies lack a few control bytes. As in llama.cpp, those yield no token.
+            if let Some(&token) = self.tokens.get(piece) {
+                tokens.push(token);
+            }
         });
     }
 }
 
-/// Undoes GPT-2's spelling, in which a printable Latin-1 byte is itself and the other 68 count up from U+0100.
+/// The patterns of each splitter, for a value of `tokenizer.ggml.pre`.
+fn pre_tokenizer(name: &str) -> Result<&'static [&'static [&'static str]]> {
+    Ok(match name {
+        "llama3" | "llama-v3" | "llama-bpe" | "falcon3" => &[LLAMA3],
+        "smollm" | "starcoder" | "refact" => &[DIGIT, GPT2],
+        "gpt-2" => &[GPT2],
+        "default" => &[PUNCTUATION, GPT2, NUMBER, THREE_DIGITS],
+        _ => bail!(
+            "the pre-tokenizer {name:?} is not supported; those of Llama 3, SmolLM and GPT-2 are"
+        ),
+    })
+}
+
+/// A merge rule is the spellings of two tokens, with a space between them.
+fn parse_rule(rule: &str, tokens: &TokensByBytes) -> Option<[u32; 2]> {
+    let (left, right) = rule.split_once(' ')?;
+    let token = |text| tokens.get(&bytes(text)?).copied();
+    Some([token(left)?, token(right)?])
+}
+
+/// Where a match ends, given that the last of several spaces belongs to the word after them.
+fn word_end(text: &str, found: Match) -> usize {
+    let last_character = text.floor_char_boundary(found.end() - 1);
+    let is_several_spaces =
+        found.pattern().as_usize() == SPACES_INDEX && last_character > found.start();
+    let is_before_word = found.end() < text.len();
+    if is_several_spaces && is_before_word {
+        last_character
+    } else {
+        found.end()
+    }
+}
+
+/// Undoes GPT-2's spelling of bytes. A printable Latin-1 byte is spelt as itself, and the other 68
+/// count up from U+0100.
 pub fn bytes(text: &str) -> Option<Box<[u8]>> {
     let byte = |character: char| match character as u32 {
         code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),
+        // The ASCII control codes and the space.
         code @ 0x100..=0x120 => Some((code - 0x100) as u8),
+        // From delete to the no-break space.
         code @ 0x121..=0x142 => Some((code - 0x121 + 0x7f) as u8),
+        // The soft hyphen.
         0x143 => Some(0xad),
         _ => None,
     };

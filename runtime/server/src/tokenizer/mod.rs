@@ -1,4 +1,4 @@
-//! Text to tokens and back, from the vocabulary inside a GGUF file, with the same results as llama.cpp.
+//! Text to tokens and back, from the vocabulary inside a GGUF file. The results are llama.cpp's.
 
 mod byte_pair;
 mod merge;
@@ -31,12 +31,26 @@ const END_MARKERS: [&str; 7] = [
     "<|endoftext|>",
 ];
 
+/// Merging counts offsets in 32 bits, and SentencePiece spells a space with three bytes.
+const MAX_TEXT_BYTES: usize = u32::MAX as usize / 4;
+
 #[derive(Clone, Copy)]
 pub struct Encoding {
     /// Add the beginning and end tokens that the model expects.
     pub add_special: bool,
     /// Read the spelling of a control token as that token.
     pub parse_special: bool,
+}
+
+impl Encoding {
+    pub const PROMPT: Self = Self {
+        add_special: true,
+        parse_special: true,
+    };
+    pub const PLAIN_TEXT: Self = Self {
+        add_special: true,
+        parse_special: false,
+    };
 }
 
 enum Scheme {
@@ -46,133 +60,128 @@ enum Scheme {
     Absent,
 }
 
+/// Finds the tokens that are taken from a text as they are spelt, before the rest is merged.
+struct VerbatimTokens {
+    finder: AhoCorasick,
+    /// The token for each of the finder's patterns.
+    tokens: Vec<u32>,
+}
+
+impl VerbatimTokens {
+    fn new(texts: &[&str], kinds: &[i32], wanted_kinds: &[i32]) -> Result<Self> {
+        let mut tokens = Vec::new();
+        let mut spellings = Vec::new();
+        for (token, text) in texts.iter().enumerate() {
+            if wanted_kinds.contains(&kinds[token]) && !text.is_empty() {
+                tokens.push(token as u32);
+                spellings.push(text);
+            }
+        }
+        let finder = AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            .build(spellings)?;
+        Ok(Self { finder, tokens })
+    }
+}
+
 pub struct Tokenizer {
     scheme: Scheme,
     /// Each token's bytes, which need not be whole characters.
     pieces: Vec<Box<[u8]>>,
     kinds: Vec<i32>,
     longest_piece: usize,
-    /// Tokens that are found in the text before the rest is merged: without and with the control tokens.
-    verbatim: [(AhoCorasick, Vec<u32>); 2],
+    user_defined: VerbatimTokens,
+    /// The user-defined tokens and the control tokens.
+    special: VerbatimTokens,
     pub bos: Option<u32>,
     pub eos: Option<u32>,
     add_bos: bool,
     add_eos: bool,
     /// The tokens that end an answer.
-    pub ends: Vec<u32>,
+    pub end_tokens: Vec<u32>,
 }
 
 impl Tokenizer {
     pub fn read(file: &Gguf) -> Result<Self> {
         let size = engine::Shape::read(file)?.vocabulary;
         let model: &str = file.require("tokenizer.ggml.model")?;
-        let texts: Vec<&str> = match model {
-            "none" | "no_vocab" => vec![""; size],
-            _ => file.require("tokenizer.ggml.tokens")?,
-        };
-        let mut kinds: Vec<i32> = file
-            .get("tokenizer.ggml.token_type")?
-            .unwrap_or_else(|| vec![kind::NORMAL; size]);
-        ensure!(
-            texts.len() == size && kinds.len() == size,
-            "the model embeds {size} tokens but names {} and types {}; convert it again",
-            texts.len(),
-            kinds.len()
-        );
-        let (scheme, defaults) = match model {
-            "gpt2" => (
-                Scheme::BytePair(BytePair::read(file, &texts)?),
-                [None, None],
-            ),
-            "llama" => (
-                Scheme::SentencePiece(SentencePiece::read(file, &texts)?),
-                [Some(1), Some(2)],
-            ),
-            "none" | "no_vocab" => (Scheme::Absent, [None, None]),
-            _ => bail!(
-                "the tokenizer {model:?} is not supported; use a model with a BPE or SentencePiece vocabulary"
-            ),
-        };
-        let named = |name: &str, default: Option<u32>| -> Result<Option<u32>> {
-            let token = file
-                .get(&format!("tokenizer.ggml.{name}_token_id"))?
-                .or(default);
-            Ok(token.filter(|&token| (token as usize) < size))
-        };
-        let (bos, eos) = (named("bos", defaults[0])?, named("eos", defaults[1])?);
-        let mut ends: Vec<u32> = [eos, named("eot", None)?, named("eom", None)?]
-            .into_iter()
-            .flatten()
-            .collect();
-        for (token, _) in (0..)
-            .zip(&texts)
-            .filter(|(_, text)| END_MARKERS.contains(text))
-        {
-            kinds[token as usize] = kind::CONTROL;
-            ends.push(token);
-        }
-        ends.sort_unstable();
-        ends.dedup();
+        let (texts, mut kinds) = read_vocabulary(file, model, size)?;
+        let scheme = Scheme::read(file, model, &texts)?;
 
-        let pieces: Vec<_> = texts
-            .iter()
-            .zip(&kinds)
-            .map(|(text, &kind)| scheme.piece(text, kind))
-            .collect();
-        let finder = |wanted: &[i32]| -> Result<_> {
-            let chosen = (0..size)
-                .filter(|&token| wanted.contains(&kinds[token]) && !texts[token].is_empty());
-            let (tokens, spellings): (Vec<_>, Vec<_>) =
-                chosen.map(|token| (token as u32, texts[token])).unzip();
-            Ok((
-                AhoCorasick::builder()
-                    .match_kind(MatchKind::LeftmostLongest)
-                    .build(spellings)?,
-                tokens,
-            ))
+        let token_id = |name: &str| -> Result<Option<u32>> {
+            let id = file.get(&format!("tokenizer.ggml.{name}_token_id"))?;
+            let id = id.or(scheme.default_token_id(name));
+            Ok(id.filter(|&id| (id as usize) < size))
         };
+        let bos = token_id("bos")?;
+        let eos = token_id("eos")?;
+        let named_ends = [eos, token_id("eot")?, token_id("eom")?];
+
+        let mut end_tokens: Vec<u32> = named_ends.into_iter().flatten().collect();
+        for (token, text) in texts.iter().enumerate() {
+            if END_MARKERS.contains(text) {
+                kinds[token] = kind::CONTROL;
+                end_tokens.push(token as u32);
+            }
+        }
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+
+        let pieces: Vec<_> = (0..size)
+            .map(|token| scheme.piece(texts[token], kinds[token]))
+            .collect();
+        let longest_piece = pieces.iter().map(|piece| piece.len()).max().unwrap_or(0);
+        let special_kinds = [kind::USER_DEFINED, kind::CONTROL, kind::UNKNOWN];
+        let add_bos = file.get("tokenizer.ggml.add_bos_token")?;
+        let add_eos = file.get("tokenizer.ggml.add_eos_token")?;
         Ok(Self {
-            verbatim: [
-                finder(&[kind::USER_DEFINED])?,
-                finder(&[kind::USER_DEFINED, kind::CONTROL, kind::UNKNOWN])?,
-            ],
-            add_bos: file
-                .get("tokenizer.ggml.add_bos_token")?
-                .unwrap_or(scheme.adds_bos()),
-            add_eos: file.get("tokenizer.ggml.add_eos_token")?.unwrap_or(false),
-            longest_piece: pieces
-                .iter()
-                .map(|piece| piece.len())
-                .max()
-                .unwrap_or(0)
-                .max(1),
+            user_defined: VerbatimTokens::new(&texts, &kinds, &[kind::USER_DEFINED])?,
+            special: VerbatimTokens::new(&texts, &kinds, &special_kinds)?,
+            add_bos: add_bos.unwrap_or(scheme.adds_bos()),
+            add_eos: add_eos.unwrap_or(false),
             scheme,
             pieces,
             kinds,
+            longest_piece,
             bos,
             eos,
-            ends,
+            end_tokens,
         })
     }
 
     pub fn encode(&self, text: &str, encoding: Encoding) -> Result<Vec<u32>> {
-        let (finder, verbatim) = &self.verbatim[usize::from(encoding.parse_special)];
-        let mut tokens = Vec::from_iter(self.added_bos().filter(|_| encoding.add_special));
+        let mut tokens = Vec::new();
+        if encoding.add_special
+            && let Some(bos) = self.added_bos()
+        {
+            tokens.push(bos);
+        }
+
+        let verbatim = if encoding.parse_special {
+            &self.special
+        } else {
+            &self.user_defined
+        };
         let mut start = 0;
-        for found in finder.find_iter(text) {
-            self.scheme
-                .encode(&text[start..found.start()], &mut tokens)?;
-            tokens.push(verbatim[found.pattern()]);
+        for found in verbatim.finder.find_iter(text) {
+            let before = &text[start..found.start()];
+            self.scheme.encode(before, &mut tokens)?;
+            tokens.push(verbatim.tokens[found.pattern()]);
             start = found.end();
         }
         self.scheme.encode(&text[start..], &mut tokens)?;
-        tokens.extend(self.eos.filter(|_| encoding.add_special && self.add_eos));
+
+        if encoding.add_special
+            && let Some(eos) = self.added_eos()
+        {
+            tokens.push(eos);
+        }
         Ok(tokens)
     }
 
     /// A lower bound on the tokens in a text, known without reading it.
     pub fn fewest_tokens(&self, text: &str) -> usize {
-        text.len() / self.longest_piece
+        text.len() / self.longest_piece.max(1)
     }
 
     pub fn size(&self) -> usize {
@@ -182,6 +191,10 @@ impl Tokenizer {
     /// The token that the model expects first, if any.
     pub fn added_bos(&self) -> Option<u32> {
         self.bos.filter(|_| self.add_bos)
+    }
+
+    fn added_eos(&self) -> Option<u32> {
+        self.eos.filter(|_| self.add_eos)
     }
 
     pub fn piece(&self, token: u32) -> &[u8] {
@@ -194,23 +207,66 @@ impl Tokenizer {
     }
 
     pub fn decode(&self, tokens: &[u32]) -> String {
-        let bytes: Vec<u8> = tokens
-            .iter()
-            .flat_map(|&token| self.piece(token))
-            .copied()
-            .collect();
+        let mut bytes = Vec::new();
+        for &token in tokens {
+            bytes.extend_from_slice(self.piece(token));
+        }
         String::from_utf8_lossy(&bytes).into_owned()
     }
 }
 
+/// Each token's spelling and [`kind`].
+fn read_vocabulary<'a>(
+    file: &'a Gguf,
+    model: &str,
+    size: usize,
+) -> Result<(Vec<&'a str>, Vec<i32>)> {
+    let texts = match model {
+        "none" | "no_vocab" => vec![""; size],
+        _ => file.require("tokenizer.ggml.tokens")?,
+    };
+    let kinds = file.get("tokenizer.ggml.token_type")?;
+    let kinds = kinds.unwrap_or_else(|| vec![kind::NORMAL; size]);
+    ensure!(
+        texts.len() == size && kinds.len() == size,
+        "the model embeds {size} tokens but names {} and types {}; convert it again",
+        texts.len(),
+        kinds.len()
+    );
+    Ok((texts, kinds))
+}
+
 impl Scheme {
+    fn read(file: &Gguf, model: &str, texts: &[&str]) -> Result<Self> {
+        match model {
+            "gpt2" => BytePair::read(file, texts).map(Self::BytePair),
+            "llama" => SentencePiece::read(file, texts).map(Self::SentencePiece),
+            "none" | "no_vocab" => Ok(Self::Absent),
+            _ => bail!(
+                "the tokenizer {model:?} is not supported; \
+                 use a model with a BPE or SentencePiece vocabulary"
+            ),
+        }
+    }
+
+    /// The id of a special token, for a file that does not give it.
+    fn default_token_id(&self, name: &str) -> Option<u32> {
+        match (self, name) {
+            (Self::SentencePiece(_), "bos") => Some(1),
+            (Self::SentencePiece(_), "eos") => Some(2),
+            _ => None,
+        }
+    }
+
     fn encode(&self, text: &str, tokens: &mut Vec<u32>) -> Result<()> {
+        if text.is_empty() {
+            return Ok(());
+        }
         ensure!(
-            text.len() < u32::MAX as usize / 4,
+            text.len() < MAX_TEXT_BYTES,
             "a text of 1 GiB or more cannot be tokenised"
         );
         match self {
-            _ if text.is_empty() => {}
             Self::BytePair(scheme) => scheme.encode(text, tokens),
             Self::SentencePiece(scheme) => scheme.encode(text, tokens),
             Self::Absent => {
@@ -228,7 +284,7 @@ impl Scheme {
             }
             (Self::SentencePiece(_), kind::NORMAL) => sentence_piece::bytes(text),
             (Self::SentencePiece(_), kind::BYTE) => {
-                sentence_piece::byte(text).into_iter().collect()
+                sentence_piece::escaped_byte(text).as_slice().into()
             }
             _ => Box::default(),
         }
