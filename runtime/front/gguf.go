@@ -10,7 +10,30 @@ import (
 	"os"
 )
 
-// readMetadata returns the scalar metadata of a GGUF file and its parameter count, for listings. Arrays are
+// GGUF's types of value.
+const (
+	typeUint8 = iota
+	typeInt8
+	typeUint16
+	typeInt16
+	typeUint32
+	typeInt32
+	typeFloat32
+	typeBool
+	typeString
+	typeArray
+	typeUint64
+	typeInt64
+	typeFloat64
+)
+
+const (
+	ggufMagic       = "GGUF"
+	maxStringBytes  = 16 << 20
+	readBufferBytes = 64 << 10
+)
+
+// readMetadata returns the scalar metadata of a GGUF file, and its parameter count. Arrays are
 // skipped and read as null, as in Ollama's replies. Validating the model is the runtime's job.
 func readMetadata(path string) (object, error) {
 	file, err := os.Open(path)
@@ -18,48 +41,33 @@ func readMetadata(path string) (object, error) {
 		return nil, err
 	}
 	defer file.Close()
-	r := &headerReader{source: bufio.NewReaderSize(file, 64<<10)}
-	if string(r.bytes(4)) != "GGUF" {
+
+	r := &headerReader{source: bufio.NewReaderSize(file, readBufferBytes)}
+	if string(r.bytes(len(ggufMagic))) != ggufMagic {
 		return nil, fmt.Errorf("%s is not a GGUF file", path)
 	}
-	if version := r.uint(4); version != 2 && version != 3 {
+	if version := r.uint32(); version != 2 && version != 3 {
 		return nil, fmt.Errorf("%s is GGUF version %d; only 2 and 3 are supported", path, version)
 	}
-	tensors, fields := r.uint(8), r.uint(8)
+	tensorCount := r.uint64()
+	fieldCount := r.uint64()
+
 	metadata := object{}
-	for ; fields > 0 && r.err == nil; fields-- {
+	r.repeat(fieldCount, func() {
 		key := r.string()
-		metadata[key] = r.value(r.uint(4))
-	}
+		kind := r.uint32()
+		metadata[key] = r.value(kind)
+	})
 	var parameters uint64
-	for ; tensors > 0 && r.err == nil; tensors-- {
-		r.skip(r.uint(8))
-		elements := uint64(1)
-		for rank := r.uint(4); rank > 0 && r.err == nil; rank-- {
-			elements *= r.uint(8)
-		}
-		parameters += elements
-		r.skip(4 + 8) // type and offset
-	}
-	if r.err != nil {
-		return nil, fmt.Errorf("%s is damaged or cut short (%w); download or convert it again", path, r.err)
-	}
+	r.repeat(tensorCount, func() { parameters += r.tensorElements() })
 	metadata["general.parameter_count"] = parameters
+
+	if r.err != nil {
+		return nil, fmt.Errorf(
+			"%s is damaged or cut short (%w); download or convert it again", path, r.err)
+	}
 	return metadata, nil
 }
-
-const (
-	typeFloat32 = 6
-	typeBool    = 7
-	typeString  = 8
-	typeArray   = 9
-	typeFloat64 = 12
-
-	maxStringBytes = 16 << 20
-)
-
-// scalarBytes is indexed by GGUF value type.
-var scalarBytes = [...]uint64{1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8}
 
 // A headerReader keeps its first error and yields zeros after it.
 type headerReader struct {
@@ -73,44 +81,80 @@ func (r *headerReader) fail(err error) {
 	}
 }
 
-func (r *headerReader) bytes(n uint64) []byte {
-	buffer := make([]byte, n)
+// repeat stops at the first error, since a damaged file may give any count.
+func (r *headerReader) repeat(count uint64, read func()) {
+	for range count {
+		if r.err != nil {
+			return
+		}
+		read()
+	}
+}
+
+func (r *headerReader) bytes(count int) []byte {
+	buffer := make([]byte, count)
 	if r.err == nil {
 		_, r.err = io.ReadFull(r.source, buffer)
 	}
 	return buffer
 }
 
-func (r *headerReader) skip(n uint64) {
+func (r *headerReader) skip(count uint64) {
 	if r.err == nil {
-		_, r.err = r.source.Discard(int(min(n, math.MaxInt)))
+		_, r.err = r.source.Discard(int(min(count, math.MaxInt)))
 	}
 }
 
-func (r *headerReader) uint(size uint64) uint64 {
+// unsigned reads a little-endian integer of up to eight bytes.
+func (r *headerReader) unsigned(size int) uint64 {
 	var padded [8]byte
 	copy(padded[:], r.bytes(size))
 	return binary.LittleEndian.Uint64(padded[:])
 }
 
+func (r *headerReader) uint32() uint32 { return uint32(r.unsigned(4)) }
+func (r *headerReader) uint64() uint64 { return r.unsigned(8) }
+
 func (r *headerReader) string() string {
-	length := r.uint(8)
+	length := r.uint64()
 	if length > maxStringBytes {
 		r.fail(fmt.Errorf("a string of %d bytes", length))
 		return ""
 	}
-	return string(r.bytes(length))
+	return string(r.bytes(int(length)))
 }
 
-func (r *headerReader) scalarSize(kind uint64) uint64 {
-	if kind >= uint64(len(scalarBytes)) || scalarBytes[kind] == 0 {
-		r.fail(fmt.Errorf("a value of type %d", kind))
+func (r *headerReader) skipString() {
+	r.skip(r.uint64())
+}
+
+// tensorElements reads the description of one tensor, and returns how many numbers it holds.
+func (r *headerReader) tensorElements() uint64 {
+	r.skipString() // the name
+	dimensions := uint64(r.uint32())
+	elements := uint64(1)
+	r.repeat(dimensions, func() { elements *= r.uint64() })
+	r.skip(4 + 8) // the type and the offset
+	return elements
+}
+
+func (r *headerReader) scalarSize(kind uint32) int {
+	switch kind {
+	case typeUint8, typeInt8, typeBool:
 		return 1
+	case typeUint16, typeInt16:
+		return 2
+	case typeUint32, typeInt32, typeFloat32:
+		return 4
+	case typeUint64, typeInt64, typeFloat64:
+		return 8
 	}
-	return scalarBytes[kind]
+	r.fail(fmt.Errorf("a value of type %d", kind))
+	return 0
 }
 
-func (r *headerReader) value(kind uint64) any {
+// value returns every unsigned integer as a uint64.
+func (r *headerReader) value(kind uint32) any {
 	switch kind {
 	case typeString:
 		return r.string()
@@ -118,8 +162,8 @@ func (r *headerReader) value(kind uint64) any {
 		r.skipArray()
 		return nil
 	}
-	size := r.scalarSize(kind)
-	bits := r.uint(size)
+
+	bits := r.unsigned(r.scalarSize(kind))
 	switch kind {
 	case typeBool:
 		return bits != 0
@@ -127,22 +171,28 @@ func (r *headerReader) value(kind uint64) any {
 		return finite(math.Float32frombits(uint32(bits)))
 	case typeFloat64:
 		return finite(math.Float64frombits(bits))
-	case 1, 3, 5, 11: // the signed integers
-		return int64(bits<<(64-8*size)) >> (64 - 8*size)
+	case typeInt8:
+		return int8(bits)
+	case typeInt16:
+		return int16(bits)
+	case typeInt32:
+		return int32(bits)
+	case typeInt64:
+		return int64(bits)
 	}
 	return bits
 }
 
 func (r *headerReader) skipArray() {
-	kind, count := r.uint(4), r.uint(8)
-	if count > math.MaxUint32 {
+	kind := r.uint32()
+	count := r.uint64()
+	switch {
+	case count > math.MaxUint32:
 		r.fail(errors.New("an array of impossible length"))
-	} else if kind != typeString {
-		r.skip(count * r.scalarSize(kind))
-		return
-	}
-	for ; count > 0 && r.err == nil; count-- {
-		r.skip(r.uint(8))
+	case kind == typeString:
+		r.repeat(count, r.skipString)
+	default:
+		r.skip(count * uint64(r.scalarSize(kind)))
 	}
 }
 

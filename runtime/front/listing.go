@@ -14,16 +14,20 @@ import (
 // models lists what can be read, newest first. One damaged model must not hide the others.
 func (f *front) models() ([]*model, error) {
 	entries, err := scan(f.settings.models)
+	if err != nil {
+		return nil, err
+	}
 	var models []*model
 	for _, e := range entries {
-		if m, err := e.read(); err != nil {
+		m, err := e.read()
+		if err != nil {
 			slog.Warn("model left out of the list", "error", err)
-		} else {
-			models = append(models, m)
+			continue
 		}
+		models = append(models, m)
 	}
 	slices.SortStableFunc(models, func(a, b *model) int { return b.modified.Compare(a.modified) })
-	return models, err
+	return models, nil
 }
 
 func (f *front) tags(w http.ResponseWriter, _ *http.Request) error {
@@ -42,7 +46,9 @@ func (f *front) ps(w http.ResponseWriter, _ *http.Request) error {
 	listed := []object{}
 	if loaded, ok := f.scheduler.status(); ok {
 		row := summary(loaded.model)
-		row["expires_at"], row["context_length"], row["size_vram"] = loaded.expires, loaded.contextLength, 0
+		row["expires_at"] = loaded.expires
+		row["context_length"] = loaded.contextLength
+		row["size_vram"] = 0
 		if loaded.onGPU {
 			row["size_vram"] = loaded.model.size
 		}
@@ -67,12 +73,20 @@ func (f *front) show(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	builtIn, _ := metadata["tokenizer.chat_template"].(string)
-	delete(metadata, "tokenizer.chat_template")
+
+	const templateKey = "tokenizer.chat_template"
+	templateInFile, _ := metadata[templateKey].(string)
+	delete(metadata, templateKey)
 	return writeJSON(w, object{
-		"template": cmp.Or(m.template, builtIn), "system": m.system, "license": m.license, "messages": m.messages,
-		"parameters": parameterLines(m.parameters), "details": details(metadata), "model_info": metadata,
-		"capabilities": []string{"completion"}, "modified_at": m.modified,
+		"template":     cmp.Or(m.template, templateInFile),
+		"system":       m.system,
+		"license":      m.license,
+		"messages":     m.examples,
+		"parameters":   parameterLines(m.parameters),
+		"details":      details(metadata),
+		"model_info":   metadata,
+		"capabilities": []string{"completion"},
+		"modified_at":  m.modified,
 	})
 }
 
@@ -82,32 +96,67 @@ func summary(m *model) object {
 		slog.Warn("model listed without details", "error", err)
 	}
 	return object{
-		"name": m.name, "model": m.name, "modified_at": m.modified, "size": m.size, "digest": m.digest,
-		"details": details(metadata),
+		"name":        m.name,
+		"model":       m.name,
+		"modified_at": m.modified,
+		"size":        m.size,
+		"digest":      m.digest,
+		"details":     details(metadata),
 	}
-}
-
-// fileTypes names the values of general.file_type.
-var fileTypes = map[uint64]string{
-	0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 11: "Q3_K_S", 12: "Q3_K_M",
-	13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M", 16: "Q5_K_S", 17: "Q5_K_M", 18: "Q6_K", 32: "BF16",
 }
 
 func details(metadata object) object {
 	family, _ := metadata["general.architecture"].(string)
-	parameters, _ := metadata["general.parameter_count"].(uint64)
-	size := fmt.Sprintf("%.2fM", float64(parameters)/1e6)
-	if parameters >= 1e9 {
-		size = fmt.Sprintf("%.1fB", float64(parameters)/1e9)
-	}
-	level := "unknown"
-	if fileType, ok := metadata["general.file_type"].(uint64); ok {
-		level = cmp.Or(fileTypes[fileType], level)
-	}
 	return object{
-		"parent_model": "", "format": "gguf", "family": family, "families": []string{family},
-		"parameter_size": size, "quantization_level": level,
+		"parent_model":       "",
+		"format":             "gguf",
+		"family":             family,
+		"families":           []string{family},
+		"parameter_size":     parameterSize(metadata),
+		"quantization_level": quantizationLevel(metadata),
 	}
+}
+
+func parameterSize(metadata object) string {
+	const (
+		million = 1e6
+		billion = 1e9
+	)
+	count, _ := metadata["general.parameter_count"].(uint64)
+	if count >= billion {
+		return fmt.Sprintf("%.1fB", float64(count)/billion)
+	}
+	return fmt.Sprintf("%.2fM", float64(count)/million)
+}
+
+// fileTypes names the values of general.file_type.
+var fileTypes = map[uint64]string{
+	0:  "F32",
+	1:  "F16",
+	2:  "Q4_0",
+	3:  "Q4_1",
+	7:  "Q8_0",
+	8:  "Q5_0",
+	9:  "Q5_1",
+	10: "Q2_K",
+	11: "Q3_K_S",
+	12: "Q3_K_M",
+	13: "Q3_K_L",
+	14: "Q4_K_S",
+	15: "Q4_K_M",
+	16: "Q5_K_S",
+	17: "Q5_K_M",
+	18: "Q6_K",
+	32: "BF16",
+}
+
+func quantizationLevel(metadata object) string {
+	fileType, isGiven := metadata["general.file_type"].(uint64)
+	name, isKnown := fileTypes[fileType]
+	if isGiven && isKnown {
+		return name
+	}
+	return "unknown"
 }
 
 // parameterLines prints a model's parameters as a Modelfile has them: one value a line.

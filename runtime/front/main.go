@@ -1,5 +1,5 @@
-// Command ollama is a thin front that serves the Ollama API. It finds models, renders prompts, and starts and
-// stops llama-server, which does the inference. It is not upstream Ollama.
+// Command ollama is a thin front that serves the Ollama API. It finds models, renders prompts, and
+// starts and stops llama-server, which does the inference. It is not upstream Ollama.
 package main
 
 import (
@@ -22,6 +22,8 @@ var version = "0.0.0"
 // shutdownGrace leaves time to stop the runner within the ten seconds that `docker stop` allows.
 const shutdownGrace = 5 * time.Second
 
+const readHeaderTimeout = 30 * time.Second
+
 const usage = `Usage: ollama serve | --version
 
 Serves the Ollama API over llama-server. This is not upstream Ollama: use that
@@ -29,7 +31,8 @@ project's client, or any other, to list and run models.
 
 Environment:
   OLLAMA_HOST            address to listen on (default 127.0.0.1:11434)
-  OLLAMA_MODELS          an Ollama model store, or a folder of .gguf files (default ~/.ollama/models)
+  OLLAMA_MODELS          an Ollama model store, or a folder of .gguf files
+                         (default ~/.ollama/models)
   OLLAMA_KEEP_ALIVE      how long an idle model stays loaded (default 5m; negative: for ever)
   OLLAMA_CONTEXT_LENGTH  context size in tokens (default 4096)
   OLLAMA_MAX_QUEUE       requests in progress or waiting before more are refused (default 512)
@@ -60,7 +63,8 @@ func serve() error {
 	if err != nil {
 		return err
 	}
-	if settings.runner, err = findRunner(); err != nil {
+	settings.runner, err = findRunner()
+	if err != nil {
 		return err
 	}
 	listener, err := net.Listen("tcp", settings.address)
@@ -71,21 +75,29 @@ func serve() error {
 	defer front.scheduler.close()
 
 	onLoopback := listener.Addr().(*net.TCPAddr).IP.IsLoopback()
-	server := &http.Server{Handler: front.handler(onLoopback), ReadHeaderTimeout: 30 * time.Second}
+	server := &http.Server{Handler: front.handler(onLoopback), ReadHeaderTimeout: readHeaderTimeout}
 	failed := make(chan error, 1)
 	go func() { failed <- server.Serve(listener) }()
-	slog.Info("listening", "address", listener.Addr(), "version", version, "models", settings.models)
+	slog.Info("listening",
+		"address", listener.Addr(), "version", version, "models", settings.models)
 
 	select {
 	case err := <-failed:
 		return err
 	case <-stopping.Done():
+		return shutDown(server)
 	}
+}
+
+// shutDown gives the answers in progress some time to finish, and then cuts them off.
+func shutDown(server *http.Server) error {
 	slog.Info("stopping")
 	grace, cancel := context.WithTimeout(context.Background(), shutdownGrace)
 	defer cancel()
-	if err := server.Shutdown(grace); !errors.Is(err, context.DeadlineExceeded) {
-		return err
+
+	err := server.Shutdown(grace)
+	if errors.Is(err, context.DeadlineExceeded) {
+		return server.Close()
 	}
-	return server.Close()
+	return err
 }

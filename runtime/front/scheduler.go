@@ -9,168 +9,220 @@ import (
 	"time"
 )
 
-// A scheduler keeps one model loaded. Requests pass a turnstile in order of arrival; one that needs another
-// model holds it until the loaded one falls idle, so a busy model cannot starve the rest.
+// A scheduler keeps one model loaded. Requests pass a turnstile in order of arrival. One that needs
+// another model holds the turnstile until the loaded model is idle, so that a busy model cannot
+// starve the others.
 type scheduler struct {
 	program   string
-	admitted  chan struct{}
-	turnstile chan struct{}
+	admitted  chan struct{} // holds a value for each request in progress or waiting
+	turnstile chan struct{} // holds a value while a request is in it
 
-	mutex  sync.Mutex
-	loaded *resident
+	mutex  sync.Mutex // guards loaded, and what it points to
+	loaded *loadedModel
 }
 
-type resident struct {
+type loadedModel struct {
 	runner        *runner
 	model         *model
-	launch        launch
-	contextLength int
+	requested     runnerConfig
+	contextLength int // may be less than was requested
 
-	users   int
-	idle    chan struct{} // closed when users falls to zero
-	stay    keepAlive
-	expires time.Time
-	expiry  *time.Timer
+	users     int
+	idle      chan struct{} // closed when users falls to zero
+	keepAlive keepAlive
+	expires   time.Time
+	timer     *time.Timer
 }
 
 func newScheduler(program string, maxQueue int) *scheduler {
-	return &scheduler{program: program, admitted: make(chan struct{}, maxQueue), turnstile: make(chan struct{}, 1)}
+	return &scheduler{
+		program:   program,
+		admitted:  make(chan struct{}, maxQueue),
+		turnstile: make(chan struct{}, 1),
+	}
 }
 
-// acquire returns a runner for the model, which stays loaded until release is called and for `stay` after.
-func (s *scheduler) acquire(ctx context.Context, m *model, l launch, stay keepAlive) (_ *runner, release func(), _ error) {
+// acquire returns a runner for the model. It stays loaded until release is called, and for the
+// time keep after that.
+func (s *scheduler) acquire(
+	ctx context.Context, m *model, config runnerConfig, keep keepAlive,
+) (run *runner, release func(), err error) {
 	select {
 	case s.admitted <- struct{}{}:
 	default:
 		return nil, nil, failure(http.StatusServiceUnavailable,
-			"server busy: %d requests are in progress or waiting (OLLAMA_MAX_QUEUE); try again", cap(s.admitted))
+			"server busy: %d requests are in progress or waiting (OLLAMA_MAX_QUEUE); try again",
+			cap(s.admitted))
 	}
-	r, err := s.take(ctx, m, l, stay)
+
+	loaded, err := s.joinOrLoad(ctx, m, config, keep)
 	if err != nil {
 		<-s.admitted
 		return nil, nil, err
 	}
-	return r.runner, func() { s.release(r); <-s.admitted }, nil
+	release = func() {
+		s.leave(loaded)
+		<-s.admitted
+	}
+	return loaded.runner, release, nil
 }
 
-func (s *scheduler) take(ctx context.Context, m *model, l launch, stay keepAlive) (*resident, error) {
+// joinOrLoad waits at the turnstile, and then makes the request a user of a suitable runner.
+func (s *scheduler) joinOrLoad(
+	ctx context.Context, m *model, config runnerConfig, keep keepAlive,
+) (*loadedModel, error) {
 	select {
 	case s.turnstile <- struct{}{}:
 		defer func() { <-s.turnstile }()
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
+
 	s.mutex.Lock()
-	previous := s.loaded
-	if previous != nil && previous.launch == l && !closed(previous.runner.exited) {
+	current := s.loaded
+	if current != nil && current.canServe(config) {
 		defer s.mutex.Unlock()
-		previous.join(m, stay)
-		return previous, nil
+		current.join(m, keep)
+		return current, nil
 	}
 	s.mutex.Unlock()
 
-	// A model that is plainly unusable must not push out one that works.
-	next, err := plan(m, l)
+	next, err := s.replace(ctx, current, m, config)
 	if err != nil {
-		return nil, err
-	}
-	if previous != nil {
-		select {
-		case <-previous.idle: // Only the holder of the turnstile replaces this channel.
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		}
-		s.mutex.Lock()
-		s.evict(previous)
-		s.mutex.Unlock()
-	}
-	l.contextLength = next.contextLength
-	if next.runner, err = startRunner(ctx, s.program, l.arguments()); err != nil {
 		return nil, err
 	}
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
 	s.loaded = next
-	next.join(m, stay)
+	next.join(m, keep)
 	return next, nil
 }
 
-// plan caps the context at what the model was trained for, as Ollama does.
-func plan(m *model, l launch) (*resident, error) {
-	if m.hasAdapter {
-		return nil, badRequest("model %q has a LoRA adapter, which this server cannot apply; merge it first", m.name)
-	}
-	metadata, err := readMetadata(m.weights)
+// replace starts a runner in place of the current one, if any. The caller holds the turnstile.
+func (s *scheduler) replace(
+	ctx context.Context, current *loadedModel, m *model, requested runnerConfig,
+) (*loadedModel, error) {
+	// This comes first, so that a model that is plainly unusable cannot push out one that works.
+	config, err := fitToModel(requested, m)
 	if err != nil {
 		return nil, err
 	}
-	r := &resident{launch: l, contextLength: l.contextLength}
-	if trained, _ := metadata[fmt.Sprint(metadata["general.architecture"], ".context_length")].(uint64); trained > 0 {
-		r.contextLength = int(min(uint64(l.contextLength), trained))
+
+	if current != nil {
+		select {
+		case <-current.idle: // Only the holder of the turnstile replaces this channel.
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+		s.mutex.Lock()
+		s.evict(current)
+		s.mutex.Unlock()
 	}
-	return r, nil
+
+	run, err := startRunner(ctx, s.program, config.arguments())
+	if err != nil {
+		return nil, err
+	}
+	return &loadedModel{runner: run, requested: requested, contextLength: config.contextLength}, nil
 }
 
-func (r *resident) join(m *model, stay keepAlive) {
-	if r.users == 0 {
-		r.idle = make(chan struct{})
+// fitToModel caps the context at what the model was trained for, as Ollama does. It fails for a
+// model that has an adapter or cannot be read.
+func fitToModel(config runnerConfig, m *model) (runnerConfig, error) {
+	if m.hasAdapter {
+		return config, badRequest(
+			"model %q has a LoRA adapter, which this server cannot apply; merge it first", m.name)
 	}
-	r.users++
-	r.model, r.stay = m, stay
+	metadata, err := readMetadata(m.weights)
+	if err != nil {
+		return config, err
+	}
+
+	key := fmt.Sprint(metadata["general.architecture"], ".context_length")
+	trained, _ := metadata[key].(uint64)
+	if trained > 0 && trained < uint64(config.contextLength) {
+		config.contextLength = int(trained)
+	}
+	return config, nil
 }
 
-func (s *scheduler) release(r *resident) {
+func (l *loadedModel) canServe(config runnerConfig) bool {
+	return l.requested == config && !l.runner.hasExited()
+}
+
+func (l *loadedModel) join(m *model, keep keepAlive) {
+	if l.users == 0 {
+		l.idle = make(chan struct{})
+	}
+	l.users++
+	l.model = m
+	l.keepAlive = keep
+}
+
+func (l *loadedModel) stopTimer() {
+	if l.timer != nil {
+		l.timer.Stop()
+	}
+}
+
+func (s *scheduler) leave(l *loadedModel) {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
-	if r.users--; r.users == 0 {
-		close(r.idle)
-		s.expireAfterStay(r)
+	l.users--
+	if l.users == 0 {
+		close(l.idle)
+		s.evictAfterKeepAlive(l)
 	}
 }
 
-func (s *scheduler) expireAfterStay(r *resident) {
-	if r.stay == 0 {
-		s.evict(r)
+// evictAfterKeepAlive is called with the mutex held.
+func (s *scheduler) evictAfterKeepAlive(l *loadedModel) {
+	wait := time.Duration(l.keepAlive)
+	if wait == 0 {
+		s.evict(l)
 		return
 	}
-	if r.expiry != nil {
-		r.expiry.Stop()
-	}
-	r.expires = time.Now().Add(time.Duration(r.stay))
-	r.expiry = time.AfterFunc(time.Duration(r.stay), func() {
+
+	l.stopTimer()
+	l.expires = time.Now().Add(wait)
+	l.timer = time.AfterFunc(wait, func() {
 		s.mutex.Lock()
 		defer s.mutex.Unlock()
-		if r.users == 0 && !time.Now().Before(r.expires) {
-			s.evict(r)
+		// Another request may have come since the timer was set.
+		hasExpired := !time.Now().Before(l.expires)
+		if l.users == 0 && hasExpired {
+			s.evict(l)
 		}
 	})
 }
 
-// evict is called with the mutex held, so the next runner cannot start before this one has freed its memory.
-func (s *scheduler) evict(r *resident) {
-	if s.loaded != r {
+// evict is called with the mutex held, so the next runner cannot start before this one has freed
+// its memory.
+func (s *scheduler) evict(l *loadedModel) {
+	if s.loaded != l {
 		return
 	}
-	if r.expiry != nil {
-		r.expiry.Stop()
-	}
-	r.runner.stop()
+	l.stopTimer()
+	l.runner.stop()
 	s.loaded = nil
-	slog.Info("unloaded", "model", r.model.name)
+	slog.Info("unloaded", "model", l.model.name)
 }
 
 // unload stops the model now, or as soon as its requests have finished.
 func (s *scheduler) unload(m *model) {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
-	if r := s.loaded; r != nil && r.launch.weights == m.weights {
-		if r.stay = 0; r.users == 0 {
-			s.evict(r)
-		}
+	l := s.loaded
+	if l == nil || l.requested.weights != m.weights {
+		return
+	}
+	l.keepAlive = 0
+	if l.users == 0 {
+		s.evict(l)
 	}
 }
 
-// close is called once the clients are gone. It keeps the turnstile, so that nothing loads afterwards.
+// close is called once the clients are gone. It keeps the turnstile, so that nothing loads later.
 func (s *scheduler) close() {
 	s.turnstile <- struct{}{}
 	s.mutex.Lock()
@@ -180,32 +232,30 @@ func (s *scheduler) close() {
 	}
 }
 
-type status struct {
+type modelStatus struct {
 	model         *model
 	expires       time.Time
 	contextLength int
 	onGPU         bool
 }
 
-func (s *scheduler) status() (status, bool) {
+// status describes the loaded model. It returns false if there is none.
+func (s *scheduler) status() (modelStatus, bool) {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
-	r := s.loaded
-	if r == nil || closed(r.runner.exited) {
-		return status{}, false
+	l := s.loaded
+	if l == nil || l.runner.hasExited() {
+		return modelStatus{}, false
 	}
-	expires := r.expires
-	if r.users > 0 {
-		expires = time.Now().Add(time.Duration(r.stay))
-	}
-	return status{r.model, expires, r.contextLength, r.runner.log.usesGPU()}, true
-}
 
-func closed(channel <-chan struct{}) bool {
-	select {
-	case <-channel:
-		return true
-	default:
-		return false
+	expires := l.expires
+	if l.users > 0 {
+		expires = time.Now().Add(time.Duration(l.keepAlive))
 	}
+	return modelStatus{
+		model:         l.model,
+		expires:       expires,
+		contextLength: l.contextLength,
+		onGPU:         l.runner.log.usesGPU(),
+	}, true
 }

@@ -22,51 +22,80 @@ type settings struct {
 	maxQueue      int
 }
 
-func readSettings(getenv func(string) string) (settings, error) {
+// An environment looks up variables, as os.Getenv does.
+type environment func(name string) string
+
+func (env environment) text(name, fallback string) string {
 	// Env files written by hand or on Windows leave quotes and carriage returns in values.
-	value := func(name, fallback string) string {
-		return cmp.Or(strings.Trim(getenv(name), "\"' \t\r\n"), fallback)
+	value := strings.Trim(env(name), "\"' \t\r\n")
+	return cmp.Or(value, fallback)
+}
+
+func (env environment) count(name, fallback string) (int, error) {
+	count, err := strconv.Atoi(env.text(name, fallback))
+	if err != nil || count < 1 {
+		return 0, fmt.Errorf("%s must be a positive whole number, not %q", name, env(name))
 	}
-	count := func(name, fallback string) (int, error) {
-		n, err := strconv.Atoi(value(name, fallback))
-		if err != nil || n < 1 {
-			return 0, fmt.Errorf("%s must be a positive whole number, not %q", name, getenv(name))
-		}
-		return n, nil
+	return count, nil
+}
+
+func readSettings(env environment) (settings, error) {
+	keep, err := parseKeepAlive(env.text("OLLAMA_KEEP_ALIVE", "5m"))
+	if err != nil {
+		return settings{}, fmt.Errorf("OLLAMA_KEEP_ALIVE: %w", err)
 	}
-	s := settings{
-		address: listenAddress(value("OLLAMA_HOST", "")),
-		models:  value("OLLAMA_MODELS", filepath.Join(getenv("HOME"), ".ollama", "models")),
+	contextLength, err := env.count("OLLAMA_CONTEXT_LENGTH", "4096")
+	if err != nil {
+		return settings{}, err
 	}
-	var err error
-	if s.keepAlive, err = parseKeepAlive(value("OLLAMA_KEEP_ALIVE", "5m")); err != nil {
-		return s, fmt.Errorf("OLLAMA_KEEP_ALIVE: %w", err)
+	maxQueue, err := env.count("OLLAMA_MAX_QUEUE", "512")
+	if err != nil {
+		return settings{}, err
 	}
-	if s.contextLength, err = count("OLLAMA_CONTEXT_LENGTH", "4096"); err != nil {
-		return s, err
-	}
-	s.maxQueue, err = count("OLLAMA_MAX_QUEUE", "512")
-	return s, err
+
+	defaultModels := filepath.Join(env("HOME"), ".ollama", "models")
+	return settings{
+		address:       listenAddress(env.text("OLLAMA_HOST", "")),
+		models:        env.text("OLLAMA_MODELS", defaultModels),
+		keepAlive:     keep,
+		contextLength: contextLength,
+		maxQueue:      maxQueue,
+	}, nil
 }
 
 // listenAddress reads OLLAMA_HOST as Ollama's clients do, so that one value serves both ends.
 func listenAddress(value string) string {
-	defaultPort := "11434"
-	if scheme, rest, found := strings.Cut(value, "://"); found {
-		value, defaultPort = rest, cmp.Or(map[string]string{"http": "80", "https": "443"}[scheme], defaultPort)
+	scheme, address, hasScheme := strings.Cut(value, "://")
+	if !hasScheme {
+		scheme = ""
+		address = value
 	}
-	value, _, _ = strings.Cut(value, "/")
-	if _, _, err := net.SplitHostPort(value); err == nil {
-		return value
+	address, _, _ = strings.Cut(address, "/") // A path is ignored.
+
+	if _, _, err := net.SplitHostPort(address); err == nil {
+		return address // It has a port.
 	}
-	return net.JoinHostPort(cmp.Or(strings.Trim(value, "[]"), "127.0.0.1"), defaultPort)
+	host := cmp.Or(strings.Trim(address, "[]"), "127.0.0.1")
+	return net.JoinHostPort(host, defaultPort(scheme))
 }
 
+func defaultPort(scheme string) string {
+	switch scheme {
+	case "http":
+		return "80"
+	case "https":
+		return "443"
+	}
+	return "11434"
+}
+
+// findRunner returns the llama-server that is installed with this program.
 func findRunner() (string, error) {
 	self, err := os.Executable()
-	if err == nil {
-		self, err = filepath.EvalSymlinks(self)
+	if err != nil {
+		return "", err
 	}
+	self, err = filepath.EvalSymlinks(self)
 	if err != nil {
 		return "", err
 	}
@@ -89,7 +118,8 @@ func parseKeepAlive(text string) (keepAlive, error) {
 	if err != nil || math.IsNaN(seconds) {
 		duration, err := time.ParseDuration(text)
 		if err != nil {
-			return 0, fmt.Errorf("%q is neither a number of seconds nor a duration such as 10m", text)
+			return 0, fmt.Errorf(
+				"%q is neither a number of seconds nor a duration such as 10m", text)
 		}
 		seconds = duration.Seconds()
 	}
@@ -99,13 +129,15 @@ func parseKeepAlive(text string) (keepAlive, error) {
 	return keepAlive(seconds * float64(time.Second)), nil
 }
 
-func (k *keepAlive) UnmarshalJSON(data []byte) (err error) {
+func (k *keepAlive) UnmarshalJSON(data []byte) error {
 	var text string
 	if json.Unmarshal(data, &text) != nil {
-		text = string(data)
+		text = string(data) // It is not a string, so it should be a number.
 	}
-	if *k, err = parseKeepAlive(text); err != nil {
+	parsed, err := parseKeepAlive(text)
+	if err != nil {
 		return fmt.Errorf("keep_alive: %w", err)
 	}
+	*k = parsed
 	return nil
 }
