@@ -6,7 +6,6 @@ import (
 	"reflect"
 	"strings"
 	"testing"
-	"time"
 )
 
 func TestModelsAreFoundByListedNameOnly(t *testing.T) {
@@ -14,18 +13,29 @@ func TestModelsAreFoundByListedNameOnly(t *testing.T) {
 	f.store("hub.ollama.example/library/short/1b", map[string]string{})
 	f.store("hub.ollama.example/team/model/latest", map[string]string{})
 	f.store("example.com/team/model/v2", map[string]string{})
-	f.write("manifests/example.com/team/broken/latest", []byte(`{"layers": [{"digest": "sha256:../a.gguf"}]}`))
+	f.write("manifests/example.com/team/broken/latest",
+		[]byte(`{"layers": [{"digest": "sha256:../a.gguf"}]}`))
 	f.write("Loud.Q4_0.GGUF", ggufHeader())
-	for _, name := range []string{"short:1b", "team/model:latest", "example.com/team/model:v2", "Loud.Q4_0:latest"} {
-		f.expect("/api/tags", "", 200, `"name":"`+name+`"`)
-		f.expect("/api/show", `{"model": "`+name+`"}`, 200, `"general.parameter_count":15`, `"negative":-2`, `"tokens":null`)
+
+	listed := []string{
+		"short:1b",
+		"team/model:latest",
+		"example.com/team/model:v2",
+		"Loud.Q4_0:latest",
 	}
+	for _, name := range listed {
+		f.expect("/api/tags", "", 200, `"name":"`+name+`"`)
+		f.expect("/api/show", `{"model": "`+name+`"}`, 200,
+			`"general.parameter_count":15`, `"negative":-2`, `"tokens":null`)
+	}
+
 	f.expect("/api/show", `{"Name": "a.gguf"}`, 200)
 	f.expect("/api/show", `{"model": "short"}`, 404)
 	f.expect("/api/show", `{"model": "../`+filepath.Base(f.root)+`/a"}`, 404)
 	f.expect("/api/show", `{"model": "example.com/team/broken"}`, 500, "is not a sha256 digest")
 
-	if m, err := findModel(filepath.Join(f.root, "b.gguf"), "b"); err != nil || m.name != "b:latest" {
+	m, err := findModel(filepath.Join(f.root, "b.gguf"), "b")
+	if err != nil || m.name != "b:latest" {
 		t.Errorf("a single file as the store: %v", err)
 	}
 }
@@ -43,17 +53,27 @@ func TestEveryTruncatedHeaderIsAnError(t *testing.T) {
 func TestTheStoreSuppliesDefaults(t *testing.T) {
 	f := newFixture(t)
 	f.store("hub.ollama.example/library/m/latest", map[string]string{
-		"template": "{{ range .Messages }}[{{ .Role }} {{ .Content }}]{{ end }}", "system": "terse",
-		"params": `{"stop": ["]"], "top_k": 7, "temperature": 0.5, "num_predict": 9}`, "messages": `[{"role": "assistant", "content": "hi"}]`,
+		"template": "{{ range .Messages }}[{{ .Role }} {{ .Content }}]{{ end }}",
+		"system":   "terse",
+		"params":   `{"stop": ["]"], "top_k": 7, "temperature": 0.5, "num_predict": 9}`,
+		"messages": `[{"role": "assistant", "content": "hi"}]`,
 	})
+
 	got := f.forwarded(`"model": "m", "options": {"temperature": 0, "seed": null, "num_ctx": 64.0}`)
-	if got, want := []any{got["stop"], got["top_k"], got["temperature"], got["seed"]}, []any{[]any{"]"}, 7.0, 0.0, -1.0}; !reflect.DeepEqual(got, want) {
-		t.Errorf("got %v, want %v", got, want)
+	want := object{"stop": []any{"]"}, "top_k": 7.0, "temperature": 0.0, "seed": -1.0}
+	for name, value := range want {
+		if !reflect.DeepEqual(got[name], value) {
+			t.Errorf("%s: got %v, want %v", name, got[name], value)
+		}
 	}
-	f.expect("/api/chat", `{"model": "m", "messages": [{"role": "user", "content": "q"}]}`, 200, "[system terse][assistant hi][user q]")
-	f.expect("/api/generate", `{"model": "m", "system": "long", "prompt": "q"}`, 200, "[system long][assistant hi][user q]")
-	reply := f.expect("/v1/chat/completions", `{"model": "m", "messages": [{"role": "user", "content": "q"}], "max_tokens": 50, "top_k": null}`,
-		200, `"top_k":7`, `"messages":[{"content":"terse","role":"system"},{"content":"hi"`)
+
+	const chat = `"model": "m", "messages": [{"role": "user", "content": "q"}]`
+	f.expect("/api/chat", `{`+chat+`}`, 200, "[system terse][assistant hi][user q]")
+	f.expect("/api/generate", `{"model": "m", "system": "long", "prompt": "q"}`, 200,
+		"[system long][assistant hi][user q]")
+
+	reply := f.expect("/v1/chat/completions", `{`+chat+`, "max_tokens": 50, "top_k": null}`, 200,
+		`"top_k":7`, `"messages":[{"content":"terse","role":"system"},{"content":"hi"`)
 	if strings.Contains(reply, "n_predict") {
 		t.Errorf("the model's limit would override the request's: %s", reply)
 	}
@@ -61,7 +81,7 @@ func TestTheStoreSuppliesDefaults(t *testing.T) {
 
 func TestWhatCannotBeHonouredIsRefused(t *testing.T) {
 	f := newFixture(t)
-	for fields, cause := range map[string]string{
+	causes := map[string]string{
 		`"format": "json"`:           `\"format\" is not supported`,
 		`"format": {}`:               `\"format\" is not supported`,
 		`"images": ["AA=="]`:         `\"images\" is not supported`,
@@ -75,49 +95,46 @@ func TestWhatCannotBeHonouredIsRefused(t *testing.T) {
 		`"template": "{{ .Nope }}"`:  "Nope",
 		`"template": "{{ if }}"`:     "missing value for if",
 		`"model": ""`:                "model is required",
-	} {
+	}
+	for fields, cause := range causes {
 		f.expect("/api/generate", `{"model": "a", "prompt": "p", `+fields+`}`, 400, cause)
 	}
-	f.expect("/api/chat", `{"model": "a", "messages": [{"role": "user", "images": ["AA=="]}]}`, 400, `\"images\"`)
+
+	f.expect("/api/chat", `{"model": "a", "messages": [{"role": "user", "images": ["AA=="]}]}`, 400,
+		`\"images\"`)
 	f.expect("/api/chat", `{"model": "a", "messages": [{"role": "tool"}]}`, 400, `role \"tool\"`)
 	f.expect("/api/chat", `{"model": "a", "tools": [{}]}`, 400, `\"tools\"`)
 	f.expect("/api/chat", strings.Repeat(" ", maxBodyBytes+1), 413, "16 MiB")
 	f.expect("/v1/chat/completions", `{"model": "c"}`, 404, `{"error":{"code":404`)
 	f.store("example.com/team/tuned/latest", map[string]string{"adapter": "lora"})
 	f.expect("/api/chat", `{"model": "example.com/team/tuned"}`, 400, "LoRA")
+}
 
-	f.expect("/api/chat", "\uFEFF"+`{"model": "a", "tools": [], "think": false, "format": "", "options": null}`+"\r\n", 200)
+func TestEmptyValuesAndAByteOrderMarkAreAccepted(t *testing.T) {
+	f := newFixture(t)
+	const request = `{"model": "a", "tools": [], "think": false, "format": "", "options": null}`
+	f.expect("/api/chat", "\uFEFF"+request+"\r\n", 200)
 }
 
 func TestWebPagesAreKeptOut(t *testing.T) {
 	f := newFixture(t)
-	for _, c := range []struct {
+	cases := []struct {
 		host, origin string
 		status       int
-	}{{"localhost:11434", "", 200}, {"[::1]:1", "", 200}, {"page.example", "", 403}, {"localhost", "http://page.example", 403}} {
-		request, _ := http.NewRequest(http.MethodPost, f.url+"/api/show", strings.NewReader(`{"model": "a"}`))
+	}{
+		{host: "localhost:11434", status: 200},
+		{host: "[::1]:1", status: 200},
+		{host: "page.example", status: 403},
+		{host: "localhost", origin: "http://page.example", status: 403},
+	}
+	for _, c := range cases {
+		body := strings.NewReader(`{"model": "a"}`)
+		request, _ := http.NewRequest(http.MethodPost, f.url+"/api/show", body)
 		request.Host = c.host
 		request.Header.Set("Origin", c.origin)
-		if response, err := http.DefaultClient.Do(request); err != nil || response.StatusCode != c.status {
+		response, err := http.DefaultClient.Do(request)
+		if err != nil || response.StatusCode != c.status {
 			t.Errorf("%+v: got %v, %v", c, response, err)
-		}
-	}
-}
-
-func TestSettings(t *testing.T) {
-	for value, want := range map[string]string{
-		"": "127.0.0.1:11434", "0.0.0.0": "0.0.0.0:11434", ":8": ":8", "[::1]": "[::1]:11434", "::": "[::]:11434",
-		"http://localhost/": "localhost:80", "\"localhost:9\"\r": "localhost:9",
-	} {
-		got, err := readSettings(func(name string) string { return map[string]string{"OLLAMA_HOST": value}[name] })
-		if err != nil || got.address != want || got.keepAlive != keepAlive(5*time.Minute) {
-			t.Errorf("%q: got %+v, %v", value, got, err)
-		}
-	}
-	for _, bad := range []string{"OLLAMA_KEEP_ALIVE", "OLLAMA_CONTEXT_LENGTH", "OLLAMA_MAX_QUEUE"} {
-		_, err := readSettings(func(name string) string { return map[string]string{bad: "NaN"}[name] })
-		if err == nil || !strings.Contains(err.Error(), bad) {
-			t.Errorf("%s: got %v", bad, err)
 		}
 	}
 }

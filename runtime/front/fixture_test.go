@@ -6,80 +6,48 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"log/slog"
 	"net/http"
 	"net/http/httptest"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"testing"
 	"time"
 )
 
-// TestMain lets this test binary stand in for llama-server. The real one is driven by the server crate's tests.
-func TestMain(m *testing.M) {
-	if slices.Contains(os.Args, "--model") {
-		fakeRunner()
-	}
-	slog.SetDefault(slog.New(slog.DiscardHandler))
-	os.Exit(m.Run())
-}
-
-// fakeRunner answers with the request and the command line that it got. A few prompts make it misbehave.
-func fakeRunner() {
-	flag := func(name string) string { return os.Args[slices.Index(os.Args, name)+1] }
-	if strings.Contains(flag("--model"), "unloadable") {
-		fmt.Fprintln(os.Stderr, "loading\nerror: too large\nhint: use less")
-		os.Exit(1)
-	}
-	panic(http.ListenAndServe("127.0.0.1:"+flag("--port"), http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		request := object{}
-		_ = json.NewDecoder(r.Body).Decode(&request)
-		request["pid"], request["args"] = os.Getpid(), strings.Join(os.Args, " ")
-		echo, _ := json.Marshal(request)
-		if r.URL.Path != "/completion" {
-			w.Write(echo)
-			return
-		}
-		event, _ := json.Marshal(object{"content": string(echo)})
-		fmt.Fprintf(w, "data: %s\n\n", event)
-		w.(http.Flusher).Flush()
-		switch request["prompt"] {
-		case "hang":
-			<-r.Context().Done()
-		case "crash":
-			fmt.Fprintln(os.Stderr, "error: the device is gone")
-			os.Exit(1)
-		}
-		fmt.Fprint(w, "data: {\"stop\": true, \"stop_type\": \"eos\"}\n\n")
-	})))
-}
-
 // ggufHeader has a context length of 1,000, an array, and one tensor of 3 by 5.
-func ggufHeader() (file []byte) {
+func ggufHeader() []byte {
+	var file []byte
 	put := func(values ...any) {
 		for _, value := range values {
 			if text, isText := value.(string); isText {
-				file = append(binary.LittleEndian.AppendUint64(file, uint64(len(text))), text...)
+				file = binary.LittleEndian.AppendUint64(file, uint64(len(text)))
+				file = append(file, text...)
 			} else {
 				file, _ = binary.Append(file, binary.LittleEndian, value)
 			}
 		}
 	}
-	put([]byte("GGUF"), uint32(3), uint64(1), uint64(4))
+
+	put([]byte("GGUF"), uint32(3)) // the version
+	put(uint64(1), uint64(4))      // the numbers of tensors and fields
+
 	put("general.architecture", uint32(typeString), "llama")
 	put("tokens", uint32(typeArray), uint32(typeString), uint64(2), "a", "bc")
-	put("negative", uint32(3), int16(-2))
-	put("llama.context_length", uint32(4), uint32(1000))
-	put("weight", uint32(2), uint64(3), uint64(5), uint32(0), uint64(0))
+	put("negative", uint32(typeInt16), int16(-2))
+	put("llama.context_length", uint32(typeUint32), uint32(1000))
+
+	put("weight", uint32(2), uint64(3), uint64(5)) // two dimensions
+	put(uint32(0), uint64(0))                      // the type and the offset
 	return file
 }
 
+// A fixture is a front on a loopback port, over the fake runner and a folder of its own.
 type fixture struct {
 	*testing.T
-	root, url string
-	front     *front
+	root  string
+	url   string
+	front *front
 }
 
 // newFixture serves the plain files a and b, with room for three requests.
@@ -91,7 +59,14 @@ func newFixture(t *testing.T) *fixture {
 	f := &fixture{T: t, root: t.TempDir()}
 	f.write("a.gguf", ggufHeader())
 	f.write("b.gguf", ggufHeader())
-	f.front = newFront(settings{models: f.root, runner: self, keepAlive: forever, contextLength: 4096, maxQueue: 3})
+	f.front = newFront(settings{
+		models:        f.root,
+		runner:        self,
+		keepAlive:     forever,
+		contextLength: 4096,
+		maxQueue:      3,
+	})
+
 	server := httptest.NewServer(f.front.handler(true))
 	f.url = server.URL
 	t.Cleanup(func() {
@@ -119,13 +94,16 @@ func (f *fixture) store(path string, layers map[string]string) {
 	for kind, content := range layers {
 		digest := fmt.Sprintf("%x", sha256.Sum256([]byte(content)))
 		f.write("blobs/sha256-"+digest, []byte(content))
-		descriptors = append(descriptors, object{"mediaType": "application/vnd.ollama.image." + kind, "digest": "sha256:" + digest})
+		descriptors = append(descriptors, object{
+			"mediaType": "application/vnd.ollama.image." + kind,
+			"digest":    "sha256:" + digest,
+		})
 	}
 	manifest, _ := json.Marshal(object{"layers": descriptors})
 	f.write("manifests/"+path, manifest)
 }
 
-// open sends a GET if there is no body.
+// open sends a POST, or a GET if there is no body, and leaves the reply unread.
 func (f *fixture) open(path, body string) *http.Response {
 	method := http.MethodPost
 	if body == "" {
@@ -140,22 +118,36 @@ func (f *fixture) open(path, body string) *http.Response {
 	return response
 }
 
+// expect checks the status of the reply, and that it contains every one of the parts.
 func (f *fixture) expect(path, body string, status int, parts ...string) string {
 	f.Helper()
 	response := f.open(path, body)
 	defer response.Body.Close()
-	reply, _ := io.ReadAll(response.Body)
-	if response.StatusCode != status || slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(string(reply), part) }) {
-		f.Errorf("%s %.200s\ngot  %d %s\nwant %d %q", path, body, response.StatusCode, reply, status, parts)
+	content, _ := io.ReadAll(response.Body)
+	reply := string(content)
+
+	isExpected := response.StatusCode == status
+	for _, part := range parts {
+		isExpected = isExpected && strings.Contains(reply, part)
 	}
-	return string(reply)
+	if !isExpected {
+		f.Errorf("%s %.200s\ngot  %d %s\nwant %d %q",
+			path, body, response.StatusCode, reply, status, parts)
+	}
+	return reply
 }
 
-// forwarded is what the runner got for a raw prompt with these fields.
-func (f *fixture) forwarded(fields string) (echo object) {
+// forwarded sends a raw prompt with these fields, and returns the fake runner's echo.
+func (f *fixture) forwarded(fields string) object {
 	f.Helper()
+	request := `{"prompt": "p", "raw": true, "stream": false, ` + fields + `}`
+	body := f.expect("/api/generate", request, 200)
+
 	var reply struct{ Response string }
-	_ = json.Unmarshal([]byte(f.expect("/api/generate", `{"prompt": "p", "raw": true, "stream": false, `+fields+`}`, 200)), &reply)
+	if err := json.Unmarshal([]byte(body), &reply); err != nil {
+		f.Error(err)
+	}
+	var echo object
 	if err := json.Unmarshal([]byte(reply.Response), &echo); err != nil {
 		f.Error(err)
 	}
@@ -164,9 +156,11 @@ func (f *fixture) forwarded(fields string) (echo object) {
 
 func (f *fixture) eventually(condition func() bool) {
 	f.Helper()
-	for started := time.Now(); !condition(); time.Sleep(2 * time.Millisecond) {
+	started := time.Now()
+	for !condition() {
 		if time.Since(started) > time.Minute {
 			f.Fatal("gave up waiting")
 		}
+		time.Sleep(2 * time.Millisecond)
 	}
 }
