@@ -3,65 +3,94 @@
 use std::path::Path;
 use std::process::Command;
 
-use engine::synthetic::SMALL;
 use gguf::{Format, Gguf, Tensor};
 use serde_json::{Value, json};
 
-use crate::models::{self, TEXT, save};
-use crate::support::{OURS, Server, output, peer, stored_model, with};
+use crate::models::{self, BYTE_TOKENS, TEXT, save};
+use crate::peers::{peer, stored_model};
+use crate::support::{OURS, Server, assert_contains, output, with};
 
-struct Pair([Server; 2]);
+/// Bits of text on which tokenizers tend to differ.
+#[rustfmt::skip]
+const FRAGMENTS: &[&str] = &[
+    "", " ", "  ", "\n", "\n\n", "\r\n", "\t", "\u{a0}", "\u{3000}",
+    "'s", "'T", "'ll", "'",
+    ".", "...", "!?", "$", "+", "<", ">", "_", "-", "`", "|",
+    "7", "12345", "²", "٣",
+    "the", " ship", "Cargo", "im_start", "é", "e\u{301}", "ß", "船", "корабль", "🚢",
+    "\u{2581}", "\u{4}",
+    "<s>", "</s>", "<note>", "<|im_start|>", "<|im_end|>",
+];
+
+fn texts_to_tokenize() -> Vec<String> {
+    let long_runs = " ".repeat(300) + &"a".repeat(300);
+    let mut texts = vec![TEXT.to_owned(), long_runs];
+
+    let mut random = fastrand::Rng::with_seed(1);
+    for round in 0..60 {
+        let fragments = (0..round * 3).map(|_| FRAGMENTS[random.usize(..FRAGMENTS.len())]);
+        texts.push(fragments.collect());
+    }
+    texts
+}
+
+/// Both servers, on one model.
+struct Pair {
+    theirs: Server,
+    ours: Server,
+}
 
 impl Pair {
-    fn start(model: &Path, flags: &[&str]) -> Option<Self> {
-        let flags = [&["-c", "1024", "--no-warmup"], flags].concat();
-        Some(Self([
-            Server::start(peer("llama-server")?, model, &flags),
-            Server::start(OURS, model, &flags),
-        ]))
+    fn start(model: &Path) -> Option<Self> {
+        let flags = ["-c", "1024", "--no-warmup"];
+        Some(Self {
+            theirs: Server::start(peer("llama-server")?, model, &flags),
+            ours: Server::start(OURS, model, &flags),
+        })
     }
 
-    /// Returns the first of the compared values.
+    /// Checks that the replies are equal at each JSON pointer, and returns ours.
     fn agree(&self, path: &str, request: &Value, pointers: &[&str]) -> Value {
-        let [theirs, ours] = self.0.each_ref().map(|server| {
-            let reply = server.post(path, request);
-            Vec::from_iter(
-                pointers
-                    .iter()
-                    .map(|at| reply.pointer(at).expect(at).clone()),
-            )
-        });
-        assert_eq!(ours, theirs, "{path} {request}");
-        ours[0].clone()
+        let theirs = self.theirs.post(path, request);
+        let ours = self.ours.post(path, request);
+        for pointer in pointers {
+            let expected = theirs.pointer(pointer).expect(pointer);
+            let found = ours.pointer(pointer).expect(pointer);
+            assert_eq!(found, expected, "{pointer} of {path} {request}");
+        }
+        ours
     }
 
     fn tokenize_alike(&self) {
-        let atoms = " |  |\n|\n\n|\r\n|\t|\u{a0}|\u{3000}|'s|'T|'ll|'|.|...|!?|$|+|<|_|-|`|7|12345|²|٣|the| ship|Cargo|é|e\u{301}|\
-            ß|船|корабль|🚢|\u{2581}|\u{4}|<s>|</s>|<note>|<|im_start|>";
-        let atoms: Vec<&str> = atoms.split('|').chain(["<|im_end|>", "|"]).collect();
-        let mut random = fastrand::Rng::with_seed(1);
-        let mut jumble =
-            |length| String::from_iter((0..length).map(|_| atoms[random.usize(..atoms.len())]));
-        let texts = [TEXT.to_owned(), " ".repeat(300) + &"a".repeat(300)].into_iter();
-        for (index, text) in texts
-            .chain((0..60).map(|round| jumble(round * 3)))
-            .enumerate()
-        {
-            let request = json!({"content": text, "add_special": index % 2 == 0, "parse_special": index % 3 > 0});
-            let tokens = self.agree("/tokenize", &request, &["/tokens"]);
-            self.agree("/detokenize", &json!({"tokens": tokens}), &["/content"]);
+        for (index, text) in texts_to_tokenize().into_iter().enumerate() {
+            let request = json!({
+                "content": text,
+                "add_special": index % 2 == 0,
+                "parse_special": index % 3 > 0,
+            });
+            let reply = self.agree("/tokenize", &request, &["/tokens"]);
+            let request = json!({"tokens": reply["tokens"]});
+            self.agree("/detokenize", &request, &["/content"]);
         }
     }
 }
 
 #[test]
 fn smollm_tokenizes_and_answers_alike() {
-    let Some(pair) = stored_model("smol-f16").and_then(|model| Pair::start(&model, &[])) else {
+    let Some(model) = stored_model("smol-f16") else {
+        return;
+    };
+    let Some(pair) = Pair::start(&model) else {
         return;
     };
     pair.tokenize_alike();
+    greedy_completions_agree(&pair);
+    streams_agree(&pair);
+    chats_agree(&pair);
+}
 
-    let fields = [
+fn greedy_completions_agree(pair: &Pair) {
+    let pointers = [
         "/content",
         "/tokens",
         "/stop_type",
@@ -69,177 +98,185 @@ fn smollm_tokenizes_and_answers_alike() {
         "/tokens_evaluated",
         "/timings/predicted_n",
     ];
-    let greedy = json!({"prompt": "The capital of France is", "temperature": 0, "n_predict": 24, "return_tokens": true});
-    assert!(
-        pair.agree("/completion", &greedy, &fields)
-            .as_str()
-            .unwrap()
-            .starts_with(" Paris")
-    );
-    pair.agree(
-        "/completion",
-        &with(&greedy, "stop", vec!["is the"]),
-        &fields,
-    );
-    pair.agree(
-        "/completion",
-        &with(&greedy, "repeat_penalty", 1.3),
-        &fields,
-    );
-    pair.agree(
-        "/completion",
-        &with(&greedy, "frequency_penalty", 0.7),
-        &fields,
-    );
-    pair.agree(
-        "/completion",
-        &with(&greedy, "prompt", &TEXT[..900]),
-        &fields,
-    );
-
-    let as_ollama_asks = json!({
-        "prompt": "One, two,", "cache_prompt": true, "n_predict": 6, "n_keep": 4, "temperature": 0.8, "top_k": 1,
-        "top_p": 0.9, "min_p": 0, "stop": ["<|im_end|>"], "repeat_penalty": 1, "repeat_last_n": 64, "seed": -1,
-        "frequency_penalty": 0, "presence_penalty": 0, "typical_p": 1, "preserved_tokens": ["<|im_start|>"],
+    let agree = |request: &Value| pair.agree("/completion", request, &pointers);
+    let greedy = json!({
+        "prompt": "The capital of France is",
+        "temperature": 0,
+        "n_predict": 24,
+        "return_tokens": true,
     });
-    let [theirs, ours] = pair.0.each_ref().map(|server| {
-        let summary = |event: Value| {
-            json!([
-                event["content"],
-                event["tokens"],
-                event["stop"],
-                event["stop_type"]
-            ])
-        };
-        Vec::from_iter(
-            server
-                .events("/completion", &as_ollama_asks)
-                .into_iter()
-                .map(summary),
-        )
-    });
-    assert_eq!((ours.len(), ours), (7, theirs));
 
-    let messages = json!([{"role": "user", "content": [{"type": "text", "text": "What is the capital of Italy?"}]}]);
-    let chat = json!({"messages": messages, "temperature": 0, "max_tokens": 40});
-    let fields = [
+    let reply = agree(&greedy);
+    assert!(reply["content"].as_str().unwrap().starts_with(" Paris"));
+    agree(&with(&greedy, "stop", vec!["is the"]));
+    agree(&with(&greedy, "repeat_penalty", 1.3));
+    agree(&with(&greedy, "frequency_penalty", 0.7));
+    agree(&with(&greedy, "prompt", &TEXT[..900]));
+}
+
+fn streams_agree(pair: &Pair) {
+    // These are the fields that Ollama sends.
+    let request = json!({
+        "prompt": "One, two,",
+        "cache_prompt": true,
+        "n_predict": 6,
+        "n_keep": 4,
+        "temperature": 0.8,
+        "top_k": 1,
+        "top_p": 0.9,
+        "min_p": 0,
+        "stop": ["<|im_end|>"],
+        "repeat_penalty": 1,
+        "repeat_last_n": 64,
+        "seed": -1,
+        "frequency_penalty": 0,
+        "presence_penalty": 0,
+        "typical_p": 1,
+        "preserved_tokens": ["<|im_start|>"],
+    });
+    let theirs = pair.theirs.events("/completion", &request);
+    let ours = pair.ours.events("/completion", &request);
+
+    assert_eq!(ours.len(), 7, "one for each token, and a final one");
+    assert_eq!(ours.len(), theirs.len());
+    for (found, expected) in ours.iter().zip(&theirs) {
+        for key in ["content", "tokens", "stop", "stop_type"] {
+            assert_eq!(found[key], expected[key], "{key} of {found}");
+        }
+    }
+}
+
+fn chats_agree(pair: &Pair) {
+    let question = json!({"type": "text", "text": "What is the capital of Italy?"});
+    let chat = json!({
+        "messages": [{"role": "user", "content": [question]}],
+        "temperature": 0,
+        "max_tokens": 40,
+    });
+    let pointers = [
         "/choices/0/message",
         "/choices/0/finish_reason",
         "/object",
         "/usage/total_tokens",
     ];
-    assert!(
-        pair.agree("/v1/chat/completions", &chat, &fields)["content"]
-            .as_str()
-            .unwrap()
-            .contains("Rome")
-    );
+    let reply = pair.agree("/v1/chat/completions", &chat, &pointers);
+    let answer = reply["choices"][0]["message"]["content"].as_str().unwrap();
+    assert_contains(answer, "Rome");
 }
 
 #[test]
 fn every_pre_tokenizer_cuts_alike() {
-    let Some(source) = stored_model("smol").map(|path| Gguf::open(&path).unwrap()) else {
+    let Some(source) = stored_model("smol") else {
         return;
     };
+    let source = Gguf::open(&source).unwrap();
     for name in ["llama-bpe", "smollm", "gpt-2"] {
-        let Some(pair) = Pair::start(save(&models::byte_pair(&source, name)).path(), &[]) else {
+        let model = save(&models::byte_pair(&source, name));
+        let Some(pair) = Pair::start(model.path()) else {
             return;
         };
         pair.tokenize_alike();
     }
 }
 
-/// What SmolLM2 lacks: SentencePiece, an output matrix of its own, Llama 3's RoPE factors and a richer template.
+/// Uses white-space control, slices, filters and Python's string methods.
+const RICH_TEMPLATE: &str = concat!(
+    "{{- bos_token }}\n",
+    "{% if messages[0].role == 'system' %}\n",
+    "  {% set rest = messages[1:] %}\n",
+    "[{{ messages[0]['content'] | trim }}]\n",
+    "{% else %}{% set rest = messages %}{% endif %}\n",
+    "{% for message in rest %}\n",
+    "  {{ loop.index }} {{ message.role.upper() + ': ' + message.content.strip() }}",
+    "{{ eos_token if message.role == 'assistant' }}\n",
+    "{% endfor %}\n",
+    "{% if add_generation_prompt %}Reply:{% endif %}\n",
+);
+
+/// Covers what SmolLM2 lacks: SentencePiece, an output matrix of its own, Llama 3's RoPE factors
+/// and a richer template.
 #[test]
 fn a_synthetic_llama_tokenizes_and_answers_alike() {
     let mut model = models::sentence_piece(Format::F32);
-    let factors = (0..32u8)
-        .flat_map(|pair| f32::from(1 + pair % 8).to_le_bytes())
-        .collect();
+    let factors = (0..32u8).map(|pair| f32::from(1 + pair % 8));
+    let factors = factors.flat_map(f32::to_le_bytes).collect();
     model.tensor("rope_freqs.weight", Tensor::new(Format::F32, 32, factors));
-    let template = "{{- bos_token }}\n{% if messages[0].role == 'system' %}\n  {% set rest = messages[1:] %}\n\
-        [{{ messages[0]['content'] | trim }}]\n{% else %}{% set rest = messages %}{% endif %}\n\
-        {% for message in rest %}\n  {{ loop.index }} {{ message.role.upper() + ': ' + message.content.strip() }}\
-        {{ eos_token if message.role == 'assistant' }}\n{% endfor %}\n{% if add_generation_prompt %}Reply:{% endif %}\n";
-    model.set("tokenizer.chat_template", template);
-    let Some(pair) = Pair::start(save(&model).path(), &[]) else {
+    model.set("tokenizer.chat_template", RICH_TEMPLATE);
+    let Some(pair) = Pair::start(save(&model).path()) else {
         return;
     };
     pair.tokenize_alike();
 
-    let request =
-        json!({"prompt": &TEXT[..300], "temperature": 0, "n_predict": 12, "return_tokens": true});
     // The peer fails on an answer that is not UTF-8, so the byte tokens are ruled out.
-    let no_bytes: Vec<_> = (4..260).map(|token| json!([token, false])).collect();
-    pair.agree(
-        "/completion",
-        &with(&request, "logit_bias", no_bytes),
-        &["/tokens"],
-    );
-    let turns = [
-        ("system", " Be brief. "),
-        ("user", " a {{ b }}"),
-        ("assistant", "c"),
-        ("user", "d\n"),
+    let no_bytes: Vec<_> = BYTE_TOKENS.map(|token| json!([token, false])).collect();
+    let request = json!({
+        "prompt": &TEXT[..300],
+        "temperature": 0,
+        "n_predict": 12,
+        "return_tokens": true,
+        "logit_bias": no_bytes,
+    });
+    pair.agree("/completion", &request, &["/tokens"]);
+
+    let conversation = [
+        json!({"role": "system", "content": " Be brief. "}),
+        json!({"role": "user", "content": " a {{ b }}"}),
+        json!({"role": "assistant", "content": "c"}),
+        json!({"role": "user", "content": "d\n"}),
     ];
-    let turns = turns.map(|(role, content)| json!({"role": role, "content": content}));
-    for messages in [&turns[..], &turns[1..2]] {
-        pair.agree(
-            "/apply-template",
-            &json!({"messages": messages}),
-            &["/prompt"],
-        );
+    let first_question = &conversation[1..2];
+    for messages in [&conversation, first_question] {
+        let request = json!({"messages": messages});
+        pair.agree("/apply-template", &request, &["/prompt"]);
     }
 }
 
-fn assert_perplexity_within_one_percent(theirs: &Path, model: &Path, label: &str) {
+/// `text_flag` is the flag with which the program takes the text's file.
+fn perplexity(program: &Path, text_flag: &str, model: &Path) -> f64 {
     let text = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/server/harbour.txt");
-    let [expected, found]: [f64; 2] =
-        [(theirs, "-f"), (OURS.as_ref(), "--perplexity")].map(|(program, flag)| {
-            let flags = [
-                flag,
-                text,
-                "-c",
-                "400",
-                "-t",
-                "1",
-                "-ngl",
-                "0",
-                "--no-warmup",
-                "-m",
-            ];
-            // llama.cpp does not flush its log at exit, so on a busy machine a run can succeed and lose its last line.
-            let mut reports = (0..5).map(|_| output(Command::new(program).args(flags).arg(model)));
-            let estimate = |report: String| {
-                report
-                    .split_once("Final estimate: PPL = ")?
-                    .1
-                    .split(' ')
-                    .next()?
-                    .parse()
-                    .ok()
-            };
-            reports
-                .find_map(estimate)
-                .unwrap_or_else(|| panic!("{} printed no estimate", program.display()))
-        });
+    let mut command = Command::new(program);
+    command.arg("-m").arg(model).args([text_flag, text]);
+    command.args(["-c", "400", "-t", "1", "-ngl", "0", "--no-warmup"]);
+
+    // llama.cpp does not flush its log at exit, so on a busy machine a run can succeed and lose its
+    // last line.
+    for _ in 0..5 {
+        if let Some(estimate) = final_estimate(&output(&mut command)) {
+            return estimate;
+        }
+    }
+    panic!("{} printed no estimate", program.display());
+}
+
+fn final_estimate(report: &str) -> Option<f64> {
+    let (_, rest) = report.split_once("Final estimate: PPL = ")?;
+    rest.split(' ').next()?.parse().ok()
+}
+
+fn assert_perplexity_within_one_percent(theirs: &Path, model: &Path, label: &str) {
+    let expected = perplexity(theirs, "-f", model);
+    let found = perplexity(OURS.as_ref(), "--perplexity", model);
     println!("{label}: {found} against {expected}");
     assert!((found / expected - 1.0).abs() < 0.01, "{label}");
 }
 
 #[test]
 fn perplexity_of_smollm_agrees_in_the_usual_files() {
-    let (Some(source), Some(quantize), Some(theirs)) = (
-        stored_model("smol-f16"),
-        peer("llama-quantize"),
-        peer("llama-perplexity"),
-    ) else {
+    let Some(source) = stored_model("smol-f16") else {
+        return;
+    };
+    let Some(quantize) = peer("llama-quantize") else {
+        return;
+    };
+    let Some(theirs) = peer("llama-perplexity") else {
         return;
     };
     let folder = tempfile::tempdir().unwrap();
-    // Rows of 576 fit no K-quant, so these files mix it with Q5_0, Q5_1 and Q8_0, as a download of this model does.
+    let model = folder.path().join("model.gguf");
+
+    // Rows of 576 fit no K-quant, so the K files also hold Q5_0, Q5_1 and Q8_0, as published files
+    // of this model do.
     for kind in ["F16", "BF16", "Q8_0", "Q4_0", "Q4_K_M", "Q5_K_M"] {
-        let model = folder.path().join("model.gguf");
         output(Command::new(&quantize).arg(&source).arg(&model).arg(kind));
         assert_perplexity_within_one_percent(&theirs, &model, kind);
     }
@@ -251,13 +288,10 @@ fn perplexity_of_a_synthetic_model_agrees_in_each_type_alone() {
         return;
     };
     for format in Format::ALL {
-        // Sharper predictions, or any logits at all would score about the size of the vocabulary.
-        let gains = Tensor::new(
-            Format::F32,
-            SMALL.width,
-            3f32.to_le_bytes().repeat(SMALL.width),
-        );
-        let model = save(models::sentence_piece(format).tensor("output_norm.weight", gains));
-        assert_perplexity_within_one_percent(&theirs, model.path(), format.name());
+        // This sharpens the predictions. Flat ones would score about the size of the vocabulary,
+        // whether the logits were right or not.
+        let mut model = models::sentence_piece(format);
+        model.tensor("output_norm.weight", models::norm_weights(3.0));
+        assert_perplexity_within_one_percent(&theirs, save(&model).path(), format.name());
     }
 }

@@ -1,8 +1,10 @@
-//! Drives the built `llama-server`: alone, against llama.cpp, and behind the front with real clients.
+//! Drives the built `llama-server`: alone, against llama.cpp, and behind the front with real
+//! clients.
 
 mod contract;
 mod front;
 mod llama_cpp;
 mod models;
+mod peers;
 mod start_up;
 mod support;

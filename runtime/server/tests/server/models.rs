@@ -1,13 +1,24 @@
 //! Small models with random weights and real kinds of vocabulary.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use engine::Shape;
 use engine::synthetic::{self, SMALL};
-use gguf::{Format, Writer};
+use gguf::{Format, Tensor, Writer};
 use tempfile::NamedTempFile;
 
 pub const TEXT: &str = include_str!("harbour.txt");
+
+/// The tokens of [`sentence_piece`] that stand for single bytes.
+pub const BYTE_TOKENS: Range<u32> = 4..260;
+
+// The values of `tokenizer.ggml.token_type`.
+const NORMAL: i32 = 1;
+const UNKNOWN: i32 = 2;
+const CONTROL: i32 = 3;
+const USER_DEFINED: i32 = 4;
+const BYTE: i32 = 6;
 
 pub fn save(model: &Writer) -> NamedTempFile {
     let file = NamedTempFile::with_suffix(".gguf").unwrap();
@@ -15,42 +26,56 @@ pub fn save(model: &Writer) -> NamedTempFile {
     file
 }
 
-/// Untied, with a SentencePiece vocabulary of the runs of up to four characters in [`TEXT`].
+/// The weights of a norm, all with one value.
+pub fn norm_weights(value: f32) -> Tensor {
+    let bytes = value.to_le_bytes().repeat(SMALL.width);
+    Tensor::new(Format::F32, SMALL.width, bytes)
+}
+
+/// A model with an output matrix of its own, and a SentencePiece vocabulary.
 pub fn sentence_piece(format: Format) -> Writer {
-    let characters: Vec<char> = TEXT.replace([' ', '\n'], "\u{2581}").chars().collect();
-    let runs: BTreeSet<String> = (1..=4)
-        .flat_map(|size| characters.windows(size))
-        .map(String::from_iter)
-        .collect();
-    let named = [("<unk>", 2), ("<s>", 3), ("</s>", 3), ("<note>", 4)]
-        .map(|(text, kind)| (text.to_owned(), kind));
-    let bytes = (0..=u8::MAX).map(|byte| (format!("<0x{byte:02X}>"), 6));
-    let (tokens, kinds): (Vec<String>, Vec<i32>) = named
-        .into_iter()
-        .chain(bytes)
-        .chain(runs.into_iter().map(|run| (run, 1)))
-        .unzip();
+    let (tokens, kinds): (Vec<String>, Vec<i32>) = sentence_piece_vocabulary().into_iter().unzip();
     // Few distinct scores, so that ties are common.
     let mut random = fastrand::Rng::with_seed(1);
     let scores: Vec<f32> = tokens.iter().map(|_| -f32::from(random.u8(..50))).collect();
-    let mut model = synthetic::model(
-        &Shape {
-            vocabulary: tokens.len(),
-            ..SMALL
-        },
-        &[format],
-        false,
-    );
-    model
-        .set("tokenizer.ggml.model", "llama")
-        .set("tokenizer.ggml.tokens", tokens);
-    model
-        .set("tokenizer.ggml.token_type", kinds)
-        .set("tokenizer.ggml.scores", scores);
+
+    let shape = Shape {
+        vocabulary: tokens.len(),
+        ..SMALL
+    };
+    let mut model = synthetic::model(&shape, &[format], false);
+    model.set("tokenizer.ggml.model", "llama");
+    model.set("tokenizer.ggml.tokens", tokens);
+    model.set("tokenizer.ggml.token_type", kinds);
+    model.set("tokenizer.ggml.scores", scores);
     model
 }
 
-/// Tied, with the vocabulary of `source` under another pre-tokenizer.
+/// Four special tokens, the bytes, and every run of up to four characters in [`TEXT`].
+fn sentence_piece_vocabulary() -> Vec<(String, i32)> {
+    let mut vocabulary = vec![
+        ("<unk>".to_owned(), UNKNOWN),
+        ("<s>".to_owned(), CONTROL),
+        ("</s>".to_owned(), CONTROL),
+        ("<note>".to_owned(), USER_DEFINED),
+    ];
+    for byte in 0..=u8::MAX {
+        vocabulary.push((format!("<0x{byte:02X}>"), BYTE));
+    }
+
+    let characters: Vec<char> = TEXT.replace([' ', '\n'], "\u{2581}").chars().collect();
+    let mut runs = BTreeSet::new();
+    for length in 1..=4 {
+        runs.extend(characters.windows(length).map(String::from_iter));
+    }
+    for run in runs {
+        vocabulary.push((run, NORMAL));
+    }
+    vocabulary
+}
+
+/// A model whose output is tied to its embeddings, with the vocabulary of `source` under another
+/// pre-tokenizer.
 pub fn byte_pair(source: &gguf::Gguf, pre_tokenizer: &str) -> Writer {
     let shape = Shape {
         vocabulary: Shape::read(source).unwrap().vocabulary,

@@ -1,8 +1,8 @@
-//! Processes, requests and peers.
+//! Processes and requests.
 
 use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -11,84 +11,35 @@ use tempfile::NamedTempFile;
 
 pub const OURS: &str = env!("CARGO_BIN_EXE_llama-server");
 
-fn missing<T>(what: &str) -> Option<T> {
-    assert!(
-        std::env::var("CI").as_deref() != Ok("true"),
-        "{what} is missing"
-    );
-    // Written past the harness, which would hide it.
-    let _ = writeln!(std::io::stderr(), "skipped: {what} is missing");
-    None
-}
+const TIMEOUT: Duration = Duration::from_secs(120);
 
-pub fn peer(program: &str) -> Option<PathBuf> {
-    let folders = std::env::var_os("PATH").unwrap_or_default();
-    // Cargo may put its own output, and so our llama-server, on the path.
-    let mut found = std::env::split_paths(&folders).map(|folder| folder.join(program));
-    found
-        .find(|path| path.is_file() && path != Path::new(OURS))
-        .or_else(|| missing(program))
-}
-
-pub fn python_with_clients() -> Option<PathBuf> {
-    let python = peer("python3")?;
-    let imported = Command::new(&python)
-        .args(["-c", "import ollama, openai"])
-        .output()
-        .unwrap()
-        .status
-        .success();
-    if imported {
-        Some(python)
-    } else {
-        missing("a python3 with the ollama and openai packages")
-    }
-}
-
-/// An Ollama store that holds SmolLM2-135M-Instruct as `smol` (Q8_0) and `smol-f16`.
-pub fn store() -> Option<PathBuf> {
-    std::env::var_os("DUNNAGE_TEST_MODELS")
-        .map(PathBuf::from)
-        .or_else(|| missing("DUNNAGE_TEST_MODELS"))
-}
-
-pub fn stored_model(name: &str) -> Option<PathBuf> {
-    let store = store()?;
-    let host = std::fs::read_dir(store.join("manifests"))
-        .unwrap()
-        .next()
-        .unwrap()
-        .unwrap()
-        .path();
-    let manifest = std::fs::read(host.join("library").join(name).join("latest")).unwrap();
-    let manifest: Value = serde_json::from_slice(&manifest).unwrap();
-    Some(
-        store.join("blobs").join(
-            manifest["layers"][0]["digest"]
-                .as_str()
-                .unwrap()
-                .replace(':', "-"),
-        ),
-    )
-}
-
-/// Everything that a command prints, which must succeed.
+/// Runs a command that must succeed, and returns everything that it printed.
 pub fn output(command: &mut Command) -> String {
     let output = command.stdin(Stdio::null()).output().unwrap();
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    let printed = [output.stdout, output.stderr].concat();
+    let text = String::from_utf8_lossy(&printed).into_owned();
     assert!(output.status.success(), "{command:?} failed: {text}");
     text
+}
+
+#[track_caller]
+pub fn assert_contains(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in: {text}");
 }
 
 pub fn eventually(mut condition: impl FnMut() -> bool) {
     let started = Instant::now();
     while !condition() {
-        assert!(
-            started.elapsed() < Duration::from_secs(120),
-            "gave up waiting"
-        );
+        assert!(started.elapsed() < TIMEOUT, "gave up waiting");
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// A copy of a request, with one field set.
+pub fn with(body: &Value, key: &str, value: impl Into<Value>) -> Value {
+    let mut body = body.clone();
+    body[key] = value.into();
+    body
 }
 
 /// A server on a loopback port of its own, killed on drop.
@@ -98,97 +49,110 @@ pub struct Server {
     log: NamedTempFile,
 }
 
+pub struct Reply {
+    pub status: u16,
+    pub body: String,
+}
+
 impl Server {
+    /// Starts a llama-server on one CPU thread.
     pub fn start(program: impl AsRef<Path>, model: impl AsRef<Path>, flags: &[&str]) -> Self {
         Self::spawn("/health", |port| {
             let mut command = Command::new(program.as_ref());
             command.arg("--model").arg(model.as_ref());
-            command
-                .args(["--port", port, "-t", "1", "-np", "1", "-ngl", "0"])
-                .args(flags);
+            command.args(["--port", port, "-t", "1", "-np", "1", "-ngl", "0"]);
+            command.args(flags);
             command
         })
     }
 
+    /// Runs the command that is made for a free port, and waits until `ready_path` answers.
     pub fn spawn(ready_path: &str, command: impl FnOnce(&str) -> Command) -> Self {
-        let address = TcpListener::bind("127.0.0.1:0")
-            .unwrap()
-            .local_addr()
-            .unwrap();
+        let address = free_address();
         let log = NamedTempFile::new().unwrap();
         let child = command(&address.port().to_string())
             .stdout(Stdio::null())
             .stderr(log.reopen().unwrap())
-            .spawn();
+            .spawn()
+            .unwrap();
         let mut server = Self {
             address: address.to_string(),
-            child: child.unwrap(),
+            child,
             log,
         };
+
         eventually(|| {
-            assert!(
-                server.child.try_wait().unwrap().is_none(),
-                "the server exited: {}",
-                server.log()
-            );
-            agent()
-                .get(format!("http://{address}{ready_path}"))
-                .call()
-                .is_ok_and(|reply| reply.status() == 200)
+            let exit = server.child.try_wait().unwrap();
+            assert!(exit.is_none(), "the server exited: {}", server.log());
+            let reply = agent().get(server.url(ready_path)).call();
+            reply.is_ok_and(|reply| reply.status() == 200)
         });
         server
     }
 
+    fn url(&self, path: &str) -> String {
+        format!("http://{}{path}", self.address)
+    }
+
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&std::fs::read(&self.log).unwrap()).into_owned()
+        let bytes = std::fs::read(&self.log).unwrap();
+        String::from_utf8_lossy(&bytes).into_owned()
     }
 
-    pub fn send(&self, path: &str, body: &str) -> (u16, String) {
-        let reply = agent()
-            .post(format!("http://{}{path}", self.address))
-            .content_type("application/json")
-            .send(body);
-        let mut reply = reply.unwrap_or_else(|error| panic!("{path}: {error}\n{}", self.log()));
-        (
-            reply.status().as_u16(),
-            reply.body_mut().read_to_string().unwrap(),
-        )
+    /// Posts any text, and accepts any status.
+    pub fn send(&self, path: &str, body: &str) -> Reply {
+        let request = agent()
+            .post(self.url(path))
+            .content_type("application/json");
+        let mut response = match request.send(body) {
+            Ok(response) => response,
+            Err(error) => panic!("{path}: {error}\n{}", self.log()),
+        };
+        Reply {
+            status: response.status().as_u16(),
+            body: response.body_mut().read_to_string().unwrap(),
+        }
     }
 
+    fn accepted(&self, path: &str, body: &Value) -> String {
+        let reply = self.send(path, &body.to_string());
+        assert_eq!(reply.status, 200, "{path} {body}: {}", reply.body);
+        reply.body
+    }
+
+    /// The reply to a request that must succeed.
     pub fn post(&self, path: &str, body: &Value) -> Value {
-        let (status, text) = self.send(path, &body.to_string());
-        assert_eq!(status, 200, "{path} {body}: {text}");
-        serde_json::from_str(&text).unwrap()
+        serde_json::from_str(&self.accepted(path, body)).unwrap()
     }
 
     /// The server-sent events of a streamed reply. One that is not JSON becomes a string.
     pub fn events(&self, path: &str, body: &Value) -> Vec<Value> {
-        let (status, text) = self.send(path, &with(body, "stream", true).to_string());
-        assert_eq!(status, 200, "{path} {body}: {text}");
-        let events = text
-            .split_terminator("\n\n")
-            .map(|event| event.strip_prefix("data: ").unwrap());
+        let stream = self.accepted(path, &with(body, "stream", true));
+        let mut events = Vec::new();
+        for event in stream.split_terminator("\n\n") {
+            let data = event.strip_prefix("data: ").unwrap();
+            events.push(serde_json::from_str(data).unwrap_or_else(|_| data.into()));
+        }
         events
-            .map(|data| serde_json::from_str(data).unwrap_or_else(|_| data.into()))
-            .collect()
     }
 
-    /// Sends a request and leaves the reply unread. Dropping the result is a client that leaves.
+    /// Sends a request and leaves the reply unread. Dropping the result closes the connection.
     pub fn open(&self, path: &str, body: &Value) -> Pending {
-        let (mut socket, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
-        socket
-            .set_read_timeout(Some(Duration::from_secs(120)))
-            .unwrap();
-        let head = format!(
-            "POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n",
-            body.len()
+        let body = body.to_string();
+        let length = body.len();
+        let request = format!(
+            "POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n{body}"
         );
-        socket.write_all((head + &body).as_bytes()).unwrap();
+
+        let mut socket = TcpStream::connect(&self.address).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
+        socket.write_all(request.as_bytes()).unwrap();
         Pending(BufReader::new(socket))
     }
 
     pub fn terminate(&mut self) -> ExitStatus {
-        output(Command::new("sh").args(["-c", &format!("kill -TERM {}", self.child.id())]));
+        let kill = format!("kill -TERM {}", self.child.id());
+        output(Command::new("sh").args(["-c", &kill]));
         self.child.wait().unwrap()
     }
 }
@@ -210,18 +174,16 @@ impl Pending {
     }
 }
 
-fn agent() -> ureq::Agent {
-    let config = ureq::Agent::config_builder()
-        .http_status_as_error(false)
-        .proxy(None);
-    config
-        .timeout_global(Some(Duration::from_secs(120)))
-        .build()
-        .into()
+fn free_address() -> SocketAddr {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.local_addr().unwrap()
 }
 
-pub fn with(body: &Value, key: &str, value: impl Into<Value>) -> Value {
-    let mut body = body.clone();
-    body[key] = value.into();
-    body
+fn agent() -> ureq::Agent {
+    ureq::Agent::config_builder()
+        .http_status_as_error(false)
+        .proxy(None)
+        .timeout_global(Some(TIMEOUT))
+        .build()
+        .into()
 }
