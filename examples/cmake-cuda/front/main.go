@@ -5,8 +5,17 @@ package main
 #cgo LDFLAGS: -ldl
 #include <dlfcn.h>
 
-static const char *edition(void *function) { return ((const char *(*)(void))function)(); }
-static int scale_and_sum(void *function, float factor, float *sum) { return ((int (*)(float, float *))function)(factor, sum); }
+// Go cannot call a C function through a pointer, so these do it.
+
+static const char *edition(void *address) {
+	const char *(*function)(void) = address;
+	return function();
+}
+
+static int scale_and_sum(void *address, float factor, float *sum) {
+	int (*function)(float, float *) = address;
+	return function(factor, sum);
+}
 */
 import "C"
 
@@ -21,15 +30,24 @@ import (
 
 var version = "unstamped"
 
-// CUDA's errors for a missing driver and a missing device, and the status by which a smoke test says "not run".
-const noDriver, noDevice, skipped = 35, 100, 77
+// The results of CUDA calls.
+const (
+	cudaSuccess  = 0
+	cudaNoDriver = 35
+	cudaNoDevice = 100
+)
 
+// exitSkipped is the status by which a smoke test says "not run".
+const exitSkipped = 77
+
+// lookUp returns the address of a function in the library.
 func lookUp(name string) unsafe.Pointer {
 	self, err := os.Executable()
 	if err != nil {
 		log.Fatal(err)
 	}
-	library := C.dlopen(C.CString(filepath.Join(self, "../../lib/scale/libscale.so.1")), C.RTLD_NOW)
+	path := filepath.Join(filepath.Dir(self), "../lib/scale/libscale.so.1")
+	library := C.dlopen(C.CString(path), C.RTLD_NOW)
 	if library == nil {
 		log.Fatal(C.GoString(C.dlerror()))
 	}
@@ -41,7 +59,8 @@ func lookUp(name string) unsafe.Pointer {
 }
 
 func main() {
-	fmt.Printf("scale %s, library %s\n", version, C.GoString(C.edition(lookUp("scale_edition"))))
+	edition := C.GoString(C.edition(lookUp("scale_edition")))
+	fmt.Printf("scale %s, library %s\n", version, edition)
 	if len(os.Args) < 2 {
 		return
 	}
@@ -49,13 +68,15 @@ func main() {
 	if err != nil {
 		log.Fatal(err)
 	}
+
 	var sum C.float
-	switch status := C.scale_and_sum(lookUp("scale_and_sum"), C.float(factor), &sum); status {
-	case 0:
+	status := C.scale_and_sum(lookUp("scale_and_sum"), C.float(factor), &sum)
+	switch status {
+	case cudaSuccess:
 		fmt.Println("sum", sum)
-	case noDriver, noDevice:
+	case cudaNoDriver, cudaNoDevice:
 		fmt.Println("there is no GPU")
-		os.Exit(skipped)
+		os.Exit(exitSkipped)
 	default:
 		log.Fatalf("error %d", status)
 	}

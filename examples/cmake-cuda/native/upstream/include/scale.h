@@ -2,5 +2,6 @@
 
 extern "C" const char *scale_edition();
 
-// Multiplies 1, 2, 3 and 4 by `factor` on the GPU and adds them up. Returns 0, or an error of CUDA or cuBLAS.
+// Multiplies 1, 2, 3 and 4 by `factor` on the GPU and adds them up.
+// Returns 0, or an error of CUDA or cuBLAS.
 extern "C" int scale_and_sum(float factor, float *sum);

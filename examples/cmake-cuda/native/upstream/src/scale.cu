@@ -2,17 +2,23 @@
 
 #include "scale.h"
 
-static __global__ void fill(float *values, float factor) { values[threadIdx.x] = factor * (threadIdx.x + 1); }
+static __global__ void fill(float *values, float factor) {
+    values[threadIdx.x] = factor * (threadIdx.x + 1);
+}
 
 const char *scale_edition() { return "as released"; }
 
 int scale_and_sum(float factor, float *sum) {
     constexpr int count = 4;
     float *values;
-    if (int error = cudaMalloc(&values, count * sizeof(float))) return error;
+    int error = cudaMalloc(&values, count * sizeof(float));
+    if (error) {
+        return error;
+    }
     fill<<<1, count>>>(values, factor);
+
     cublasHandle_t cublas;
-    int error = cublasCreate(&cublas);
+    error = cublasCreate(&cublas);
     if (!error) {
         error = cublasSasum(cublas, count, values, 1, sum);
         cublasDestroy(cublas);
