@@ -7,9 +7,12 @@ use dunnage_oci::{Draft, Reference};
 use dunnage_store::{Result, bad_input};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
-use super::{Service, Smoke};
+use crate::{Service, Smoke};
+
+/// GHCR takes layers of up to 10 GB.
+const DEFAULT_LAYER_LIMIT: u64 = 9_500_000_000;
 
 /// An image: a base, payloads in layer order, and how it is run.
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -29,7 +32,7 @@ pub struct ImageRecipe {
     /// Files in `payloads/`, slowest-changing first.
     #[serde(default)]
     pub payloads: Vec<String>,
-    /// The payload that `swap` replaces. It is always the last layer, and must hold the entrypoint.
+    /// The payload that `swap` replaces. It is the last layer, and must hold the entrypoint.
     pub front: Option<String>,
     /// `gzip`, or `zstd`, which is faster but needs Docker 23.
     #[serde(default)]
@@ -68,7 +71,8 @@ pub struct RunConfig {
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Adopt {
-    /// Patterns for the files in git that its native payload is built from. One that begins with `!` excludes.
+    /// Patterns for the files in git that its native payload is built from.
+    /// One that begins with `!` excludes.
     pub native: Vec<String>,
 }
 
@@ -85,124 +89,122 @@ impl ImageRecipe {
     ];
 
     pub fn base(&self) -> Result<Option<Reference>> {
-        self.base
-            .as_deref()
-            .filter(|base| *base != "scratch")
-            .map(str::parse)
-            .transpose()
+        match self.base.as_deref() {
+            None | Some("scratch") => Ok(None),
+            Some(base) => base.parse().map(Some),
+        }
     }
 
-    /// GHCR takes layers of up to 10 GB.
     pub fn layer_limit(&self) -> u64 {
-        self.layer_limit.unwrap_or(9_500_000_000)
+        self.layer_limit.unwrap_or(DEFAULT_LAYER_LIMIT)
+    }
+
+    /// The front comes last, whether or not `payloads` lists it too.
+    pub(crate) fn payloads_in_layer_order(&self) -> impl Iterator<Item = &String> {
+        let is_native = |payload: &&String| Some(*payload) != self.front.as_ref();
+        self.payloads.iter().filter(is_native).chain(&self.front)
     }
 }
 
 impl RunConfig {
     /// Refuses what Docker would only refuse when a container starts, or would take literally.
-    pub(super) fn validate(&self) -> Result<()> {
-        let is_port = |port: &&String| {
-            let (number, protocol) = port.split_once('/').unwrap_or((port, "tcp"));
-            number.parse::<u16>().is_ok() && ["tcp", "udp", "sctp"].contains(&protocol)
-        };
-        if let Some(port) = self.ports.iter().find(|port| !is_port(port)) {
-            return Err(bad_input!(
-                "`{port}` is not a port such as \"8080\" or \"53/udp\""
-            ));
+    pub(crate) fn validate(&self) -> Result<()> {
+        for port in &self.ports {
+            if !is_port(port) {
+                return Err(bad_input!(
+                    "`{port}` is not a port such as \"8080\" or \"53/udp\""
+                ));
+            }
         }
-        if let Some(folder) = self
-            .volumes
-            .iter()
-            .chain(&self.workdir)
-            .find(|folder| !folder.starts_with('/'))
-        {
-            return Err(bad_input!("`{folder}` must begin with /"));
+        for folder in self.volumes.iter().chain(&self.workdir) {
+            if !folder.starts_with('/') {
+                return Err(bad_input!("`{folder}` must begin with /"));
+            }
         }
-        if let Some(name) = self
-            .env
-            .keys()
-            .find(|name| name.is_empty() || name.contains('='))
-        {
-            return Err(bad_input!("`{name}` cannot be the name of a variable"));
+        for name in self.env.keys() {
+            if name.is_empty() || name.contains('=') {
+                return Err(bad_input!("`{name}` cannot be the name of a variable"));
+            }
         }
-        match self
-            .env
-            .iter()
-            .chain(&self.labels)
-            .find(|(_, value)| value.contains("{version}"))
-        {
-            Some((key, _)) => Err(bad_input!(
-                "`{key}` cannot hold {{version}}: a swap changes only the stamp's own label"
-            )),
-            None => Ok(()),
+        for (key, value) in self.env.iter().chain(&self.labels) {
+            if value.contains("{version}") {
+                return Err(bad_input!(
+                    "`{key}` cannot hold {{version}}: a swap changes only the stamp's own label"
+                ));
+            }
         }
+        Ok(())
     }
 
     pub fn apply_to(&self, draft: &mut Draft) {
-        self.labels
-            .iter()
-            .for_each(|(key, value)| draft.set_label(key, value));
+        for (key, value) in &self.labels {
+            draft.set_label(key, value);
+        }
         let config = draft
             .run_config()
             .as_object_mut()
             .expect("a draft's run configuration is an object");
+
         if self.entrypoint.is_some() {
             config.remove("Cmd");
         }
-        let lists = [("Entrypoint", &self.entrypoint), ("Cmd", &self.cmd)]
-            .map(|(key, list)| (key, json!(list)));
-        let texts = [
-            ("User", &self.user),
-            ("WorkingDir", &self.workdir),
-            ("StopSignal", &self.stop_signal),
+        let replacements = [
+            ("Entrypoint", json!(self.entrypoint)),
+            ("Cmd", json!(self.cmd)),
+            ("User", json!(self.user)),
+            ("WorkingDir", json!(self.workdir)),
+            ("StopSignal", json!(self.stop_signal)),
         ];
-        let given = lists
-            .into_iter()
-            .chain(texts.map(|(key, text)| (key, json!(text))))
-            .filter(|(_, value)| !value.is_null());
-        config.extend(given.map(|(key, value)| (key.into(), value)));
+        for (key, value) in replacements {
+            if !value.is_null() {
+                config.insert(key.into(), value);
+            }
+        }
 
         if !self.env.is_empty() {
-            let inherited = config
-                .get("Env")
-                .and_then(|env| env.as_array())
-                .into_iter()
-                .flatten();
-            let name = |pair: &str| pair.split('=').next().unwrap_or_default().to_owned();
-            let kept = inherited.filter(|pair| {
-                !pair
-                    .as_str()
-                    .is_some_and(|pair| self.env.contains_key(&name(pair)))
-            });
-            let env = kept
-                .cloned()
-                .chain(
-                    self.env
-                        .iter()
-                        .map(|(key, value)| json!(format!("{key}={value}"))),
-                )
-                .collect();
-            config.insert("Env".into(), env);
+            let env = self.env_over(config.get("Env"));
+            config.insert("Env".into(), env.into());
         }
-        let with_protocol = |port: &String| {
-            if port.contains('/') {
-                port.clone()
-            } else {
-                format!("{port}/tcp")
-            }
-        };
-        let ports = self
-            .ports
-            .iter()
-            .map(|port| ("ExposedPorts", with_protocol(port)));
-        for (set, member) in ports.chain(
-            self.volumes
-                .iter()
-                .map(|volume| ("Volumes", volume.clone())),
-        ) {
-            let members = config.entry(set).or_insert(json!({}));
-            *members = json!(members.as_object().cloned().unwrap_or_default());
-            members[member] = json!({});
+        for port in &self.ports {
+            let (number, protocol) = split_port(port);
+            add_to_set(config, "ExposedPorts", &format!("{number}/{protocol}"));
+        }
+        for volume in &self.volumes {
+            add_to_set(config, "Volumes", volume);
         }
     }
+
+    /// The base's variables that the recipe does not set, followed by the recipe's.
+    fn env_over(&self, inherited: Option<&Value>) -> Vec<Value> {
+        let is_replaced = |pair: &str| {
+            let name = pair.split_once('=').map_or(pair, |(name, _)| name);
+            self.env.contains_key(name)
+        };
+        let inherited = inherited.and_then(Value::as_array);
+        let mut env = inherited.cloned().unwrap_or_default();
+        env.retain(|pair| !pair.as_str().is_some_and(is_replaced));
+        for (name, value) in &self.env {
+            env.push(format!("{name}={value}").into());
+        }
+        env
+    }
+}
+
+/// The number and the protocol.
+fn split_port(port: &str) -> (&str, &str) {
+    port.split_once('/').unwrap_or((port, "tcp"))
+}
+
+fn is_port(port: &str) -> bool {
+    let (number, protocol) = split_port(port);
+    number.parse::<u16>().is_ok() && ["tcp", "udp", "sctp"].contains(&protocol)
+}
+
+/// An image's config writes a set as an object whose values are empty.
+fn add_to_set(config: &mut Map<String, Value>, set: &str, member: &str) {
+    let members = config.entry(set).or_insert(Value::Null);
+    if !members.is_object() {
+        *members = json!({});
+    }
+    members[member] = json!({});
 }

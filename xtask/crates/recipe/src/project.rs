@@ -1,8 +1,9 @@
 //! A folder with `images/` in it.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use dunnage_store::{Context, Result, bad_input};
+use dunnage_store::{Context, Result, bad_input, path};
 
 use crate::{ImageRecipe, Recipe, read_toml};
 
@@ -33,13 +34,18 @@ impl Project {
     }
 
     pub fn recipe_names(&self) -> Vec<String> {
-        let files = std::fs::read_dir(self.root.join("images"))
-            .into_iter()
-            .flatten()
-            .flatten();
-        let names = files
-            .filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".toml")?.to_owned()));
-        let mut names: Vec<_> = names.filter(|name| !name.starts_with('.')).collect();
+        let Ok(files) = fs::read_dir(self.root.join("images")) else {
+            return Vec::new();
+        };
+        let mut names = Vec::new();
+        for file in files.flatten() {
+            let file = file.file_name();
+            if let Some(name) = file.to_str().and_then(|file| file.strip_suffix(".toml"))
+                && !name.starts_with('.')
+            {
+                names.push(name.to_owned());
+            }
+        }
         names.sort();
         names
     }
@@ -47,42 +53,47 @@ impl Project {
     /// The recipe of that name or, without one, the only recipe or the default.
     pub fn recipe(&self, name: Option<&str>) -> Result<Recipe> {
         let names = self.recipe_names();
-        let choices = format!("name one of: {}", names.join(", "));
-        match (
-            name.map(|name| name.trim_start_matches("images/").trim_end_matches(".toml")),
-            &names[..],
-        ) {
-            (_, []) => Err(bad_input!("{} has no images/*.toml", self.root.display())
-                .hint("`dunnage init` writes one")),
-            (Some(name), _) if names.iter().any(|known| known == name) => {
-                Recipe::load(&self.root, name)
-            }
-            (Some(name), _) => Err(bad_input!("there is no images/{name}.toml").hint(choices)),
-            (None, [only]) => Recipe::load(&self.root, only),
-            (None, _) => {
-                let mut defaults = Vec::new();
-                for name in &names {
-                    let image =
-                        read_toml::<ImageRecipe>(&self.root, &format!("images/{name}.toml"))?;
-                    defaults.extend(image.default.then_some(name));
-                }
-                match defaults[..] {
-                    [only] => Recipe::load(&self.root, only),
-                    _ => Err(
-                        bad_input!("{} of the recipes say `default = true`", defaults.len())
-                            .hint(choices),
-                    ),
-                }
-            }
+        if names.is_empty() {
+            let error = bad_input!("{} has no images/*.toml", self.root.display());
+            return Err(error.hint("`dunnage init` writes one"));
         }
+        let name = match name {
+            Some(name) => name.trim_start_matches("images/").trim_end_matches(".toml"),
+            None => self.default_among(&names)?,
+        };
+        if !names.iter().any(|known| known == name) {
+            return Err(bad_input!("there is no images/{name}.toml").hint(choices(&names)));
+        }
+        Recipe::load(&self.root, name)
     }
 
-    /// The name in a tree of the project for a path on the host.
-    pub fn name_of(&self, path: &Path) -> Result<String> {
-        let inside = path.strip_prefix(&self.root).map_err(|_| {
-            bad_input!("{} is outside the project", path.display())
+    fn default_among<'a>(&self, names: &'a [String]) -> Result<&'a str> {
+        if let [only] = names {
+            return Ok(only);
+        }
+        let mut defaults = Vec::new();
+        for name in names {
+            if read_toml::<ImageRecipe>(&self.root, &format!("images/{name}.toml"))?.default {
+                defaults.push(name);
+            }
+        }
+        if let [only] = defaults[..] {
+            return Ok(only);
+        }
+        let error = bad_input!("{} of the recipes say `default = true`", defaults.len());
+        Err(error.hint(choices(names)))
+    }
+
+    /// The name that a path of the host has in a tree of the project.
+    pub fn name_of(&self, at: &Path) -> Result<String> {
+        let inside = at.strip_prefix(&self.root).map_err(|_| {
+            bad_input!("{} is outside the project", at.display())
                 .hint("put images/ in a folder that holds it too")
         })?;
-        dunnage_store::path::normalize(&inside.to_string_lossy())
+        path::normalize(&inside.to_string_lossy())
     }
+}
+
+fn choices(names: &[String]) -> String {
+    format!("name one of: {}", names.join(", "))
 }

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Arches, Parsed, PayloadRecipe};
+use crate::{Arches, Parsed, PayloadRecipe};
 
-/// Keys that every step that runs a tool has.
+/// The keys of every kind of step but `conda` and `source`.
 #[derive(Clone, Copy)]
-pub struct Shared<'a> {
+pub struct SharedKeys<'a> {
     pub arch: &'a Arches,
     pub inputs: &'a [String],
     pub uses: &'a [String],
@@ -18,8 +18,8 @@ pub struct Shared<'a> {
     pub env: &'a BTreeMap<String, String>,
 }
 
-/// serde cannot both flatten a struct and point at an unknown key, so the shared keys are spliced in.
-macro_rules! tool_step {
+/// serde cannot both flatten a struct and report an unknown key, so the shared keys are spliced in.
+macro_rules! table_with_shared_keys {
     ($(#[$about:meta])* $name:ident { $($fields:tt)* }) => {
         $(#[$about])*
         #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -27,30 +27,33 @@ macro_rules! tool_step {
         pub struct $name {
             $($fields)*
             pub arch: Arches,
-            /// Files, folders or patterns of the project that it may see. One that begins with `!` excludes.
+            /// Files, folders or patterns of the project that it may read.
+            /// One that begins with `!` excludes.
             pub inputs: Vec<String>,
             /// Steps whose output it finds in `$DEPS/NAME`.
             pub uses: Vec<String>,
-            /// conda-forge packages such as `cmake=4.*`, and built-in sets such as `@nvcc`, on top of its own.
+            /// More packages for its toolchain: from conda-forge, such as `cmake=4.*`,
+            /// or built-in sets, such as `@nvcc`.
             pub toolchain: Vec<String>,
-            /// Programs of the host that it may run, besides the POSIX utilities. They are not pinned.
+            /// Programs of the host that it may run, besides the POSIX utilities.
+            /// They are not pinned.
             pub host_tools: Vec<String>,
             /// Values may hold `{deps}`, `{toolchain}` and, in the front only, `{version}`.
             pub env: BTreeMap<String, String>,
         }
 
         impl $name {
-            fn shared(&self) -> Shared<'_> {
+            fn shared(&self) -> SharedKeys<'_> {
                 let Self { arch, inputs, uses, toolchain, host_tools, env, .. } = self;
-                Shared { arch, inputs, uses, toolchain, host_tools, env }
+                SharedKeys { arch, inputs, uses, toolchain, host_tools, env }
             }
         }
     };
 }
 
-tool_step! {
+table_with_shared_keys! {
     /// Builds a Rust package. Its programs and C libraries are the output.
-    Cargo {
+    CargoTable {
         /// The default is `Cargo.toml`.
         pub manifest: Option<String>,
         /// Needed where the manifest is a workspace of several.
@@ -62,9 +65,9 @@ tool_step! {
     }
 }
 
-tool_step! {
+table_with_shared_keys! {
     /// Builds a Go program. The output is one file, named as the step is.
-    Go {
+    GoTable {
         /// The folder that holds `go.mod`. The default is the project.
         pub module: Option<String>,
         /// The default is `.`.
@@ -76,9 +79,10 @@ tool_step! {
     }
 }
 
-tool_step! {
-    /// Compiles one source for every GPU, to `cuda/NAME.fatbin`, `rocm/NAME-gfxNNNN.hsaco` or `metal/NAME.metal`.
-    Kernels {
+table_with_shared_keys! {
+    /// Compiles one source for every GPU,
+    /// to `cuda/NAME.fatbin`, `rocm/NAME-gfxNNNN.hsaco` or `metal/NAME.metal`.
+    KernelsTable {
         /// Everything in its folder but Markdown is an input.
         pub source: String,
         /// More arguments for clang.
@@ -86,9 +90,9 @@ tool_step! {
     }
 }
 
-tool_step! {
+table_with_shared_keys! {
     /// Runs a script among its inputs. What it writes to `$OUT` is the output.
-    Command {
+    CommandTable {
         /// Run by `sh -eu`.
         pub run: String,
         /// Keeps the folder `$CACHE` from run to run, for a compiler cache.
@@ -96,9 +100,10 @@ tool_step! {
     }
 }
 
-tool_step! {
-    /// Builds a stage of a Dockerfile with the `docker` command, and takes files out of it. `env` gives build arguments.
-    Dockerfile {
+table_with_shared_keys! {
+    /// Builds a stage of a Dockerfile with the `docker` command, and takes files out of it.
+    /// `env` gives build arguments.
+    DockerfileTable {
         /// The default is `Dockerfile`. The build context is the step's inputs.
         pub file: Option<String>,
         pub stage: Option<String>,
@@ -112,7 +117,7 @@ tool_step! {
 /// Unpacks conda-forge packages over each other.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Conda {
+pub struct CondaTable {
     /// Such as `libcublas=13.0.*`.
     pub packages: Vec<String>,
     /// Also takes the packages that they depend on.
@@ -120,10 +125,11 @@ pub struct Conda {
     pub dependencies: bool,
 }
 
-/// Takes an archive, a git commit or a folder, and patches it. Give one of `url`, `git` and `path`.
+/// Takes an archive, a git commit or a folder, and patches it.
+/// Give one of `url`, `git` and `path`.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Source {
+pub struct SourceTable {
     /// A tar (plain, gzip, zstd, xz or bzip2), zip, wheel or deb. `lock` pins it.
     pub url: Option<String>,
     /// What `lock` must find at `url`.
@@ -144,13 +150,13 @@ pub struct Source {
 
 #[derive(Clone, Copy)]
 pub enum Table<'a> {
-    Cargo(&'a Cargo),
-    Go(&'a Go),
-    Kernels(&'a Kernels),
-    Command(&'a Command),
-    Dockerfile(&'a Dockerfile),
-    Conda(&'a Conda),
-    Source(&'a Source),
+    Cargo(&'a CargoTable),
+    Go(&'a GoTable),
+    Kernels(&'a KernelsTable),
+    Command(&'a CommandTable),
+    Dockerfile(&'a DockerfileTable),
+    Conda(&'a CondaTable),
+    Source(&'a SourceTable),
 }
 
 /// One step of any kind, and where it was written.
@@ -161,58 +167,58 @@ pub struct StepRecipe<'a> {
     pub name: &'a str,
     pub table: Table<'a>,
     pub written: &'a serde_json::Value,
-    /// The architectures of the payload that it is written in, which tell `lock` what it can need.
+    /// The targets of the payload that it is written in, which tell `lock` what it can need.
     pub payload_arch: &'a Arches,
 }
 
 impl<'a> StepRecipe<'a> {
-    pub fn all_in(payload: &'a Parsed<PayloadRecipe>) -> Vec<Self> {
-        fn of_kind<'a, T>(
-            payload: &'a Parsed<PayloadRecipe>,
-            kind: &'static str,
-            tables: &'a BTreeMap<String, T>,
-            wrap: fn(&'a T) -> Table<'a>,
-        ) -> Vec<StepRecipe<'a>> {
-            let (file, payload_arch) = (&payload.file, &payload.arch);
-            let step = |(name, table): (&'a String, _)| StepRecipe {
-                file,
-                kind,
-                name,
-                table: wrap(table),
-                written: &payload.written[kind][name],
-                payload_arch,
-            };
-            tables.iter().map(step).collect()
-        }
+    pub(crate) fn all_in(payload: &'a Parsed<PayloadRecipe>) -> Vec<Self> {
         [
-            of_kind(payload, "cargo", &payload.cargo, Table::Cargo),
-            of_kind(payload, "go", &payload.go, Table::Go),
-            of_kind(payload, "kernels", &payload.kernels, Table::Kernels),
-            of_kind(payload, "command", &payload.command, Table::Command),
-            of_kind(
+            Self::of_kind(payload, "cargo", &payload.cargo, Table::Cargo),
+            Self::of_kind(payload, "go", &payload.go, Table::Go),
+            Self::of_kind(payload, "kernels", &payload.kernels, Table::Kernels),
+            Self::of_kind(payload, "command", &payload.command, Table::Command),
+            Self::of_kind(
                 payload,
                 "dockerfile",
                 &payload.dockerfile,
                 Table::Dockerfile,
             ),
-            of_kind(payload, "conda", &payload.conda, Table::Conda),
-            of_kind(payload, "source", &payload.source, Table::Source),
+            Self::of_kind(payload, "conda", &payload.conda, Table::Conda),
+            Self::of_kind(payload, "source", &payload.source, Table::Source),
         ]
         .concat()
     }
 
-    pub fn shared(&self) -> Option<Shared<'a>> {
+    fn of_kind<T>(
+        payload: &'a Parsed<PayloadRecipe>,
+        kind: &'static str,
+        tables: &'a BTreeMap<String, T>,
+        wrap: fn(&'a T) -> Table<'a>,
+    ) -> Vec<Self> {
+        let step = |(name, table): (&'a String, _)| Self {
+            file: &payload.file,
+            kind,
+            name,
+            table: wrap(table),
+            written: &payload.written[kind][name],
+            payload_arch: &payload.arch,
+        };
+        tables.iter().map(step).collect()
+    }
+
+    pub fn shared(&self) -> Option<SharedKeys<'a>> {
         match self.table {
-            Table::Cargo(step) => Some(step.shared()),
-            Table::Go(step) => Some(step.shared()),
-            Table::Kernels(step) => Some(step.shared()),
-            Table::Command(step) => Some(step.shared()),
-            Table::Dockerfile(step) => Some(step.shared()),
+            Table::Cargo(table) => Some(table.shared()),
+            Table::Go(table) => Some(table.shared()),
+            Table::Kernels(table) => Some(table.shared()),
+            Table::Command(table) => Some(table.shared()),
+            Table::Dockerfile(table) => Some(table.shared()),
             Table::Conda(_) | Table::Source(_) => None,
         }
     }
 
-    /// Where to look, for messages and as the name of an input.
+    /// The file and the table. Messages begin with it, and it names the table as an input.
     pub fn heading(&self) -> String {
         format!("{} [{}.{}]", self.file, self.kind, self.name)
     }

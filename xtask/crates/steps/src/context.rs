@@ -6,6 +6,9 @@ use dunnage_recipe::Project;
 use dunnage_recipe::pins::PinnedImage;
 use dunnage_store::{Content, Result, Store, bad_input, disk, progress, text};
 
+/// Larger downloads are announced, since there may be no terminal to show their progress.
+const QUIET_DOWNLOAD_SIZE: u64 = 10_000_000;
+
 pub trait Fetcher: Sync {
     /// A stream that fails at its end unless it is what was `expected`.
     fn download(&self, url: &str, expected: Option<Content>, label: &str) -> Result<BlobReader>;
@@ -43,24 +46,27 @@ impl<'a> BuildContext<'a> {
         Ok(opened)
     }
 
-    /// Has the bytes at `url` in the store, verified.
-    pub fn fetch(&self, url: &str, expected: Content, label: &str) -> Result<()> {
-        let store = self.store();
-        if !store.has(expected) {
-            disk::require_space(store.root(), expected.size)?;
-            // Where there is no terminal for bars, the downloads that take a while are still announced.
-            if expected.size > 10_000_000 {
-                progress::note(format!("fetching {label} ({})", text::bytes(expected.size)));
-            }
-            let download = self.fetcher.download(url, Some(expected), label);
-            download.and_then(|bytes| store.put_stream(bytes, Some(expected))).map_err(|error| match error.hint {
-                Some(_) => error.within(label),
-                None => error
-                    .within(label)
-                    .hint("nothing was kept; if the file changed on purpose, run `dunnage lock --update`"),
+    /// Downloads `url` into the store and verifies it, unless the store has it already.
+    pub(crate) fn fetch(&self, url: &str, expected: Content, label: &str) -> Result<()> {
+        if !self.store().has(expected) {
+            disk::require_space(self.store().root(), expected.size)?;
+            self.download(url, expected, label).map_err(|mut error| {
+                let hint = "nothing was kept; if the file changed on purpose, \
+                    run `dunnage lock --update`";
+                error.hint.get_or_insert(hint.into());
+                error.within(label)
             })?;
         }
-        // A memo is what keeps a blob through a trim.
-        store.remember("download", expected.digest, &(), &[expected])
+        // A trim keeps only the blobs that a memo needs.
+        self.store()
+            .remember("download", expected.digest, &(), &[expected])
+    }
+
+    fn download(&self, url: &str, expected: Content, label: &str) -> Result<Content> {
+        if expected.size > QUIET_DOWNLOAD_SIZE {
+            progress::note(format!("fetching {label} ({})", text::bytes(expected.size)));
+        }
+        let bytes = self.fetcher.download(url, Some(expected), label)?;
+        self.store().put_stream(bytes, Some(expected))
     }
 }

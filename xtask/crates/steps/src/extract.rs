@@ -1,27 +1,32 @@
 //! Unpacks the archives that sources and toolchains come in.
 
-use std::fs::File;
+use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use dunnage_store::{Content, Context, Result, Store, bad_input, disk};
+use dunnage_oci::layer;
+use dunnage_store::{Content, Context, Result, Store, bad_input, disk, failed};
 
 /// Says whether an entry, by its relative path, is unpacked.
 type Wanted<'a> = &'a dyn Fn(&Path) -> bool;
 
 /// Unpacks a blob, after hashing it again: what is built from it is trusted for a long time.
-pub fn from_store(store: &Store, blob: Content, folder: &Path, wanted: Wanted) -> Result<()> {
+pub(crate) fn from_store(
+    store: &Store,
+    blob: Content,
+    folder: &Path,
+    wanted: Wanted,
+) -> Result<()> {
     if !store.verify_blob(blob.digest)? {
-        return Err(
-            dunnage_store::failed!("it was damaged in the cache, and has been removed")
-                .hint("run the command again"),
-        );
+        return Err(failed!("it was damaged in the cache, and has been removed")
+            .hint("run the command again"));
     }
     archive(store.open_blob(blob.digest)?, folder, wanted)
 }
 
 /// Unpacks a tar, a zip or wheel, a `.conda` or a `.deb`, told apart by their first bytes.
-pub fn archive(file: File, folder: &Path, wanted: Wanted) -> Result<()> {
+pub(crate) fn archive(file: File, folder: &Path, wanted: Wanted) -> Result<()> {
     disk::make_folder(folder)?;
     let mut file = BufReader::with_capacity(disk::BUFFER, file);
     let unpacked = match file.fill_buf().or_bad_input("cannot read the archive")? {
@@ -43,18 +48,21 @@ fn tar(mut stream: impl BufRead + Send, folder: &Path, wanted: Wanted) -> io::Re
         start if start.starts_with(b"\xfd7zXZ") => {
             Box::new(lzma_rust2::XzReader::new(stream, true))
         }
-        _ => dunnage_oci::layer::decompress(stream)?,
+        _ => layer::decompress(stream)?,
     };
     for entry in tar::Archive::new(BufReader::with_capacity(disk::BUFFER, plain)).entries()? {
         let mut entry = entry?;
         let name = entry.path()?.into_owned();
-        if wanted(&name) && !entry.unpack_in(folder)? {
+        if !wanted(&name) {
+            continue;
+        }
+        if !entry.unpack_in(folder)? {
             return Err(bad_input!("`{}` climbs out of the archive", name.display()).into());
         }
         // A folder that the archive calls read-only has yet to be filled.
-        if wanted(&name) && entry.header().entry_type().is_dir() {
+        if entry.header().entry_type().is_dir() {
             let made = folder.join(name.strip_prefix("/").unwrap_or(&name));
-            std::fs::set_permissions(made, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
+            fs::set_permissions(made, Permissions::from_mode(0o755))?;
         }
     }
     Ok(())
@@ -62,17 +70,19 @@ fn tar(mut stream: impl BufRead + Send, folder: &Path, wanted: Wanted) -> io::Re
 
 fn zip(file: BufReader<File>, folder: &Path, wanted: Wanted) -> io::Result<()> {
     let mut zip = zip::ZipArchive::new(file)?;
-    let inner: Vec<String> = zip
+    let tars: Vec<String> = zip
         .file_names()
         .filter(|name| name.ends_with(".tar.zst"))
         .map(str::to_owned)
         .collect();
-    if zip.index_for_name("metadata.json").is_none() || inner.is_empty() {
+    let is_conda_package = zip.index_for_name("metadata.json").is_some() && !tars.is_empty();
+    if !is_conda_package {
         return Ok(zip.extract(folder)?);
     }
-    inner
-        .iter()
-        .try_for_each(|name| tar(BufReader::new(zip.by_name(name)?), folder, wanted))
+    for name in &tars {
+        tar(BufReader::new(zip.by_name(name)?), folder, wanted)?;
+    }
+    Ok(())
 }
 
 fn deb(file: BufReader<File>, folder: &Path, wanted: Wanted) -> io::Result<()> {

@@ -1,6 +1,6 @@
 //! Build steps, with the pinned packages and toolchains that they run on.
 //!
-//! Nothing here opens a socket: downloads and other people's images come in through [`Fetcher`].
+//! Nothing here opens a socket: downloads and remote images come in through [`Fetcher`].
 
 pub mod conda_package;
 mod context;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use dunnage_store::Digest;
 use serde::{Deserialize, Serialize};
 
-/// Something of someone else's that went into an image.
+/// A conda package, a crate, a Go module or a source that went into an image.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Package {
     pub name: String,
@@ -23,16 +23,15 @@ pub struct Package {
 }
 
 impl Package {
-    pub fn new(name: &str, version: &str, purl: String) -> Self {
-        let (license, sha256, patches, paths) = Default::default();
+    pub(crate) fn new(name: &str, version: &str, purl: String) -> Self {
         Self {
             name: name.into(),
             version: version.into(),
             purl,
-            license,
-            sha256,
-            patches,
-            paths,
+            license: None,
+            sha256: None,
+            patches: BTreeMap::new(),
+            paths: Vec::new(),
         }
     }
 }

@@ -8,18 +8,15 @@ use dunnage_store::{Context, Result, failed};
 
 /// What a command prints, given `input`. If it fails, the error holds what it complained of.
 pub fn output_with(command: &mut Command, input: &[u8]) -> Result<Vec<u8>> {
-    let program = Path::new(command.get_program())
-        .file_name()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into_owned();
-    let piped = command
+    let program = Path::new(command.get_program()).file_name();
+    let program = program.unwrap_or_default().display().to_string();
+    let mut child = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    let mut child = piped
+        .stderr(Stdio::piped())
         .spawn()
         .or_failed(format_args!("cannot run {program}"))?;
+
     let stdin = child.stdin.take();
     let output = std::thread::scope(|scope| {
         // A program that stops reading says why in its status.
@@ -29,24 +26,23 @@ pub fn output_with(command: &mut Command, input: &[u8]) -> Result<Vec<u8>> {
     if output.status.success() {
         return Ok(output.stdout);
     }
+
     let complaint = if output.stderr.is_empty() {
         &output.stdout
     } else {
         &output.stderr
     };
-    Err(failed!(
-        "{program} failed: {}",
-        String::from_utf8_lossy(complaint).trim()
-    ))
+    let complaint = String::from_utf8_lossy(complaint);
+    Err(failed!("{program} failed: {}", complaint.trim()))
 }
 
+/// What a command prints, as text without the last line break.
 pub fn output(command: &mut Command) -> Result<String> {
-    Ok(String::from_utf8_lossy(&output_with(command, b"")?)
-        .trim_end()
-        .to_owned())
+    let printed = output_with(command, b"")?;
+    Ok(String::from_utf8_lossy(&printed).trim_end().to_owned())
 }
 
-/// git in `folder`, whatever repository a hook that runs dunnage has named.
+/// git in `folder`. When a git hook runs dunnage, its variables name another repository.
 pub fn git(folder: &Path) -> Command {
     let mut git = Command::new("git");
     git.current_dir(folder)

@@ -1,5 +1,5 @@
-//! Step outputs and layers in a registry or a layout, for other machines. Each is an artifact tagged with its key,
-//! whose config is JSON and whose one layer holds the files.
+//! Step outputs and layers in a registry or a layout, for other machines. Each is an artifact
+//! tagged with its key, whose config is JSON and whose one layer holds the files.
 
 use dunnage_inspect::{Facts, Scanner};
 use dunnage_oci::layer::{self, Changes, Compression};
@@ -11,8 +11,8 @@ use serde_json::json;
 use crate::BuildContext;
 use crate::step::{Output, Step};
 
-const ENTRY: &str = "application/vnd.dunnage.cache.v1+json";
-const MAX_ENTRY: u64 = 1 << 30;
+const ENTRY_MEDIA_TYPE: &str = "application/vnd.dunnage.cache.v1+json";
+const MAX_ENTRY_SIZE: u64 = 1 << 30;
 
 #[derive(Serialize, Deserialize)]
 struct Cached<T> {
@@ -29,7 +29,7 @@ fn get<'a, T: DeserializeOwned>(
         let Some(manifest) = source.tagged(&key.hex())? else {
             continue;
         };
-        let config = source.read(Manifest::parse(&manifest)?.config.content(), MAX_ENTRY)?;
+        let config = source.read(Manifest::parse(&manifest)?.config.content(), MAX_ENTRY_SIZE)?;
         let cached: Cached<T> =
             serde_json::from_slice(&config).or_bad_input("an entry of the shared cache")?;
         if cached.key != key {
@@ -43,80 +43,72 @@ fn get<'a, T: DeserializeOwned>(
     Ok(None)
 }
 
-fn put<T: Serialize>(context: BuildContext, cached: &Cached<T>) -> Result<()> {
-    let config = Descriptor::new(
-        ENTRY,
-        context
-            .store()
-            .put(&serde_json::to_vec(cached).or_failed("a cache entry")?)?,
-    );
-    let manifest = json!({"schemaVersion": 2, "mediaType": media::OCI_MANIFEST, "config": config, "layers": [cached.layer.blob]});
+fn put<T: Serialize>(context: BuildContext, key: Digest, layer: Layer, value: T) -> Result<()> {
+    let cached = Cached { key, layer, value };
+    let config = serde_json::to_vec(&cached).or_failed("a cache entry")?;
+    let config = Descriptor::new(ENTRY_MEDIA_TYPE, context.store().put(&config)?);
+    let manifest = json!({
+        "schemaVersion": 2,
+        "mediaType": media::OCI_MANIFEST,
+        "config": config,
+        "layers": [cached.layer.blob],
+    });
     let manifest = Manifest::parse(&canonical_json(&manifest))?;
-    context.cache_to.iter().try_for_each(|sink| {
-        manifest
-            .blobs()
-            .try_for_each(|blob| sink.put_blob(blob, context.local))?;
-        sink.put_manifest(&manifest, Some(&cached.key.hex()))
-    })
+
+    for sink in context.cache_to {
+        for blob in manifest.blobs() {
+            sink.put_blob(blob, context.local)?;
+        }
+        sink.put_manifest(&manifest, Some(&key.hex()))?;
+    }
+    Ok(())
 }
 
-pub fn get_step(context: BuildContext, step: &Step) -> Result<Option<Output>> {
-    let found = if step.compiles() {
-        get::<Output>(context, step.key())?
-    } else {
-        None
-    };
-    let Some((Cached { layer, value, .. }, source)) = found else {
+pub(crate) fn get_step(context: BuildContext, step: &Step) -> Result<Option<Output>> {
+    if !step.compiles() {
+        return Ok(None);
+    }
+    let Some((cached, source)) = get::<Output>(context, step.key())? else {
         return Ok(None);
     };
-    layer::store_files(source, &layer, context.store())?;
-    let missing = value.blobs().find(|blob| !context.store().has(*blob));
-    match missing {
-        Some(blob) => Err(bad_input!(
+    layer::store_files(source, &cached.layer, context.store())?;
+
+    if let Some(missing) = cached
+        .value
+        .blobs()
+        .find(|blob| !context.store().has(*blob))
+    {
+        return Err(bad_input!(
             "the shared cache's entry for {} lacks the file {}",
             step.label,
-            blob.digest
-        )),
-        None => Ok(Some(value)),
+            missing.digest
+        ));
     }
+    Ok(Some(cached.value))
 }
 
-/// Sources are not shared: they can be had from where they came from.
-pub fn put_step(context: BuildContext, step: &Step, output: &Output) -> Result<()> {
+/// A step that only fetches is not shared: another machine can fetch the same.
+pub(crate) fn put_step(context: BuildContext, step: &Step, output: &Output) -> Result<()> {
     if context.cache_to.is_empty() || !step.compiles() {
         return Ok(());
     }
-    let (store, key) = (context.store(), step.key());
-    let files = output.blobs().map(|blob| {
-        Ok((
-            format!("/{}", blob.digest.hex()),
-            Entry::file(store.blob_file(blob)?, false),
-        ))
-    });
-    let (layer, _) = layer::write::<()>(
-        store,
-        &files.collect::<Result<Tree<_>>>()?,
-        Compression::Zstd,
-        &step.label,
-    )?;
-    put(
-        context,
-        &Cached {
-            key,
-            layer,
-            value: output,
-        },
-    )
+    let store = context.store();
+    let mut files = Tree::new();
+    for blob in output.blobs() {
+        let name = format!("/{}", blob.digest.hex());
+        files.insert(name, Entry::file(store.blob_file(blob)?, false));
+    }
+    let (layer, _) = layer::write::<()>(store, &files, Compression::Zstd, &step.label)?;
+    put(context, step.key(), layer, output)
 }
 
 pub fn get_layer(context: BuildContext, key: Digest) -> Result<Option<Layer>> {
     let Some((Cached { layer, value, .. }, source)) = get::<Changes<Facts>>(context, key)? else {
         return Ok(None);
     };
-    context.local.put_blob(layer.blob.content(), source)?;
-    context
-        .local
-        .leave_at_origin(layer.blob.content(), source)?;
+    let blob = layer.blob.content();
+    context.local.put_blob(blob, source)?;
+    context.local.leave_at_origin(blob, source)?;
     layer::remember::<Scanner>(context.store(), &layer, &value)?;
     Ok(Some(layer))
 }
@@ -128,15 +120,7 @@ pub fn put_layer(
     changes: &Changes<Facts>,
 ) -> Result<()> {
     if context.cache_to.is_empty() {
-        Ok(())
-    } else {
-        put(
-            context,
-            &Cached {
-                key,
-                layer: layer.clone(),
-                value: changes,
-            },
-        )
+        return Ok(());
     }
+    put(context, key, layer.clone(), changes)
 }

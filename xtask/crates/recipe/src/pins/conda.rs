@@ -17,30 +17,33 @@ pub struct Pin {
 
 impl Pin {
     pub(super) fn new(file: &str, pinned: &PinnedPackage) -> Result<Self> {
-        let stem = file
-            .strip_suffix(".conda")
-            .or_else(|| file.strip_suffix(".tar.bz2"))
-            .filter(|stem| !stem.contains('/'));
-        let [build, version, name] = stem
-            .unwrap_or_default()
-            .rsplitn(3, '-')
-            .map(str::to_owned)
-            .collect::<Vec<_>>()
-            .try_into()
-            .map_err(|_| bad_input!("`{file}` is not the file name of a conda package"))?;
-        let content = Content {
-            size: pinned.size,
-            digest: Digest::from_hex(&pinned.sha256).map_err(|error| error.within(file))?,
-        };
-        let (channel, subdir) = (pinned.channel.clone(), pinned.subdir.clone());
+        let (name, version, build) = split_file_name(file)
+            .ok_or_else(|| bad_input!("`{file}` is not the file name of a conda package"))?;
+        let digest = Digest::from_hex(&pinned.sha256).map_err(|error| error.within(file))?;
         Ok(Self {
             file: file.into(),
-            name,
-            version,
-            build,
-            channel,
-            subdir,
-            content,
+            name: name.into(),
+            version: version.into(),
+            build: build.into(),
+            channel: pinned.channel.clone(),
+            subdir: pinned.subdir.clone(),
+            content: Content {
+                size: pinned.size,
+                digest,
+            },
         })
     }
+}
+
+/// The three parts of `NAME-VERSION-BUILD.conda`. Only the name may hold a dash.
+fn split_file_name(file: &str) -> Option<(&str, &str, &str)> {
+    if file.contains('/') {
+        return None;
+    }
+    let stem = file
+        .strip_suffix(".conda")
+        .or_else(|| file.strip_suffix(".tar.bz2"))?;
+    let (rest, build) = stem.rsplit_once('-')?;
+    let (name, version) = rest.rsplit_once('-')?;
+    Some((name, version, build))
 }

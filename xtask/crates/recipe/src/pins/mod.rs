@@ -5,15 +5,14 @@ mod conda;
 use std::collections::BTreeMap;
 
 use dunnage_oci::Reference;
-use dunnage_store::{Content, Digest, Result, bad_input};
+use dunnage_store::{Content, Digest, Error, Result, bad_input};
 use serde::{Deserialize, Serialize};
 
 pub use conda::Pin;
 
-use crate::Project;
-use crate::read_toml;
+use crate::{Project, read_toml};
 
-/// The one build host that the toolchains are pinned for.
+/// It is named after the one build host that toolchains are pinned for.
 pub const LOCK_FILE: &str = "checksums/linux-64.toml";
 pub const FORMAT: u32 = 1;
 
@@ -24,7 +23,7 @@ pub struct Pins {
     /// Reference to manifest digest.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub images: BTreeMap<String, Digest>,
-    /// What a step asks for, to the files of the packages that answer it.
+    /// The key of a [`PackageSet`], to the file names of its packages.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub sets: BTreeMap<String, Vec<String>>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -52,7 +51,7 @@ pub struct Checksum {
 
 /// Packages that are pinned together: a built-in set, or specifications for the solver.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Request {
+pub enum PackageSet {
     BuiltIn(String),
     Solved {
         specs: Vec<String>,
@@ -60,38 +59,47 @@ pub enum Request {
     },
 }
 
-impl Request {
-    /// The built-in sets among `wanted`, in order, then all else as one problem for the solver.
+impl PackageSet {
+    /// The built-in sets among `wanted`, in order, then all the rest as one set for the solver.
     pub fn group<'a>(wanted: impl IntoIterator<Item = &'a str>, dependencies: bool) -> Vec<Self> {
-        let (sets, specs): (Vec<_>, Vec<_>) = wanted
-            .into_iter()
-            .map(str::to_owned)
-            .partition(|item| item.starts_with('@'));
-        sets.into_iter()
-            .map(Self::BuiltIn)
-            .chain((!specs.is_empty()).then_some(Self::Solved {
+        let mut sets = Vec::new();
+        let mut specs = Vec::new();
+        for item in wanted {
+            if item.starts_with('@') {
+                sets.push(Self::BuiltIn(item.into()));
+            } else {
+                specs.push(item.into());
+            }
+        }
+        if !specs.is_empty() {
+            sets.push(Self::Solved {
                 specs,
                 dependencies,
-            }))
-            .collect()
+            });
+        }
+        sets
     }
 
+    /// Its name in the lock file.
     pub fn key(&self) -> String {
         match self {
             Self::BuiltIn(name) => name.clone(),
             Self::Solved {
                 specs,
-                dependencies: false,
-            } => specs.join(" + "),
-            Self::Solved {
-                specs,
-                dependencies: true,
-            } => format!("{} with dependencies", specs.join(" + ")),
+                dependencies,
+            } => {
+                let suffix = if *dependencies {
+                    " with dependencies"
+                } else {
+                    ""
+                };
+                specs.join(" + ") + suffix
+            }
         }
     }
 }
 
-fn not_pinned(what: &str) -> dunnage_store::Error {
+fn not_pinned(what: &str) -> Error {
     bad_input!("`{what}` is not pinned in {LOCK_FILE}")
         .hint("run `dunnage lock`, and commit that file")
 }
@@ -101,43 +109,37 @@ impl Pins {
         if !project.root().join(LOCK_FILE).exists() {
             return Ok(Self::default());
         }
-        match read_toml::<Self>(project.root(), LOCK_FILE)?.typed {
-            pins if pins.format == FORMAT => Ok(pins),
-            pins => Err(
-                bad_input!("{LOCK_FILE} has format {}, not {FORMAT}", pins.format)
-                    .hint("upgrade dunnage"),
-            ),
+        let pins = read_toml::<Self>(project.root(), LOCK_FILE)?.typed;
+        if pins.format != FORMAT {
+            let error = bad_input!("{LOCK_FILE} has format {}, not {FORMAT}", pins.format);
+            return Err(error.hint("upgrade dunnage"));
         }
+        Ok(pins)
     }
 
     pub fn built_in() -> Self {
         toml::from_str(include_str!("built-in.toml")).expect("a test reads the built-in sets")
     }
 
-    /// The packages to unpack, in order. Of two with one name, that of the later request wins.
-    pub fn packages_for(&self, requests: &[Request]) -> Result<Vec<Pin>> {
+    /// The packages to unpack, in order. Of two with one name, that of the later set wins.
+    pub fn packages_for(&self, sets: &[PackageSet]) -> Result<Vec<Pin>> {
         let mut by_name = BTreeMap::new();
-        for key in requests.iter().map(Request::key) {
+        for key in sets.iter().map(PackageSet::key) {
             for file in self.sets.get(&key).ok_or_else(|| not_pinned(&key))? {
-                let pin = Pin::new(
-                    file,
-                    self.packages.get(file).ok_or_else(|| not_pinned(file))?,
-                )?;
+                let pinned = self.packages.get(file).ok_or_else(|| not_pinned(file))?;
+                let pin = Pin::new(file, pinned)?;
                 by_name.insert(pin.name.clone(), pin);
             }
         }
         Ok(by_name.into_values().collect())
     }
 
+    /// A pin that disagrees with the sha256 that the recipe `declared` counts as none.
     pub fn archive(&self, url: &str, declared: Option<&str>) -> Result<Content> {
-        let agrees = |pinned: &&Checksum| {
-            declared.is_none_or(|declared| declared.eq_ignore_ascii_case(&pinned.sha256))
-        };
-        let pinned = self
-            .archives
-            .get(url)
-            .filter(agrees)
-            .ok_or_else(|| not_pinned(url))?;
+        let pinned = self.archives.get(url).ok_or_else(|| not_pinned(url))?;
+        if declared.is_some_and(|declared| !declared.eq_ignore_ascii_case(&pinned.sha256)) {
+            return Err(not_pinned(url));
+        }
         Ok(Content {
             size: pinned.size,
             digest: Digest::from_hex(&pinned.sha256)?,
@@ -164,7 +166,7 @@ pub struct PinnedImage {
 }
 
 impl PinnedImage {
-    /// A registry is asked by digest. Any other place must still have the pinned image under its name.
+    /// A registry is asked by digest. Any other place is asked by name, which may have moved.
     pub fn exact_reference(&self, project: &Project) -> Reference {
         match &self.reference {
             Reference::Registry(name) => Reference::Registry(name.at_digest(self.digest)),
@@ -185,12 +187,8 @@ mod tests {
         listed.dedup();
         assert_eq!(listed, pins.packages.keys().collect::<Vec<_>>());
         for (set, files) in &pins.sets {
-            assert_eq!(
-                pins.packages_for(&[Request::BuiltIn(set.clone())])
-                    .unwrap()
-                    .len(),
-                files.len()
-            );
+            let packages = pins.packages_for(&[PackageSet::BuiltIn(set.clone())]);
+            assert_eq!(packages.unwrap().len(), files.len());
         }
     }
 }

@@ -1,11 +1,14 @@
-//! `[conda.NAME]`. Prefix placeholders are left as they are, or the digest would follow the build folder.
+//! `[conda.NAME]`. Prefix placeholders are left as they are, or the output would depend on where
+//! the store is.
 
+use std::fs;
+
+use dunnage_recipe::pins::Pin;
 use dunnage_store::{Context, Result, Tree, disk};
 
 use super::plan::Derived;
 use super::{Action, WorkFolder};
-use crate::Package;
-use dunnage_recipe::pins::Pin;
+use crate::{Package, conda_package};
 
 struct Unpack(Vec<Pin>);
 
@@ -14,23 +17,25 @@ pub(super) fn derive(packages: Vec<Pin>) -> Derived {
 }
 
 impl Action for Unpack {
-    fn run(&self, work_folder: &WorkFolder) -> Result<Vec<Package>> {
-        let (prefix, mut packages) = (work_folder.path("out"), Vec::new());
+    fn run(&self, work: &WorkFolder) -> Result<Vec<Package>> {
+        let prefix = work.path("out");
+        let mut packages = Vec::new();
         for pin in &self.0 {
-            crate::conda_package::unpack(pin, work_folder.context, &prefix)?;
-            packages.push(crate::conda_package::describe(pin, &prefix)?);
+            conda_package::unpack(pin, work.context, &prefix)?;
+            packages.push(conda_package::describe(pin, &prefix)?);
+
             let licenses = prefix.join("info/licenses");
             if licenses.exists() {
-                std::fs::rename(&licenses, work_folder.path("licenses").join(&pin.name))
-                    .or_failed(&pin.file)?;
+                let kept = work.path("licenses").join(&pin.name);
+                fs::rename(&licenses, kept).or_failed(&pin.file)?;
             }
         }
         disk::remove_folder(&prefix.join("info"))?;
         Ok(packages)
     }
 
-    fn is_source(&self) -> bool {
-        true
+    fn compiles(&self) -> bool {
+        false
     }
 
     fn packages(&self) -> &[Pin] {

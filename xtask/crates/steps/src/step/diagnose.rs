@@ -1,11 +1,10 @@
-//! Explains a command that failed.
+//! Explains a command that failed, from what it printed.
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
-use std::process::ExitStatus;
 
-use dunnage_store::{Error, disk, failed, path};
+use dunnage_store::{disk, path};
 
 use super::WorkFolder;
 
@@ -13,7 +12,7 @@ const LINES_SHOWN: usize = 25;
 const BYTES_SEARCHED: u64 = 256 << 10;
 
 /// How compilers, shells and build tools say that a file is not there.
-const COMPLAINTS: [&str; 8] = [
+const MISSING_FILE: &[&str] = &[
     "no such file",
     "not found",
     "cannot find",
@@ -24,91 +23,90 @@ const COMPLAINTS: [&str; 8] = [
     "can't open",
 ];
 
-/// The command's output begins `skipped` bytes into the log.
-pub(super) fn failure(
-    work_folder: &WorkFolder,
-    line: &str,
-    status: ExitStatus,
-    log: &Path,
-    skipped: u64,
-) -> Error {
-    let output = end_of(log, skipped).unwrap_or_default();
-    let lines: Vec<_> = output.lines().collect();
-    let shown: String = lines[lines.len().saturating_sub(LINES_SHOWN)..]
-        .iter()
-        .map(|line| format!("\n  | {line}"))
-        .collect();
-    let error = failed!(
-        "failed with {status}\n  $ {}{shown}\n  full log: {}",
-        line.trim_end(),
-        log.display()
-    );
-    match undeclared_file(work_folder, &lines) {
-        Some(file) => error.hint(format!(
-            "`{file}` is in the project, but is not an input of this step: add it to `inputs`"
-        )),
-        None => error,
-    }
-}
+/// The end of what a command printed, which begins `start` bytes into the log.
+pub(super) fn read_output(log: &Path, start: u64) -> io::Result<String> {
+    let mut file = File::open(log)?;
+    let near_end = file.metadata()?.len().saturating_sub(BYTES_SEARCHED);
+    file.seek(SeekFrom::Start(near_end.max(start)))?;
 
-fn end_of(log: &Path, skipped: u64) -> io::Result<String> {
-    let (mut file, mut bytes) = (File::open(log)?, Vec::new());
-    file.seek(io::SeekFrom::Start(
-        file.metadata()?
-            .len()
-            .saturating_sub(BYTES_SEARCHED)
-            .max(skipped),
-    ))?;
+    let mut bytes = Vec::new();
     file.read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// A file of the project that the step could not see, and whose path ends as a word in a complaint does.
-fn undeclared_file(work_folder: &WorkFolder, lines: &[&str]) -> Option<String> {
-    let complains = |pair: &&[&str]| {
-        COMPLAINTS
-            .iter()
-            .any(|complaint| pair[0].to_lowercase().contains(complaint))
-    };
-    // CMake puts the name two lines below.
-    let nearby = (0..lines.len())
-        .map(|at| &lines[at..lines.len().min(at + 3)])
-        .filter(complains)
-        .flatten();
-    let words = nearby
-        .flat_map(|line| line.split(|c: char| c.is_whitespace() || "'\"`‘’:,()<>".contains(c)));
-    let roots = [
-        work_folder.source("/").display().to_string(),
-        format!("{}/", work_folder.project.root().display()),
-    ];
-    let ending = |word: &str| {
-        let inside = roots
-            .iter()
-            .find_map(|root| word.strip_prefix(root))
-            .unwrap_or(word);
-        path::normalize(inside.rsplit("../").next()?)
-            .ok()
-            .filter(|ending| ending.contains(['.']) || ending.matches('/').count() > 1)
-    };
-    let endings: Vec<String> = words.filter_map(ending).collect();
-    if endings.is_empty() {
-        return None;
+/// The last lines of `output`, set off for an error message.
+pub(super) fn quote(output: &str) -> String {
+    let lines: Vec<_> = output.lines().collect();
+    let last = &lines[lines.len().saturating_sub(LINES_SHOWN)..];
+    last.iter().map(|line| format!("\n  | {line}")).collect()
+}
+
+pub(super) fn hint(work: &WorkFolder, output: &str) -> Option<String> {
+    let file = undeclared_file(work, output)?;
+    Some(format!(
+        "`{file}` is in the project, but is not an input of this step: add it to `inputs`"
+    ))
+}
+
+fn says_any(text: &str, complaints: &[&str]) -> bool {
+    let text = text.to_lowercase();
+    complaints.iter().any(|complaint| text.contains(complaint))
+}
+
+/// The words of each line that holds one of `complaints`. Those of the next two lines are included,
+/// because CMake puts the file's name there.
+fn words_near<'a>(output: &'a str, complaints: &[&str]) -> Vec<&'a str> {
+    let is_separator = |c: char| c.is_whitespace() || "'\"`‘’:,()<>".contains(c);
+    let lines: Vec<_> = output.lines().collect();
+    let mut words = Vec::new();
+    for (number, line) in lines.iter().enumerate() {
+        if says_any(line, complaints) {
+            for line in lines[number..].iter().take(3) {
+                words.extend(line.split(is_separator));
+            }
+        }
     }
-    let is_source = |name: &str| {
-        !path::file_name(name).starts_with('.')
-            && !["target", "node_modules"].contains(&path::file_name(name))
-    };
-    let project = disk::walk(work_folder.project.root(), &is_source).ok()?;
-    let is_seen = |ending: &str| {
-        work_folder
-            .step
+    words
+}
+
+/// A file of the project that is no input, and that a complaint seems to name.
+fn undeclared_file(work: &WorkFolder, output: &str) -> Option<String> {
+    let is_input = |ending: &str| {
+        work.step
             .files
             .iter()
             .any(|(name, _)| name.ends_with(ending))
     };
-    let unseen = endings.iter().filter(|ending| !is_seen(ending));
-    unseen
-        .flat_map(|ending| project.iter().find(|(name, _)| name.ends_with(ending)))
-        .map(|(name, _)| name[1..].to_owned())
-        .next()
+    let missing: Vec<String> = words_near(output, MISSING_FILE)
+        .into_iter()
+        .filter_map(|word| path_ending(work, word))
+        .filter(|ending| !is_input(ending))
+        .collect();
+    if missing.is_empty() {
+        return None;
+    }
+
+    let may_be_source = |name: &str| {
+        let name = path::file_name(name);
+        !name.starts_with('.') && name != "target" && name != "node_modules"
+    };
+    let project = disk::walk(work.project.root(), &may_be_source).ok()?;
+    missing.iter().find_map(|ending| {
+        let (name, _) = project.iter().find(|(name, _)| name.ends_with(ending))?;
+        Some(name[1..].to_owned())
+    })
+}
+
+/// If `word` looks like a path: how the name of that file in the project must end.
+fn path_ending(work: &WorkFolder, word: &str) -> Option<String> {
+    let word = Path::new(word);
+    let relative = word
+        .strip_prefix(work.path("src"))
+        .or_else(|_| word.strip_prefix(work.project.root()))
+        .unwrap_or(word);
+    let after_climbing = relative.to_str()?.rsplit("../").next()?;
+    let ending = path::normalize(after_climbing).ok()?;
+
+    let looks_like_path = ending.contains('.') || path::parent(&ending) != "/";
+    looks_like_path.then_some(ending)
 }

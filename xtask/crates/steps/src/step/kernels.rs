@@ -1,17 +1,20 @@
-//! `[kernels.NAME]`: one source, compiled for each GPU with no vendor headers, then bundled as each driver wants it.
+//! `[kernels.NAME]`. One step for each GPU compiles the source with no vendor headers. Another step
+//! then bundles the results as each driver wants them.
 
 use std::fs;
+use std::process::Command;
 
 use dunnage_inspect::Target;
+use dunnage_recipe::KernelsTable;
 use dunnage_store::{Context, Result, Tree, disk, path};
 
 use super::plan::{Derived, Planner};
 use super::{Action, WorkFolder};
 use crate::Package;
-use dunnage_recipe::Kernels;
 
-/// What each target's part of the step makes.
+/// The one file that the step for a GPU makes.
 const CODE: &str = "code";
+const CLANG_OUTPUT: &str = "tmp/between";
 
 struct Compile {
     source: String,
@@ -19,7 +22,7 @@ struct Compile {
     target: Target,
 }
 
-pub(super) fn derive(planner: &Planner, table: &Kernels, target: Target) -> Result<Derived> {
+pub(super) fn derive(planner: &Planner, table: &KernelsTable, target: Target) -> Result<Derived> {
     let source = path::normalize(&table.source)?;
     let files = planner.files.select_all(&[
         source.clone(),
@@ -32,94 +35,69 @@ pub(super) fn derive(planner: &Planner, table: &Kernels, target: Target) -> Resu
         flags: table.flags.clone(),
         target,
     };
-    Ok(Derived::new(files, compile).with("target", target.to_string()))
+    Ok(Derived::new(files, compile).with_setting("target", target.to_string()))
 }
 
 impl Action for Compile {
-    fn run(&self, work_folder: &WorkFolder) -> Result<Vec<Package>> {
-        let (code, between) = (
-            work_folder.path("out").join(CODE),
-            work_folder.path("tmp/between"),
-        );
-        let mut clang = work_folder.command("clang");
+    fn run(&self, work: &WorkFolder) -> Result<Vec<Package>> {
         match self.target {
-            Target::Sm(_) => {
-                clang.args([
-                    "-x",
-                    "cuda",
-                    "--cuda-device-only",
-                    "-nocudainc",
-                    "-nocudalib",
-                    "--cuda-feature=+ptx87",
-                    "-S",
-                ]);
-                clang.arg(format!("--cuda-gpu-arch={}", self.target));
-            }
-            Target::Gfx(_) => {
-                clang.args([
-                    "-x",
-                    "hip",
-                    "--cuda-device-only",
-                    "--no-gpu-bundle-output",
-                    "-nogpulib",
-                    "-nogpuinc",
-                ]);
-                clang.args([
-                    "-mcode-object-version=5",
-                    &format!("--offload-arch={}", self.target),
-                ]);
-            }
-            // Linux has no Metal compiler, so the source is only gathered into one file, to be compiled on the Mac.
-            Target::Metal | Target::Cpu => {
-                disk::replace(&work_folder.path("tmp/metal_stdlib"), b"")?;
-                clang
-                    .args([
-                        "-x",
-                        "c++",
-                        "-E",
-                        "-P",
-                        "-nostdinc",
-                        "-D__METAL_VERSION__=310",
-                        "-I",
-                    ])
-                    .arg(work_folder.path("tmp"));
-            }
-        }
-        // The compilation unit's ID is a hash of its path.
-        clang
-            .args([
-                "-fuse-cuid=none",
-                "-Wno-unused-command-line-argument",
-                "-std=c++17",
-                "-O3",
-            ])
-            .args(&self.flags);
-        work_folder.isolated(clang.arg(&self.source).arg("-o").arg(&between))?;
-        match self.target {
-            Target::Sm(_) => {
-                let arch = format!("-arch={}", self.target);
-                work_folder.isolated(
-                    work_folder
-                        .command("ptxas")
-                        .args([&arch, "-O3"])
-                        .arg(&between)
-                        .arg("-o")
-                        .arg(&code),
-                )?;
-            }
-            Target::Gfx(_) => work_folder.deliver(&between, CODE)?,
-            Target::Metal | Target::Cpu => {
-                disk::replace(
-                    &code,
-                    &[
-                        b"#include <metal_stdlib>\n".to_vec(),
-                        fs::read(&between).or_failed("shader")?,
-                    ]
-                    .concat(),
-                )?;
-            }
+            Target::Sm(_) => self.compile_for_nvidia(work)?,
+            Target::Gfx(_) => self.compile_for_amd(work)?,
+            Target::Metal | Target::Cpu => self.preprocess_for_metal(work)?,
         }
         Ok(Vec::new())
+    }
+}
+
+impl Compile {
+    fn compile_for_nvidia(&self, work: &WorkFolder) -> Result<()> {
+        let mut clang = work.command("clang");
+        clang
+            .args(["-x", "cuda", "--cuda-device-only"])
+            .args(["-nocudainc", "-nocudalib", "--cuda-feature=+ptx87", "-S"])
+            .arg(format!("--cuda-gpu-arch={}", self.target));
+        self.run_clang(work, clang)?;
+
+        let mut ptxas = work.command("ptxas");
+        ptxas.arg(format!("-arch={}", self.target)).arg("-O3");
+        ptxas.arg(work.path(CLANG_OUTPUT));
+        ptxas.arg("-o").arg(work.path("out").join(CODE));
+        work.run_in_sandbox(&ptxas)
+    }
+
+    fn compile_for_amd(&self, work: &WorkFolder) -> Result<()> {
+        let mut clang = work.command("clang");
+        clang
+            .args(["-x", "hip", "--cuda-device-only", "--no-gpu-bundle-output"])
+            .args(["-nogpulib", "-nogpuinc", "-mcode-object-version=5"])
+            .arg(format!("--offload-arch={}", self.target));
+        self.run_clang(work, clang)?;
+        work.deliver(&work.path(CLANG_OUTPUT), CODE)
+    }
+
+    /// Linux has no Metal compiler, so the source is gathered into one file for the Mac to compile.
+    fn preprocess_for_metal(&self, work: &WorkFolder) -> Result<()> {
+        disk::replace(&work.path("tmp/metal_stdlib"), b"")?;
+        let mut clang = work.command("clang");
+        clang
+            .args(["-x", "c++", "-E", "-P", "-nostdinc"])
+            .args(["-D__METAL_VERSION__=310", "-I"])
+            .arg(work.path("tmp"));
+        self.run_clang(work, clang)?;
+
+        let mut shader = b"#include <metal_stdlib>\n".to_vec();
+        shader.extend(fs::read(work.path(CLANG_OUTPUT)).or_failed("shader")?);
+        disk::replace(&work.path("out").join(CODE), &shader)
+    }
+
+    /// Adds the arguments that every target has, and runs the compiler.
+    fn run_clang(&self, work: &WorkFolder, mut clang: Command) -> Result<()> {
+        // The compilation unit's ID would be a hash of its path.
+        clang.arg("-fuse-cuid=none");
+        clang.args(["-Wno-unused-command-line-argument", "-std=c++17", "-O3"]);
+        clang.args(&self.flags).arg(&self.source);
+        clang.arg("-o").arg(work.path(CLANG_OUTPUT));
+        work.run_in_sandbox(&clang)
     }
 }
 
@@ -129,39 +107,40 @@ struct Bundle {
 }
 
 pub(super) fn derive_bundle(name: &str, targets: &[Target]) -> Derived {
-    Derived::new(
-        Tree::new(),
-        Bundle {
-            name: name.into(),
-            targets: targets.into(),
-        },
-    )
+    let bundle = Bundle {
+        name: name.into(),
+        targets: targets.into(),
+    };
+    Derived::new(Tree::new(), bundle)
 }
 
 impl Action for Bundle {
-    fn run(&self, work_folder: &WorkFolder) -> Result<Vec<Package>> {
-        let (name, mut cubins) = (&self.name, Vec::new());
+    fn run(&self, work: &WorkFolder) -> Result<Vec<Package>> {
+        let name = &self.name;
+        let mut cubins = Vec::new();
         for target in &self.targets {
-            let code = format!("{name}.{target}/{CODE}");
-            let deliver =
-                |to: String| work_folder.deliver(&work_folder.path("deps").join(&code), &to);
+            let code = format!("deps/{name}.{target}/{CODE}");
             match target {
                 Target::Sm(number) => {
-                    cubins.push(format!("--image3=kind=elf,sm={number},file=../deps/{code}"))
+                    cubins.push(format!("--image3=kind=elf,sm={number},file=../{code}"));
                 }
-                Target::Gfx(_) => deliver(format!("rocm/{name}-{target}.hsaco"))?,
-                Target::Metal | Target::Cpu => deliver(format!("metal/{name}.metal"))?,
+                Target::Gfx(_) => {
+                    work.deliver(&work.path(&code), &format!("rocm/{name}-{target}.hsaco"))?;
+                }
+                Target::Metal | Target::Cpu => {
+                    work.deliver(&work.path(&code), &format!("metal/{name}.metal"))?;
+                }
             }
         }
+
         if !cubins.is_empty() {
-            disk::make_folder(&work_folder.path("out/cuda"))?;
-            let create = format!("--create=../out/cuda/{name}.fatbin");
-            work_folder.isolated(
-                work_folder
-                    .command("fatbinary")
-                    .args(["--64", &create])
-                    .args(cubins),
-            )?;
+            disk::make_folder(&work.path("out/cuda"))?;
+            let mut fatbinary = work.command("fatbinary");
+            fatbinary
+                .arg("--64")
+                .arg(format!("--create=../out/cuda/{name}.fatbin"))
+                .args(cubins);
+            work.run_in_sandbox(&fatbinary)?;
         }
         Ok(Vec::new())
     }

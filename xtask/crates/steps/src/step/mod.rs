@@ -1,4 +1,5 @@
-//! Steps: input files, a toolchain, arguments and an environment, whose hash is the cache key.
+//! Steps. A step's inputs are its files, its toolchain and its settings, and their hash is its
+//! cache key.
 
 mod cargo;
 mod command;
@@ -6,33 +7,36 @@ mod conda;
 mod diagnose;
 mod dockerfile;
 mod go;
+mod host_tools;
 mod kernels;
 mod plan;
 mod run;
 mod sandbox;
 mod source;
+mod targets;
 mod toolchain;
 mod work_folder;
+mod wrappers;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use dunnage_recipe::pins::Pin;
 use dunnage_store::disk::HostFile;
 use dunnage_store::{Content, Digest, Result, Tree};
 use serde::{Deserialize, Serialize};
 
 pub use cargo::metadata as cargo_metadata;
-pub use plan::{Planner, VERSION_INPUT, all_requests};
-pub use run::Runner;
-pub use run::{Reuse, Reused};
+pub use plan::{Planner, VERSION_INPUT};
+pub use run::{Reuse, Reused, Runner};
+pub(crate) use toolchain::sets_for_any_target;
 use work_folder::WorkFolder;
 
 use crate::Package;
 use crate::files::Inputs;
-use dunnage_recipe::pins::Pin;
 
-/// Change this when the same inputs would give another output, as a new compiler flag does. It is no input itself,
-/// so that upgrading dunnage empties the cache but does not invalidate a gate.
+/// Change this when the same inputs would give another output, as a new compiler flag does. It is
+/// no input itself, so that upgrading dunnage empties the cache but does not invalidate a gate.
 pub const BEHAVIOUR: u32 = 2;
 
 pub struct Step {
@@ -40,9 +44,11 @@ pub struct Step {
     pub label: String,
     /// The folder in which other steps find its output.
     name: String,
-    /// Everything that can change the output. Nothing else is within the step's sight.
+    /// Everything that can change the output. Gates store these names and digests.
     pub inputs: Inputs,
+    /// The inputs that are files of the project.
     pub files: Tree<HostFile>,
+    /// What `files` held when the step was planned.
     contents: Tree,
     pub toolchain: Vec<Pin>,
     pub uses: Vec<Arc<Step>>,
@@ -53,15 +59,15 @@ pub struct Step {
 
 /// What one kind of step does.
 trait Action: Send + Sync {
-    /// Fills the work_folder's output folder, and returns the packages that went into it.
-    fn run(&self, work_folder: &WorkFolder) -> Result<Vec<Package>>;
+    /// Fills the output folder, and returns the packages that went into it.
+    fn run(&self, work: &WorkFolder) -> Result<Vec<Package>>;
 
-    /// Sources are all fetched and patched before the first compiler starts.
-    fn is_source(&self) -> bool {
-        false
+    /// The steps that do not compile only fetch and patch. They all run first.
+    fn compiles(&self) -> bool {
+        true
     }
 
-    /// Whether what it keeps from run to run is checked by tools that dunnage does not know.
+    /// Whether the recipe's own script decides what lasts from run to run.
     fn keeps_own_cache(&self) -> bool {
         false
     }
@@ -78,53 +84,51 @@ pub struct Output {
     pub packages: Vec<Package>,
     /// `/PACKAGE/FILE`
     pub licenses: Tree,
-    /// Files that it only copied from a source.
+    /// Files that it only copied from a step that does not compile.
     pub passed_on: Vec<Content>,
 }
 
 impl Output {
-    pub fn blobs(&self) -> impl Iterator<Item = Content> {
-        self.tree
-            .files()
-            .chain(self.licenses.files())
-            .map(|(_, content)| *content)
+    pub(crate) fn blobs(&self) -> impl Iterator<Item = Content> {
+        let files = self.tree.files().chain(self.licenses.files());
+        files.map(|(_, content)| *content)
     }
 }
 
 impl Step {
-    pub fn key(&self) -> Digest {
+    pub(crate) fn key(&self) -> Digest {
         Digest::of_value(&(BEHAVIOUR, &self.inputs))
     }
 
-    /// A digest of the inputs whose changes a compiler's own cache cannot be trusted to notice: all but the stamp and the
-    /// files with one of these `endings`.
-    fn inputs_apart_from(&self, endings: &[&str]) -> Digest {
-        let is_tracked = |name: &str| {
-            name == VERSION_INPUT || endings.iter().any(|ending| name.ends_with(ending))
-        };
-        Digest::of_value(
-            &self
-                .inputs
-                .iter()
-                .filter(|(name, _)| !is_tracked(name))
-                .collect::<Vec<_>>(),
-        )
+    /// The digest of the inputs that `keep` accepts by name, less the stamp.
+    fn digest_of_inputs(&self, keep: impl Fn(&str) -> bool) -> Digest {
+        let mut inputs = self.inputs.clone();
+        inputs.retain(|name, _| name != VERSION_INPUT && keep(name));
+        Digest::of_value(&(BEHAVIOUR, inputs))
     }
 
     pub fn compiles(&self) -> bool {
-        !self.action.is_source()
+        self.action.compiles()
     }
 
     /// This step and all that it uses, each after what it uses.
     pub fn with_used(self: &Arc<Self>) -> Vec<Arc<Self>> {
-        fn add(step: &Arc<Step>, all: &mut Vec<Arc<Step>>) {
-            if !all.iter().any(|earlier| earlier.label == step.label) {
-                step.uses.iter().for_each(|used| add(used, all));
-                all.push(step.clone());
+        fn add<'a>(step: &'a Arc<Step>, seen: &mut HashSet<&'a str>, all: &mut Vec<Arc<Step>>) {
+            if !seen.insert(&step.label) {
+                return;
             }
+            for used in &step.uses {
+                add(used, seen, all);
+            }
+            all.push(step.clone());
         }
+
         let mut all = Vec::new();
-        add(self, &mut all);
+        add(self, &mut HashSet::new(), &mut all);
         all
     }
+}
+
+fn ends_with_any(name: &str, endings: &[&str]) -> bool {
+    endings.iter().any(|ending| name.ends_with(ending))
 }

@@ -4,15 +4,21 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
+use dunnage_recipe::Project;
 use dunnage_store::{Context, Digest, Result, progress};
+use rayon::ThreadPoolBuilder;
 use rayon::prelude::*;
 use serde::Serialize;
 
 use super::{Output, Step, WorkFolder};
-use crate::BuildContext;
 use crate::files::{Inputs, changed_inputs};
-use crate::shared_cache;
-use dunnage_recipe::Project;
+use crate::{BuildContext, conda_package, shared_cache};
+
+const OUTPUT_MEMO: &str = "step";
+const LAST_INPUTS_MEMO: &str = "last-inputs";
+const DOWNLOADS_AT_ONCE: usize = 6;
+/// How many of the inputs that changed are named as the reason for a run.
+const CHANGES_NAMED: usize = 3;
 
 /// Something that was not made by this run.
 #[derive(Clone, Debug, Serialize)]
@@ -55,26 +61,12 @@ impl<'a> Runner<'a> {
 
     pub fn run_all(&mut self, wanted: &[Arc<Step>]) -> Result<()> {
         let mut to_run = Vec::new();
-        wanted
-            .iter()
-            .try_for_each(|step| self.find_work(step, &mut to_run))?;
+        for step in wanted {
+            self.reuse_or_queue(step, &mut to_run)?;
+        }
+        self.fetch_packages(&to_run)?;
 
-        let mut seen = HashSet::new();
-        let pins = to_run
-            .iter()
-            .flat_map(|step| step.toolchain.iter().chain(step.action.packages()));
-        let missing: Vec<_> = pins
-            .filter(|pin| seen.insert(pin.content) && !self.context.store().has(pin.content))
-            .collect();
-        let downloads = rayon::ThreadPoolBuilder::new()
-            .num_threads(missing.len().clamp(1, 6))
-            .build();
-        downloads.or_failed("cannot start threads")?.install(|| {
-            missing
-                .par_iter()
-                .try_for_each(|pin| crate::conda_package::fetch(pin, self.context))
-        })?;
-
+        // A patch that does not apply should be found before hours of compiling.
         to_run.sort_by_key(|step| step.compiles());
         for step in &to_run {
             let output = self.run(step).map_err(|error| error.within(&step.label))?;
@@ -85,29 +77,29 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    /// Adds what must run for `step` to `to_run`, each after what it uses.
-    fn find_work(&mut self, step: &Arc<Step>, to_run: &mut Vec<Arc<Step>>) -> Result<()> {
-        if self.outputs.contains_key(&step.label)
-            || to_run.iter().any(|queued| queued.label == step.label)
-        {
+    /// Takes the output of `step` from a cache, or else queues it after the steps that it uses.
+    fn reuse_or_queue(&mut self, step: &Arc<Step>, to_run: &mut Vec<Arc<Step>>) -> Result<()> {
+        let is_queued = to_run.iter().any(|queued| queued.label == step.label);
+        if is_queued || self.outputs.contains_key(&step.label) {
             return Ok(());
         }
-        let found = match self.context.store().recall("step", step.key()) {
-            Some(output) => Some((output, Reuse::LocalCache)),
-            None => shared_cache::get_step(self.context, step)?
-                .map(|output| (output, Reuse::SharedCache)),
-        };
-        let Some((output, from)) = found else {
-            step.uses
-                .iter()
-                .try_for_each(|used| self.find_work(used, to_run))?;
-            to_run.push(step.clone());
-            return Ok(());
-        };
-        if from == Reuse::SharedCache {
+        if let Some(output) = self.recall(step) {
+            return self.reuse(step, output, Reuse::LocalCache);
+        }
+        if let Some(output) = shared_cache::get_step(self.context, step)? {
             progress::note(format!("{}: taken from the shared cache", step.label));
             self.remember(step, &output)?;
+            return self.reuse(step, output, Reuse::SharedCache);
         }
+
+        for used in &step.uses {
+            self.reuse_or_queue(used, to_run)?;
+        }
+        to_run.push(step.clone());
+        Ok(())
+    }
+
+    fn reuse(&mut self, step: &Step, output: Output, from: Reuse) -> Result<()> {
         shared_cache::put_step(self.context, step, &output)?;
         self.share_used_by(step)?;
         self.reused.push(Reused {
@@ -118,75 +110,97 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    /// A step that is in a cache needs none of those that it uses, but a build for other architectures may.
+    /// A cached step needs none of the steps that it uses, but a build for other targets may.
     fn share_used_by(&self, step: &Step) -> Result<()> {
         if self.context.cache_to.is_empty() {
             return Ok(());
         }
         for used in step.uses.iter().flat_map(Step::with_used) {
-            if let Some(output) = self.context.store().recall("step", used.key()) {
+            if let Some(output) = self.recall(&used) {
                 shared_cache::put_step(self.context, &used, &output)?;
             }
         }
         Ok(())
     }
 
+    fn fetch_packages(&self, steps: &[Arc<Step>]) -> Result<()> {
+        let mut seen = HashSet::new();
+        let mut missing = Vec::new();
+        for step in steps {
+            for pin in step.toolchain.iter().chain(step.action.packages()) {
+                if seen.insert(pin.content) && !self.context.store().has(pin.content) {
+                    missing.push(pin);
+                }
+            }
+        }
+
+        let threads = ThreadPoolBuilder::new()
+            .num_threads(missing.len().clamp(1, DOWNLOADS_AT_ONCE))
+            .build()
+            .or_failed("cannot start threads")?;
+        let fetch = |pin| conda_package::fetch(pin, self.context);
+        threads.install(|| missing.into_par_iter().try_for_each(fetch))
+    }
+
     fn run(&self, step: &Step) -> Result<Output> {
-        let store = self.context.store();
-        let _only_one = store.lock(&format!("{} {}", step.label, step.key().short()))?;
-        if let Some(made_meanwhile) = store.recall("step", step.key()) {
+        let lock_name = format!("{} {}", step.label, step.key().short());
+        let _lock = self.context.store().lock(&lock_name)?;
+        if let Some(made_meanwhile) = self.recall(step) {
             return Ok(made_meanwhile);
         }
+
         progress::note(format!("{}: running, {}", step.label, self.reason(step)));
         let started = Instant::now();
         let used: Vec<_> = step
             .uses
             .iter()
-            .map(|used| (used.name.as_str(), self.output(used)))
+            .map(|used| (&**used, self.output(used)))
             .collect();
         let output = WorkFolder::run(self.context, self.project, step, &used, self.from_nothing)?;
         self.remember(step, &output)?;
-        progress::note(format!(
-            "{}: done in {:.1} s",
-            step.label,
-            started.elapsed().as_secs_f32()
-        ));
+
+        let seconds = started.elapsed().as_secs_f32();
+        progress::note(format!("{}: done in {seconds:.1} s", step.label));
         Ok(output)
     }
 
-    fn remember(&self, step: &Step, output: &Output) -> Result<()> {
-        self.context.store().remember(
-            "step",
-            step.key(),
-            output,
-            &output.blobs().collect::<Vec<_>>(),
-        )?;
-        self.context
-            .store()
-            .remember("last-inputs", self.history_key(step), &step.inputs, &[])
+    fn recall(&self, step: &Step) -> Option<Output> {
+        self.context.store().recall(OUTPUT_MEMO, step.key())
     }
 
-    fn history_key(&self, step: &Step) -> Digest {
+    fn remember(&self, step: &Step, output: &Output) -> Result<()> {
+        let store = self.context.store();
+        let blobs: Vec<_> = output.blobs().collect();
+        store.remember(OUTPUT_MEMO, step.key(), output, &blobs)?;
+        store.remember(
+            LAST_INPUTS_MEMO,
+            self.last_inputs_key(step),
+            &step.inputs,
+            &[],
+        )
+    }
+
+    fn last_inputs_key(&self, step: &Step) -> Digest {
         Digest::of(format!("{} {}", self.project.root().display(), step.label))
     }
 
+    /// Why `step` has to run.
     fn reason(&self, step: &Step) -> String {
-        let Some(last) = self
-            .context
-            .store()
-            .recall::<Inputs>("last-inputs", self.history_key(step))
+        let store = self.context.store();
+        let Some(last) = store.recall::<Inputs>(LAST_INPUTS_MEMO, self.last_inputs_key(step))
         else {
             return "for the first time".into();
         };
-        match changed_inputs(&last, &step.inputs).collect::<Vec<_>>()[..] {
-            [] => "as its output is no longer in the cache".into(),
-            [first, second, third, _, ref more @ ..] => {
-                format!(
-                    "as {first}, {second}, {third} and {} more changed",
-                    more.len() + 1
-                )
-            }
-            ref few => format!("as {} changed", few.join(", ")),
+        let changed: Vec<_> = changed_inputs(&last, &step.inputs).collect();
+        if changed.is_empty() {
+            return "as its output is no longer in the cache".into();
+        }
+
+        let (named, others) = changed.split_at(changed.len().min(CHANGES_NAMED));
+        let named = named.join(", ");
+        match others.len() {
+            0 => format!("as {named} changed"),
+            more => format!("as {named} and {more} more changed"),
         }
     }
 }

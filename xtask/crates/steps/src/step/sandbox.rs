@@ -10,7 +10,10 @@ use std::sync::OnceLock;
 
 use dunnage_store::progress;
 
-/// Kills the process group when its input closes, which happens however dunnage ends, even by SIGKILL.
+use crate::process;
+
+/// Kills the process group when its input closes. That happens however dunnage ends, even by
+/// SIGKILL.
 const WATCHDOG: &str =
     r#"exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) & umask 022; exec "$@" 3<&-"#;
 
@@ -25,7 +28,8 @@ const UNSHARE: [&str; 8] = [
     "--kill-child",
 ];
 
-/// Covers the project `$1`. The store `$2` may be inside it, and is brought back through the working directory.
+/// Mounts an empty folder over the project `$1`. The store `$2` may be inside it, and is mounted
+/// again from the working directory.
 const HIDE_PROJECT: &str = r#"cd "$2" && mount -t tmpfs hidden "$1" && mkdir -p "$2" &&
 mount --no-canonicalize --rbind . "$2" && cd "$3" && shift 3 && exec "$@""#;
 
@@ -43,7 +47,7 @@ fn is_available(project: &Path, store: &Path) -> bool {
     static AVAILABLE: OnceLock<bool> = OnceLock::new();
     *AVAILABLE.get_or_init(|| {
         let trial = isolation(project, store, store);
-        let outcome = crate::process::output(Command::new(&trial[0]).args(&trial[1..]).arg("true"));
+        let outcome = process::output(Command::new(&trial[0]).args(&trial[1..]).arg("true"));
         if let Err(error) = &outcome {
             progress::note(format!(
                 "note: steps are not cut off from the network and the project here ({error})"

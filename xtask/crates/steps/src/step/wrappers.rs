@@ -1,0 +1,103 @@
+//! Scripts that aim a toolchain's compilers at its sysroot, and keep paths out of what they make.
+//! They read `$TOOLCHAIN` and `$WORK`, so no path is ever spliced into a script.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use dunnage_store::{Context, Result};
+
+const TRIPLE: &str = "x86_64-conda-linux-gnu";
+
+/// Each with its flags. Without `-D` an archive holds its members' times and owners.
+const BINUTILS: [(&str, &str); 7] = [
+    ("ar", "-D"),
+    ("nm", ""),
+    ("objcopy", "-D"),
+    ("objdump", ""),
+    ("ranlib", "-D"),
+    ("readelf", ""),
+    ("strip", "-D"),
+];
+
+/// Writes a wrapper into `bin` for each compiler that the toolchain in `prefix` has.
+pub(super) fn write(bin: &Path, prefix: &Path) -> Result<()> {
+    let mut wrappers = Vec::new();
+    if let Some(clang) = versioned_clang(prefix) {
+        wrappers.extend(clang_wrappers(&clang));
+    }
+    for (tool, flags) in BINUTILS {
+        let program = format!("bin/{TRIPLE}-{tool}");
+        if prefix.join(&program).exists() {
+            wrappers.push((tool, format!(r#"exec "$TOOLCHAIN/{program}" {flags} "$@""#)));
+        }
+    }
+    if prefix.join("bin/rustc").exists() {
+        wrappers.push(("rustc", RUSTC.into()));
+    }
+    if prefix.join("nvvm").exists() {
+        wrappers.push(("nvcc", NVCC.into()));
+    }
+
+    for (name, script) in wrappers {
+        let file = bin.join(name);
+        fs::write(&file, format!("#!/bin/sh\n{script}\n")).or_failed(file.display())?;
+        fs::set_permissions(&file, Permissions::from_mode(0o755)).or_failed(file.display())?;
+    }
+    Ok(())
+}
+
+/// Such as `clang-21`.
+fn versioned_clang(prefix: &Path) -> Option<String> {
+    let is_clang = |name: &String| {
+        let version = name.strip_prefix("clang-");
+        version.is_some_and(|version| version.parse::<u32>().is_ok())
+    };
+    let programs = fs::read_dir(prefix.join("bin")).ok()?.flatten();
+    let names = programs.filter_map(|program| program.file_name().into_string().ok());
+    names.filter(is_clang).max()
+}
+
+fn clang_wrappers(clang: &str) -> [(&'static str, String); 3] {
+    let bare = [
+        &format!(r#"exec "$TOOLCHAIN/bin/{clang}" --no-default-config"#),
+        r#"-ffile-prefix-map="$WORK"= -ffile-prefix-map="$TOOLCHAIN"=/toolchain"#,
+    ]
+    .join(" ");
+    // What this links runs on glibc 2.28 or later. Unlike conda's gcc, it embeds no RPATH.
+    let hosted = [
+        &bare,
+        "--start-no-unused-arguments",
+        &format!(r#"--target={TRIPLE} --sysroot="$TOOLCHAIN/{TRIPLE}/sysroot""#),
+        r#"--gcc-toolchain="$TOOLCHAIN" -fuse-ld=lld -L"$TOOLCHAIN/lib""#,
+        "--end-no-unused-arguments",
+    ]
+    .join(" ");
+    [
+        ("clang", format!(r#"{bare} "$@""#)),
+        ("cc", format!(r#"{hosted} "$@""#)),
+        ("c++", format!(r#"{hosted} --driver-mode=g++ "$@""#)),
+    ]
+}
+
+/// Remaps paths. Unlike `RUSTFLAGS`, a wrapper also reaches build scripts and macros.
+///
+/// Cargo hashes the absolute path of a crate outside the workspace into that crate's symbols and
+/// `OUT_DIR`, and into those of all that depend on it. In a `cargo` step, which sets `CARGO_STEP`,
+/// the wrapper replaces that hash with the crate's folder.
+const RUSTC: &str = r#"if [ -n "$CARGO_STEP" ]; then
+    for argument; do
+        shift
+        case $argument in metadata=*) argument="metadata=$CARGO_STEP${CARGO_MANIFEST_DIR#"$WORK"}" ;; esac
+        set -- "$@" "$argument"
+    done
+fi
+exec "$TOOLCHAIN/bin/rustc" "$@" --remap-path-prefix="$WORK"=/ --remap-path-prefix="$TOOLCHAIN"=/toolchain \
+    ${OUT_DIR:+"--remap-path-prefix=$OUT_DIR=/generated/$CARGO_PKG_NAME"}"#;
+
+/// nvcc hashes the source's absolute path into the names of static symbols, unless it is given
+/// another path to hash.
+const NVCC: &str = r#"name=
+for argument; do case $argument in *.cu) name=$(realpath -m -- "$argument") ;; esac; done
+[ -z "$name" ] || set -- -Xcicc "--orig_src_path_name,${name#"$WORK"}" "$@"
+NVCC_CCBIN="$WORK/bin/c++" exec "$TOOLCHAIN/bin/nvcc" -allow-unsupported-compiler "$@""#;
