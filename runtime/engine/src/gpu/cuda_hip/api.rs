@@ -153,6 +153,7 @@ functions!(Common {
 
 functions!(CudaOnly {
     launch(*const LaunchConfig, Handle, *mut *mut c_void, *mut *mut c_void) = "cuLaunchKernelEx";
+    function_attribute(*mut c_int, c_int, Handle) = "cuFuncGetAttribute";
     begin_capture(Handle, c_int) = "cuStreamBeginCapture_v2";
     end_capture(Handle, *mut Handle) = "cuStreamEndCapture";
     destroy_capture(Handle) = "cuGraphDestroy";

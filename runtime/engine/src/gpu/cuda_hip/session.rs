@@ -12,10 +12,14 @@ use crate::gpu::launch::{Kernel, Launch};
 use crate::gpu::memory::mebibytes;
 use crate::{Error, Result};
 
+const CU_FUNC_ATTRIBUTE_PTX_VERSION: c_int = 5;
 const CU_MEMHOSTALLOC_DEVICEMAP: c_uint = 2;
 const CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: c_int = 1;
 const HIP_HOST_MALLOC_MAPPED: c_uint = 2;
 const HIP_HOST_MALLOC_COHERENT: c_uint = 0x4000_0000;
+
+/// Kernels for an older `sm_NN` have no instruction with which to await their predecessor.
+const FIRST_SM_THAT_OVERLAPS: c_int = 90;
 
 pub(super) struct Session {
     cores: usize,
@@ -23,6 +27,7 @@ pub(super) struct Session {
     image: Vec<u8>,
     module: Handle,
     functions: HashMap<Kernel, Handle>,
+    kernels_can_overlap: bool,
     stream: Handle,
     /// Each recorded list of launches, with its graph. Decoding has six lists at most: with and
     /// without split attention, for each choice of logits.
@@ -45,6 +50,7 @@ impl Session {
             image: Vec::new(),
             module: null_mut(),
             functions: HashMap::new(),
+            kernels_can_overlap: false,
             stream: null_mut(),
             graphs: Vec::new(),
             device_memory: Vec::new(),
@@ -53,6 +59,7 @@ impl Session {
         };
         session.load_module(folder)?;
         session.find_kernels()?;
+        session.kernels_can_overlap = session.can_overlap()?;
         session.create_stream()?;
         Ok(session)
     }
@@ -97,6 +104,22 @@ impl Session {
         Ok(())
     }
 
+    /// This depends on what the kernels were compiled for, which may be older than the device.
+    fn can_overlap(&self) -> Result<bool> {
+        let api = self.context.enter()?;
+        let Some(cuda) = api.cuda else {
+            return Ok(false);
+        };
+
+        let function = self.functions[&Kernel::Normalize];
+        let mut sm = 0;
+        // SAFETY: writes one integer.
+        let status =
+            unsafe { (cuda.function_attribute)(&mut sm, CU_FUNC_ATTRIBUTE_PTX_VERSION, function) };
+        api.check("ask for the kernels' architecture", status)?;
+        Ok(sm >= FIRST_SM_THAT_OVERLAPS)
+    }
+
     fn create_stream(&mut self) -> Result<()> {
         let api = self.context.enter()?;
         // Without flags, the stream waits for earlier uploads and fills.
@@ -134,6 +157,7 @@ impl Session {
 
         let status = if let Some(cuda) = api.cuda
             && launch.overlaps
+            && self.kernels_can_overlap
         {
             let config = LaunchConfig {
                 blocks: [blocks_x, blocks_y, 1],
