@@ -43,6 +43,7 @@ jobs:
       NAME: ${{ matrix.name }}
       ARCH: ${{ matrix.arch }}
       TESTS: ${{ vars[format('TESTS_{0}', matrix.name)] }}
+      UNTESTED: ${{ vars[format('ALLOW_UNTESTED_{0}', matrix.name)] == 'true' && '--allow-untested' || '' }}
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
@@ -57,11 +58,11 @@ jobs:
       - name: Write the native archive
         run: cargo xtask payload --arch "$ARCH" --release --out "dist/ollama-{version}-{arch}.tar.zst"
       - name: Gate
-        run: cargo xtask gate oci:target/candidate ${TESTS:+--exec "$TESTS"} --key env://SIGNING_KEY --record "dist/gate-$NAME.json"
+        run: cargo xtask gate oci:target/candidate ${TESTS:+--exec "$TESTS"} ${UNTESTED:+"$UNTESTED"} --key env://SIGNING_KEY --record "dist/gate-$NAME.json"
         env:
           SIGNING_KEY: ${{ secrets.SIGNING_KEY }}
           COSIGN_PASSWORD: ${{ secrets.COSIGN_PASSWORD }}
-      - name: Show what was measured
+      - name: Show what was tested, and what did not run
         run: cargo xtask matrix "dist/gate-$NAME.json" >> "$GITHUB_STEP_SUMMARY"
       - uses: docker/login-action@4907a6ddec9925e35a0a9e82d7399ccc52663121 # v4.1.0
         with:

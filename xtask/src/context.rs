@@ -1,17 +1,14 @@
 //! What every verb starts from. The environment is read here, and not deep in a library.
 
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
-use dunnage_assemble::stamp;
-use dunnage_inspect::Target;
-use dunnage_oci::{BlobReader, Opened, Platform, Reference};
+use dunnage_assemble::stamp::Stamp;
+use dunnage_oci::Platform;
 use dunnage_recipe::Project;
+use dunnage_release::Machine;
 use dunnage_remote::registry::Registries;
-use dunnage_remote::{Places, http};
-use dunnage_steps::BuildContext;
-use dunnage_steps::Fetcher;
-use dunnage_store::{Content, Result, Store, bad_input};
+use dunnage_store::{Result, Store, bad_input};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Options of every verb")]
@@ -25,93 +22,34 @@ pub struct Global {
     /// Which image of a multi-platform index to take
     #[arg(long, global = true, value_name = "OS/ARCH")]
     platform: Option<Platform>,
-    /// A registry to reach without TLS; loopback needs no such leave
+    /// A registry to reach without TLS. One on loopback need not be named
     #[arg(long, global = true, value_name = "HOST[:PORT]")]
     plain_http: Vec<String>,
 }
 
-/// `--arch`: a list with commas.
-#[derive(Clone, Default)]
-pub struct Targets(pub Vec<Target>);
-
-impl std::str::FromStr for Targets {
-    type Err = String;
-
-    fn from_str(list: &str) -> Result<Self, String> {
-        Target::parse_list(list).map(Self).map_err(with_hint)
-    }
-}
-
-fn with_hint(error: dunnage_store::Error) -> String {
-    dunnage_store::text::printable_lines(&error.hint.iter().fold(error.message, |message, hint| {
-        format!("{message}\nhint: {hint}")
-    }))
-}
-
-/// Parses a reference for clap, which would drop the hint.
-pub fn reference(text: &str) -> Result<Reference, String> {
-    text.parse().map_err(with_hint)
-}
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
 pub struct Context {
     global: Global,
-    conda_mirror: Option<String>,
-    places: OnceLock<Result<Arc<Places>>>,
+    machine: OnceLock<Result<Machine>>,
 }
 
 impl Context {
     pub fn new(global: Global) -> Self {
         Self {
             global,
-            conda_mirror: variable("CONDA_CHANNEL_ALIAS"),
-            places: OnceLock::new(),
+            machine: OnceLock::new(),
         }
     }
 
-    pub fn places(&self) -> Result<&Places> {
-        let open = || {
-            let caches = variable("XDG_CACHE_HOME")
-                .map(PathBuf::from)
-                .or_else(|| Some(std::env::home_dir()?.join(".cache")));
-            let folder = variable("DUNNAGE_CACHE")
-                .map(PathBuf::from)
-                .or(caches.map(|caches| caches.join("dunnage")));
-            let store =
-                Store::open(&folder.ok_or_else(|| {
-                    bad_input!("there is no home folder").hint("set DUNNAGE_CACHE")
-                })?)?;
-            Ok(Places::new(
-                store,
-                Registries::new(self.global.plain_http.clone()),
-                self.global.platform.clone(),
-            ))
-        };
-        self.places
-            .get_or_init(open)
-            .as_deref()
-            .map_err(Clone::clone)
-    }
-
-    pub fn platform(&self) -> Option<&Platform> {
-        self.global.platform.as_ref()
-    }
-
-    pub fn store(&self) -> Result<&Store> {
-        Ok(self.places()?.local().store())
-    }
-
-    pub fn site(&self) -> Result<BuildContext<'_>> {
-        Ok(BuildContext {
-            local: self.places()?.local(),
-            fetcher: self,
-            conda_mirror: self.conda_mirror.as_deref(),
-            cache_from: &[],
-            cache_to: &[],
-        })
+    /// Opens the store when it is first needed.
+    pub fn machine(&self) -> Result<&Machine> {
+        let machine = self.machine.get_or_init(|| {
+            let store = Store::open(&store_folder()?)?;
+            let registries = Registries::new(self.global.plain_http.clone());
+            let mut machine = Machine::new(store, registries, self.global.platform.clone());
+            machine.conda_mirror = variable("CONDA_CHANNEL_ALIAS");
+            Ok(machine)
+        });
+        machine.as_ref().map_err(Clone::clone)
     }
 
     /// The folder that `-C` names, or the working directory.
@@ -121,34 +59,41 @@ impl Context {
 
     pub fn project_if_any(&self) -> Result<Option<Project>> {
         let folder = self.folder()?;
-        Ok(if self.global.project.is_some() {
-            Some(folder)
-        } else {
-            Project::around(folder.root())
-        })
+        match self.global.project {
+            Some(_) => Ok(Some(folder)),
+            None => Ok(Project::around(folder.root())),
+        }
     }
 
     pub fn project(&self) -> Result<Project> {
-        let hint = "name one with -C DIR, or start one with `dunnage init`";
-        self.project_if_any()?
-            .ok_or_else(|| bad_input!("no folder from here up has images/*.toml").hint(hint))
+        self.project_if_any()?.ok_or_else(|| {
+            bad_input!("no folder from here up has images/*.toml")
+                .hint("name one with -C DIR, or start one with `dunnage init`")
+        })
     }
 
-    /// The version stamp.
-    pub fn version(&self) -> Result<String> {
-        stamp::version(
-            self.project_if_any()?.unwrap_or(self.folder()?).root(),
-            variable("VERSION").as_deref(),
-        )
+    pub fn project_or_folder(&self) -> Result<Project> {
+        self.project_if_any()?.map_or_else(|| self.folder(), Ok)
+    }
+
+    pub fn stamp(&self) -> Result<Stamp> {
+        let given = variable("VERSION");
+        Stamp::new(self.project_or_folder()?.root(), given.as_deref())
     }
 }
 
-impl Fetcher for Context {
-    fn download(&self, url: &str, expected: Option<Content>, label: &str) -> Result<BlobReader> {
-        http::download(url, expected, label)
-    }
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
 
-    fn open(&self, reference: &Reference) -> Result<Opened> {
-        self.places()?.open(reference)
+fn store_folder() -> Result<PathBuf> {
+    if let Some(folder) = variable("DUNNAGE_CACHE") {
+        return Ok(folder.into());
     }
+    let caches = match (variable("XDG_CACHE_HOME"), std::env::home_dir()) {
+        (Some(caches), _) => caches.into(),
+        (None, Some(home)) => home.join(".cache"),
+        (None, None) => return Err(bad_input!("there is no home folder").hint("set DUNNAGE_CACHE")),
+    };
+    Ok(caches.join("dunnage"))
 }

@@ -2,10 +2,8 @@
 
 mod commands;
 mod context;
+mod options;
 mod output;
-mod probes;
-mod publish;
-mod smoke;
 
 use std::process::ExitCode;
 
@@ -18,8 +16,8 @@ use context::{Context, Global};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Builds GPU inference images that come out bit-identical, checks that they will load, and proves that a re-release
-/// carries the payload that was tested.
+/// Builds GPU inference images that come out bit-identical, checks that they will load, and proves
+/// that a re-release carries the payload that was tested.
 #[derive(Parser)]
 #[command(name = "dunnage", version, after_help = REFERENCES)]
 struct Cli {
@@ -31,11 +29,12 @@ struct Cli {
 
 const REFERENCES: &str = "\
 References: NAME:TAG (the local store), oci:DIR[:TAG], oci-archive:FILE, docker-archive:FILE,
-            docker-daemon:NAME:TAG, docker://HOST/NAME:TAG or @sha256:…
-Exit status: 0 passed; 1 a check, proof or comparison failed; 2 bad usage or input; 3 the environment failed";
+  docker-daemon:NAME:TAG, docker://HOST/NAME:TAG or @sha256:…
+Exit status: 0 passed; 1 a check, proof or comparison failed; 2 bad usage or input;
+  3 the environment failed";
 
 fn main() -> ExitCode {
     let Cli { verb, global } = Cli::parse();
-    let json = global.json;
-    output::finish(verb.run(&Context::new(global)), json)
+    let as_json = global.json;
+    output::finish(verb.run(&Context::new(global)), as_json)
 }

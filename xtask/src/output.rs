@@ -1,75 +1,86 @@
 //! Results go to stdout, as text or as one JSON document. All else goes to stderr.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
-use dunnage_store::{Fault, Result, progress, text};
+use dunnage_inspect::Report;
+use dunnage_store::{Error, Fault, Result, progress, text};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 /// What a verb has to say.
-pub struct Outcome {
+pub struct Output {
     text: String,
     json: Value,
-    passed: bool,
+    exit_status: u8,
 }
 
-impl Outcome {
+impl Output {
     pub fn new(text: impl Into<String>, json: impl Serialize) -> Self {
         Self {
             text: text.into(),
             json: json!(json),
-            passed: true,
+            exit_status: 0,
         }
+    }
+
+    pub fn lines(lines: Vec<String>, json: impl Serialize) -> Self {
+        Self::new(lines.join("\n"), json)
     }
 
     /// Exits with status 1 unless `passed`.
-    pub fn passed_if(self, passed: bool) -> Self {
-        Self { passed, ..self }
+    pub fn passed_if(mut self, passed: bool) -> Self {
+        if !passed {
+            self.exit_status = Fault::Refused.exit_status();
+        }
+        self
+    }
+
+    /// For an image that failed its check, and so was not `handled`: tagged, or gated.
+    pub fn rejected(report: &Report, handled: &str) -> Self {
+        let text = format!(
+            "{}\nThe image was not {handled}.",
+            report.to_text().trim_end()
+        );
+        Self::new(text, json!({"check": report})).passed_if(false)
+    }
+
+    /// Also says it on stderr.
+    fn of_error(error: Error) -> Self {
+        progress::note(format!("error: {}", error.message));
+        if let Some(hint) = &error.hint {
+            progress::note(format!("hint: {hint}"));
+        }
+        let exit_status = error.fault.exit_status();
+        Self {
+            text: String::new(),
+            json: json!({"error": error.message, "hint": error.hint, "status": exit_status}),
+            exit_status,
+        }
     }
 }
 
-pub fn finish(outcome: Result<Outcome>, as_json: bool) -> ExitCode {
-    let (printed, status) = match outcome {
-        Ok(Outcome { text, json, passed }) => (
-            if as_json {
-                format!("{json:#}")
-            } else {
-                text::printable_lines(&text)
-            },
-            if passed {
-                0
-            } else {
-                Fault::Refused.exit_status()
-            },
-        ),
-        Err(error) => {
-            progress::note(format!("error: {}", error.message));
-            error
-                .hint
-                .iter()
-                .for_each(|hint| progress::note(format!("hint: {hint}")));
-            let json = json!({"error": error.message, "hint": error.hint, "status": error.fault.exit_status()});
-            (
-                if as_json {
-                    format!("{json:#}")
-                } else {
-                    String::new()
-                },
-                error.fault.exit_status(),
-            )
-        }
+pub fn finish(result: Result<Output>, as_json: bool) -> ExitCode {
+    let output = result.unwrap_or_else(Output::of_error);
+    let printed = match as_json {
+        true => format!("{:#}", output.json),
+        false => text::printable_lines(&output.text),
     };
-    let mut stdout = std::io::BufWriter::new(std::io::stdout());
-    match printed
-        .lines()
-        .try_for_each(|line| writeln!(stdout, "{line}"))
-        .and_then(|()| stdout.flush())
-    {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+
+    match print(&printed) {
+        // A reader such as `head` may stop early.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             progress::note(format!("error: cannot print the result: {error}"));
-            ExitCode::from(Fault::Environment.exit_status())
+            Fault::Environment.exit_status().into()
         }
-        _ => ExitCode::from(status),
+        _ => output.exit_status.into(),
     }
+}
+
+fn print(text: &str) -> io::Result<()> {
+    let mut stdout = io::BufWriter::new(io::stdout());
+    for line in text.lines() {
+        writeln!(stdout, "{line}")?;
+    }
+    stdout.flush()
 }

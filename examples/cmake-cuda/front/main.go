@@ -16,6 +16,11 @@ static int scale_and_sum(void *address, float factor, float *sum) {
 	int (*function)(float, float *) = address;
 	return function(factor, sum);
 }
+
+static int capability(void *address) {
+	int (*function)(void) = address;
+	return function();
+}
 */
 import "C"
 
@@ -74,6 +79,7 @@ func main() {
 	switch status {
 	case cudaSuccess:
 		fmt.Println("sum", sum)
+		fmt.Printf("ran on sm_%d\n", C.capability(lookUp("scale_capability")))
 	case cudaNoDriver, cudaNoDevice:
 		fmt.Println("there is no GPU")
 		os.Exit(exitSkipped)

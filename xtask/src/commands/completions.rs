@@ -1,7 +1,7 @@
 use clap::CommandFactory;
 use serde_json::json;
 
-use crate::output::Outcome;
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -9,7 +9,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(&self) -> Outcome {
+    pub fn run(&self) -> Output {
         let mut script = Vec::new();
         clap_complete::generate(
             self.shell,
@@ -18,6 +18,6 @@ impl Args {
             &mut script,
         );
         let script = String::from_utf8_lossy(&script);
-        Outcome::new(&*script, json!({"script": script}))
+        Output::new(&*script, json!({"script": script}))
     }
 }

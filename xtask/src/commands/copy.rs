@@ -1,37 +1,49 @@
 use dunnage_oci::Reference;
-use dunnage_oci::place::Layout;
-use dunnage_steps::Fetcher;
-use dunnage_store::Result;
+use dunnage_release::verbs::copy::copy;
+use dunnage_release::{Failure, Verdict};
+use dunnage_store::{Result, progress};
 use serde_json::json;
 
-use crate::context::{Context, reference};
-use crate::output::Outcome;
+use crate::context::Context;
+use crate::options::hinted;
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[arg(value_name = "FROM", value_parser = reference)]
+    #[arg(value_name = "FROM", value_parser = hinted::<Reference>)]
     from: Reference,
     /// With no tag, it takes that of FROM
-    #[arg(value_name = "TO", value_parser = reference)]
+    #[arg(value_name = "TO", value_parser = hinted::<Reference>)]
     to: Reference,
 }
 
 impl Args {
-    pub fn run(&self, context: &Context) -> Result<Outcome> {
-        let opened = context.open(&self.from)?;
-        let from = match &self.from {
-            Reference::Layout(folder, None) => Reference::Layout(
-                folder.clone(),
-                Layout::in_folder(folder)?.only_tag().map(str::to_owned),
-            ),
-            from => from.clone(),
+    pub fn run(&self, context: &Context) -> Result<Output> {
+        let copied = copy(context.machine()?, &self.from, &self.to)?;
+        let (verdict, tested) = match &copied.verdict {
+            Verdict::Fit(gated) => {
+                progress::note(format!("it is gated\n{}", gated.tested()));
+                ("fit", Some(gated.tested()))
+            }
+            Verdict::Failed(Failure(error)) => {
+                progress::note(format!("warning: {error}; the copy carries that failure"));
+                ("failed", None)
+            }
+            Verdict::Ungated(_) => {
+                progress::note("it has no gate");
+                ("ungated", None)
+            }
         };
-        let written = self.to.named_after(&from)?;
-        context.places()?.send(&opened, &written)?;
-        let digest = opened.image.digest();
-        Ok(Outcome::new(
-            format!("{written}\n{digest}"),
-            json!({"digest": digest, "written": [written]}),
+
+        let json = json!({
+            "digest": copied.digest,
+            "written": [copied.written],
+            "verdict": verdict,
+            "tested": tested,
+        });
+        Ok(Output::new(
+            format!("{}\n{}", copied.written, copied.digest),
+            json,
         ))
     }
 }

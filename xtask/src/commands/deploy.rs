@@ -1,25 +1,21 @@
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
-use dunnage_assemble::image::{Install, expand};
-use dunnage_deploy::{Folder, Health, Plan, Settings, Slot};
-use dunnage_oci::{Cache, Opened, Reference};
-use dunnage_recipe::Recipe;
-use dunnage_release::{Gated, verify};
-use dunnage_steps::Fetcher;
-use dunnage_store::{Result, bad_input, disk, progress};
-use serde_json::json;
+use dunnage_deploy::{ContainerDeployment, Deployed, NativeChange, NativeInstall};
+use dunnage_oci::Reference;
+use dunnage_release::{Keys, Trust};
+use dunnage_store::{Result, bad_input};
+use serde_json::{Value, json};
 
-use crate::context::{Context, reference};
-use crate::output::Outcome;
-use crate::probes::Prober;
-use crate::publish::Keys;
+use crate::context::Context;
+use crate::options::hinted;
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A gated image, or a swap of one
-    #[arg(value_name = "REF", value_parser = reference)]
+    #[arg(value_name = "REF", value_parser = hinted::<Reference>)]
     image: Reference,
     #[command(flatten)]
     place: Place,
@@ -35,7 +31,6 @@ pub struct Args {
     /// Print the plan, and change nothing
     #[arg(long)]
     dry_run: bool,
-
     /// For --dir: the folder of the image to install [default: the recipe's install_root]
     #[arg(long, value_name = "PATH", requires = "dir")]
     root: Option<String>,
@@ -54,10 +49,10 @@ pub struct Place {
         required_unless_present = "dir",
         conflicts_with = "dir"
     )]
-    pub container: Option<String>,
+    container: Option<String>,
     /// How long a container may take to answer
     #[arg(long, value_name = "SECONDS", default_value = "60")]
-    pub start_limit: u64,
+    start_limit: u64,
     /// Go on without the recipe's settings and probes
     #[arg(long, conflicts_with = "dir")]
     pub no_recipe: bool,
@@ -69,194 +64,111 @@ pub struct Place {
     pub restart: Option<String>,
 }
 
+impl Place {
+    pub fn container(&self) -> &str {
+        self.container.as_deref().unwrap_or_default()
+    }
+
+    pub fn start_limit(&self) -> Duration {
+        Duration::from_secs(self.start_limit)
+    }
+}
+
 impl Args {
-    pub fn run(&self, context: &Context) -> Result<Outcome> {
+    pub fn run(&self, context: &Context) -> Result<Output> {
+        let keys = Keys::public_or_private(self.key.as_deref())?;
         match &self.place.dir {
-            Some(dir) => self.in_folder(context, dir),
-            None => self.in_container(context, self.place.container.as_deref().unwrap_or_default()),
+            Some(folder) => self.in_folder(context, &keys.trust, folder),
+            None => self.in_container(context, &keys.trust),
         }
     }
 
-    /// The image, once it is known to be gated or a verified swap, with the gate behind it.
-    fn admit(&self, context: &Context) -> Result<(Opened, Gated)> {
-        let (opened, keys) = (
-            context.open(&self.image)?,
-            Keys::either(self.key.as_deref())?,
-        );
-        let gated = Gated::behind(&opened, &keys.trust())?;
-        gated.require_not_overturned(Arc::new(context.places()?.local().clone()), &keys.trust())?;
-        // Layers that were read before are known by digest, and whatever installs them checks that digest again.
-        verify(&opened, None, &keys.trust(), Cache::Use(context.store()?))?;
-        Ok((opened, gated))
+    fn in_folder(&self, context: &Context, trust: &Trust, folder: &Path) -> Result<Output> {
+        let install = NativeInstall::new(folder, self.place.restart.as_deref())?;
+        let root = self.root.as_deref();
+        let deployed =
+            install.deploy(context.machine()?, &self.image, trust, root, self.dry_run)?;
+
+        Ok(match &deployed.change {
+            NativeChange::WouldUnpack { release, files } => {
+                let text = format!(
+                    "would unpack {files} files as versions/{release}, and make that current"
+                );
+                output(&deployed, vec![text], json!({"release": release}))
+            }
+            NativeChange::Installed(current) => {
+                let text = format!("current is {}", current.display());
+                output(&deployed, vec![text], json!({"current": current}))
+            }
+        })
     }
 
-    fn in_folder(&self, context: &Context, dir: &Path) -> Result<Outcome> {
-        let (opened, gated) = self.admit(context)?;
-        let (install, digest) = (
-            Install::of(&opened, self.root.as_deref(), context.store()?)?,
-            opened.image.digest(),
-        );
-        let name = expand(
-            &format!("{{version}}-{}", digest.short()),
-            stamp_of(&opened, &gated),
-            &[],
-        );
-        if self.dry_run {
-            let text = format!(
-                "would unpack {} files as versions/{name}, and make that current",
-                install.tree.files().count()
-            );
-            return Ok(Outcome::new(
-                text,
-                json!({"digest": digest, "release": name}),
-            ));
-        }
-        disk::make_folder(dir)?;
-        let folder = Folder::take(dir, self.place.restart.as_deref())?;
-        folder.recover()?;
-        let current = folder.deploy(
-            &name,
-            |empty| install.unpack(empty),
-            |existing| install.verify(existing),
-        )?;
-        Ok(Outcome::new(
-            format!("current is {}", current.display()),
-            json!({"digest": digest, "current": current}),
-        ))
-    }
-
-    fn in_container(&self, context: &Context, container: &str) -> Result<Outcome> {
-        let places = context.places()?;
-        let slot = Slot::take(places.engine()?, context.store()?, container)?;
-        if !self.dry_run {
-            slot.recover()?;
-        }
-        let (opened, gated) = self.admit(context)?;
-        let recipe = if self.place.no_recipe {
-            None
-        } else {
-            recipe_of(context, &gated)?
+    fn in_container(&self, context: &Context, trust: &Trust) -> Result<Output> {
+        let container = self.place.container();
+        let project = context.project_if_any()?;
+        let deployment = ContainerDeployment {
+            container,
+            image: &self.image,
+            trust,
+            project: project.as_ref(),
+            no_recipe: self.place.no_recipe,
+            variables: self.variables()?,
+            start_limit: self.place.start_limit(),
+            idle_limit: self.wait_idle.map(Duration::from_secs),
+            dry_run: self.dry_run,
         };
-        let service = recipe
-            .as_ref()
-            .and_then(|recipe| recipe.image.service.as_ref());
-        if self.wait_idle.is_some() && service.is_none_or(|service| service.idle.is_none()) {
-            return Err(bad_input!(
-                "--wait-idle needs `idle` under the recipe's [service]"
-            ));
-        }
-        let mut settings = Settings {
-            declared: service
-                .map(|service| service.env.clone())
-                .unwrap_or_default(),
-            ..Settings::default()
-        };
-        for pair in &self.env {
-            let (key, value) = pair
-                .split_once('=')
-                .ok_or_else(|| bad_input!("--env takes KEY=VALUE"))?;
-            settings.given.insert(key.into(), Some(value.into()));
-        }
-        settings
-            .given
-            .extend(self.unset.iter().map(|key| (key.clone(), None)));
-        let (plan, digest, version) = (
-            slot.plan(&settings)?,
-            opened.image.digest(),
-            stamp_of(&opened, &gated),
-        );
-        if self.dry_run {
-            return Ok(Outcome::new(
-                format!(
-                    "would replace {container} with {digest}\n{}",
-                    describe(&plan)
-                ),
-                json!({"digest": digest, "plan": plan}),
-            ));
-        }
-        progress::note(describe(&plan));
+        let deployed = deployment.run(context.machine()?)?;
 
-        // A name of its own keeps the image through `docker image prune`, and says in `docker ps` what runs.
-        let name = expand(
-            &format!(
-                "{}:{{version}}-{}",
-                container.to_lowercase().trim_matches(['_', '.', '-']),
-                digest.short()
-            ),
+        let Deployed {
+            digest,
             version,
-            &[],
-        );
-        let id = places.load(&opened, Some(&name.parse()?))?;
-        let (start_limit, idle_limit) = (
-            Duration::from_secs(self.place.start_limit),
-            self.wait_idle.map(Duration::from_secs),
-        );
-        let mut prober = Prober {
-            service,
-            version,
-            start_limit,
-            idle_limit,
-            counts_before: Default::default(),
-        };
-        // Switching to its like would gain nothing, and would cost the container that `rollback` goes back to.
-        if let Some(live) = slot.already_as(&plan, &id)? {
-            prober
-                .await_service(&live)
-                .and_then(|()| prober.check(&live))?;
-            let json = json!({"digest": digest, "version": version, "seconds_without_service": 0, "plan": plan});
-            return Ok(Outcome::new(
-                format!("{container} already runs {version} ({digest})"),
+            change,
+            ..
+        } = &deployed;
+        let mut json = json!({"plan": change.mirror});
+        if self.dry_run {
+            let heading = format!("would replace {container} with {digest}");
+            return Ok(output(
+                &deployed,
+                vec![heading, change.mirror.to_string()],
                 json,
             ));
         }
-        let seconds = slot.deploy(&plan, (&id, &name), &mut prober)?.as_secs_f64();
-        let probes = service.map_or("probes: not run".into(), |service| {
-            format!("{} probes passed", service.probes.len())
-        });
-        let text = format!(
-            "{container} runs {version} ({digest}); {probes}\n{seconds:.2} s without service\nthe old container is kept as {}",
-            slot.previous_name()
-        );
-        Ok(Outcome::new(
-            text,
-            json!({"digest": digest, "version": version, "seconds_without_service": seconds, "plan": plan}),
-        ))
+
+        let seconds = change.downtime.unwrap_or_default().as_secs_f64();
+        json["seconds_without_service"] = seconds.into();
+        let probes = match change.probes {
+            Some(count) => format!("{count} probes passed"),
+            None => "probes: not run".into(),
+        };
+        let lines = match change.downtime {
+            None => vec![format!("{container} already runs {version} ({digest})")],
+            Some(_) => vec![
+                format!("{container} runs {version} ({digest}); {probes}"),
+                format!("{seconds:.2} s without service"),
+                format!("the old container is kept as {}", change.previous_name),
+            ],
+        };
+        Ok(output(&deployed, lines, json))
+    }
+
+    fn variables(&self) -> Result<BTreeMap<String, Option<String>>> {
+        let mut variables = BTreeMap::new();
+        for pair in &self.env {
+            let Some((key, value)) = pair.split_once('=') else {
+                return Err(bad_input!("--env takes KEY=VALUE"));
+            };
+            variables.insert(key.into(), Some(value.into()));
+        }
+        variables.extend(self.unset.iter().map(|key| (key.clone(), None)));
+        Ok(variables)
     }
 }
 
-fn stamp_of<'a>(opened: &'a Opened, gated: &'a Gated) -> &'a str {
-    gated.version_of(&opened.image).unwrap_or("unknown")
-}
-
-/// The recipe that the gate names. Going on without it would leave out its settings in silence.
-pub fn recipe_of(context: &Context, gated: &Gated) -> Result<Option<Recipe>> {
-    let Some(name) = &gated.gate.recipe else {
-        return Ok(None);
-    };
-    let hint = "run this in its project, name that with -C DIR, or say --no-recipe";
-    let project = context
-        .project_if_any()?
-        .filter(|project| project.recipe_names().contains(name));
-    project
-        .ok_or_else(|| {
-            bad_input!(
-                "the image's settings and probes are in images/{name}.toml, which is not here"
-            )
-            .hint(hint)
-        })?
-        .recipe(Some(name))
-        .map(Some)
-}
-
-fn describe(plan: &Plan) -> String {
-    let mirrored = plan
-        .mirrored
-        .iter()
-        .map(|(kind, items)| format!("keeps {kind}: {}", items.join(", ")));
-    let drift = plan.drift.iter().map(|drift| {
-        let [live, new] =
-            [&drift.live, &drift.new].map(|value| value.as_deref().unwrap_or("(unset)"));
-        format!("drift {}: {live} -> {new} ({})", drift.variable, drift.why)
-    });
-    mirrored.chain(drift).collect::<Vec<_>>().join("\n")
+/// What the gate tested comes before what was done.
+fn output<Change>(deployed: &Deployed<Change>, lines: Vec<String>, mut json: Value) -> Output {
+    json["digest"] = json!(deployed.digest);
+    json["version"] = json!(deployed.version);
+    json["tested"] = json!(deployed.tested);
+    Output::lines([deployed.tested.lines(), lines].concat(), json)
 }

@@ -3,7 +3,7 @@ use dunnage_steps::lock;
 use dunnage_store::Result;
 
 use crate::context::Context;
-use crate::output::Outcome;
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -13,15 +13,15 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn run(&self, context: &Context) -> Result<Outcome> {
-        let pins = lock(&context.project()?, context.site()?, self.update)?;
-        let (packages, archives, images) =
-            (pins.packages.len(), pins.archives.len(), pins.images.len());
-        Ok(Outcome::new(
-            format!(
-                "{LOCK_FILE} pins {packages} packages, {archives} archives and {images} images"
-            ),
-            pins,
-        ))
+    pub fn run(&self, context: &Context) -> Result<Output> {
+        let project = context.project()?;
+        let pins = lock(&project, context.machine()?.build_context(), self.update)?;
+        let text = format!(
+            "{LOCK_FILE} pins {} packages, {} archives and {} images",
+            pins.packages.len(),
+            pins.archives.len(),
+            pins.images.len()
+        );
+        Ok(Output::new(text, pins))
     }
 }

@@ -20,7 +20,7 @@ mod verify;
 use dunnage_store::Result;
 
 use crate::context::Context;
-use crate::output::Outcome;
+use crate::output::Output;
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
@@ -59,7 +59,7 @@ pub enum Verb {
 }
 
 impl Verb {
-    pub fn run(&self, context: &Context) -> Result<Outcome> {
+    pub fn run(&self, context: &Context) -> Result<Output> {
         match self {
             Self::Image(args) => args.run(context),
             Self::Payload(args) => args.run(context),

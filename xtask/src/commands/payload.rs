@@ -1,37 +1,49 @@
-use std::path::Path;
-
-use dunnage_assemble::image::{Install, archive_compression, checksum_file};
+use dunnage_release::verbs::build::Archived;
 use dunnage_store::{Result, text};
 use serde_json::json;
 
-use super::image::{Build, rejected};
+use super::image::BuildArgs;
 use crate::context::Context;
-use crate::output::Outcome;
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    build: Build,
+    build: BuildArgs,
     /// A .tar.zst or .tgz, with FILE.sha256 beside it. May hold {tag}, {version} and {arch}
     #[arg(long, value_name = "FILE")]
     out: String,
 }
 
 impl Args {
-    pub fn run(&self, context: &Context) -> Result<Outcome> {
-        let (ready, store) = (self.build.read(context)?, context.store()?);
-        let file = ready.naming().expand(&self.out);
-        archive_compression(Path::new(&file))?;
-        let checksum = checksum_file(Path::new(&file));
-        store.despite_damage(|| {
-            let built = ready.build(context, [Path::new(&file), &checksum].into_iter())?;
-            if !built.report.passed() {
-                return Ok(rejected(&built.report));
-            }
-            let install = Install::of(&built.opened, None, store)?;
-            let (archive, files) = (install.write_archive(Path::new(&file), store)?, install.tree.files().count());
-            let json = json!({"digest": built.opened.image.digest(), "file": file, "size": archive.size, "sha256": archive.digest.hex(), "files": files});
-            Ok(Outcome::new(format!("{files} files, {}\n{}  {file}", text::bytes(archive.size), archive.digest.hex()), json))
+    pub fn run(&self, context: &Context) -> Result<Output> {
+        self.build.with_build(context, |build| {
+            Ok(match build.archive(context.machine()?, &self.out)? {
+                Ok(archived) => output(&archived),
+                Err(report) => Output::rejected(&report, "tagged"),
+            })
         })
     }
+}
+
+fn output(archived: &Archived) -> Output {
+    let Archived {
+        image,
+        file,
+        archive,
+        files,
+    } = archived;
+    let sha256 = archive.digest.hex();
+    let lines = vec![
+        format!("{files} files, {}", text::bytes(archive.size)),
+        format!("{sha256}  {}", file.display()),
+    ];
+    let json = json!({
+        "digest": image,
+        "file": file,
+        "size": archive.size,
+        "sha256": sha256,
+        "files": files,
+    });
+    Output::lines(lines, json)
 }

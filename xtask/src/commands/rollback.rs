@@ -1,16 +1,10 @@
-use std::time::Duration;
-
-use dunnage_deploy::{Folder, Slot};
-use dunnage_oci::Reference;
-use dunnage_release::Gated;
-use dunnage_steps::Fetcher;
+use dunnage_deploy::{ContainerRollback, NativeInstall, RolledBack};
 use dunnage_store::Result;
 use serde_json::json;
 
-use super::deploy::{Place, recipe_of};
+use super::deploy::Place;
 use crate::context::Context;
-use crate::output::Outcome;
-use crate::probes::Prober;
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,76 +12,53 @@ pub struct Args {
     place: Place,
 }
 
-/// Settling a switch that was cut short may be all the going back that was wanted, so nothing more is done.
-fn settled() -> Outcome {
-    Outcome::new(
-        "settled a switch that was cut short; run this again to go back from there",
-        json!({"recovered": true}),
-    )
-}
-
 impl Args {
-    pub fn run(&self, context: &Context) -> Result<Outcome> {
-        if let Some(dir) = &self.place.dir {
-            let folder = Folder::take(dir, self.place.restart.as_deref())?;
-            if folder.recover()? {
-                return Ok(settled());
-            }
-            let current = folder.roll_back()?;
-            return Ok(Outcome::new(
-                format!("current is {}", current.display()),
-                json!({"current": current}),
-            ));
-        }
-        let container = self.place.container.as_deref().unwrap_or_default();
-        let slot = Slot::take(context.places()?.engine()?, context.store()?, container)?;
-        if slot.recover()? {
-            return Ok(settled());
-        }
-        // What served before is let back whether or not it was ever gated. If it was, its recipe can say that it is well.
-        let image = slot.previous_image()?;
-        let opened = context
-            .places()?
-            .known_in_docker(&image)?
-            .then(|| context.open(&Reference::Daemon(image.parse()?)))
-            .transpose()?;
-        let gated = opened
-            .as_ref()
-            .and_then(|opened| Gated::behind(opened, &|_, _| Ok(())).ok());
-        let recipe = gated
-            .as_ref()
-            .filter(|_| !self.place.no_recipe)
-            .and_then(|gated| recipe_of(context, gated).ok().flatten());
-        let service = recipe
-            .as_ref()
-            .and_then(|recipe| recipe.image.service.as_ref());
-        let version = opened
-            .as_ref()
-            .and_then(|opened| {
-                gated.as_ref().map_or(opened.image.version(), |gated| {
-                    gated.version_of(&opened.image)
+    pub fn run(&self, context: &Context) -> Result<Output> {
+        let output = match &self.place.dir {
+            Some(folder) => {
+                let install = NativeInstall::new(folder, self.place.restart.as_deref())?;
+                install.roll_back()?.map(|current| {
+                    let text = format!("current is {}", current.display());
+                    Output::new(text, json!({"current": current}))
                 })
-            })
-            .unwrap_or(&image);
-        let start_limit = Duration::from_secs(self.place.start_limit);
-        let mut prober = Prober {
-            service,
+            }
+            None => self.in_container(context)?,
+        };
+
+        Ok(output.unwrap_or_else(|| {
+            let text = "settled a switch that was cut short; run this again to go back from there";
+            Output::new(text, json!({"recovered": true}))
+        }))
+    }
+
+    fn in_container(&self, context: &Context) -> Result<Option<Output>> {
+        let container = self.place.container();
+        let project = context.project_if_any()?;
+        let rollback = ContainerRollback {
+            container,
+            project: project.as_ref().filter(|_| !self.place.no_recipe),
+            start_limit: self.place.start_limit(),
+        };
+        let Some(rolled_back) = rollback.run(context.machine()?)? else {
+            return Ok(None);
+        };
+
+        let RolledBack {
+            image,
             version,
-            start_limit,
-            idle_limit: None,
-            counts_before: Default::default(),
+            downtime,
+            was_probed,
+        } = rolled_back;
+        let seconds = downtime.as_secs_f64();
+        let probes = match was_probed {
+            true => "probes passed",
+            false => "probes: not run",
         };
-        let seconds = slot.roll_back(&mut prober)?.as_secs_f64();
-        let probes = if service.is_some() {
-            "probes passed"
-        } else {
-            "probes: not run"
-        };
-        let text =
-            format!("{container} runs {version} again; {probes}\n{seconds:.2} s without service");
-        Ok(Outcome::new(
-            text,
-            json!({"image": image, "version": version, "seconds_without_service": seconds}),
-        ))
+        let lines = vec![
+            format!("{container} runs {version} again; {probes}"),
+            format!("{seconds:.2} s without service"),
+        ];
+        let json = json!({"image": image, "version": version, "seconds_without_service": seconds});
+        Ok(Some(Output::lines(lines, json)))
     }
 }

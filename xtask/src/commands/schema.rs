@@ -1,6 +1,6 @@
 use dunnage_recipe::schemas;
 
-use crate::output::Outcome;
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -14,8 +14,8 @@ enum Kind {
 }
 
 impl Args {
-    pub fn run(&self) -> Outcome {
+    pub fn run(&self) -> Output {
         let schema = &schemas()[self.kind as usize];
-        Outcome::new(format!("{schema:#}"), schema)
+        Output::new(format!("{schema:#}"), schema)
     }
 }

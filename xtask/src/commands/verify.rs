@@ -1,101 +1,98 @@
 use std::path::PathBuf;
 
-use dunnage_oci::{Cache, Reference};
-use dunnage_release::verify;
-use dunnage_steps::Fetcher;
-use dunnage_store::{Fault, Result};
+use dunnage_oci::Reference;
+use dunnage_release::Keys;
+use dunnage_release::verbs::verify::{Verified, Verify};
+use dunnage_store::Result;
 
-use crate::context::{Context, reference};
-use crate::output::Outcome;
-use crate::publish::Keys;
+use crate::context::Context;
+use crate::options::hinted;
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[arg(value_name = "REF", value_parser = reference)]
+    #[arg(value_name = "REF", value_parser = hinted::<Reference>)]
     image: Reference,
     /// Also require that it is this image with only the front changed, whatever tool made it
-    #[arg(long, value_name = "GATED", value_parser = reference)]
+    #[arg(long, value_name = "GATED", value_parser = hinted::<Reference>)]
     against: Option<Reference>,
     /// The front, for --against [default: the entrypoint]
     #[arg(long, value_name = "PATH", requires = "against")]
     front: Option<String>,
+    /// Check the digests of an image that has no gate or proof
+    #[arg(long)]
+    bytes_only: bool,
     /// Require that this key signed the image, and its gate and proof
     #[arg(long, value_name = "FILE")]
     key: Option<PathBuf>,
 }
 
 impl Args {
-    pub fn run(&self, context: &Context) -> Result<Outcome> {
-        let keys = Keys::either(self.key.as_deref())?;
-        let opened = context.open(&self.image).map_err(|mut error| {
-            // A manifest or config that is not what its digest says is a finding, as a damaged layer is.
-            if error.fault == Fault::Damaged {
-                error.fault = Fault::Refused;
-            }
-            error
-        })?;
-        let against = self
-            .against
-            .as_ref()
-            .map(|gated| context.open(gated))
-            .transpose()?;
-        let verified = verify(
-            &opened,
-            against.as_ref().map(|gated| (gated, self.front.as_deref())),
-            &keys.trust(),
-            Cache::Distrust,
-        )?;
+    pub fn run(&self, context: &Context) -> Result<Output> {
+        let verify = Verify {
+            image: &self.image,
+            against: self.against.as_ref(),
+            front: self.front.as_deref(),
+            bytes_only: self.bytes_only,
+            trust: &Keys::public_or_private(self.key.as_deref())?.trust,
+        };
+        let verified = verify.run(context.machine()?)?;
 
-        let mut lines = vec![format!(
-            "{} layers and {} files match their digests",
-            verified.layers, verified.files
-        )];
+        let mut lines = about_bytes(&verified);
+        lines.extend(about_evidence(&verified));
+        lines.push(match self.key {
+            Some(_) => "signatures: valid".into(),
+            None => "signatures: not checked".into(),
+        });
+        let digest = verified.digest;
         lines.push(
-            if verified.payload_manifests {
-                "the payload manifests match"
-            } else {
-                "it has no payload manifest"
-            }
-            .into(),
+            match verified.tested.is_some() || verified.against.is_some() {
+                true => format!("verified {digest}"),
+                false => format!("only the bytes were checked of {digest}"),
+            },
         );
-        lines.push(
-            verified
-                .gate
-                .map_or("it has no gate of its own".into(), |gate| {
-                    format!("its gate {} passed, and matches it", gate.short())
-                }),
-        );
-        lines.extend(
-            verified
-                .proofs
-                .is_empty()
-                .then(|| "it has no proof of a swap".into()),
-        );
-        lines.extend(
-            verified
-                .proofs
-                .iter()
-                .map(|proof| format!("the proof holds: {}", proof.sentence())),
-        );
-        lines.extend(verified.against.iter().map(|found| {
-            format!(
-                "against {}: only {} differs; all {} other files are hash-identical",
-                found.gated.short(),
-                found.front_after.path,
-                found.identical_files
-            )
-        }));
-        lines.push(
-            if self.key.is_some() {
-                "signatures: valid"
-            } else {
-                "signatures: not checked"
-            }
-            .into(),
-        );
-        Ok(Outcome::new(
-            format!("{}\nverified {}", lines.join("\n"), verified.digest),
-            verified,
-        ))
+        Ok(Output::lines(lines, verified))
     }
+}
+
+fn about_bytes(verified: &Verified) -> Vec<String> {
+    let Verified { layers, files, .. } = verified;
+    let manifests = match verified.payload_manifests {
+        true => "the payload manifests match",
+        false => "it has no payload manifest that is trusted",
+    };
+    vec![
+        format!("{layers} layers and {files} files match their digests"),
+        manifests.into(),
+    ]
+}
+
+fn about_evidence(verified: &Verified) -> Vec<String> {
+    let mut lines = vec![match verified.gate {
+        Some(gate) => format!("its gate {} passed, and matches it", gate.short()),
+        None => "it has no gate of its own".into(),
+    }];
+    if verified.proofs.is_empty() {
+        lines.push("it has no proof of a swap".into());
+    }
+    for proof in &verified.proofs {
+        lines.push(format!("the proof holds: {}", proof.sentence()));
+    }
+    if let Some(comparison) = &verified.against {
+        lines.push(format!(
+            "against {}: only {} differs; all {} other files are hash-identical",
+            comparison.gated.short(),
+            comparison.front_after.path,
+            comparison.identical_files
+        ));
+    }
+
+    match &verified.tested {
+        Some(tested) => lines.extend(tested.lines()),
+        None => lines.push("no gate says that any test was run".into()),
+    }
+    if verified.only_in_store {
+        lines.push("that evidence is in this machine's store, and not beside the image".into());
+    }
+    lines
 }

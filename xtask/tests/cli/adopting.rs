@@ -198,7 +198,7 @@ fn the_example_goes_from_image_to_verify_and_a_second_cache_compiles_nothing() {
     );
 
     let evidence = if have_docker() {
-        ""
+        "--allow-untested"
     } else {
         "--no-smoke --exec true"
     };

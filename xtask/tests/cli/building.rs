@@ -120,7 +120,10 @@ fn every_transport_is_read_by_skopeo_and_the_layout_by_umoci() {
     .enumerate()
     {
         project.sh(&format!("skopeo --insecure-policy copy --quiet {place} oci:../copy{number}:v1; dunnage diff {place} oci:../copy{number}:v1"));
-        assert_eq!(project.digest(&format!("dunnage verify {place}")), digest);
+        assert_eq!(
+            project.digest(&format!("dunnage verify --bytes-only {place}")),
+            digest
+        );
     }
     project.sh("umoci raw unpack --rootless --image ../layout:v1 ../root; diff -r vendor/libs ../root/usr/lib/demo; test -x ../root/usr/bin/server");
 
@@ -254,7 +257,7 @@ fn a_payload_over_the_layer_limit_is_split_between_files() {
                 .iter()
                 .all(|layer| layer["blob"]["size"].as_u64().unwrap() <= 700_000)
     );
-    project.sh("dunnage diff example/demo:whole-cpu example/demo:0.0.0-cpu; dunnage verify example/demo:0.0.0-cpu");
+    project.sh("dunnage diff example/demo:whole-cpu example/demo:0.0.0-cpu; dunnage verify --bytes-only example/demo:0.0.0-cpu");
     project.replace("images/demo.toml", "700000", "200000");
     project
         .try_sh(BUILD)

@@ -59,7 +59,7 @@ fn a_kill_at_any_moment_loses_nothing() {
             child.kill().unwrap();
             interrupted += usize::from(!child.wait().unwrap().success());
             require_nothing_lost(&project);
-            project.sh("dunnage verify oci:../layout:new; dunnage verify oci-archive:../new.tar");
+            project.sh("dunnage verify --bytes-only oci:../layout:new; dunnage verify --bytes-only oci-archive:../new.tar");
         }
         let started = Instant::now();
         let result = project.json(&job);
@@ -73,7 +73,7 @@ fn a_kill_at_any_moment_loses_nothing() {
             assert_eq!(result["digest"], project.digest(&clean), "{job}");
             assert_eq!(
                 result["digest"],
-                project.digest("dunnage verify oci:../layout:new")
+                project.digest("dunnage verify --bytes-only oci:../layout:new")
             );
         }
         if interrupted >= kills {
@@ -102,7 +102,7 @@ fn a_full_disk_is_an_error_and_the_next_run_succeeds() {
             status=0; dunnage image --arch cpu --to oci:../small/layout:2 2> ../said || status=$?
             test $status = 3; grep -qi space ../said; rm ../small/filler
             dunnage image --arch cpu --to oci:../small/layout:2 | grep -x {right}
-            dunnage cache verify; dunnage verify {GATED}; dunnage verify oci:../small/layout:1; dunnage verify oci:../small/layout:2
+            dunnage cache verify; dunnage verify {GATED}; dunnage verify oci:../small/layout:1; dunnage verify --bytes-only oci:../small/layout:2
         done"#
     );
     project.write("../fill.sh", script);
@@ -135,7 +135,9 @@ fn eight_builds_at_once_share_a_cache_and_a_layout() {
         );
         assert_eq!(
             *digest,
-            project.digest(&format!("dunnage verify oci:../layout:n{number}"))
+            project.digest(&format!(
+                "dunnage verify --bytes-only oci:../layout:n{number}"
+            ))
         );
     }
     require_nothing_lost(&project);
@@ -164,7 +166,7 @@ fn any_one_file_of_the_cache_can_be_damaged() {
         file.set_modified(meta.modified().unwrap()).unwrap();
         assert_eq!(project.digest(build), right, "{name}");
         assert_eq!(
-            project.digest("dunnage verify oci:../out:v1"),
+            project.digest("dunnage verify --bytes-only oci:../out:v1"),
             right,
             "{name}"
         );
@@ -194,17 +196,19 @@ fn a_layer_far_larger_than_the_memory_allowed_is_built_and_read() {
     let limited =
         "truncate -s 600M vendor/libs/large; ulimit -d 200000; export RAYON_NUM_THREADS=2";
     project.sh(&format!(
-        "{limited}; dunnage image --arch cpu --to oci:../out:t; dunnage verify oci:../out:t"
+        "{limited}; dunnage image --arch cpu --to oci:../out:t; dunnage verify --bytes-only oci:../out:t"
     ));
 }
 
 #[test]
-fn a_trim_keeps_what_is_tagged_or_gated_and_drops_the_rest() {
+fn a_trim_keeps_tagged_images_and_the_records_of_gates_and_drops_the_rest() {
     let project = heavy_demo();
     let gated = project.digest(&format!("dunnage verify {GATED}"));
     let untagged = project.digest("seq 5 900000 >> server; VERSION=2 dunnage image --arch cpu");
     project.sh(&format!("truncate -s 132 server; printf three >> server; VERSION=3 dunnage image --arch cpu; dunnage cache untag {GATED}; dunnage cache untag example/demo:2-cpu"));
-    project.sh(&format!("dunnage cache trim; dunnage verify {untagged}"));
+    project.sh(&format!(
+        "dunnage cache trim; dunnage verify --bytes-only {untagged}"
+    ));
     assert!(
         project.json("dunnage cache trim --older-than 0")["freed"]
             .as_u64()
@@ -212,9 +216,13 @@ fn a_trim_keeps_what_is_tagged_or_gated_and_drops_the_rest() {
             > 1_000_000
     );
     project
-        .try_sh(&format!("dunnage verify {untagged}"))
+        .try_sh(&format!("dunnage verify --bytes-only {untagged}"))
+        .expect(2, &["no such image"]);
+    project.sh("dunnage verify --bytes-only example/demo:3-cpu");
+    project
+        .try_sh(&format!("dunnage verify {gated}"))
         .expect(2, &["no such image"]);
     project.sh(&format!(
-        "dunnage verify example/demo:3-cpu; dunnage swap {gated}"
+        "truncate -s 132 server; VERSION=1 dunnage image --arch cpu; dunnage verify {GATED}"
     ));
 }

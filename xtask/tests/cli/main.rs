@@ -18,3 +18,5 @@ mod steps_source;
 mod support;
 mod swapping;
 mod tampering;
+mod verdicts;
+mod walkthrough;

@@ -71,7 +71,12 @@ fn a_release_and_then_a_swap_publish_what_passed_and_nothing_else() {
     let key = fs::read_to_string(cosign.private_key()).unwrap();
     let run = |workflow: &str, tests: &str| {
         let secrets = [("SIGNING_KEY", &*key), ("COSIGN_PASSWORD", PASSWORD)];
-        let target = [("NAME", "cpu"), ("ARCH", "cpu"), ("TESTS", tests)];
+        let target = [
+            ("NAME", "cpu"),
+            ("ARCH", "cpu"),
+            ("TESTS", tests),
+            ("UNTESTED", ""),
+        ];
         run(
             &project,
             workflow,
@@ -101,7 +106,8 @@ fn a_release_and_then_a_swap_publish_what_passed_and_nothing_else() {
         "3",
         "the archive, its checksums and the gate record"
     );
-    assert!(project.read("../summary").contains("| gated for |"));
+    let summary = project.read("../summary");
+    assert!(summary.contains("| gated for |") && summary.contains("tested on: cpu (exec)"));
 
     project.sh("echo two >> server");
     run("swap", "").expect(1, &["dirty"]);

@@ -399,7 +399,7 @@ fn a_cut_connection_is_ridden_out_and_what_is_absent_is_named() {
     let digest = project.digest(&format!("{BUILD} --to {name}"));
     assert!(proxy.take().up > LARGE / 2 * 3 - SMALL);
     proxy.cut_once_after(LARGE / 2);
-    project.sh(&format!("dunnage verify {name}:1-cpu"));
+    project.sh(&format!("dunnage verify --bytes-only {name}:1-cpu"));
     assert!(proxy.take().down < LARGE + 2 * SMALL);
 
     project
@@ -452,7 +452,7 @@ fn a_proxy_carries_all_but_loopback() {
     assert_ne!(proxy.take().up, 0);
     assert_eq!(
         project.digest(&format!(
-            "dunnage verify docker://{}/demo:1-cpu",
+            "dunnage verify --bytes-only docker://{}/demo:1-cpu",
             registry.host
         )),
         digest

@@ -43,7 +43,7 @@ fn the_crates_depend_on_each_other_as_the_architecture_page_says() {
 #[test]
 fn the_builder_does_not_know_what_it_builds() {
     let search = format!(
-        "cd '{}/xtask'; grep -rli llama src crates/*/src",
+        "cd '{}/xtask'; grep -rliE 'llama|endpoint_exclusive|mlx' src crates/*/src",
         repository().display()
     );
     let found = Project::new().try_sh(&search);

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::SystemTime;
 
+use dunnage_testkit::smallest_program;
 use serde_json::Value;
 
 pub struct Project {
@@ -51,31 +52,6 @@ pub fn repository() -> &'static Path {
 /// Different on every call, for what must not be found in a cache or in Docker.
 pub fn unique() -> String {
     format!("{:x}", SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos())
-}
-
-/// A static x86-64 program that exits with 0.
-fn smallest_program() -> Vec<u8> {
-    const AT: u64 = 0x40_0000;
-    let code = b"\xb8\x3c\0\0\0\x31\xff\x0f\x05";
-    let words = |values: &[u64]| {
-        values
-            .iter()
-            .flat_map(|value| value.to_le_bytes())
-            .collect::<Vec<_>>()
-    };
-    let (identity, sizes) = (
-        b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x02\0\x3e\0\x01\0\0\0",
-        b"\0\0\0\0\x40\0\x38\0\x01\0\0\0\0\0\0\0",
-    );
-    let readable_code_segment = words(&[5 << 32 | 1, 0, AT, AT, 129, 129, 0x1000]);
-    [
-        &identity[..],
-        &words(&[AT + 120, 64, 0]),
-        sizes,
-        &readable_code_segment,
-        code,
-    ]
-    .concat()
 }
 
 impl Project {

@@ -164,6 +164,7 @@ fn there_is_no_gate_without_evidence_and_a_later_failure_outweighs_a_pass() {
 #[test]
 fn a_run_counts_only_if_it_passed_finished_and_was_of_this_version() {
     let project = gated_demo();
+    project.write("matrix.toml", "last_check = 'done'");
     let gate_with = |version: &str, status: &str, last: &str| {
         let results = json!([{"check": "version", "status": status, "summary": "at /home/someone"}, {"check": last, "status": "PASS"}]);
         let meta = json!({"host": "http://gpu-box:1", "platform": "cpu", "version": version, "started_utc": "20270101T000000"});
@@ -175,7 +176,7 @@ fn a_run_counts_only_if_it_passed_finished_and_was_of_this_version() {
             "SECRET=hunter2 dunnage gate {GATED} --run ../run.json --exec 'true hunter2' --record checksums/1.json"
         ))
     };
-    gate_with("1", "FAIL", "endpoint_exclusive").expect(1, &["did not pass", "version"]);
+    gate_with("1", "FAIL", "done").expect(1, &["did not pass", "version"]);
     project
         .try_sh(SWAP)
         .expect(1, &["failed its last gate: preflight runs"]);
@@ -189,9 +190,9 @@ fn a_run_counts_only_if_it_passed_finished_and_was_of_this_version() {
             "dunnage gate {GATED} --run ../run.json --stamp 0.9"
         ))
         .expect(2, &["stamped 1, not 0.9"]);
-    gate_with("1", "PASS", "token_ladder").expect(1, &["cut short"]);
-    gate_with("1.1", "PASS", "endpoint_exclusive").expect(1, &["measured on 1.1"]);
-    gate_with("1", "PASS", "endpoint_exclusive").expect(0, &["passed   preflight runs"]);
+    gate_with("1", "PASS", "more").expect(1, &["cut short"]);
+    gate_with("1.1", "PASS", "done").expect(1, &["measured on 1.1"]);
+    gate_with("1", "PASS", "done").expect(0, &["passed   preflight runs"]);
     let record = project.read("checksums/1.json");
     assert!(
         record.contains("https://in-toto.io/Statement/v1")

@@ -1,9 +1,34 @@
 //! From payloads to layers to an image, for a build and for a swap.
 
+mod checking;
 pub mod evidence;
-pub mod image;
+mod image;
 mod init;
-pub mod payload;
+mod install;
+mod land;
+mod payload;
+mod plan;
+mod repro;
+mod request;
+mod stack;
 pub mod stamp;
+mod swap;
 
+use dunnage_inspect::Facts;
+use dunnage_store::{Scanned, Tree};
+
+pub use checking::{check_image, find_front, with_declared};
+pub use image::{Built, Mode, build};
 pub use init::init;
+pub use install::{Install, archive_compression, checksum_file};
+pub use plan::{GroupedInputs, native_inputs};
+pub use repro::reproduce;
+pub use request::{BuildRequest, expand};
+pub use stack::Stacked;
+pub use swap::{GatedImage, NewFront};
+
+/// An image's file system, with the hash of each file and what a scan found in it.
+pub type FileSystem = Tree<Scanned<Facts>>;
+
+/// What one layer does to a [`FileSystem`].
+pub type LayerChanges = dunnage_oci::layer::Changes<Facts>;

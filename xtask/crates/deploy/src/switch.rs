@@ -16,18 +16,10 @@ use dunnage_store::{Context, Digest, Result, Store, bad_input, disk, progress, r
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Plan, Settings};
+use super::{Mirror, Settings};
+use crate::health::Health;
 
 const JOURNALS: &str = "deploy-journal";
-
-/// How to tell that a container works.
-pub trait Health {
-    /// Called last thing before the live container is stopped.
-    fn before(&mut self, live: &Container) -> Result<()>;
-    /// Returns as soon as the new container answers.
-    fn await_service(&self, new: &Container) -> Result<()>;
-    fn check(&self, new: &Container) -> Result<()>;
-}
 
 #[derive(Serialize, Deserialize)]
 struct Journal {
@@ -158,22 +150,22 @@ impl<'a> Slot<'a> {
         )))
     }
 
-    pub fn plan(&self, settings: &Settings) -> Result<Plan> {
+    pub fn plan(&self, settings: &Settings) -> Result<Mirror> {
         let live = self.live()?.describe()?;
         let image = self
             .engine
             .image(live["Image"].as_str().unwrap_or_default())?;
         let inherited = json!(image.and_then(|image| image.config));
-        Plan::new(&live, &inherited, settings).map_err(|error| error.within(self.name))
+        Mirror::new(&live, &inherited, settings).map_err(|error| error.within(self.name))
     }
 
     /// Replaces the live container with one of the image `id`, known as `name`, and returns the
     /// time without service.
     pub fn deploy(
         &self,
-        plan: &Plan,
+        plan: &Mirror,
         (id, name): (&str, &str),
-        health: &mut dyn Health,
+        health: &mut Health,
     ) -> Result<Duration> {
         self.switch(
             Direction::Forward,
@@ -182,7 +174,12 @@ impl<'a> Slot<'a> {
         )
     }
 
-    fn create_next(&self, plan: &Plan, image_id: &str, image_name: &str) -> Result<Container<'a>> {
+    fn create_next(
+        &self,
+        plan: &Mirror,
+        image_id: &str,
+        image_name: &str,
+    ) -> Result<Container<'a>> {
         self.remove(Role::Next)?;
         let mut body = plan.body.clone();
         body["Image"] = image_name.into();
@@ -208,7 +205,7 @@ impl<'a> Slot<'a> {
 
     /// The live container, if it is running and `plan` with the image `id` would only make another
     /// like it.
-    pub fn already_as(&self, plan: &Plan, id: &str) -> Result<Option<Container<'a>>> {
+    pub fn already_as(&self, plan: &Mirror, id: &str) -> Result<Option<Container<'a>>> {
         let live = self.live()?;
         let described = live.describe()?;
         let runs_the_image = described["Image"] == id && described["State"]["Running"] == true;
@@ -231,7 +228,7 @@ impl<'a> Slot<'a> {
 
     /// Brings back the previous container. The live one takes its place, so a second rollback
     /// undoes the first.
-    pub fn roll_back(&self, health: &mut dyn Health) -> Result<Duration> {
+    pub fn roll_back(&self, health: &mut Health) -> Result<Duration> {
         let previous = self.previous()?;
         self.switch(Direction::Back, || Ok(previous), health)
     }
@@ -240,7 +237,7 @@ impl<'a> Slot<'a> {
         &self,
         direction: Direction,
         incoming: impl FnOnce() -> Result<Container<'a>>,
-        health: &mut dyn Health,
+        health: &mut Health,
     ) -> Result<Duration> {
         let live = self.live()?;
         let described = live.inspect()?.unwrap_or_default();
@@ -284,7 +281,7 @@ impl<'a> Slot<'a> {
         live: &Container,
         incoming: &Container,
         journal: &mut Journal,
-        health: &mut dyn Health,
+        health: &mut Health,
     ) -> Result<Duration> {
         // A rollback leaves a container that may be broken, so nothing is compared with it.
         if journal.was_running && !journal.is_rollback {

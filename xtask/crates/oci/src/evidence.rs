@@ -3,18 +3,22 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use dunnage_store::{Content, Context, Digest, Result, Store, bad_input, refused};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use dunnage_store::{Content, Digest, Result, Store};
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::{BlobReader, Descriptor, Manifest, Reference, Source, canonical_json, media};
+use crate::{
+    BlobReader, Descriptor, Layer, MAX_DOCUMENT, Manifest, Reference, Source, canonical_json, media,
+};
 
 /// Signatures on evidence are two deep. Anything far deeper is no evidence.
 const MAX_DEPTH: usize = 4;
-/// A gate lists every file, at about 200 bytes each.
-const MAX_STATEMENT: u64 = 512 << 20;
 
-/// An artifact whose subject is an image, or other evidence. Its first blob is what it has to say.
+/// An artifact whose subject is an image, or other evidence.
+///
+/// Anyone who can push can attach one, so this type can be listed and copied but has no way to be
+/// read. `dunnage_release` reads what has passed its trust check.
 #[derive(Clone, Debug)]
 pub struct Evidence {
     pub manifest: Manifest,
@@ -25,7 +29,7 @@ pub struct Evidence {
 #[serde(rename_all = "camelCase")]
 pub struct Statement<P> {
     #[serde(rename = "_type")]
-    statement_type: String,
+    pub statement_type: String,
     pub subject: Vec<Subject>,
     pub predicate_type: String,
     pub predicate: P,
@@ -90,46 +94,28 @@ impl Evidence {
         })
     }
 
-    /// The evidence of one type about `subject`, newest first where it is dated.
+    /// The evidence of one type about `subject`, in the order in which the source lists it.
     pub fn find(source: &dyn Source, subject: Digest, artifact_type: &str) -> Result<Vec<Self>> {
         // Some registries list a referrer under the type of its config.
-        let may_be = |entry: &Descriptor| {
-            entry
-                .artifact_type
-                .as_deref()
-                .is_none_or(|listed| [artifact_type, media::OCI_EMPTY].contains(&listed))
+        let may_be = |entry: &Descriptor| match entry.artifact_type.as_deref() {
+            Some(listed) => listed == artifact_type || listed == media::OCI_EMPTY,
+            None => true,
         };
         let mut found = Self::directly_about(source, subject, may_be)?;
         found.retain(|evidence| evidence.manifest.artifact_type() == artifact_type);
-        found.sort_by_key(|evidence| {
-            std::cmp::Reverse(
-                evidence
-                    .manifest
-                    .annotations
-                    .get(media::ANNOTATION_CREATED)
-                    .cloned(),
-            )
-        });
         Ok(found)
     }
 
     /// All evidence about `subject` and about that evidence, each after its own subject.
     pub fn all_about(source: &dyn Source, subject: Digest) -> Result<Vec<Self>> {
-        use rayon::prelude::*;
-        let (mut all, mut subjects) = (Vec::new(), vec![subject]);
+        let mut all = Vec::new();
+        let mut subjects = vec![subject];
         for _ in 0..MAX_DEPTH {
             let about_each = subjects
                 .par_iter()
                 .map(|subject| Self::directly_about(source, *subject, |_| true));
-            let level: Vec<_> = about_each
-                .collect::<Result<Vec<_>>>()?
-                .into_iter()
-                .flatten()
-                .collect();
-            subjects = level
-                .iter()
-                .map(|evidence| evidence.manifest.digest())
-                .collect();
+            let level = about_each.collect::<Result<Vec<_>>>()?.concat();
+            subjects = level.iter().map(|it| it.manifest.digest()).collect();
             all.extend(level);
         }
         Ok(all)
@@ -150,64 +136,35 @@ impl Evidence {
                 continue;
             };
             let manifest = Manifest::parse(&bytes)?;
-            if manifest
-                .subject
-                .as_ref()
-                .is_some_and(|claimed| claimed.digest == subject)
-            {
+            if manifest.is_about(subject) {
                 found.push(Self { manifest });
             }
         }
         Ok(found)
     }
 
-    /// The first blob.
-    pub fn body(&self, source: &dyn Source) -> Result<Vec<u8>> {
-        let blob = self
-            .manifest
-            .layers
-            .first()
-            .ok_or_else(|| bad_input!("evidence {} is empty", self.manifest.digest()))?;
-        source.read(blob.content(), MAX_STATEMENT)
-    }
-
-    /// The predicate of the first blob, which must be a statement of that type about this evidence's subject.
-    pub fn predicate<P: DeserializeOwned>(
-        &self,
-        source: &dyn Source,
-        predicate_type: &str,
-    ) -> Result<P> {
-        let name = format!(
-            "{} {}",
-            self.manifest.artifact_type(),
-            self.manifest.digest()
-        );
-        let statement: Statement<P> =
-            serde_json::from_slice(&self.body(source)?).or_bad_input(&name)?;
-        let about_subject = self
-            .manifest
-            .subject
-            .as_ref()
-            .is_some_and(|subject| statement.is_about(subject.digest));
-        if !about_subject || statement.predicate_type != predicate_type {
-            return Err(refused!("{name} holds a statement about something else"));
-        }
-        Ok(statement.predicate)
-    }
-
     /// A source in which the manifests that this evidence encloses can be found, with their own referrers.
     pub fn enclosures(&self, source: &Arc<dyn Source>) -> Result<Arc<dyn Source>> {
-        let enclosed = self
-            .manifest
-            .layers
-            .iter()
-            .filter(|blob| blob.media_type == media::ENCLOSED_MANIFEST);
-        let manifests = enclosed
-            .map(|blob| Manifest::parse(&source.read(blob.content(), crate::MAX_DOCUMENT)?));
-        Ok(Arc::new(Enclosures {
-            manifests: manifests.collect::<Result<_>>()?,
-            outer: source.clone(),
-        }))
+        let manifests = self.manifest.read_enclosed(&**source)?;
+        let outer = source.clone();
+        Ok(Arc::new(Enclosures { manifests, outer }))
+    }
+}
+
+impl Manifest {
+    pub fn is_about(&self, subject: Digest) -> bool {
+        self.subject.as_ref().is_some_and(|it| it.digest == subject)
+    }
+
+    /// The blobs that are manifests themselves.
+    pub fn enclosed(&self) -> impl Iterator<Item = &Descriptor> {
+        let blobs = self.layers.iter();
+        blobs.filter(|blob| blob.media_type == media::ENCLOSED_MANIFEST)
+    }
+
+    pub fn read_enclosed(&self, source: &dyn Source) -> Result<Vec<Self>> {
+        let read = |blob: &Descriptor| Self::parse(&source.read(blob.content(), MAX_DOCUMENT)?);
+        self.enclosed().map(read).collect()
     }
 }
 
@@ -230,25 +187,15 @@ impl Source for Enclosures {
     }
 
     fn referrers(&self, subject: Digest) -> Result<Vec<Descriptor>> {
-        let is_about = |manifest: &&Manifest| {
-            manifest
-                .subject
-                .as_ref()
-                .is_some_and(|of| of.digest == subject)
-        };
-        Ok(self
-            .manifests
-            .iter()
-            .filter(is_about)
-            .map(Manifest::descriptor)
-            .collect())
+        let about = self.manifests.iter().filter(|it| it.is_about(subject));
+        Ok(about.map(Manifest::descriptor).collect())
     }
 
     fn origin(&self, blob: Digest) -> Option<Reference> {
         self.outer.origin(blob)
     }
 
-    fn layer(&self, layer: &crate::Layer) -> Result<BlobReader> {
+    fn layer(&self, layer: &Layer) -> Result<BlobReader> {
         self.outer.layer(layer)
     }
 }

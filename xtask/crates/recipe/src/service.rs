@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
 
 /// The HTTP service that the image runs.
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -58,7 +59,34 @@ pub struct Smoke {
 #[serde(deny_unknown_fields)]
 pub struct SmokeCommand {
     /// The program and its arguments.
+    #[serde(deserialize_with = "program_and_arguments")]
     pub run: Vec<String>,
     /// Text that it must print. May hold `{version}`.
     pub contains: Option<String>,
+    /// The line that it prints for each GPU that it has tested, with `{arch}` for the GPU. Without
+    /// it, the command counts for no GPU.
+    #[serde(default, deserialize_with = "line_with_arch")]
+    pub gpu_line: Option<String>,
+}
+
+/// With no program, Docker would start the image's own, whose success says nothing.
+fn program_and_arguments<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    let words = Vec::<String>::deserialize(from)?;
+    let is_blank = |word: &String| word.trim().is_empty();
+    let is_empty_script =
+        matches!(&words[..], [_, option, script] if option == "-c" && is_blank(script));
+    if words.first().is_none_or(is_blank) || is_empty_script {
+        return Err(D::Error::custom("a blank command is no test"));
+    }
+    Ok(words)
+}
+
+fn line_with_arch<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
+    let line = String::deserialize(from)?;
+    if !line.contains("{arch}") {
+        return Err(D::Error::custom(
+            "`gpu_line` must hold {arch}, or it would count for every GPU",
+        ));
+    }
+    Ok(Some(line))
 }

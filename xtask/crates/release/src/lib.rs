@@ -1,25 +1,18 @@
-//! Gates, swaps and their proofs. `docs/proof.md` says what each shows and whom it trusts.
+//! Is this image fit to ship? [`verdict`] alone says, and every verb that ships one asks it.
+//!
+//! `docs/proof.md` says what gates and proofs show, and whom they trust.
 
-mod compare;
-mod gate;
-mod listed;
+mod evidence;
+pub mod gate;
+mod machine;
 pub mod matrix;
-mod native;
-mod proof;
+pub mod probes;
+pub mod runs;
 pub mod signing;
-mod swap;
-mod verify;
+pub mod swap;
+pub mod verbs;
+mod verdict;
 
-use dunnage_oci::Source;
-use dunnage_store::{Digest, Result};
-
-pub use compare::Comparison;
-
-pub use gate::{Candidate, Gate, Gated};
-pub use native::{Native, Waiver};
-pub use proof::{FrontSource, NativeCheck, Proof};
-pub use swap::{Swap, Swapped};
-pub use verify::{Verified, verify};
-
-/// Fails unless a digest is signed as the caller demands. Where no key was given, it passes everything.
-pub type Trust<'a> = &'a dyn Fn(&dyn Source, Digest) -> Result<()>;
+pub use evidence::{History, Keys, Trust, description};
+pub use machine::Machine;
+pub use verdict::{Failure, Gated, Verdict, verdict};

@@ -5,7 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use dunnage_oci::Statement;
-use dunnage_release::matrix::{Block, Freshness, Matrix, Records, Rules, Run};
+use dunnage_release::matrix::{Block, Freshness, Matrix, Records};
+use dunnage_release::runs::{Rules, Run};
 use dunnage_store::{Digest, Fault};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -30,7 +31,13 @@ fn with(mut run: Value, key: &str, value: impl Into<Value>) -> Value {
 }
 
 fn rules() -> Rules {
-    Rules::load(Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(3)).unwrap()
+    Rules::load(
+        Path::new(env!("CARGO_MANIFEST_DIR"))
+            .ancestors()
+            .nth(3)
+            .unwrap(),
+    )
+    .unwrap()
 }
 
 fn saved(bytes: impl AsRef<[u8]>) -> (TempDir, PathBuf) {
@@ -369,14 +376,14 @@ fn a_record_keeps_no_free_text_and_gives_the_same_matrix() {
     whole["results"][0]["diagnosis"] = "secret".into();
     let (_folder, file) = saved(format!("\u{feff}{whole:#}").replace('\n', "\r\n"));
     let read = Run::read(&file).unwrap();
-    assert!(read.is_complete(&Rules::load(None).unwrap()));
+    assert!(read.is_finished(&rules()) && !read.is_finished(&Rules::default()));
     assert_eq!(
         (read.version(), read.failures()),
         (Some(STAMP), vec!["think_format (a): contended".into()])
     );
     let predicate = |created: &str, closure: &str| {
         let checks = json!({"closure": closure, "smoke": "not run"});
-        json!({"version": STAMP, "created": created, "targets": ["sm_90"], "checks": checks, "runs": [read.to_record()]})
+        json!({"version": STAMP, "created": created, "targets": ["sm_90"], "checks": checks, "runs": [read.to_record(&rules())]})
     };
     let gate = |image: &str, predicate| {
         json!(Statement::new(
@@ -389,7 +396,9 @@ fn a_record_keeps_no_free_text_and_gives_the_same_matrix() {
     let new = gate("abc", predicate("2026-01-02T00:00:00Z", "passed"));
     assert!(!new.to_string().contains("secret"), "{new}");
     let gates = "| gated for | closure | smoke | image | measured on |\n|---|---|---|---|---|\n\
-                 | **sm\\_90** | green | not run | `ba7816bf8f01` | `1.2.0-fork-0-gabc1234` |\n";
+                 | **sm\\_90** | green | not run | `ba7816bf8f01` | `1.2.0-fork-0-gabc1234` |\n\n\
+        - **sm\\_90**: the gate does not record whether anything ran on: sm\\_90.\n\
+        - **sm\\_90**: not run: smoke.\n";
     let expected = format!("{}\n{gates}", matrix(std::slice::from_ref(&whole)));
     assert_eq!(matrix(std::slice::from_ref(&new)).to_string(), expected);
     assert_eq!(matrix(&[old, new, whole]).to_string(), expected);
@@ -417,10 +426,8 @@ fn a_file_that_is_no_run_is_refused_by_name() {
         (whole.as_bytes()[..40].to_vec(), "EOF while parsing"),
         (whole.replace("PASS", "OK").into(), "unknown variant `OK`"),
         (
-            whole
-                .replace("20260101T120000", "2026-01-01T12:00:00+02:00")
-                .into(),
-            "is not a time in UTC",
+            whole.replace("20260101T120000", "yesterday").into(),
+            "is not a time",
         ),
         (b"{\"name\": 1}".into(), "it has no `meta`"),
         (b"{\"predicateType\": \"other\"}".into(), "no gate record"),
@@ -439,7 +446,7 @@ fn a_file_that_is_no_run_is_refused_by_name() {
 
 #[test]
 fn rules_are_a_project_s_own_and_their_mistakes_are_named() {
-    let load = |text: &str| Rules::load(Some(saved(text).0.path()));
+    let load = |text: &str| Rules::load(saved(text).0.path());
     let text = matrix_of(
         &load("\u{feff}last_check = 'done'\r\n").unwrap(),
         &[run("tpu", 1, &["b SKIP", "done PASS"])],
@@ -451,6 +458,7 @@ fn rules_are_a_project_s_own_and_their_mistakes_are_named() {
     );
     for (text, words) in [
         ("\nsurface = []", "line 2"),
+        ("targets = { a = ['tpu'] }", "targets.a"),
         ("surfaces = ['a', 'a']", "named twice"),
         ("aliases = { a = 'b' }", "not among the surfaces"),
         ("columns = [{ title = 'A', checks = [] }]", "has no checks"),
@@ -492,4 +500,27 @@ fn an_update_touches_the_block_alone() {
     ] {
         assert!(Block::find(&saved(text).1).is_err());
     }
+}
+
+#[test]
+fn a_failed_gate_is_shown_until_one_that_saw_it_passes_whatever_the_clocks_say() {
+    let gate = |name: &str, day: u32, exec: &str, saw: &[&str]| {
+        let predicate = json!({
+            "created": format!("2026-01-{day:02}T00:00:00Z"),
+            "supersedes": saw.iter().map(Digest::of).collect::<Vec<_>>(),
+            "targets": ["cpu"],
+            "checks": {"exec": exec},
+        });
+        let statement = Statement::new(Digest::of("image"), "urn:dunnage:gate:v1", predicate);
+        let mut record = json!(statement);
+        record["gate"] = json!(Digest::of(name));
+        record
+    };
+    let shows_failure = |records: &[Value]| matrix(records).to_string().contains("**FAIL**");
+
+    let fast_pass = gate("a", 9, "passed", &[]);
+    let failure = gate("b", 2, "failed", &["a"]);
+    assert!(shows_failure(&[fast_pass.clone(), failure.clone()]));
+    let slow_pass = gate("c", 1, "passed", &["a", "b"]);
+    assert!(!shows_failure(&[fast_pass, failure, slow_pass]));
 }

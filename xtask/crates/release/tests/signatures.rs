@@ -93,9 +93,11 @@ fn a_signature_holds_for_one_key_and_one_digest_and_is_not_hidden_by_bad_ones() 
     let signed = bench.image(&[1]).image;
     let other = bench.image(&[2]).image;
     let check = |digest, key: &SigningKey| verify(&bench.local, digest, &key.verifying_key());
-    let bundle = sign(bench.local.store(), &key, signed.manifest())
-        .unwrap()
-        .body(&bench.local)
+    let bundle = sign(bench.local.store(), &key, signed.manifest()).unwrap();
+    let bundle = bench
+        .local
+        .store()
+        .read_blob(bundle.manifest.layers[0].content())
         .unwrap();
     bench.attach_bundle(signed.manifest(), b"not a bundle");
     assert_says(check(signed.digest(), &key), &["Refused", "is not signed;"]);

@@ -3,10 +3,8 @@
 use std::sync::{Arc, OnceLock, Weak};
 
 use dunnage_oci::place::{Archive, Layout, LayoutSink, Local, save_archive};
-use dunnage_oci::{
-    BlobReader, Descriptor, ImageName, Manifest, Opened, Platform, Reference, Sink, Source,
-};
-use dunnage_store::{Content, Context, Digest, Error, Result, Store, bad_input, failed};
+use dunnage_oci::{ImageName, Manifest, Opened, Platform, Reference, Sink, Source};
+use dunnage_store::{Context, Error, Result, Store, bad_input, failed};
 
 use crate::docker::{Daemon, Engine};
 use crate::registry::Registries;
@@ -106,21 +104,12 @@ impl Places {
                     document.ok_or_else(|| bad_input!("the registry has no such tag or digest"))?,
                 )
             }
-            Reference::Layout(_, tag) => {
+            Reference::Layout(_, tag)
+            | Reference::OciArchive(_, tag)
+            | Reference::DockerArchive(_, tag) => {
                 let layout = self.layout(reference)?;
                 let document = layout.select(tag.as_deref())?;
                 (Arc::new(layout), document)
-            }
-            Reference::OciArchive(_, tag) | Reference::DockerArchive(_, tag) => {
-                let archive = self.layout(reference)?;
-                let document = archive.select(tag.as_deref())?;
-                (
-                    Arc::new(WithStoredEvidence {
-                        archive,
-                        local: self.local.clone(),
-                    }),
-                    document,
-                )
             }
             Reference::Folder(_) => return Err(no_image(reference)),
         };
@@ -192,54 +181,5 @@ impl Places {
             .blobs()
             .try_for_each(|blob| sink.put_blob(blob, &self.local))?;
         sink.put_manifest(evidence, None)
-    }
-}
-
-/// An archive, with the evidence that was recorded about its image after it was written.
-struct WithStoredEvidence {
-    archive: Layout,
-    local: Local,
-}
-
-impl Source for WithStoredEvidence {
-    fn blob(&self, blob: Content) -> Result<BlobReader> {
-        self.archive.blob(blob).or_else(|missing| {
-            if self.local.store().has(blob) {
-                self.local.blob(blob)
-            } else {
-                Err(missing)
-            }
-        })
-    }
-
-    fn layer(&self, layer: &dunnage_oci::Layer) -> Result<BlobReader> {
-        self.archive.layer(layer)
-    }
-
-    fn manifest(&self, digest: Digest) -> Result<Option<Vec<u8>>> {
-        self.archive
-            .manifest(digest)?
-            .map_or_else(|| self.local.manifest(digest), |found| Ok(Some(found)))
-    }
-
-    fn referrers(&self, subject: Digest) -> Result<Vec<Descriptor>> {
-        let mut referrers = self.archive.referrers(subject)?;
-        let is_later = |entry: &Descriptor| {
-            ![dunnage_oci::media::GATE, dunnage_oci::media::SIGNATURE]
-                .iter()
-                .all(|kind| entry.artifact_type.as_deref() != Some(kind))
-        };
-        let later: Vec<_> = self
-            .local
-            .referrers(subject)?
-            .into_iter()
-            .filter(|entry| is_later(entry) && !referrers.contains(entry))
-            .collect();
-        referrers.extend(later);
-        Ok(referrers)
-    }
-
-    fn origin(&self, blob: Digest) -> Option<Reference> {
-        self.archive.origin(blob)
     }
 }

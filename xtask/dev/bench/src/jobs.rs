@@ -111,7 +111,7 @@ pub const JOBS: [Job; 11] = [
     Job {
         name: "`verify`, cold",
         prepare: "build gzip --to docker://$REGISTRY/verify:t",
-        ours: "dunnage verify docker://$REGISTRY/verify:t",
+        ours: "dunnage verify --bytes-only docker://$REGISTRY/verify:t",
         peer_name: "`crane export`, `tar`, `sha256sum`",
         peer: "crane export $REGISTRY/verify:t - | tar -xO | sha256sum",
         goal: 3,

@@ -4,7 +4,9 @@ use std::io::Write;
 use std::sync::Arc;
 
 use dunnage_oci::place::Local;
-use dunnage_oci::{Descriptor, Draft, Evidence, Layer, Manifest, Opened, Platform, Sink, media};
+use dunnage_oci::{
+    Descriptor, Draft, Evidence, Layer, Manifest, Opened, Platform, Sink, Source, media,
+};
 use dunnage_store::{Content, DiffId, Digest, Result, Store, failed};
 
 pub const NOTE: &str = "application/vnd.example.note";
@@ -105,4 +107,10 @@ pub fn assert_says<T>(result: Result<T>, words: &[&str]) -> String {
     );
     assert!(words.iter().all(|word| said.contains(word)), "{said}");
     said
+}
+
+/// What a note says.
+pub fn text_of(note: &Evidence, source: &dyn Source) -> String {
+    let bytes = source.read(note.manifest.layers[0].content(), u64::MAX);
+    String::from_utf8(bytes.unwrap()).unwrap()
 }

@@ -48,3 +48,30 @@ pub fn run(command: &mut Command) -> String {
     );
     stdout
 }
+
+/// A static x86-64 program that exits with 0.
+pub fn smallest_program() -> Vec<u8> {
+    const LOADED_AT: u64 = 0x40_0000;
+    const HEADERS_SIZE: u64 = 64 + 56;
+    const READ_AND_EXECUTE: u64 = 5;
+    const PT_LOAD: u64 = 1;
+    let words =
+        |values: &[u64]| -> Vec<u8> { values.iter().flat_map(|it| it.to_le_bytes()).collect() };
+
+    // mov eax, 60; xor edi, edi; syscall
+    let code = b"\xb8\x3c\0\0\0\x31\xff\x0f\x05";
+    let size = HEADERS_SIZE + code.len() as u64;
+    let identity = b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x02\0\x3e\0\x01\0\0\0";
+    let entry_and_tables = words(&[LOADED_AT + HEADERS_SIZE, 64, 0]);
+    let table_sizes = b"\0\0\0\0\x40\0\x38\0\x01\0\0\0\0\0\0\0";
+    let kind = READ_AND_EXECUTE << 32 | PT_LOAD;
+    let segment = words(&[kind, 0, LOADED_AT, LOADED_AT, size, size, 0x1000]);
+    [
+        &identity[..],
+        &entry_and_tables,
+        table_sizes,
+        &segment,
+        code,
+    ]
+    .concat()
+}

@@ -26,3 +26,9 @@ int scale_and_sum(float factor, float *sum) {
     cudaFree(values);
     return error;
 }
+
+int scale_capability() {
+    cudaDeviceProp device{};
+    cudaGetDeviceProperties(&device, 0);
+    return 10 * device.major + device.minor;
+}

@@ -8,7 +8,7 @@ use dunnage_oci::layer::Changes;
 use dunnage_store::{DiffId, Entry, Kind, Scanned};
 use serde::{Deserialize, Serialize};
 
-use crate::image::put_entries;
+use crate::stack::put_entries;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileRecord {
@@ -71,6 +71,13 @@ impl FileRecord {
                 ..common
             },
         }
+    }
+
+    pub fn all_of(files: &crate::FileSystem) -> Vec<Self> {
+        files
+            .iter()
+            .map(|(path, entry)| Self::new(path, entry))
+            .collect()
     }
 
     /// The paths at which two manifests differ.

@@ -6,16 +6,15 @@ mod sbom;
 
 use std::collections::BTreeMap;
 
-use dunnage_inspect::Facts;
-use dunnage_oci::layer::Changes;
+use crate::Stacked;
 use dunnage_oci::place::Local;
-use dunnage_oci::{Descriptor, Evidence, Image, Manifest, media};
+use dunnage_oci::{Descriptor, Evidence, Manifest, media};
 use dunnage_steps::Package;
 use dunnage_store::{Context, Result, Store, progress};
 use serde::Serialize;
 
 pub use files::{FileRecord, PayloadManifests};
-pub use provenance::{Description, Front, Part};
+pub use provenance::{Description, Front, Part, Provenance};
 
 pub fn store_json(store: &Store, media_type: &str, value: &impl Serialize) -> Result<Descriptor> {
     Ok(Descriptor::new(
@@ -27,10 +26,10 @@ pub fn store_json(store: &Store, media_type: &str, value: &impl Serialize) -> Re
 /// Attaches the three documents to the image in the store, and returns their manifests.
 pub fn describe(
     local: &Local,
-    image: &Image,
+    stacked: &Stacked,
     description: &Description,
-    changes: &[Changes<Facts>],
 ) -> Result<Vec<Manifest>> {
+    let Stacked { image, changes, .. } = stacked;
     let _spinner = progress::waiting("writing the evidence");
     let (store, payloads) = (local.store(), PayloadManifests::of(image, changes));
     let (files, (sbom, provenance)) = rayon::join(

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use dunnage_inspect::CheckOptions;
-use dunnage_oci::{Opened, Statement, media};
-use dunnage_store::{Digest, Result};
+use dunnage_oci::Statement;
+use dunnage_store::Digest;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Package;
-use crate::image::{BuildPlan, BuildRequest, GroupedInputs};
+use crate::plan::{BuildPlan, Side};
+use crate::{BuildRequest, GroupedInputs};
 
 const SLSA: &str = "https://slsa.dev/provenance/v1";
 const BUILD_TYPE: &str = "urn:dunnage:build:v1";
@@ -28,6 +29,9 @@ pub struct Description {
     pub base: Option<Digest>,
     pub native: Part,
     pub of_front: Part,
+    /// The stamp came from git, which did not track every input. Other trees get the same stamp.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub untracked_inputs: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,7 +50,7 @@ pub struct Part {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Provenance<D> {
+pub struct Provenance<D = Description> {
     build_definition: Definition<D>,
     run_details: Value,
 }
@@ -60,9 +64,17 @@ struct Definition<D> {
     resolved_dependencies: Vec<Value>,
 }
 
+impl Provenance {
+    pub const PREDICATE: &str = SLSA;
+
+    pub fn into_description(self) -> Description {
+        self.build_definition.internal_parameters
+    }
+}
+
 impl Part {
-    pub fn with_toolchains(plan: &BuildPlan, of_front: bool) -> Self {
-        let steps = plan.steps(of_front);
+    pub(crate) fn with_toolchains(plan: &BuildPlan, side: Side) -> Self {
+        let steps = plan.steps(side);
         Self {
             toolchains: steps
                 .iter()
@@ -75,35 +87,26 @@ impl Part {
 }
 
 impl Description {
-    pub fn new(order: BuildRequest, plan: &BuildPlan) -> Self {
+    pub(crate) fn new(request: BuildRequest, plan: &BuildPlan) -> Self {
         Self {
-            recipe: order.recipe.name.clone(),
-            name: order.recipe.image.name.clone(),
-            version: order.version.into(),
-            install_root: order.recipe.image.install_root.clone(),
+            recipe: request.recipe.name.clone(),
+            name: request.recipe.image.name.clone(),
+            version: request.stamp.version.clone(),
+            install_root: request.recipe.image.install_root.clone(),
             front: None,
-            check: order.recipe.declared(order.targets),
+            check: request.recipe.declared(request.targets),
             base: plan.base.as_ref().map(|base| base.digest),
-            native: Part::with_toolchains(plan, false),
-            of_front: Part::with_toolchains(plan, true),
+            native: Part::with_toolchains(plan, Side::Native),
+            of_front: Part::with_toolchains(plan, Side::Front),
+            untracked_inputs: false,
         }
     }
 
-    pub fn part(&mut self, of_front: bool) -> &mut Part {
-        if of_front {
-            &mut self.of_front
-        } else {
-            &mut self.native
+    pub(crate) fn part_mut(&mut self, side: Side) -> &mut Part {
+        match side {
+            Side::Native => &mut self.native,
+            Side::Front => &mut self.of_front,
         }
-    }
-
-    /// From the provenance that was attached last, if dunnage built the image.
-    pub fn of(opened: &Opened) -> Result<Option<Self>> {
-        let provenance = opened.evidence(media::PROVENANCE)?.pop();
-        let provenance = provenance
-            .map(|evidence| evidence.predicate::<Provenance<Self>>(&*opened.source, SLSA))
-            .transpose()?;
-        Ok(provenance.map(|provenance| provenance.build_definition.internal_parameters))
     }
 
     pub fn packages(&self) -> impl Iterator<Item = &Package> {

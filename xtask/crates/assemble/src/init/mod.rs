@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use dunnage_oci::{Cache, Opened, Reference};
 use dunnage_store::{Result, Store, bad_input, disk, path};
 
-use crate::image::find_front;
+use crate::find_front;
 use dunnage_recipe::Project;
 use dunnage_steps::process;
 use program::Program;
@@ -16,8 +16,22 @@ fn quoted(text: &str) -> String {
     toml::Value::from(text).to_string()
 }
 
-/// Writes recipes for the Cargo or Go program in `project`, on `base` if one is given, and returns their names.
+/// Writes recipes and pins for the Cargo or Go program in `project`, on `base` if one is given, and
+/// returns the names of the files.
 pub fn init(
+    project: &Project,
+    base: Option<&Reference>,
+    context: dunnage_steps::BuildContext,
+) -> Result<Vec<String>> {
+    let open = |base: &Reference| context.fetcher.open(&base.relative_to(project.root()));
+    let opened = base.map(open).transpose()?;
+    let mut written = write_recipes(project, base.zip(opened.as_ref()), context.store())?;
+    dunnage_steps::lock(project, context, false)?;
+    written.push(dunnage_recipe::pins::LOCK_FILE.into());
+    Ok(written)
+}
+
+fn write_recipes(
     project: &Project,
     base: Option<(&Reference, &Opened)>,
     store: &Store,

@@ -10,6 +10,7 @@ use dunnage_store::disk::HostFile;
 use dunnage_store::{Content, Entry, Result, Store, Tree, bad_input, path, progress, text};
 use serde_json::Value;
 
+use crate::plan::Side;
 use dunnage_recipe::{Files, Parsed, PayloadRecipe, digest_of};
 use dunnage_steps::Package;
 use dunnage_steps::files::{Inputs, ProjectFiles, Selector, inputs_of};
@@ -20,7 +21,7 @@ const LICENSES: &str = "/usr/share/licenses";
 
 pub struct Payload<'a> {
     pub name: &'a str,
-    pub is_front: bool,
+    pub side: Side,
     recipe: &'a Parsed<PayloadRecipe>,
     targets: &'a [Target],
     picks: Vec<Pick<'a>>,
@@ -41,34 +42,54 @@ enum Origin {
 
 /// A file on its way into a layer.
 #[derive(Clone, PartialEq)]
-pub struct Item {
-    pub file: HostFile,
+pub struct PayloadFile {
+    pub host: HostFile,
     /// Known for a blob of the store. For a file of the project, [`ProjectFiles`] may know.
     pub stored: Option<Content>,
     /// A step compiled it.
-    pub built: bool,
+    pub is_compiled: bool,
+}
+
+impl PayloadFile {
+    pub fn of_host(host: HostFile) -> Self {
+        Self {
+            host,
+            stored: None,
+            is_compiled: false,
+        }
+    }
+
+    /// Reads it, and fails if it is a blob of the store that was damaged.
+    pub fn hash(&self, store: &Store) -> Result<Content> {
+        let found = self.host.hash()?;
+        match self.stored {
+            Some(expected) if expected != found => Err(store.evict_damaged(expected.digest)),
+            _ => Ok(found),
+        }
+    }
 }
 
 #[derive(Default)]
 pub struct Gathered {
-    pub tree: Tree<Item>,
+    pub tree: Tree<PayloadFile>,
     /// The folders whose mode the recipe gives. All others keep the mode that they have below.
-    pub set_modes: BTreeSet<String>,
+    pub folders_with_modes: BTreeSet<String>,
     pub packages: Vec<Package>,
-    pub licenses: Tree<Item>,
+    pub licenses: Tree<PayloadFile>,
 }
 
 impl<'a> Payload<'a> {
     pub fn plan(
-        (name, recipe): &'a (String, Parsed<PayloadRecipe>),
-        is_front: bool,
+        name: &'a str,
+        recipe: &'a Parsed<PayloadRecipe>,
+        side: Side,
         targets: &'a [Target],
         files: &ProjectFiles,
         planner: &mut Planner,
     ) -> Result<Self> {
         let mut payload = Self {
             name,
-            is_front,
+            side,
             recipe,
             targets,
             picks: Vec::new(),
@@ -152,7 +173,7 @@ impl<'a> Payload<'a> {
         })
     }
 
-    fn placed_from_project(&self) -> impl Iterator<Item = &Placed<HostFile>> {
+    pub fn placed_from_project(&self) -> impl Iterator<Item = &Placed<HostFile>> {
         self.picks.iter().flat_map(|pick| {
             if let Origin::Project(placed) = &pick.from {
                 &placed[..]
@@ -187,11 +208,7 @@ impl<'a> Payload<'a> {
                 Origin::Project(placed) => placed.iter().try_for_each(|item| {
                     gathered.add(
                         &item.to,
-                        item.entry.map(|file| Item {
-                            file: file.clone(),
-                            stored: None,
-                            built: false,
-                        }),
+                        item.entry.map(|file| PayloadFile::of_host(file.clone())),
                     )
                 }),
                 Origin::Step(step) => self.add_from_step(&mut gathered, rule, step, store, runner),
@@ -218,10 +235,10 @@ impl<'a> Payload<'a> {
         self.note_pruned(pruned.iter().map(|content| content.size));
         let stored = |entry: &Entry, built: bool| {
             entry.try_map(|content| {
-                store.blob_file(*content).map(|file| Item {
-                    file,
+                store.blob_file(*content).map(|file| PayloadFile {
+                    host: file,
                     stored: Some(*content),
-                    built,
+                    is_compiled: built,
                 })
             })
         };
@@ -248,7 +265,7 @@ impl<'a> Payload<'a> {
             for (name, entry) in output
                 .licenses
                 .inside(&format!("/{}", package.name))
-                .filter(|_| !self.is_front)
+                .filter(|_| self.side != Side::Front)
             {
                 gathered
                     .licenses
@@ -260,6 +277,16 @@ impl<'a> Payload<'a> {
 }
 
 impl Gathered {
+    /// Two payloads may draw on one package, and then the lower one holds its licence.
+    pub fn add_licenses_unless_in<F>(&mut self, below: &Tree<F>) {
+        for (name, entry) in std::mem::take(&mut self.licenses) {
+            let is_there = below.resolve(&name).is_some() || self.tree.get(&name).is_some();
+            if entry.as_file().is_some() && !is_there {
+                self.tree.insert(name, entry);
+            }
+        }
+    }
+
     fn add_from_recipe(&mut self, rule: &Files) -> Result<()> {
         let to = path::normalize(&rule.to)?;
         match (&rule.link, rule.mode) {
@@ -274,13 +301,13 @@ impl Gathered {
                         ..Entry::folder()
                     },
                 );
-                self.set_modes.insert(to);
+                self.folders_with_modes.insert(to);
                 Ok(())
             }
         }
     }
 
-    fn add(&mut self, to: &str, entry: Entry<Item>) -> Result<()> {
+    fn add(&mut self, to: &str, entry: Entry<PayloadFile>) -> Result<()> {
         let blocked =
             path::ancestors(to).find_map(|above| Some((above, self.tree.get(above)?.is_folder())));
         match (self.tree.get(to), blocked) {

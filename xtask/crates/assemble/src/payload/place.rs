@@ -8,7 +8,7 @@ use dunnage_store::{Entry, Kind, Result, Tree, bad_input, path};
 use dunnage_recipe::Files;
 use dunnage_steps::files::{Patterns, Selector};
 
-pub(super) struct Placed<F> {
+pub struct Placed<F> {
     /// Its path in the project or in the step's output.
     pub from: String,
     pub to: String,

@@ -4,6 +4,7 @@ mod environment;
 mod summary;
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use dunnage_store::{Result, bad_input};
 use serde::Serialize;
@@ -39,7 +40,7 @@ const DERIVED_MAC_PREFIX: &str = "02:42:";
 
 /// A new container, and an account of it that holds no secret.
 #[derive(Serialize)]
-pub struct Plan {
+pub struct Mirror {
     #[serde(skip)]
     pub(crate) body: Value,
     /// Docker attaches only one network at creation.
@@ -64,7 +65,25 @@ fn fields(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
     object.as_object().into_iter().flatten()
 }
 
-impl Plan {
+impl fmt::Display for Mirror {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut lines = Vec::new();
+        for (kind, items) in &self.mirrored {
+            lines.push(format!("keeps {kind}: {}", items.join(", ")));
+        }
+        for drift in &self.drift {
+            let live = drift.live.as_deref().unwrap_or("(unset)");
+            let new = drift.new.as_deref().unwrap_or("(unset)");
+            lines.push(format!(
+                "drift {}: {live} -> {new} ({})",
+                drift.variable, drift.why
+            ));
+        }
+        f.write_str(&lines.join("\n"))
+    }
+}
+
+impl Mirror {
     /// `live` is what `docker inspect` says of the container, and `inherited` is its image's run
     /// configuration.
     pub(crate) fn new(live: &Value, inherited: &Value, settings: &Settings) -> Result<Self> {
@@ -244,7 +263,7 @@ mod tests {
             }],
             "Runtime": "nvidia",
         });
-        let plan = Plan::new(
+        let plan = Mirror::new(
             &json!({"Config": {}, "HostConfig": host}),
             &json!({}),
             &Settings::default(),
@@ -262,7 +281,7 @@ mod tests {
             declared: [("SLOTS".into(), "4".into())].into(),
             ..Settings::default()
         };
-        let plan = Plan::new(&live, &json!({"Env": ["PATH=/old"]}), &settings).unwrap();
+        let plan = Mirror::new(&live, &json!({"Env": ["PATH=/old"]}), &settings).unwrap();
         assert_eq!(
             plan.body["Env"],
             json!(["API_KEY=7", "DB=postgres://u:p@h", "SLOTS=4"])

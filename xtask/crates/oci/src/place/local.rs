@@ -3,7 +3,11 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use dunnage_store::{Content, Digest, Result, Store, bad_input, disk, failed, progress};
+use dunnage_store::{
+    Content, Digest, Result, Store, TrimPolicy, Trimmed, bad_input, disk, failed, progress,
+};
+
+use rayon::prelude::*;
 
 use super::note_moved_tag;
 use crate::{
@@ -74,15 +78,10 @@ impl Local {
     pub fn leave_at_origin(&self, blob: Content, from: &dyn Source) -> Result<()> {
         match from.origin(blob.digest) {
             Some(origin) => {
-                let earlier = self
-                    .origins(blob.digest)
-                    .into_iter()
-                    .filter(|earlier| *earlier != origin);
-                let origins: Vec<_> = [origin.clone()]
-                    .into_iter()
-                    .chain(earlier)
-                    .take(MAX_ORIGINS)
-                    .collect();
+                let mut origins = self.origins(blob.digest);
+                origins.retain(|earlier| *earlier != origin);
+                origins.insert(0, origin);
+                origins.truncate(MAX_ORIGINS);
                 self.store
                     .set_record(ORIGINS, &blob.digest.to_string(), &origins)
             }
@@ -98,6 +97,13 @@ impl Local {
         })
     }
 
+    /// Attaches evidence, and in the same step detaches that which it makes `outdated`.
+    pub fn attach_in_place_of(&self, evidence: &Manifest, outdated: &[Evidence]) -> Result<()> {
+        self.store.put(evidence.bytes())?;
+        let outdated: Vec<_> = outdated.iter().map(|it| it.manifest.digest()).collect();
+        self.list_referrer(evidence, |other| !outdated.contains(&other.digest))
+    }
+
     fn list_referrer(
         &self,
         evidence: &Manifest,
@@ -107,7 +113,8 @@ impl Local {
             return Ok(());
         };
         let _lock = self.store.lock_briefly(REFERRERS)?;
-        let (mut referrers, entry) = (self.referrers(subject.digest)?, evidence.descriptor());
+        let mut referrers = self.referrers(subject.digest)?;
+        let entry = evidence.descriptor();
         referrers.retain(|other| *other == entry || keeps(other));
         if !referrers.contains(&entry) {
             referrers.push(entry);
@@ -118,32 +125,52 @@ impl Local {
             .set_record(REFERRERS, &subject.digest.to_string(), &referrers)
     }
 
-    /// Every blob of the images that are tagged or gated, and of their evidence.
-    pub fn pinned(&self) -> Result<BTreeSet<Content>> {
-        let mut images: BTreeSet<Digest> =
-            self.tags()?.iter().map(|(_, entry)| entry.digest).collect();
+    /// Drops what `policy` does not keep, apart from tagged images and the records of gates.
+    pub fn trim(&self, policy: &TrimPolicy) -> Result<Trimmed> {
+        self.store.trim(policy, || self.pinned())
+    }
+
+    /// A tagged image stays with its evidence. Of one that was only gated, the evidence stays, so that
+    /// a failure is still known if the image is built again.
+    fn pinned(&self) -> Result<BTreeSet<Content>> {
+        let mut manifests = Vec::new();
+        let mut subjects = BTreeSet::new();
+        for (_, entry) in self.tags()? {
+            subjects.insert(entry.digest);
+            if let Some(bytes) = self.manifest(entry.digest)? {
+                manifests.push(Manifest::parse(&bytes)?);
+            }
+        }
         for (subject, referrers) in self.store.records::<Vec<Descriptor>>(REFERRERS)? {
-            if referrers
-                .iter()
-                .any(|entry| entry.artifact_type.as_deref() == Some(media::GATE))
-            {
-                images.insert(subject.parse()?);
+            let holds_a_gate = |entry: &Descriptor| {
+                matches!(
+                    entry.artifact_type.as_deref(),
+                    Some(media::GATE | media::HISTORY)
+                )
+            };
+            if referrers.iter().any(holds_a_gate) {
+                subjects.insert(subject.parse()?);
             }
         }
-        let mut pinned = BTreeSet::new();
-        for digest in images {
-            let image = self
-                .manifest(digest)?
-                .map(|bytes| Manifest::parse(&bytes))
-                .transpose()?;
-            let evidence = Evidence::all_about(self, digest)?
-                .into_iter()
-                .map(|evidence| evidence.manifest);
-            for manifest in image.into_iter().chain(evidence) {
-                pinned.extend(manifest.with_blobs());
-            }
+
+        for subject in subjects {
+            let evidence = Evidence::all_about(self, subject)?;
+            manifests.extend(evidence.into_iter().map(|it| it.manifest));
         }
-        Ok(pinned)
+        Ok(manifests.iter().flat_map(Manifest::with_blobs).collect())
+    }
+
+    /// Rehashes every blob. Returns how many there were, and those that were damaged and are now gone.
+    pub fn verify_blobs(&self) -> Result<(usize, Vec<Digest>)> {
+        let _spinner = progress::waiting("rehashing the store");
+        let blobs = self.store.blobs()?;
+        let are_whole = blobs.par_iter().map(|blob| self.store.verify_blob(*blob));
+        let are_whole = are_whole.collect::<Result<Vec<_>>>()?;
+        let damaged = blobs
+            .iter()
+            .zip(are_whole)
+            .filter(|(_, is_whole)| !is_whole);
+        Ok((blobs.len(), damaged.map(|(blob, _)| *blob).collect()))
     }
 
     /// The places where a blob was seen, newest first.

@@ -1,15 +1,18 @@
 //! The part of a Markdown file that holds the matrix.
 
+use std::io::Write;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use dunnage_store::{Context, Result, bad_input, disk};
 use serde::Serialize;
 
-use super::{Matrix, read_text, without_bom};
+use super::Matrix;
+use crate::runs::{read_text, without_byte_order_mark};
 
 const BEGIN: &str = "<!-- matrix:begin -->";
 const END: &str = "<!-- matrix:end -->";
+const MAX_FILE: u64 = 64 << 20;
 
 pub struct Block {
     file: PathBuf,
@@ -27,28 +30,16 @@ pub enum Freshness {
 
 impl Block {
     pub fn find(file: &Path) -> Result<Self> {
-        let text = read_text(file, 64 << 20)?;
-        let (mut markers, mut start, mut is_code) = (Vec::new(), 0, false);
-        for line in text.split_inclusive('\n') {
-            match without_bom(line).trim() {
-                fence if fence.starts_with("```") || fence.starts_with("~~~") => is_code = !is_code,
-                BEGIN if !is_code => markers.push((BEGIN, start + line.len())),
-                END if !is_code => markers.push((END, start)),
-                _ => {}
-            }
-            start += line.len();
-        }
-        let [(BEGIN, begin), (END, end)] = markers[..] else {
-            let error = bad_input!(
-                "{} does not have exactly one block for the matrix",
-                file.display()
-            );
+        let text = read_text(file, MAX_FILE)?;
+        let [(BEGIN, begin), (END, end)] = markers(&text)[..] else {
+            let file = file.display();
+            let error = bad_input!("{file} does not have exactly one block for the matrix");
             return Err(error.hint(format!(
                 "give it a line `{BEGIN}`, and after that a line `{END}`"
             )));
         };
-        // Through a link, the file that is meant is rewritten, and the link stays.
         Ok(Self {
+            // The file that a link leads to is rewritten, and the link stays.
             file: file.canonicalize().or_bad_input(file.display())?,
             text,
             inside: begin..end,
@@ -56,14 +47,10 @@ impl Block {
     }
 
     pub fn check(&self, matrix: &Matrix) -> Freshness {
-        let is_same = self.text[self.inside.clone()]
-            .trim()
-            .lines()
-            .eq(matrix.to_string().lines());
-        if is_same {
-            Freshness::Current
-        } else {
-            Freshness::Stale
+        let written = self.text[self.inside.clone()].trim();
+        match written.lines().eq(matrix.to_string().lines()) {
+            true => Freshness::Current,
+            false => Freshness::Stale,
         }
     }
 
@@ -72,26 +59,37 @@ impl Block {
         if self.check(matrix) == Freshness::Current {
             return Ok(Freshness::Current);
         }
-        let line_end = if self.text[..self.inside.start].ends_with("\r\n") {
-            "\r\n"
-        } else {
-            "\n"
-        };
-        self.text.replace_range(
-            self.inside,
-            &format!("\n{matrix}\n").replace('\n', line_end),
-        );
-        let permissions = self
-            .file
-            .metadata()
-            .or_failed(self.file.display())?
-            .permissions();
+        let mut block = format!("\n{matrix}\n");
+        if self.text[..self.inside.start].ends_with("\r\n") {
+            block = block.replace('\n', "\r\n");
+        }
+        self.text.replace_range(self.inside, &block);
+
+        let name = self.file.display();
+        let permissions = self.file.metadata().or_failed(&name)?.permissions();
         disk::replace_with(&self.file, |new| {
-            let written = std::io::Write::write_all(new, self.text.as_bytes());
-            written
-                .and_then(|()| new.set_permissions(permissions))
-                .or_failed(self.file.display())
+            new.write_all(self.text.as_bytes()).or_failed(&name)?;
+            new.set_permissions(permissions).or_failed(&name)
         })?;
         Ok(Freshness::Updated)
     }
+}
+
+/// Each marker that is not in a code block, with the offset at which the matrix would touch it.
+fn markers(text: &str) -> Vec<(&'static str, usize)> {
+    let mut markers = Vec::new();
+    let mut offset = 0;
+    let mut is_in_code = false;
+    for line in text.split_inclusive('\n') {
+        match without_byte_order_mark(line).trim() {
+            fence if fence.starts_with("```") || fence.starts_with("~~~") => {
+                is_in_code = !is_in_code;
+            }
+            BEGIN if !is_in_code => markers.push((BEGIN, offset + line.len())),
+            END if !is_in_code => markers.push((END, offset)),
+            _ => {}
+        }
+        offset += line.len();
+    }
+    markers
 }

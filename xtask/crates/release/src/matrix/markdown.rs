@@ -3,110 +3,107 @@
 use std::collections::BTreeSet;
 use std::fmt::{self, Formatter};
 
-use dunnage_inspect::Status;
+use dunnage_inspect::{Status, Target};
 use dunnage_store::text::markdown as escaped;
 
-use super::{Cell, GateSummary, Matrix};
+use super::{GateSummary, Matrix};
+use crate::runs::Grade;
 
 impl fmt::Display for Matrix {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let has_runs_table = !self.rows.is_empty() || self.gates.is_empty();
-        if has_runs_table {
-            header(f, "surface", self.columns.iter(), &["measured on"])?;
-        }
-        for row in &self.rows {
-            line(
-                f,
-                &row.surface,
-                row.cells.iter().copied(),
-                &[version(&row.version)],
-            )?;
-        }
-        let notes = self
-            .rows
-            .iter()
-            .flat_map(|row| row.notes.iter().map(move |note| (&row.surface, note)));
-        for (number, (surface, note)) in notes.enumerate() {
-            writeln!(
-                f,
-                "{}- **{}**: {note}.",
-                if number == 0 { "\n" } else { "" },
-                escaped(surface)
-            )?;
-        }
         if self.gates.is_empty() {
-            return Ok(());
+            return self.write_runs(f);
         }
-        f.write_str(if has_runs_table { "\n" } else { "" })?;
-        gates(f, &self.gates)
+        if !self.rows.is_empty() {
+            self.write_runs(f)?;
+            writeln!(f)?;
+        }
+        self.write_gates(f)
     }
 }
 
-fn gates(f: &mut Formatter<'_>, gates: &[GateSummary]) -> fmt::Result {
-    let checks: BTreeSet<_> = gates.iter().flat_map(|gate| gate.checks.keys()).collect();
-    header(
-        f,
-        "gated for",
-        checks.iter().copied(),
-        &["image", "measured on"],
-    )?;
-    for gate in gates {
-        let cells = checks.iter().map(|check| match gate.checks.get(*check) {
-            Some(Status::Passed) => Cell::Green,
-            Some(Status::Failed) => Cell::Fail,
-            Some(Status::NotRun) | None => Cell::NotRun,
-        });
-        let targets = if gate.targets.is_empty() {
-            "no target".into()
-        } else {
-            gate.targets.join(", ")
-        };
-        line(
-            f,
-            &targets,
-            cells,
-            &[code(&gate.digest.short()), version(&gate.version)],
-        )?;
+impl Matrix {
+    fn write_runs(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write_header(f, "surface", &self.columns, &["measured on"])?;
+        let mut notes = Vec::new();
+        for row in &self.rows {
+            write_row(f, &row.surface, &row.cells, &[version(&row.version)])?;
+            notes.extend(
+                row.notes
+                    .iter()
+                    .map(|note| (row.surface.clone(), note.clone())),
+            );
+        }
+        write_notes(f, &notes)
     }
-    Ok(())
+
+    fn write_gates(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let checks = self
+            .gates
+            .iter()
+            .flat_map(|gate| gate.checks.keys().cloned());
+        let checks = Vec::from_iter(checks.collect::<BTreeSet<_>>());
+        write_header(f, "gated for", &checks, &["image", "measured on"])?;
+
+        let mut notes = Vec::new();
+        for gate in &self.gates {
+            let grade = |check: &String| match gate.checks.get(check) {
+                Some(Status::Passed) => Grade::Green,
+                Some(Status::Failed) => Grade::Fail,
+                Some(Status::NotRun) | None => Grade::NotRun,
+            };
+            let cells: Vec<_> = checks.iter().map(grade).collect();
+            let last = [code(&gate.digest.short()), version(&gate.version)];
+            write_row(f, &title_of(gate), &cells, &last)?;
+
+            let lines = gate.tested.lines();
+            notes.extend(lines.iter().map(|line| (title_of(gate), escaped(line))));
+        }
+        write_notes(f, &notes)
+    }
 }
 
-fn header<'a>(
-    f: &mut Formatter<'_>,
-    first: &'a str,
-    titles: impl Iterator<Item = &'a String>,
-    last: &[&'a str],
-) -> fmt::Result {
-    let titles: Vec<_> = [first]
-        .into_iter()
-        .chain(titles.map(String::as_str))
-        .chain(last.iter().copied())
-        .map(escaped)
-        .collect();
-    writeln!(
-        f,
-        "| {} |\n|{}",
-        titles.join(" | "),
-        "---|".repeat(titles.len())
-    )
+fn title_of(gate: &GateSummary) -> String {
+    if gate.targets.is_empty() {
+        return "no target".into();
+    }
+    let names: Vec<_> = gate.targets.iter().map(Target::to_string).collect();
+    names.join(", ")
 }
 
-fn line(
+fn write_header(
     f: &mut Formatter<'_>,
-    name: &str,
-    cells: impl Iterator<Item = Cell>,
-    last: &[String],
+    first: &str,
+    titles: &[String],
+    last: &[&str],
 ) -> fmt::Result {
-    write!(f, "| **{}** |", escaped(name))?;
+    let mut cells = vec![escaped(first)];
+    cells.extend(titles.iter().map(|title| escaped(title)));
+    cells.extend(last.iter().map(|title| escaped(title)));
+    writeln!(f, "| {} |", cells.join(" | "))?;
+    writeln!(f, "|{}", "---|".repeat(cells.len()))
+}
+
+fn write_row(f: &mut Formatter<'_>, title: &str, cells: &[Grade], last: &[String]) -> fmt::Result {
+    write!(f, "| **{}** |", escaped(title))?;
     for cell in cells {
-        let emphasis = if matches!(cell, Cell::Fail | Cell::Error) {
-            "**"
-        } else {
-            ""
-        };
-        write!(f, " {emphasis}{cell}{emphasis} |")?;
+        match cell {
+            Grade::Fail | Grade::Error => write!(f, " **{cell}** |")?,
+            _ => write!(f, " {cell} |")?,
+        }
     }
     writeln!(f, " {} |", last.join(" | "))
+}
+
+/// Each note is Markdown already, and goes with the title of its row.
+fn write_notes(f: &mut Formatter<'_>, notes: &[(String, String)]) -> fmt::Result {
+    if !notes.is_empty() {
+        writeln!(f)?;
+    }
+    for (title, note) in notes {
+        writeln!(f, "- **{}**: {note}.", escaped(title))?;
+    }
+    Ok(())
 }
 
 fn version(version: &Option<String>) -> String {
@@ -115,10 +112,8 @@ fn version(version: &Option<String>) -> String {
 
 /// A name in backquotes, where they can hold it.
 pub(super) fn code(name: &str) -> String {
-    let is_plain = name
-        .chars()
-        .all(|c| c.is_ascii_alphanumeric() || " ()*+-./:_".contains(c));
-    if is_plain && !name.is_empty() {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || " ()*+-./:_".contains(c);
+    if !name.is_empty() && name.chars().all(is_plain) {
         format!("`{name}`")
     } else {
         escaped(name)
@@ -128,13 +123,15 @@ pub(super) fn code(name: &str) -> String {
 /// The first few of some items, if there are any.
 pub(super) fn list(items: impl IntoIterator<Item = String>) -> Option<String> {
     const SHOWN: usize = 12;
-    let mut items = items.into_iter();
-    let shown = items
-        .by_ref()
-        .take(SHOWN)
-        .reduce(|all, item| format!("{all}, {item}"))?;
-    Some(match items.count() {
-        0 => shown,
-        more => format!("{shown} and {more} more"),
-    })
+
+    let items = Vec::from_iter(items);
+    match items.len() {
+        0 => None,
+        1..=SHOWN => Some(items.join(", ")),
+        count => Some(format!(
+            "{} and {} more",
+            items[..SHOWN].join(", "),
+            count - SHOWN
+        )),
+    }
 }

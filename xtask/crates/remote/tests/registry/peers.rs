@@ -52,7 +52,7 @@ fn crane_skopeo_and_oras_agree(registry: Option<Registry>) {
         "oras attach --plain-http --artifact-type {NOTE} {name} three"
     ));
     let pulled = pull(&registry.host, "team/app");
-    let body = |note: &Evidence| String::from_utf8(note.body(&*pulled.source).unwrap()).unwrap();
+    let body = |note: &Evidence| dunnage_testkit::images::text_of(note, &*pulled.source);
     let mut bodies: Vec<_> = pulled.evidence(NOTE).unwrap().iter().map(body).collect();
     bodies.sort();
     assert_eq!(bodies, ["one", "three", "two"]);

@@ -9,7 +9,7 @@ use crate::{NOTE, Workbench, assert_says, repository};
 
 fn notes(server: &Server, subject: Digest) -> Vec<String> {
     let repository = repository(&server.host, "app");
-    let text = |note: &Evidence| String::from_utf8(note.body(&*repository).unwrap()).unwrap();
+    let text = |note: &Evidence| dunnage_testkit::images::text_of(note, &*repository);
     let mut notes: Vec<_> = Evidence::find(&*repository, subject, NOTE)
         .unwrap()
         .iter()

@@ -1,0 +1,315 @@
+//! Builds an image: runs the steps, stacks the layers, checks the result and describes it.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+use std::sync::Arc;
+
+use dunnage_inspect::{Report, Scanner};
+use dunnage_oci::{Cache, Draft, Manifest, Opened, Sink};
+use dunnage_recipe::pins::PinnedImage;
+use dunnage_steps::files::ProjectFiles;
+use dunnage_steps::step::{self, Runner};
+use dunnage_steps::{BuildContext, Reuse, Reused};
+use dunnage_store::{Content, Digest, FileScanner, Result, bad_input};
+use serde::{Deserialize, Serialize};
+
+use crate::evidence::{self, Description, Front};
+use crate::land::land;
+use crate::payload::{Gathered, Payload};
+use crate::plan::{BuildPlan, Side};
+use crate::stack::{LAYER_FORMAT, LayerWriter, Stack, Stacked};
+use crate::{BuildRequest, GroupedInputs, check_image, find_front};
+
+/// An image in the store, with its evidence. It gets a tag only if `report` passes.
+pub struct Built {
+    pub opened: Opened,
+    pub report: Report,
+    pub reused: Vec<Reused>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    Usual,
+    /// Every input must be in git.
+    Release,
+    /// Not even Docker's cache is used.
+    FromNothing,
+}
+
+/// `outputs` are the files and folders that the caller will write the image to.
+pub fn build(
+    context: BuildContext,
+    request: BuildRequest,
+    mode: Mode,
+    outputs: &[&Path],
+) -> Result<Built> {
+    request.name()?;
+    request.platform()?;
+    let files = ProjectFiles::new(request.project, context.store());
+    let plan = BuildPlan::new(context, request, &files, &[Side::Native, Side::Front], mode)?;
+    for output in outputs {
+        plan.require_not_an_input(output)?;
+    }
+
+    let build = Build {
+        context,
+        request,
+        mode,
+        files: &files,
+        has_untracked_inputs: plan.has_untracked_inputs()?,
+        plan,
+    };
+    let built = match build.recall()? {
+        Some(built) => Ok(built),
+        None => build.run(),
+    };
+    files.save()?;
+    built
+}
+
+struct Build<'a> {
+    context: BuildContext<'a>,
+    request: BuildRequest<'a>,
+    mode: Mode,
+    files: &'a ProjectFiles<'a>,
+    plan: BuildPlan<'a>,
+    has_untracked_inputs: bool,
+}
+
+/// A whole build, remembered so that one with nothing changed need not look at any layer.
+#[derive(Serialize, Deserialize)]
+struct Finished {
+    image: Digest,
+    evidence: Vec<Content>,
+    report: Report,
+}
+
+#[derive(Serialize)]
+struct AllInputs {
+    native: GroupedInputs,
+    front: GroupedInputs,
+}
+
+impl<'a> Build<'a> {
+    fn inputs(&self) -> Result<AllInputs> {
+        Ok(AllInputs {
+            native: self.plan.inputs(self.files, Side::Native)?,
+            front: self.plan.inputs(self.files, Side::Front)?,
+        })
+    }
+
+    fn key(&self, inputs: &AllInputs) -> Digest {
+        let recipe = self.request.recipe;
+        let mut recipes = vec![&recipe.image.written];
+        recipes.extend(recipe.payloads.iter().map(|(_, payload)| &payload.written));
+
+        let builder = (
+            env!("CARGO_PKG_VERSION"),
+            Scanner::VERSION,
+            step::BEHAVIOUR,
+            LAYER_FORMAT,
+        );
+        let stamp = (&self.request.stamp.version, self.has_untracked_inputs);
+        let targets = self.request.targets;
+        Digest::of_value(&(builder, &recipe.name, recipes, targets, stamp, inputs))
+    }
+
+    fn recall(&self) -> Result<Option<Built>> {
+        let BuildContext { local, .. } = self.context;
+        let mut project_files = self.plan.payloads.iter().flat_map(Payload::project_files);
+        let may_be_known = project_files.all(|file| self.files.may_be_unchanged(file));
+        // A shared cache is filled step by step and layer by layer.
+        if !may_be_known || !self.context.cache_to.is_empty() {
+            return Ok(None);
+        }
+
+        let key = self.key(&self.inputs()?);
+        let Some(finished) = local.store().recall::<Finished>("image", key) else {
+            return Ok(None);
+        };
+        for blob in finished.evidence {
+            local.supersede(&Manifest::parse(&local.store().read_blob(blob)?)?)?;
+        }
+        Ok(Some(Built {
+            opened: local.open(&finished.image.into())?,
+            report: finished.report,
+            reused: vec![Reused {
+                what: "the whole image".into(),
+                from: Reuse::LocalCache,
+            }],
+        }))
+    }
+
+    fn run(&self) -> Result<Built> {
+        let base = self.plan.base.as_ref();
+        let base = base.map(|base| self.open_base(base)).transpose()?;
+        let from_nothing = self.mode == Mode::FromNothing;
+        let mut runner = Runner::new(self.context, self.request.project, from_nothing);
+        runner.run_all(&self.plan.wanted_steps())?;
+
+        let mut description = Description::new(self.request, &self.plan);
+        description.untracked_inputs = self.has_untracked_inputs;
+        let mut stack = self.start_stack(base.as_ref())?;
+        let mut claims = Claims::default();
+        for payload in &self.plan.payloads {
+            let mut gathered = payload.gather(self.context.store(), &runner)?;
+            let packages = &mut description.part_mut(payload.side).packages;
+            packages.extend(gathered.packages.drain(..));
+            claims.stack_payload(&mut stack, payload.name, gathered)?;
+        }
+        self.request.recipe.image.config.apply_to(&mut stack.draft);
+        let stacked = stack.finish(&self.request.stamp.version)?;
+
+        description.front = self.front(&stacked, &claims)?;
+        description.check.built = claims.compiled;
+        if base.is_some() {
+            description.check.payload = Some(claims.owners.into_keys().collect());
+        }
+
+        let (report, inputs) = rayon::join(
+            || check_image(&stacked.image, &stacked.files, &description.check),
+            || {
+                let (inputs, saved) = rayon::join(|| self.inputs(), || self.files.save());
+                saved.and(inputs)
+            },
+        );
+        let inputs = inputs?;
+        if report.passed() {
+            self.describe_and_remember(&stacked, description, inputs, &report)?;
+        }
+
+        let mut reused = runner.reused;
+        reused.extend(stacked.reused);
+        let opened = Opened {
+            image: stacked.image,
+            source: Arc::new(self.context.local.clone()),
+        };
+        Ok(Built {
+            opened,
+            report,
+            reused,
+        })
+    }
+
+    /// The base, from the store. It is copied there once, so that later builds need no network.
+    fn open_base(&self, base: &PinnedImage) -> Result<Opened> {
+        let local = self.context.local;
+        if local.store().recall::<()>("base", base.digest).is_none() {
+            let remote = self.context.open_pinned(base, self.request.project)?;
+            let manifest = remote.image.manifest();
+            local.keep_without_layers(&remote)?;
+
+            let blobs: Vec<_> = manifest.blobs().collect();
+            dunnage_oci::in_parallel(&blobs, |blob| local.put_blob(*blob, &*remote.source))?;
+            let needs: Vec<_> = manifest.with_blobs().collect();
+            local.store().remember("base", base.digest, &(), &needs)?;
+        }
+        local.open(&base.digest.into())
+    }
+
+    fn start_stack(&self, base: Option<&Opened>) -> Result<Stack<'a>> {
+        let recipe = &self.request.recipe.image;
+        let writer = LayerWriter {
+            context: self.context,
+            project_files: Some(self.files),
+            compression: recipe.compression,
+            size_limit: recipe.layer_limit(),
+        };
+        match base {
+            Some(base) => {
+                let changes = base.all_changes::<Scanner>(Cache::Use(self.context.store()))?;
+                Stack::new(Draft::on_base(&base.image), changes, writer)
+            }
+            None => {
+                let draft = Draft::scratch(&self.request.platform()?);
+                Stack::new(draft, Vec::new(), writer)
+            }
+        }
+    }
+
+    /// The file that a swap will replace: the entrypoint, or else the front payload's only file.
+    fn front(&self, stacked: &Stacked, claims: &Claims) -> Result<Option<Front>> {
+        let mut payloads = self.plan.payloads.iter();
+        let Some(payload) = payloads.find(|payload| payload.side == Side::Front) else {
+            return Ok(None);
+        };
+
+        let own_files = claims.files_of(payload.name);
+        let entrypoint = find_front(&stacked.image, &stacked.files, None).ok();
+        let path = match (entrypoint, &own_files[..]) {
+            (Some(entrypoint), _) if own_files.contains(&&*entrypoint) => entrypoint,
+            (_, [only]) => only.to_string(),
+            _ => {
+                return Err(bad_input!(
+                    "the front `{}` must hold the entrypoint, or just one file",
+                    payload.name
+                ));
+            }
+        };
+        Ok(Some(Front {
+            payload: payload.name.into(),
+            path,
+        }))
+    }
+
+    fn describe_and_remember(
+        &self,
+        stacked: &Stacked,
+        mut description: Description,
+        inputs: AllInputs,
+        report: &Report,
+    ) -> Result<()> {
+        let key = self.key(&inputs);
+        description.native.inputs = inputs.native;
+        description.of_front.inputs = inputs.front;
+        let evidence = evidence::describe(self.context.local, stacked, &description)?;
+
+        let manifests = evidence.iter().chain([stacked.image.manifest()]);
+        let needs: Vec<_> = manifests.flat_map(Manifest::with_blobs).collect();
+        let evidence = evidence.iter().map(Manifest::bytes);
+        let finished = Finished {
+            image: stacked.image.digest(),
+            evidence: evidence.map(Content::of).collect(),
+            report: report.clone(),
+        };
+        let store = self.context.store();
+        store.remember("image", key, &finished, &needs)
+    }
+}
+
+/// Which payload put each file and link into the image.
+#[derive(Default)]
+struct Claims<'a> {
+    owners: HashMap<String, &'a str>,
+    /// The files that a step compiled.
+    compiled: BTreeSet<String>,
+}
+
+impl<'a> Claims<'a> {
+    fn stack_payload(
+        &mut self,
+        stack: &mut Stack,
+        payload: &'a str,
+        mut gathered: Gathered,
+    ) -> Result<()> {
+        gathered.add_licenses_unless_in(&stack.files);
+        let tree = land(&stack.files, gathered)
+            .map_err(|error| error.within(format_args!("payload {payload}")))?;
+
+        for (name, entry) in tree.iter().filter(|(_, entry)| !entry.is_folder()) {
+            if let Some(other) = self.owners.insert(name.into(), payload) {
+                let error = bad_input!("the payloads `{other}` and `{payload}` both claim {name}");
+                return Err(error.hint("leave it out of one with `exclude`"));
+            }
+            if entry.as_file().is_some_and(|file| file.is_compiled) {
+                self.compiled.insert(name.into());
+            }
+        }
+        stack.push(payload, tree)
+    }
+
+    fn files_of(&self, payload: &str) -> Vec<&str> {
+        let owned = self.owners.iter().filter(|(_, owner)| **owner == payload);
+        owned.map(|(name, _)| name.as_str()).collect()
+    }
+}

@@ -1,0 +1,208 @@
+//! What an image is made from, worked out without building anything.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use dunnage_inspect::Target;
+use dunnage_recipe::pins::{LOCK_FILE, PinnedImage, Pins};
+use dunnage_recipe::{ImageRecipe, digest_of};
+use dunnage_steps::BuildContext;
+use dunnage_steps::files::{Inputs, ProjectFiles};
+use dunnage_steps::step::{Planner, Step, VERSION_INPUT};
+use dunnage_store::{Result, bad_input, disk, progress};
+use serde_json::Value;
+
+use crate::payload::Payload;
+use crate::{BuildRequest, Mode, stamp};
+
+/// The inputs of each step and payload, and of the image itself.
+pub type GroupedInputs = BTreeMap<String, Inputs>;
+
+/// An image has two sides: the front, which a swap replaces, and all the rest.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Side {
+    Native,
+    Front,
+}
+
+pub(crate) struct BuildPlan<'a> {
+    request: BuildRequest<'a>,
+    pub base: Option<PinnedImage>,
+    pub payloads: Vec<Payload<'a>>,
+}
+
+/// What the native side of an image would be built from today.
+pub fn native_inputs(
+    context: BuildContext,
+    request: BuildRequest,
+    mode: Mode,
+) -> Result<GroupedInputs> {
+    let files = ProjectFiles::new(request.project, context.store());
+    let plan = BuildPlan::new(context, request, &files, &[Side::Native], mode)?;
+    let inputs = plan.inputs(&files, Side::Native)?;
+    files.save()?;
+    Ok(inputs)
+}
+
+impl<'a> BuildPlan<'a> {
+    /// Plans the payloads of the given `sides`.
+    pub fn new(
+        context: BuildContext,
+        request: BuildRequest<'a>,
+        files: &ProjectFiles,
+        sides: &[Side],
+        mode: Mode,
+    ) -> Result<Self> {
+        let BuildRequest {
+            project,
+            recipe,
+            targets,
+            stamp,
+        } = request;
+        let _spinner = progress::waiting("finding the inputs");
+        let pins = Pins::load(project)?;
+
+        // A base is a Linux file system, so the artifact for macOS has none.
+        let base = match recipe.image.base()? {
+            Some(base) if targets != [Target::Metal] => Some(pins.image(&base)?),
+            _ => None,
+        };
+
+        let mut planner = Planner::new(context, files, &pins, recipe, targets, &stamp.version)?;
+        let mut payloads = Vec::new();
+        for (name, payload) in &recipe.payloads {
+            let side = match recipe.is_front(name) {
+                true => Side::Front,
+                false => Side::Native,
+            };
+            if sides.contains(&side) && payload.arch.any_of(targets) {
+                let planned = Payload::plan(name, payload, side, targets, files, &mut planner)?;
+                payloads.push(planned);
+            }
+        }
+
+        let plan = Self {
+            request,
+            base,
+            payloads,
+        };
+        plan.require_unstamped_payload()?;
+        if mode == Mode::Release {
+            stamp::require_tracked(project.root(), plan.input_paths())?;
+        }
+        Ok(plan)
+    }
+
+    fn require_unstamped_payload(&self) -> Result<()> {
+        for step in self.steps(Side::Native) {
+            if step.inputs.contains_key(VERSION_INPUT) {
+                let label = &step.label;
+                let error = bad_input!("{label} uses {{version}}, but is not only the front's");
+                return Err(error.hint(
+                    "a native payload that holds the stamp could never be swapped onto; \
+                     name its payload as `front`",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn payloads_of(&self, side: Side) -> impl Iterator<Item = &Payload<'a>> {
+        let payloads = self.payloads.iter();
+        payloads.filter(move |payload| payload.side == side)
+    }
+
+    /// The steps whose output a payload takes.
+    pub fn wanted_steps(&self) -> Vec<Arc<Step>> {
+        let steps = self.payloads.iter().flat_map(Payload::steps);
+        steps.cloned().collect()
+    }
+
+    /// The steps of one side, with all that they use.
+    pub fn steps(&self, side: Side) -> Vec<Arc<Step>> {
+        let wanted = self.payloads_of(side).flat_map(Payload::steps);
+        wanted.flat_map(Step::with_used).collect()
+    }
+
+    /// Where each file and link is that the image is made from, the recipes too. A file that was
+    /// reached through a link is there under both paths.
+    fn input_paths(&self) -> impl Iterator<Item = PathBuf> {
+        let root = self.request.project.root();
+        let recipe = self.request.recipe;
+
+        let mut paths = Vec::new();
+        let payload_files = recipe.payloads.iter().map(|(_, payload)| &*payload.file);
+        for file in payload_files.chain([&*recipe.image.file, LOCK_FILE]) {
+            paths.push(root.join(file));
+            paths.extend(root.join(file).canonicalize());
+        }
+        for step in self.wanted_steps().iter().flat_map(Step::with_used) {
+            let taken = step.files.iter().filter(|(_, entry)| !entry.is_folder());
+            paths.extend(taken.map(|(name, _)| disk::host_path(root, name)));
+            paths.extend(step.files.files().map(|(_, file)| file.path.clone()));
+        }
+
+        let placed = self.payloads.iter().flat_map(Payload::placed_from_project);
+        let named = placed.filter(|placed| !placed.entry.is_folder());
+        let real = self.payloads.iter().flat_map(Payload::project_files);
+        paths
+            .into_iter()
+            .chain(named.map(|placed| disk::host_path(root, &placed.from)))
+            .chain(real.map(|file| file.path.clone()))
+    }
+
+    /// Whether the tree differs from its commit in a way that the stamp does not show.
+    pub fn has_untracked_inputs(&self) -> Result<bool> {
+        if !self.request.stamp.is_from_git {
+            return Ok(false);
+        }
+        let untracked = stamp::untracked(self.request.project.root(), self.input_paths())?;
+        Ok(!untracked.is_empty())
+    }
+
+    /// Otherwise every build would take in the one before it.
+    pub fn require_not_an_input(&self, output: &Path) -> Result<()> {
+        let Ok(real) = output.canonicalize() else {
+            return Ok(());
+        };
+        if !self.input_paths().any(|input| input.starts_with(&real)) {
+            return Ok(());
+        }
+        let output = output.display();
+        let error = bad_input!("{output} is where the image goes, and also among its inputs");
+        Err(error.hint(
+            "write it outside the project, or leave it out with `exclude` or a `!` in `inputs`",
+        ))
+    }
+
+    pub fn inputs(&self, files: &ProjectFiles, side: Side) -> Result<GroupedInputs> {
+        let mut inputs = GroupedInputs::new();
+        for step in self.steps(side) {
+            inputs.insert(step.label.clone(), step.inputs.clone());
+        }
+        for payload in self.payloads_of(side) {
+            inputs.insert(format!("payload.{}", payload.name), payload.inputs(files)?);
+        }
+        if side == Side::Native {
+            inputs.insert("image".into(), self.image_inputs());
+        }
+        Ok(inputs)
+    }
+
+    /// The base, and the keys of the image's own recipe that decide what it holds.
+    fn image_inputs(&self) -> Inputs {
+        let image = &self.request.recipe.image;
+        let written_keys = ImageRecipe::BUILD_KEYS
+            .iter()
+            .filter_map(|key| Some((*key, image.written.get(key)?.clone())));
+
+        let mut inputs = Inputs::new();
+        let recipe_digest = digest_of(&Value::from_iter(written_keys));
+        inputs.insert(image.file.clone(), recipe_digest);
+        if let Some(base) = &self.base {
+            inputs.insert("(base)".into(), base.digest);
+        }
+        inputs
+    }
+}

@@ -1,0 +1,51 @@
+//! What a user asks to have built.
+
+use dunnage_inspect::Target;
+use dunnage_oci::{ImageName, Platform};
+use dunnage_recipe::{Project, Recipe};
+use dunnage_store::{Result, bad_input};
+
+use crate::stamp::Stamp;
+
+const DEFAULT_TAG: &str = "{version}-{arch}";
+const DEFAULT_PLATFORM: &str = "linux/amd64";
+
+/// One image to build.
+#[derive(Clone, Copy)]
+pub struct BuildRequest<'a> {
+    pub project: &'a Project,
+    pub recipe: &'a Recipe,
+    pub targets: &'a [Target],
+    pub stamp: &'a Stamp,
+}
+
+impl BuildRequest<'_> {
+    /// `NAME:TAG` in the store.
+    pub fn name(&self) -> Result<ImageName> {
+        let image = &self.recipe.image;
+        let pattern = image.tag.as_deref().unwrap_or(DEFAULT_TAG);
+        let tag = expand(pattern, &self.stamp.version, self.targets);
+        let name = format!("{}:{tag}", image.name).parse::<ImageName>();
+        name.map_err(|error| error.within(&image.file))
+    }
+
+    /// The platform of an image that has no base.
+    pub(crate) fn platform(&self) -> Result<Platform> {
+        if self.targets == [Target::Metal] {
+            return Ok(Platform::new("darwin", "arm64"));
+        }
+        if self.targets.contains(&Target::Metal) {
+            let error = bad_input!("`metal` is for macOS, so it cannot share an image");
+            return Err(error.hint("build it by itself"));
+        }
+        let written = self.recipe.image.platform.as_deref();
+        written.unwrap_or(DEFAULT_PLATFORM).parse()
+    }
+}
+
+/// Fills in `{version}` and `{arch}`, in a form that a tag or a file name can hold.
+pub fn expand(text: &str, version: &str, targets: &[Target]) -> String {
+    let names: Vec<_> = targets.iter().map(Target::to_string).collect();
+    text.replace("{version}", &version.replace(['+', '/'], "_"))
+        .replace("{arch}", &names.join("-"))
+}

@@ -1,0 +1,218 @@
+//! Puts a new front on an image. The layers below it are neither read nor moved.
+
+use std::path::Path;
+
+use dunnage_oci::layer::{self, Compression};
+use dunnage_oci::{Draft, Opened, media};
+use dunnage_steps::files::ProjectFiles;
+use dunnage_steps::step::Runner;
+use dunnage_steps::{BuildContext, Reused};
+use dunnage_store::disk::{self, HostFile};
+use dunnage_store::{Content, Entry, Result, Tree, bad_input, path, refused, text};
+
+use crate::evidence::Part;
+use crate::land::land;
+use crate::payload::PayloadFile;
+use crate::plan::{BuildPlan, Side};
+use crate::stack::{LayerWriter, Stack, Stacked, put_entries};
+use crate::{BuildRequest, FileSystem, LayerChanges, Mode};
+
+/// The name in the history of a layer that a swap adds to another builder's image.
+const ADDED_LAYER: &str = "front";
+
+/// The image that gets a new front.
+pub struct GatedImage<'a> {
+    pub opened: &'a Opened,
+    pub files: &'a FileSystem,
+    /// The path of its front.
+    pub front: &'a str,
+    /// The payload that holds the front, if dunnage built the image.
+    pub front_payload: Option<&'a str>,
+}
+
+/// A new front, with the files that were built beside it.
+pub struct NewFront {
+    files: Tree<PayloadFile>,
+    is_built: bool,
+    /// What it was made from.
+    pub part: Part,
+    pub has_untracked_inputs: bool,
+    pub reused: Vec<Reused>,
+}
+
+impl NewFront {
+    /// A program that was built by other means.
+    pub fn given(binary: &Path, gated: &GatedImage) -> Result<Self> {
+        let file = PayloadFile::of_host(HostFile::at(binary.into())?);
+        Ok(Self {
+            files: Tree::from_iter([(gated.front.into(), Entry::file(file, true))]),
+            is_built: false,
+            part: Part::default(),
+            has_untracked_inputs: false,
+            reused: Vec::new(),
+        })
+    }
+
+    /// Builds the recipe's front payload, and nothing else.
+    pub fn build(
+        context: BuildContext,
+        request: BuildRequest,
+        mode: Mode,
+        gated: &GatedImage,
+        outputs: &[&Path],
+    ) -> Result<Self> {
+        let project_files = ProjectFiles::new(request.project, context.store());
+        let plan = BuildPlan::new(context, request, &project_files, &[Side::Front], mode)?;
+        for output in outputs {
+            plan.require_not_an_input(output)?;
+        }
+        let Some(payload) = plan.payloads.first() else {
+            return Err(bad_input!("{} names no `front`", request.recipe.image.file));
+        };
+
+        let mut runner = Runner::new(context, request.project, false);
+        runner.run_all(&plan.wanted_steps())?;
+        let mut gathered = payload.gather(context.store(), &runner)?;
+        let part = Part {
+            inputs: plan.inputs(&project_files, Side::Front)?,
+            packages: gathered.packages.drain(..).collect(),
+            ..Part::with_toolchains(&plan, Side::Front)
+        };
+        project_files.save()?;
+
+        let files = land(gated.files, gathered)?;
+        if files.get(gated.front).and_then(Entry::as_file).is_none() {
+            let error = bad_input!(
+                "the payload `{}` does not hold the front, {}",
+                payload.name,
+                gated.front
+            );
+            return Err(error.hint("correct its `to`, or use --front"));
+        }
+        require_others_unchanged(context, gated, &files)?;
+        Ok(Self {
+            files,
+            is_built: true,
+            part,
+            has_untracked_inputs: plan.has_untracked_inputs()?,
+            reused: runner.reused,
+        })
+    }
+
+    /// Replaces the gated image's front layer if it has one, and otherwise adds a layer with the
+    /// one file. `changes` are those of the gated image's layers.
+    pub fn put_on(
+        &self,
+        context: BuildContext,
+        gated: &GatedImage,
+        mut changes: Vec<LayerChanges>,
+        version: &str,
+    ) -> Result<Stacked> {
+        let image = &gated.opened.image;
+        let (replaced, entries) = match front_layer(gated, &changes) {
+            Some((payload, entries)) => (Some(payload), entries),
+            None => (None, front_with_its_folders(gated)),
+        };
+        if self.is_built && gated.front_payload.is_some() {
+            require_same_entries(&entries, &self.files)?;
+        }
+
+        // What else the front layer holds must come out of it, unless it was built again.
+        let scratch = context.store().scratch()?;
+        let mut kept = Tree::new();
+        for (name, file) in entries.files() {
+            if self.files.get(name).is_none() {
+                kept.insert(name.into(), Entry::file(file.content, false));
+            }
+        }
+        layer::unpack(gated.opened, &changes, &kept, scratch.path())?;
+        let tree =
+            entries.par_try_map(
+                |name, _| match self.files.get(name).and_then(Entry::as_file) {
+                    Some(file) => Ok(file.clone()),
+                    None => HostFile::at(disk::host_path(scratch.path(), name))
+                        .map(PayloadFile::of_host),
+                },
+            )?;
+
+        let top_layer = image.layers().last();
+        let compression = match top_layer.map(|layer| &*layer.blob.media_type) {
+            Some(media::OCI_ZSTD) => Compression::Zstd,
+            _ => Compression::Gzip,
+        };
+        let writer = LayerWriter {
+            context,
+            project_files: None,
+            compression,
+            size_limit: u64::MAX,
+        };
+
+        let mut draft = Draft::revising(image);
+        if replaced.is_some() {
+            draft.pop_layer();
+            changes.pop();
+        }
+        let mut stack = Stack::new(draft, changes, writer)?;
+        stack.push(replaced.unwrap_or(ADDED_LAYER), tree)?;
+        stack.finish(version)
+    }
+}
+
+/// The payload and the entries of the top layer, if dunnage made that layer for the front.
+fn front_layer<'a>(
+    gated: &GatedImage<'a>,
+    changes: &[LayerChanges],
+) -> Option<(&'a str, FileSystem)> {
+    let payload = gated.opened.image.payloads().pop()??;
+    let entries: FileSystem = put_entries(changes.last()?)
+        .map(|(name, entry)| (name.clone(), entry.clone()))
+        .collect();
+
+    entries.get(gated.front)?;
+    let is_only_the_front = entries.files().count() == 1;
+    (is_only_the_front || gated.front_payload == Some(payload)).then_some((payload, entries))
+}
+
+fn front_with_its_folders(gated: &GatedImage) -> FileSystem {
+    let names = path::ancestors(gated.front).chain([gated.front]);
+    names
+        .filter_map(|name| Some((name.into(), gated.files.get(name)?.clone())))
+        .collect()
+}
+
+/// Fails unless all that was built beside the front is in the gated image as it is.
+fn require_others_unchanged(
+    context: BuildContext,
+    gated: &GatedImage,
+    built: &Tree<PayloadFile>,
+) -> Result<()> {
+    let mut changed = Vec::new();
+    for (name, entry) in built.iter().filter(|(name, _)| *name != gated.front) {
+        let new = entry.try_map(|file| file.hash(context.store()))?;
+        let old = gated.files.get(name);
+        if old.map(|old| old.map(|file| file.content)) != Some(new) {
+            changed.push(name.to_owned());
+        }
+    }
+    require_none_changed(changed)
+}
+
+/// Fails if the front's payload has gained or lost an entry, or changed a mode or a link.
+fn require_same_entries(old: &FileSystem, new: &Tree<PayloadFile>) -> Result<()> {
+    let any_content = Content::of(b"");
+    let old = old.map(|_| any_content);
+    let new = new.map(|_| any_content);
+    let differences = old.differences(&new, |content| *content);
+    let changed = differences.map(|(name, how)| format!("{name}: {how}"));
+    require_none_changed(changed.collect())
+}
+
+fn require_none_changed(changed: Vec<String>) -> Result<()> {
+    if changed.is_empty() {
+        return Ok(());
+    }
+    Err(refused!(
+        "a swap changes the content of one file, but the front's payload also changes:{}",
+        text::listing(changed)
+    ))
+}

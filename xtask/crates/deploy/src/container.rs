@@ -1,0 +1,184 @@
+//! `deploy --container` and `rollback --container`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use dunnage_oci::{ImageName, Opened, Reference};
+use dunnage_recipe::{Project, Recipe, Service};
+use dunnage_release::gate::Gate;
+use dunnage_release::verbs::verify::admit;
+use dunnage_release::{Failure, Gated, History, Machine, Trust, Verdict, verdict};
+use dunnage_store::{Result, bad_input, progress};
+
+use crate::health::Health;
+use crate::switch::Slot;
+use crate::{Deployed, Mirror, Settings, release_name, version_of};
+
+pub struct ContainerDeployment<'a> {
+    pub container: &'a str,
+    pub image: &'a Reference,
+    pub trust: &'a Trust,
+    pub project: Option<&'a Project>,
+    /// Go on without the recipe's settings and probes.
+    pub no_recipe: bool,
+    /// Variables to set, or with `None` to drop.
+    pub variables: BTreeMap<String, Option<String>>,
+    pub start_limit: Duration,
+    pub idle_limit: Option<Duration>,
+    pub dry_run: bool,
+}
+
+pub struct ContainerChange {
+    pub mirror: Mirror,
+    /// `None` for a dry run, and for a container that ran this image with these variables already.
+    pub downtime: Option<Duration>,
+    /// How many passed, if the recipe has a service.
+    pub probes: Option<usize>,
+    /// The name that the old container is kept under.
+    pub previous_name: String,
+}
+
+impl ContainerDeployment<'_> {
+    pub fn run(&self, machine: &Machine) -> Result<Deployed<ContainerChange>> {
+        let slot = Slot::take(machine.places.engine()?, machine.store(), self.container)?;
+        if !self.dry_run {
+            slot.recover()?;
+        }
+        let image = admit(machine, self.image, self.trust)?;
+
+        let recipe = match self.no_recipe {
+            true => None,
+            false => recipe_of(&image.gated.gate, self.project)?,
+        };
+        let service = service_of(recipe.as_ref());
+        if self.idle_limit.is_some() && service.is_none_or(|service| service.idle.is_none()) {
+            return Err(bad_input!(
+                "--wait-idle needs `idle` under the recipe's [service]"
+            ));
+        }
+        let settings = Settings {
+            declared: service.map(|it| it.env.clone()).unwrap_or_default(),
+            given: self.variables.clone(),
+        };
+        let mut change = ContainerChange {
+            mirror: slot.plan(&settings)?,
+            downtime: None,
+            probes: service.map(|service| service.probes.len()),
+            previous_name: slot.previous_name(),
+        };
+        if self.dry_run {
+            return Ok(Deployed::new(&image, change));
+        }
+        progress::note(change.mirror.to_string());
+
+        let name = self.name_in_docker(&release_name(&image))?;
+        let id = machine.places.load(&image.opened, Some(&name))?;
+        let mut health = Health::new(service, version_of(&image), self.start_limit);
+        health.idle_limit = self.idle_limit;
+        match slot.already_as(&change.mirror, &id)? {
+            // A switch would gain nothing, and would cost the container that `rollback` goes back to.
+            Some(live) => {
+                health.await_service(&live)?;
+                health.check(&live)?;
+            }
+            None => {
+                let new_image = (id.as_str(), &*name.to_string());
+                change.downtime = Some(slot.deploy(&change.mirror, new_image, &mut health)?);
+            }
+        }
+        Ok(Deployed::new(&image, change))
+    }
+
+    /// A name keeps the image through `docker image prune`, and says in `docker ps` what runs.
+    fn name_in_docker(&self, release: &str) -> Result<ImageName> {
+        let repository = self.container.to_lowercase();
+        format!("{}:{release}", repository.trim_matches(['_', '.', '-'])).parse()
+    }
+}
+
+pub struct ContainerRollback<'a> {
+    pub container: &'a str,
+    /// Where the recipe with the probes may be.
+    pub project: Option<&'a Project>,
+    pub start_limit: Duration,
+}
+
+pub struct RolledBack {
+    /// The ID of the image that runs again.
+    pub image: String,
+    pub version: String,
+    pub downtime: Duration,
+    pub was_probed: bool,
+}
+
+impl ContainerRollback<'_> {
+    /// `None` if a switch that was cut short was settled instead. That may be all the going back
+    /// that was wanted.
+    pub fn run(&self, machine: &Machine) -> Result<Option<RolledBack>> {
+        let slot = Slot::take(machine.places.engine()?, machine.store(), self.container)?;
+        if slot.recover()? {
+            return Ok(None);
+        }
+
+        let image = slot.previous_image()?;
+        let opened = match machine.places.known_in_docker(&image)? {
+            true => Some(machine.places.open(&Reference::Daemon(image.parse()?))?),
+            false => None,
+        };
+        let gated = opened
+            .as_ref()
+            .and_then(|opened| gate_if_any(machine, opened));
+        let version = opened.as_ref().and_then(|opened| match &gated {
+            Some(gated) => gated.version_of(&opened.image),
+            None => opened.image.version(),
+        });
+        let version = version.unwrap_or(&image).to_owned();
+
+        let recipe = gated.and_then(|it| recipe_of(&it.gate, self.project).ok().flatten());
+        let service = service_of(recipe.as_ref());
+        let downtime = slot.roll_back(&mut Health::new(service, &version, self.start_limit))?;
+        Ok(Some(RolledBack {
+            image,
+            version,
+            downtime,
+            was_probed: service.is_some(),
+        }))
+    }
+}
+
+/// What served before is let back whatever its verdict. A gate only says which recipe can probe it.
+fn gate_if_any(machine: &Machine, opened: &Opened) -> Option<Gated> {
+    let history = History::gather(opened, machine.local(), &Trust::Anyone).ok()?;
+    match verdict(&history).ok()? {
+        Verdict::Fit(gated) => Some(*gated),
+        Verdict::Failed(Failure(error)) => {
+            progress::note(format!(
+                "warning: the image to go back to is not fit: {error}"
+            ));
+            None
+        }
+        Verdict::Ungated(_) => None,
+    }
+}
+
+/// The recipe that the gate names. Going on without it would leave out its settings in silence.
+fn recipe_of(gate: &Gate, project: Option<&Project>) -> Result<Option<Recipe>> {
+    let Some(name) = &gate.recipe else {
+        return Ok(None);
+    };
+    match project {
+        Some(project) if project.recipe_names().contains(name) => {
+            project.recipe(Some(name)).map(Some)
+        }
+        _ => {
+            let error = bad_input!(
+                "the image's settings and probes are in images/{name}.toml, which is not here"
+            );
+            Err(error.hint("run this in its project, name that with -C DIR, or say --no-recipe"))
+        }
+    }
+}
+
+fn service_of(recipe: Option<&Recipe>) -> Option<&Service> {
+    recipe?.image.service.as_ref()
+}

@@ -1,0 +1,31 @@
+//! Finding the evidence about an image, and deciding which of it to believe.
+//!
+//! A [`dunnage_oci::Evidence`] is what anyone attached: it can be listed and copied, but not read.
+//! Only [`Trust::check`] makes the [`Trusted`] that can be.
+
+mod carry;
+mod history;
+mod keys;
+mod sight;
+mod trust;
+
+use dunnage_assemble::evidence::{Description, Provenance};
+use dunnage_oci::{Opened, media};
+use dunnage_store::Result;
+
+pub use history::History;
+pub(crate) use history::{GateRecord, ProofRecord};
+pub use keys::Keys;
+pub use trust::Trust;
+pub(crate) use trust::Trusted;
+
+/// What the build of an image says of it, from the trusted provenance that was attached last.
+pub fn description(opened: &Opened, trust: &Trust) -> Result<Option<Description>> {
+    let newest = trust.evidence_of(opened, media::PROVENANCE)?.pop();
+    newest.as_ref().map(read_description).transpose()
+}
+
+pub(crate) fn read_description(provenance: &Trusted) -> Result<Description> {
+    let provenance: Provenance = provenance.predicate(Provenance::PREDICATE)?;
+    Ok(provenance.into_description())
+}

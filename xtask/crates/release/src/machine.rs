@@ -1,0 +1,58 @@
+//! What a verb can reach from this machine.
+
+use std::sync::Arc;
+
+use dunnage_oci::place::Local;
+use dunnage_oci::{BlobReader, Opened, Platform, Reference};
+use dunnage_remote::registry::Registries;
+use dunnage_remote::{Places, http};
+use dunnage_steps::{BuildContext, Fetcher};
+use dunnage_store::{Content, Result, Store};
+
+/// The store, the container engine and the network.
+pub struct Machine {
+    pub places: Arc<Places>,
+    /// The image of a multi-platform index that is wanted.
+    pub platform: Option<Platform>,
+    /// Replaces the address of conda's channels.
+    pub conda_mirror: Option<String>,
+}
+
+impl Machine {
+    pub fn new(store: Store, registries: Registries, platform: Option<Platform>) -> Self {
+        Self {
+            places: Places::new(store, registries, platform.clone()),
+            platform,
+            conda_mirror: None,
+        }
+    }
+
+    pub fn local(&self) -> &Local {
+        self.places.local()
+    }
+
+    pub fn store(&self) -> &Store {
+        self.local().store()
+    }
+
+    /// For a build with no shared cache.
+    pub fn build_context(&self) -> BuildContext<'_> {
+        BuildContext {
+            local: self.local(),
+            fetcher: self,
+            conda_mirror: self.conda_mirror.as_deref(),
+            cache_from: &[],
+            cache_to: &[],
+        }
+    }
+}
+
+impl Fetcher for Machine {
+    fn download(&self, url: &str, expected: Option<Content>, label: &str) -> Result<BlobReader> {
+        http::download(url, expected, label)
+    }
+
+    fn open(&self, reference: &Reference) -> Result<Opened> {
+        self.places.open(reference)
+    }
+}

@@ -1,0 +1,142 @@
+//! `image` and `payload`.
+
+use std::path::{Path, PathBuf};
+
+use dunnage_assemble::stamp::Stamp;
+use dunnage_assemble::{self as assemble, BuildRequest, Built, Install, Mode};
+use dunnage_inspect::Report;
+use dunnage_oci::Reference;
+use dunnage_recipe::Project;
+use dunnage_steps::{Reuse, Reused};
+use dunnage_store::{Content, Digest, Result, bad_input, progress};
+
+use super::SharedCaches;
+use super::copy::Naming;
+use crate::{Keys, Machine, Trust, description};
+
+pub struct Build<'a> {
+    pub request: BuildRequest<'a>,
+    pub release: bool,
+    /// Build again from nothing, and compare.
+    pub reproduce: bool,
+    pub caches: SharedCaches<'a>,
+}
+
+/// What was made, or the report of an image that failed its check and was left where it was.
+pub type Checked<T> = std::result::Result<T, Box<Report>>;
+
+pub struct Published {
+    pub built: Built,
+    /// Its name in the store comes first.
+    pub names: Vec<String>,
+}
+
+pub struct Archived {
+    pub image: Digest,
+    pub file: PathBuf,
+    pub archive: Content,
+    pub files: usize,
+}
+
+/// What `--release` asks of the tree, in every verb. The mode holds each input to it as well.
+pub(super) fn mode_for(release: bool, project: &Project, stamp: &Stamp) -> Result<Mode> {
+    if !release {
+        return Ok(Mode::Usual);
+    }
+    stamp.require_release(project.root())?;
+    Ok(Mode::Release)
+}
+
+/// A release says what it did not make itself.
+pub(super) fn note_reuse(reused: &[Reused]) {
+    for (from, cache) in [(Reuse::LocalCache, "local"), (Reuse::SharedCache, "shared")] {
+        let taken = reused.iter().filter(|reused| reused.from == from);
+        let taken: Vec<_> = taken.map(|reused| reused.what.as_str()).collect();
+        let list = match &taken[..] {
+            [] => "nothing".into(),
+            some => some.join(", "),
+        };
+        progress::note(format!("taken from the {cache} cache: {list}"));
+    }
+}
+
+impl Build<'_> {
+    pub fn image(
+        &self,
+        machine: &Machine,
+        to: &[String],
+        keys: &Keys,
+    ) -> Result<Checked<Published>> {
+        let naming = self.naming()?;
+        let destinations = naming.destinations(machine, to)?;
+        let outputs: Vec<_> = destinations.iter().filter_map(Reference::on_disk).collect();
+
+        machine.store().despite_damage(|| {
+            let built = self.run(machine, &outputs)?;
+            if !built.report.passed() {
+                return Ok(Err(built.report.into()));
+            }
+            keys.sign_build(machine.local(), &built.opened)?;
+            let names = naming.publish(machine, &built.opened, &destinations)?;
+            Ok(Ok(Published { built, names }))
+        })
+    }
+
+    pub fn archive(&self, machine: &Machine, out: &str) -> Result<Checked<Archived>> {
+        let file = PathBuf::from(self.naming()?.expand(out));
+        assemble::archive_compression(&file)?;
+        let checksum_file = assemble::checksum_file(&file);
+
+        let store = machine.store();
+        store.despite_damage(|| {
+            let built = self.run(machine, &[&file, &checksum_file])?;
+            if !built.report.passed() {
+                return Ok(Err(built.report.into()));
+            }
+            let description = description(&built.opened, &Trust::Anyone)?;
+            let install = Install::of(&built.opened, description.as_ref(), None, store)?;
+            Ok(Ok(Archived {
+                image: built.opened.image.digest(),
+                archive: install.write_archive(&file, store)?,
+                file: file.clone(),
+                files: install.tree.files().count(),
+            }))
+        })
+    }
+
+    fn naming(&self) -> Result<Naming<'_>> {
+        Ok(Naming {
+            name: self.request.name()?,
+            version: &self.request.stamp.version,
+            targets: self.request.targets,
+        })
+    }
+
+    fn run(&self, machine: &Machine, outputs: &[&Path]) -> Result<Built> {
+        let request = self.request;
+        let mode = mode_for(self.release, request.project, request.stamp)?;
+        let mut outputs = outputs.to_vec();
+        outputs.extend(self.caches.written_on_disk());
+
+        self.caches.with_context(machine, |context| {
+            let built = assemble::build(context, request, mode, &outputs)?;
+            let platform = built.opened.image.platform();
+            if let Some(wanted) = &machine.platform
+                && !platform.serves(wanted)
+            {
+                let error = bad_input!("the recipe makes an image for {platform}, not {wanted}");
+                return Err(error
+                    .hint("a build takes its platform from the recipe's `platform` or its base"));
+            }
+
+            if self.release || self.reproduce {
+                note_reuse(&built.reused);
+            }
+            if self.reproduce && built.report.passed() {
+                assemble::reproduce(context, request, &built)?;
+                progress::note("a second build from nothing has the same digest");
+            }
+            Ok(built)
+        })
+    }
+}

@@ -1,0 +1,11 @@
+//! What each verb does, apart from parsing and printing.
+
+pub mod build;
+pub mod copy;
+pub mod examine;
+pub mod gate;
+mod shared_caches;
+pub mod swap;
+pub mod verify;
+
+pub use shared_caches::SharedCaches;
