@@ -10,6 +10,8 @@ mod reference;
 mod self_test;
 mod shape;
 pub mod synthetic;
+#[cfg(any(target_os = "macos", test))]
+mod watchdog;
 mod weights;
 
 use gguf::Gguf;
@@ -46,7 +48,15 @@ pub struct Engine {
 impl Engine {
     pub fn load(file: &Gguf, options: &Options) -> Result<Self> {
         match &options.gpu {
-            Some(gpu) => gpu::load(file, gpu, options.context, options.batch),
+            Some(gpu) => {
+                let batch = options.batch;
+                #[cfg(target_os = "macos")]
+                let batch = batch.min(watchdog::largest_batch(
+                    &Shape::read(file)?,
+                    options.context,
+                ));
+                gpu::load(file, gpu, options.context, batch)
+            }
             None => Self::load_on(file, options.context, options.batch, |capacity, _| {
                 cpu::Cpu::new(capacity, options.threads)
             }),

@@ -1,6 +1,6 @@
 //! Choosing and listing devices.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use engine::{Engine, GpuInfo, Options, Shape, Survey};
 use gguf::Gguf;
 
@@ -11,15 +11,15 @@ use crate::memory::{self, MIB};
 const MAX_CPU_BATCH: usize = 128;
 
 pub struct Choice {
-    /// `None` is the CPU.
-    pub gpu: Option<GpuInfo>,
+    /// The GPUs that the flags allow. A model goes to the first, or with none to the CPU.
+    pub gpus: Vec<GpuInfo>,
     pub reason: String,
 }
 
 impl Choice {
-    fn asked_for(gpu: Option<GpuInfo>) -> Self {
+    fn asked_for(gpus: Vec<GpuInfo>) -> Self {
         Self {
-            gpu,
+            gpus,
             reason: "it was asked for".into(),
         }
     }
@@ -28,9 +28,9 @@ impl Choice {
 /// Loads the model onto the device that the flags choose.
 pub fn load(flags: &Flags, file: &Gguf, context: usize) -> Result<Engine> {
     let shape = Shape::read(file)?;
-    let Choice { gpu, reason } = choose(flags)?;
+    let Choice { gpus, reason } = choose(flags)?;
     let mut options = Options {
-        gpu,
+        gpu: gpus.into_iter().next(),
         context,
         batch: flags.batch(),
         threads: flags.threads(),
@@ -66,37 +66,64 @@ pub fn choose(flags: &Flags) -> Result<Choice> {
     let wants_cpu =
         flags.n_gpu_layers == GpuLayers::Count(0) || flags.device.as_deref() == Some("none");
     if wants_cpu {
-        return Ok(Choice::asked_for(None));
+        return Ok(Choice::asked_for(Vec::new()));
     }
 
     let survey = engine::survey();
     let why_missing = why_a_gpu_is_missing(&survey);
-    let mut gpus = survey.gpus.into_iter();
-    let required = |found: Option<GpuInfo>, wanted: &str| match found {
-        Some(gpu) => Ok(Choice::asked_for(Some(gpu))),
-        None => bail!(
+    let missing = |wanted: &str| {
+        anyhow!(
             "{wanted} was asked for and is not available: {why_missing}\n\
              hint: -ngl 0 runs on the CPU"
-        ),
+        )
     };
 
     if let Some(name) = &flags.device {
+        let mut gpus = survey.gpus.into_iter();
         let found = gpus.find(|gpu| gpu.name.eq_ignore_ascii_case(name));
-        return required(found, &format!("device {name:?}"));
+        let gpu = found.ok_or_else(|| missing(&format!("device {name:?}")))?;
+        return Ok(Choice::asked_for(vec![gpu]));
     }
     if let Some(index) = flags.main_gpu {
-        return required(gpus.nth(index), &format!("GPU {index}"));
-    }
-    if flags.n_gpu_layers != GpuLayers::Auto {
-        return required(gpus.next(), "a GPU");
+        let gpu = at_index(survey.gpus, index).ok_or_else(|| missing(&format!("GPU {index}")))?;
+        return Ok(Choice::asked_for(vec![gpu]));
     }
 
-    let gpu = gpus.next();
-    let reason = match gpu {
-        Some(_) => "it is the first GPU found".into(),
-        None => why_missing,
-    };
-    Ok(Choice { gpu, reason })
+    let gpu_is_required = flags.n_gpu_layers != GpuLayers::Auto;
+    if survey.gpus.is_empty() {
+        if gpu_is_required {
+            return Err(missing("a GPU"));
+        }
+        return Ok(Choice {
+            gpus: Vec::new(),
+            reason: why_missing,
+        });
+    }
+
+    for note in &survey.notes {
+        log::info!("passing over {note}");
+    }
+    if gpu_is_required {
+        return Ok(Choice::asked_for(survey.gpus));
+    }
+    Ok(Choice {
+        gpus: survey.gpus,
+        reason: "it is the first GPU found".into(),
+    })
+}
+
+/// Counts GPUs from 0. One that was passed over keeps its place, so that `CUDA1` is always GPU 1.
+fn at_index(gpus: Vec<GpuInfo>, wanted: usize) -> Option<GpuInfo> {
+    let mut index = 0;
+    for gpu in gpus {
+        let digits = gpu.name.trim_start_matches(char::is_alphabetic);
+        index = index.max(digits.parse().ok()?);
+        if index == wanted {
+            return Some(gpu);
+        }
+        index += 1;
+    }
+    None
 }
 
 fn why_a_gpu_is_missing(survey: &Survey) -> String {

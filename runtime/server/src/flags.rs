@@ -75,7 +75,7 @@ pub struct Flags {
     /// (-dev) A name from --list-devices, or none for the CPU
     #[arg(long, value_name = "NAME")]
     pub device: Option<String>,
-    /// (-mg) A position in --list-devices, from 0
+    /// (-mg) A GPU's number, from 0: CUDA1 is 1
     #[arg(long, value_name = "INDEX", conflicts_with = "device")]
     pub main_gpu: Option<usize>,
     /// Jinja source, or chatml, to use instead of the model's chat template

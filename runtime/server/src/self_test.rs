@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
+use engine::GpuInfo;
 use gguf::Gguf;
 
 use crate::devices;
@@ -31,19 +32,42 @@ const PASSAGE: &str = "\
 
 pub fn run(flags: &Flags) -> Result<ExitCode> {
     let choice = devices::choose(flags)?;
-    let Some(gpu) = choice.gpu else {
+    if choice.gpus.is_empty() {
         println!(
             "self-test not run, since the CPU is the only device: {}",
             choice.reason
         );
         return Ok(NO_GPU.into());
-    };
+    }
 
-    let mut checks = engine::self_test(&gpu)?;
+    let mut targets = Vec::new();
+    let mut all_passed = true;
+    for gpu in &choice.gpus {
+        // GPUs of one architecture run the same code.
+        let target = gpu.target()?;
+        if !targets.contains(&target) {
+            all_passed &= test(gpu, flags)?;
+            targets.push(target);
+        }
+    }
+    if !all_passed {
+        return Ok(ExitCode::FAILURE);
+    }
+
+    // A gate reads these lines to learn which targets have run.
+    for target in targets {
+        println!("self-test passed on {target}");
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Prints each check, and returns whether all of them passed.
+fn test(gpu: &GpuInfo, flags: &Flags) -> Result<bool> {
+    let mut checks = engine::self_test(gpu)?;
     if flags.model.is_some() {
         let file = flags.open_model()?;
         let tokens = passage_tokens(&file)?;
-        let model_checks = engine::compare_model(&file, &gpu, &tokens, flags.threads())?;
+        let model_checks = engine::compare_model(&file, gpu, &tokens, flags.threads())?;
         checks.extend(model_checks);
     }
 
@@ -60,11 +84,7 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
         "{} ({}): {passed} passed, {failed} failed",
         gpu.name, gpu.description
     );
-
-    if failed > 0 {
-        return Ok(ExitCode::FAILURE);
-    }
-    Ok(ExitCode::SUCCESS)
+    Ok(failed == 0)
 }
 
 fn passage_tokens(file: &Gguf) -> Result<Vec<u32>> {

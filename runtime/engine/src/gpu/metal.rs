@@ -15,10 +15,10 @@ use objc2_metal::{
 };
 
 use super::driver::{Address, Driver};
-use super::launch::{Kernel, LANES, Launch};
+use super::launch::{CHUNK, Kernel, LANES, Launch};
 use super::memory::mebibytes;
 use super::{GpuInfo, Survey, installed, no_such_device};
-use crate::{Error, Result};
+use crate::{Error, Result, watchdog};
 
 // Without CoreGraphics, a program that has no window gets no default device.
 #[link(name = "CoreGraphics", kind = "framework")]
@@ -58,6 +58,13 @@ pub(super) fn survey(survey: &mut Survey) {
         total_bytes,
         free_bytes,
     });
+}
+
+impl GpuInfo {
+    /// The architecture as `--arch` names it.
+    pub fn target(&self) -> Result<String> {
+        Ok("metal".into())
+    }
 }
 
 fn failed(action: &str, cause: impl std::fmt::Display) -> Error {
@@ -135,6 +142,22 @@ fn size(width: u32, height: u32) -> MTLSize {
     }
 }
 
+/// The multiply-adds of a launch. The position is not among the arguments, so attention is counted
+/// as if the context were full.
+fn work_of(launch: &Launch) -> u64 {
+    let args = &launch.args;
+    let token_work = match launch.kernel {
+        Kernel::Vector(_) | Kernel::Matrix(_) => {
+            u64::from(args.rows) * u64::from(args.chunks) * CHUNK as u64
+        }
+        Kernel::AttendBatch(head_size) | Kernel::AttendOne(head_size) => {
+            watchdog::attention_work(args.heads as usize * head_size, args.context as usize)
+        }
+        _ => u64::from(args.width),
+    };
+    token_work * u64::from(args.tokens)
+}
+
 struct Session {
     device: Object<dyn MTLDevice>,
     queue: Object<dyn MTLCommandQueue>,
@@ -174,6 +197,28 @@ impl Session {
         let threads = size(launch.threads(), 1);
         encoder.dispatchThreadgroups_threadsPerThreadgroup(blocks, threads);
     }
+
+    fn run_command_buffer(&self, launches: &[Launch]) -> Result<()> {
+        autoreleasepool(|_| {
+            let exhausted = || failed("start the kernels", "out of resources");
+            let commands = self.queue.commandBuffer().ok_or_else(exhausted)?;
+
+            // This kind of encoder is serial: each dispatch sees the writes of those before it.
+            let encoder = commands.computeCommandEncoder().ok_or_else(exhausted)?;
+            self.keep_resident(&encoder);
+            for launch in launches {
+                self.encode(&encoder, launch);
+            }
+            encoder.endEncoding();
+
+            commands.commit();
+            commands.waitUntilCompleted();
+            match commands.error() {
+                Some(cause) => Err(failed("run the kernels", cause)),
+                None => Ok(()),
+            }
+        })
+    }
 }
 
 impl Driver for Session {
@@ -196,24 +241,9 @@ impl Driver for Session {
     }
 
     fn run(&mut self, launches: &[Launch], _repeated: bool) -> Result<()> {
-        autoreleasepool(|_| {
-            let exhausted = || failed("start the kernels", "out of resources");
-            let commands = self.queue.commandBuffer().ok_or_else(exhausted)?;
-
-            // This kind of encoder is serial: each dispatch sees the writes of those before it.
-            let encoder = commands.computeCommandEncoder().ok_or_else(exhausted)?;
-            self.keep_resident(&encoder);
-            for launch in launches {
-                self.encode(&encoder, launch);
-            }
-            encoder.endEncoding();
-
-            commands.commit();
-            commands.waitUntilCompleted();
-            match commands.error() {
-                Some(cause) => Err(failed("run the kernels", cause)),
-                None => Ok(()),
-            }
-        })
+        for part in watchdog::split(launches, work_of) {
+            self.run_command_buffer(part)?;
+        }
+        Ok(())
     }
 }

@@ -3,6 +3,8 @@
 
 mod contract;
 mod front;
+#[cfg(target_os = "linux")]
+mod gpus;
 mod llama_cpp;
 mod models;
 mod peers;

@@ -1,12 +1,13 @@
-//! The driver functions in use. CUDA's and HIP's differ in name only, except for how kernels are
-//! launched.
+//! The driver functions in use. Most of CUDA's and HIP's differ in name only, and HIP 6 and 7 agree
+//! on all of them.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::ptr::null;
 
 use libloading::Library;
 
+use super::library::{self, OldDriver};
 use crate::gpu::driver::Address;
 use crate::{Error, Result};
 
@@ -39,53 +40,17 @@ impl Vendor {
     pub fn folder_name(self) -> &'static str {
         self.pick("cuda", "rocm")
     }
-
-    /// The paths at which to try the driver, in order.
-    fn library_paths(self, folder: &Path) -> Vec<PathBuf> {
-        match self {
-            // NVIDIA's container toolkit mounts the driver in folders that a bare image's loader
-            // does not search.
-            Self::Cuda => vec![
-                "libcuda.so.1".into(),
-                "/usr/lib/x86_64-linux-gnu/libcuda.so.1".into(),
-                "/usr/local/nvidia/lib64/libcuda.so.1".into(),
-            ],
-            Self::Hip => vec![folder.join("libamdhip64.so.6")],
-        }
-    }
-
-    /// If no path loads, the error is that of the first.
-    fn load_library(self, folder: &Path) -> Result<Library> {
-        let mut errors = Vec::new();
-        for path in self.library_paths(folder) {
-            // SAFETY: these are the vendors' drivers, whose initialisers ask nothing of the caller.
-            match unsafe { Library::new(path) } {
-                Ok(library) => return Ok(library),
-                Err(error) => errors.push(error),
-            }
-        }
-
-        let first = &errors[0];
-        let cause = std::error::Error::source(first).unwrap_or(first);
-        let hint = match self {
-            Self::Cuda => "; install NVIDIA's driver, and give a container `--gpus all`",
-            Self::Hip => "",
-        };
-        Err(Error::Device(format!(
-            "cannot load the driver: {cause}{hint}"
-        )))
-    }
 }
 
 fn missing_function(name: &str) -> Error {
     Error::Device(format!("the driver lacks {name}; install a newer one"))
 }
 
-/// Declares a struct of functions that return a status. Each has its symbol for CUDA, and then its
-/// symbol for HIP if HIP has it.
+/// Declares a struct of functions that return a status. Each has its symbol, or one for CUDA and
+/// one for HIP.
 macro_rules! functions {
     ($table:ident {
-        $($field:ident($($argument:ty),*) = $cuda:literal $(| $hip:literal)?;)*
+        $($field:ident($($argument:ty),*) = $first:literal $(| $hip:literal)?;)*
     }) => {
         #[derive(Clone, Copy)]
         pub(super) struct $table {
@@ -96,7 +61,7 @@ macro_rules! functions {
             fn find(library: &'static Library, vendor: Vendor) -> Result<Self> {
                 Ok(Self {$(
                     $field: {
-                        let names = [$cuda $(, $hip)?];
+                        let names = [$first $(, $hip)?];
                         let name = vendor.pick(names[0], names[names.len() - 1]);
                         // SAFETY: the type is the function's in the vendor's header, and the
                         // library stays loaded.
@@ -162,6 +127,26 @@ functions!(CudaOnly {
     destroy_graph(Handle) = "cuGraphExecDestroy";
 });
 
+functions!(HipOnly {
+    properties(*mut DeviceProperties, c_int) = "hipGetDevicePropertiesR0600";
+});
+
+/// `hipDeviceProp_tR0600`, of which only `gcnArchName` is read.
+#[repr(C, align(8))]
+pub(super) struct DeviceProperties {
+    before: [u8; 1160],
+    pub architecture: [u8; 256],
+    after: [u8; 56],
+}
+
+impl DeviceProperties {
+    pub const ZEROED: Self = Self {
+        before: [0; _],
+        architecture: [0; _],
+        after: [0; _],
+    };
+}
+
 /// `CUlaunchConfig`
 #[repr(C)]
 pub(super) struct LaunchConfig {
@@ -191,22 +176,19 @@ pub(super) struct Api {
     pub vendor: Vendor,
     pub common: Common,
     pub cuda: Option<CudaOnly>,
+    pub hip: Option<HipOnly>,
+    pub old_driver: Option<OldDriver>,
 }
 
 impl Api {
     /// Loads and initialises the driver. `folder` is the back end's own.
     pub fn open(vendor: Vendor, folder: &Path) -> Result<Self> {
-        // Drivers start threads of their own, so they are never unloaded.
-        let library = Box::leak(Box::new(vendor.load_library(folder)?));
-        let cuda = match vendor {
-            Vendor::Cuda => Some(CudaOnly::find(library, vendor)?),
-            Vendor::Hip => None,
-        };
-        let api = Self {
-            vendor,
-            common: Common::find(library, vendor)?,
-            cuda,
-        };
+        let library = library::load(vendor, folder)?;
+        let api =
+            Self::find(library, vendor).map_err(|error| match OldDriver::detect(library) {
+                Some(driver) => driver.blame(error),
+                None => error,
+            })?;
 
         // SAFETY: takes only flags, which must be 0.
         let status = unsafe { (api.common.init)(0) };
@@ -218,6 +200,21 @@ impl Api {
             )));
         }
         api.check("start the driver", status)?;
+        Ok(api)
+    }
+
+    fn find(library: &'static Library, vendor: Vendor) -> Result<Self> {
+        let mut api = Self {
+            vendor,
+            common: Common::find(library, vendor)?,
+            cuda: None,
+            hip: None,
+            old_driver: OldDriver::detect(library),
+        };
+        match vendor {
+            Vendor::Cuda => api.cuda = Some(CudaOnly::find(library, vendor)?),
+            Vendor::Hip => api.hip = Some(HipOnly::find(library, vendor)?),
+        }
         Ok(api)
     }
 

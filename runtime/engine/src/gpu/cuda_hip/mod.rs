@@ -2,13 +2,17 @@
 
 mod api;
 mod context;
+mod device;
+mod library;
+mod module;
 mod session;
 
 use std::ffi::c_int;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use api::{Api, Vendor};
 use context::Context;
+use device::Device;
 use session::Session;
 
 use super::driver::Driver;
@@ -36,9 +40,9 @@ fn list_devices(vendor: Vendor, folder: &Path, survey: &mut Survey) -> Result<()
     api.check("count devices", status)?;
 
     for ordinal in 0..count {
-        // One card that is full or in exclusive use does not hide the others.
+        // One card that is full, in exclusive use or not served does not hide the others.
         let name = format!("{}{ordinal}", vendor.name());
-        match Context::open(api, ordinal).and_then(|context| context.describe(&name)) {
+        match examine(api, ordinal, &name, folder) {
             Ok(gpu) => survey.gpus.push(gpu),
             Err(error) => survey.notes.push(format!("{name}: {error}")),
         }
@@ -46,14 +50,35 @@ fn list_devices(vendor: Vendor, folder: &Path, survey: &mut Survey) -> Result<()
     Ok(())
 }
 
+fn examine(api: Api, ordinal: c_int, name: &str, folder: &Path) -> Result<GpuInfo> {
+    let context = Context::open(Device::find(api, ordinal)?)?;
+    let gpu = context.describe(name)?;
+    module::check_served(&context, folder)?;
+    Ok(gpu)
+}
+
 pub(super) fn open(gpu: &GpuInfo) -> Result<Box<dyn Driver>> {
+    let (device, folder) = find(gpu)?;
+    let session = Session::new(Context::open(device)?, &folder)?;
+    Ok(Box::new(session))
+}
+
+impl GpuInfo {
+    /// The architecture as `--arch` names it, such as `sm_90` or `gfx1151`.
+    pub fn target(&self) -> Result<String> {
+        let (device, _) = find(self)?;
+        device.target()
+    }
+}
+
+/// The device, and the folder of its back end.
+fn find(gpu: &GpuInfo) -> Result<(Device, PathBuf)> {
     for vendor in VENDORS {
         if let Some(ordinal) = ordinal_of(gpu, vendor)
             && let Some(folder) = installed(vendor.folder_name())
         {
             let api = Api::open(vendor, &folder)?;
-            let context = Context::open(api, ordinal)?;
-            return Ok(Box::new(Session::new(context, &folder)?));
+            return Ok((Device::find(api, ordinal)?, folder));
         }
     }
     Err(no_such_device(gpu))

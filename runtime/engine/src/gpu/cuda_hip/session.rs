@@ -1,39 +1,35 @@
 //! Memory and launches on one CUDA or HIP device.
 
 use std::collections::HashMap;
-use std::ffi::{CString, c_int, c_uint, c_void};
-use std::path::{Path, PathBuf};
+use std::ffi::{c_int, c_uint, c_void};
+use std::path::Path;
 use std::ptr::{NonNull, null_mut};
 
 use super::api::{CudaOnly, Handle, LaunchConfig, OVERLAP};
 use super::context::Context;
+use super::module::Module;
 use crate::gpu::driver::{Address, Driver};
 use crate::gpu::launch::{Kernel, Launch};
 use crate::gpu::memory::mebibytes;
 use crate::{Error, Result};
 
-const CU_FUNC_ATTRIBUTE_PTX_VERSION: c_int = 5;
 const CU_MEMHOSTALLOC_DEVICEMAP: c_uint = 2;
 const CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: c_int = 1;
 const HIP_HOST_MALLOC_MAPPED: c_uint = 2;
 const HIP_HOST_MALLOC_COHERENT: c_uint = 0x4000_0000;
 
-/// Kernels for an older `sm_NN` have no instruction with which to await their predecessor.
-const FIRST_SM_THAT_OVERLAPS: c_int = 90;
-
 pub(super) struct Session {
     cores: usize,
-    /// HIP reads the module's bytes after loading it.
-    image: Vec<u8>,
-    module: Handle,
-    functions: HashMap<Kernel, Handle>,
     kernels_can_overlap: bool,
+    functions: HashMap<Kernel, Handle>,
     stream: Handle,
     /// Each recorded list of launches, with its graph. Decoding has six lists at most: with and
     /// without split attention, for each choice of logits.
     graphs: Vec<(Vec<Launch>, Handle)>,
     device_memory: Vec<Address>,
     host_memory: Vec<*mut c_void>,
+    // Fields are dropped in order, and the module needs the context.
+    _module: Module,
     context: Context,
 }
 
@@ -44,89 +40,28 @@ unsafe impl Send for Session {}
 impl Session {
     /// Loads the kernels in `folder`.
     pub fn new(context: Context, folder: &Path) -> Result<Self> {
-        // Made first, so that dropping it releases whatever was loaded before a failure.
-        let mut session = Self {
-            cores: context.cores()?,
-            image: Vec::new(),
-            module: null_mut(),
-            functions: HashMap::new(),
-            kernels_can_overlap: false,
-            stream: null_mut(),
+        let Some(module) = Module::load(&context, folder)? else {
+            let folder = folder.display();
+            return Err(Error::Device(format!(
+                "{folder} has no kernels for this GPU"
+            )));
+        };
+        let mut functions = HashMap::new();
+        for kernel in Kernel::all() {
+            functions.insert(kernel, module.function(kernel)?);
+        }
+
+        Ok(Self {
+            cores: context.device.cores()?,
+            kernels_can_overlap: module.can_overlap()?,
+            functions,
+            stream: create_stream(&context)?,
             graphs: Vec::new(),
             device_memory: Vec::new(),
             host_memory: Vec::new(),
+            _module: module,
             context,
-        };
-        session.load_module(folder)?;
-        session.find_kernels()?;
-        session.kernels_can_overlap = session.can_overlap()?;
-        session.create_stream()?;
-        Ok(session)
-    }
-
-    /// Takes the first file that the device accepts: HIP has one for each architecture.
-    fn load_module(&mut self, folder: &Path) -> Result<()> {
-        let api = self.context.enter()?;
-        let extension = api.vendor.pick("fatbin", "hsaco");
-
-        let mut problem = format!("{} holds no .{extension} file", folder.display());
-        for path in files_with_extension(folder, extension)? {
-            self.image = std::fs::read(&path).map_err(|cause| unreadable(&path, cause))?;
-            let mut module = null_mut();
-            // SAFETY: the file is part of this installation, as the executable is, and its bytes
-            // outlive the module.
-            let status =
-                unsafe { (api.common.load_module)(&mut module, self.image.as_ptr().cast()) };
-            match api.check(&format!("load {}", path.display()), status) {
-                Ok(()) => {
-                    self.module = module;
-                    return Ok(());
-                }
-                Err(error) => problem = error.to_string(),
-            }
-        }
-        Err(Error::Device(format!(
-            "{problem}; use a build for this GPU's architecture, or run on the CPU"
-        )))
-    }
-
-    fn find_kernels(&mut self) -> Result<()> {
-        let api = self.context.enter()?;
-        for kernel in Kernel::all() {
-            let name = CString::new(kernel.name()).expect("no NUL in a name");
-            let mut function = null_mut();
-            // SAFETY: the module is loaded, and the name ends in NUL.
-            let status =
-                unsafe { (api.common.function)(&mut function, self.module, name.as_ptr()) };
-            api.check(&format!("find the kernel {name:?}"), status)?;
-            self.functions.insert(kernel, function);
-        }
-        Ok(())
-    }
-
-    /// This depends on what the kernels were compiled for, which may be older than the device.
-    fn can_overlap(&self) -> Result<bool> {
-        let api = self.context.enter()?;
-        let Some(cuda) = api.cuda else {
-            return Ok(false);
-        };
-
-        let function = self.functions[&Kernel::Normalize];
-        let mut sm = 0;
-        // SAFETY: writes one integer.
-        let status =
-            unsafe { (cuda.function_attribute)(&mut sm, CU_FUNC_ATTRIBUTE_PTX_VERSION, function) };
-        api.check("ask for the kernels' architecture", status)?;
-        Ok(sm >= FIRST_SM_THAT_OVERLAPS)
-    }
-
-    fn create_stream(&mut self) -> Result<()> {
-        let api = self.context.enter()?;
-        // Without flags, the stream waits for earlier uploads and fills.
-        let flags = 0;
-        // SAFETY: writes one handle.
-        let status = unsafe { (api.common.create_stream)(&mut self.stream, flags) };
-        api.check("create a stream", status)
+        })
     }
 
     fn allocate(&mut self, bytes: usize) -> Result<Address> {
@@ -149,15 +84,15 @@ impl Session {
     }
 
     fn enqueue_one(&self, launch: &Launch) -> Result<()> {
-        let api = &self.context.api;
+        let api = self.context.api();
         let function = self.functions[&launch.kernel];
         let [blocks_x, blocks_y] = launch.blocks;
         let threads = launch.threads();
         let mut argument: *mut c_void = (&raw const launch.args).cast_mut().cast();
 
         let status = if let Some(cuda) = api.cuda
-            && launch.overlaps
             && self.kernels_can_overlap
+            && launch.overlaps
         {
             let config = LaunchConfig {
                 blocks: [blocks_x, blocks_y, 1],
@@ -205,7 +140,7 @@ impl Session {
     }
 
     fn record_graph(&self, cuda: CudaOnly, launches: &[Launch]) -> Result<Handle> {
-        let api = &self.context.api;
+        let api = self.context.api();
         // SAFETY: the stream is ours.
         let status =
             unsafe { (cuda.begin_capture)(self.stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL) };
@@ -231,19 +166,22 @@ impl Session {
     }
 }
 
-fn unreadable(path: &Path, cause: std::io::Error) -> Error {
-    Error::Device(format!("cannot read {}: {cause}", path.display()))
-}
+fn create_stream(context: &Context) -> Result<Handle> {
+    let api = context.enter()?;
+    // Without flags, the stream waits for earlier uploads and fills.
+    let flags = 0;
+    let mut stream = null_mut();
+    // SAFETY: writes one handle.
+    let status = unsafe { (api.common.create_stream)(&mut stream, flags) };
 
-/// In order of name.
-fn files_with_extension(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
-    let entries = folder
-        .read_dir()
-        .map_err(|cause| unreadable(folder, cause))?;
-    let mut files: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();
-    files.retain(|path| path.extension().is_some_and(|found| found == extension));
-    files.sort();
-    Ok(files)
+    match api.check("create a stream", status) {
+        Ok(()) => Ok(stream),
+        // HIP says "out of memory" when Linux refuses the size of a queue's save area.
+        Err(error) if context.device.target()? == "gfx1151" => Err(Error::Device(format!(
+            "{error}; gfx1151 needs Linux 6.18.4 or later, and a supplied HIP must be 7.2 or later"
+        ))),
+        Err(error) => Err(error),
+    }
 }
 
 impl Driver for Session {
@@ -253,7 +191,7 @@ impl Driver for Session {
 
     fn zeroed(&mut self, bytes: usize) -> Result<Address> {
         let address = self.allocate(bytes)?;
-        let api = &self.context.api;
+        let api = self.context.api();
         // SAFETY: fills exactly the new allocation.
         let status = unsafe { (api.common.fill)(address, 0, bytes) };
         api.check("clear GPU memory", status)?;
@@ -263,7 +201,7 @@ impl Driver for Session {
     fn upload(&mut self, words: &[u32]) -> Result<Address> {
         let bytes = size_of_val(words);
         let address = self.allocate(bytes)?;
-        let api = &self.context.api;
+        let api = self.context.api();
         // SAFETY: both sides hold `bytes`, and the call is done with the source when it returns.
         let status = unsafe { (api.common.copy_to_device)(address, words.as_ptr().cast(), bytes) };
         api.check("copy to the GPU", status)?;
@@ -331,12 +269,7 @@ impl Drop for Session {
             for &host in &self.host_memory {
                 (api.common.free_host)(host);
             }
-            if !self.stream.is_null() {
-                (api.common.destroy_stream)(self.stream);
-            }
-            if !self.module.is_null() {
-                (api.common.unload_module)(self.module);
-            }
+            (api.common.destroy_stream)(self.stream);
         }
     }
 }
