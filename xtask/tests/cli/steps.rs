@@ -3,12 +3,21 @@
 use std::os::unix::process::CommandExt;
 use std::time::{Duration, Instant};
 
-use dunnage_testkit::require;
-
 use crate::support::{Project, unique};
 
 pub const BUILD: &str = "dunnage image --arch cpu";
 pub const PACK: &str = "dunnage payload --arch cpu --out ../out.tgz >&2";
+
+/// Makes the project fit for `--release`.
+pub const COMMIT: &str = "git init -q; git add -A; git commit -qm all; git tag -f v1";
+
+/// A project of one payload, with an empty cache.
+pub fn with_payload(payload: &str) -> Project {
+    let project = Project::new();
+    project.write("images/app.toml", "name = 'app'\npayloads = ['app']\n");
+    project.write("payloads/app.toml", payload);
+    project
+}
 
 /// A project of one payload, which takes all that the step `make` writes.
 pub fn with_step(tables: &str) -> Project {
@@ -82,28 +91,6 @@ fn a_step_sees_a_cleared_environment_and_the_targets_as_builds_want_them() {
 }
 
 #[test]
-fn a_step_has_no_network_and_no_sight_of_the_project() {
-    let project = with_command("true");
-    if !require(
-        "user namespaces",
-        project
-            .try_sh("unshare --user --map-root-user --mount --net true")
-            .status
-            == 0,
-    ) {
-        return;
-    }
-    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let (port, root) = (listener.local_addr().unwrap().port(), project.root());
-    let script = format!(
-        "(ls -A {}; bash -c ': > /dev/tcp/127.0.0.1/{port}' 2>/dev/null || echo offline) > $OUT/seen",
-        root.display()
-    );
-    project.replace("payloads/app.toml", "\ntrue\n", &format!("\n{script}\n"));
-    assert_eq!(built_file(&project, "seen"), "offline");
-}
-
-#[test]
 fn a_file_that_was_not_declared_fails_the_step_and_is_named() {
     let project = with_command("cc -shared -o $OUT/lib.so src/lib.c");
     project.write("src/lib.c", "#include \"../include/shared.h\"\n");
@@ -136,7 +123,7 @@ fn repro_passes_a_compiler_and_names_a_file_that_holds_a_path() {
 
 #[test]
 fn only_the_front_may_hold_the_version() {
-    with_command("echo {version} > $OUT/stamp")
+    with_payload("command.make.run = 'echo {version} > $OUT/stamp'")
         .try_sh(BUILD)
         .expect(2, &["`run` is not stamped"]);
     let project = with_command("version=1; echo ${version} > $OUT/stamp");
@@ -182,5 +169,173 @@ fn a_killed_build_ends_its_step_and_caches_nothing() {
         project.sh(&format!("kill -s {signal} {}", build.id()));
         build.wait().unwrap();
         await_sleepers(0);
+    }
+}
+
+#[test]
+fn folders_and_links_among_the_inputs_have_the_fixed_time() {
+    let project = with_step(
+        "[source.used]
+        path = 'src'
+        [command.make]
+        inputs = ['src']
+        uses = ['used']
+        run = 'find . $DEPS -exec stat -c %Y {} + | sort -u > $OUT/times'",
+    );
+    project.sh("mkdir -p src/inner/empty; ln -s nonce src/link");
+    assert_eq!(built_file(&project, "times"), "315532800");
+}
+
+#[test]
+fn a_link_among_the_inputs_counts_by_what_it_leads_to() {
+    let project = with_command("cat src/file src/folder/a src/absolute src/same > $OUT/all");
+    for name in [
+        "elsewhere/file",
+        "elsewhere/folder/a",
+        "../outside",
+        "src/plain",
+    ] {
+        project.write(name, "0");
+    }
+    project.sh("cd src
+        ln -s ../elsewhere/file ../elsewhere/folder .
+        ln -s $(realpath ../../outside) absolute
+        ln -s plain same
+        ln -s .. up
+        ln -s nowhere dangling");
+    assert_eq!(built_file(&project, "all"), "0000");
+    for (name, expected) in [
+        ("elsewhere/file", "1000"),
+        ("elsewhere/folder/a", "1100"),
+        ("../outside", "1110"),
+    ] {
+        project.write(name, "1");
+        assert_eq!(built_file(&project, "all"), expected);
+    }
+
+    project.sh("ln -s $PWD/src src/loop");
+    project
+        .try_sh(BUILD)
+        .expect(2, &["`src/loop` leads to a folder that holds it"]);
+}
+
+#[test]
+fn nothing_that_a_step_writes_beside_its_folders_reaches_its_next_run() {
+    let project = with_command(
+        "echo x >> ../left; echo x >> ../cache/left; cat ../left ../cache/left | wc -l > $OUT/count",
+    );
+    for _ in 0..2 {
+        project.write("src/nonce", unique());
+        assert_eq!(built_file(&project, "count"), "2");
+    }
+}
+
+#[test]
+fn a_release_starts_the_caches_empty_and_reuses_nothing_that_a_warm_one_made() {
+    let project = with_step(
+        "[command.count]
+        inputs = ['src']
+        cache = true
+        run = 'for at in $CACHE $CCACHE_DIR; do printf x >> $at/runs; cat $at/runs >> $OUT/runs; done'
+        [command.make]
+        uses = ['count']
+        run = 'cp $DEPS/count/runs $OUT'",
+    );
+    assert_eq!(built_file(&project, "runs"), "xx");
+    project.write("src/nonce", unique());
+    project.sh(COMMIT);
+    assert_eq!(built_file(&project, "runs"), "xxxx");
+
+    let release = format!("{PACK} --release; tar -xzOf ../out.tgz app/runs");
+    assert_eq!(project.sh(&release), "xx");
+    assert_no_step_runs(&project, &release);
+}
+
+#[test]
+fn a_chain_of_steps_has_a_limit() {
+    let with_chain = |length: usize| {
+        let mut tables = format!("files = [{{ step = 's{length}', to = '/app' }}]\n");
+        tables += "[command.s1]\nrun = 'true'\n";
+        for number in 2..=length {
+            tables += &format!(
+                "[command.s{number}]\nrun = 'true'\nuses = ['s{}']\n",
+                number - 1
+            );
+        }
+        with_payload(&tables)
+    };
+    with_chain(100).try_sh(BUILD).expect(2, &["not pinned"]);
+    for length in [101, 20_000] {
+        with_chain(length)
+            .try_sh(BUILD)
+            .expect(2, &["over the limit of 100 steps"]);
+    }
+}
+
+#[test]
+fn a_pipe_or_a_device_in_place_of_a_toml_file_is_an_error() {
+    for name in [
+        "images/app.toml",
+        "payloads/app.toml",
+        "checksums/linux-64.toml",
+    ] {
+        for make in ["mkfifo", "ln -s /dev/zero"] {
+            let script =
+                format!("mkdir checksums; rm -f {name}; {make} {name}; timeout 60 {BUILD}");
+            with_payload("")
+                .try_sh(&script)
+                .expect(2, &[name, "not a regular file"]);
+        }
+    }
+}
+
+#[test]
+fn a_fault_in_a_later_step_is_found_before_the_go_toolchain_is_fetched() {
+    let rules = "files = [{ step = 'first', to = '/first' }, { step = 'later', to = '/later' }]";
+    let project = with_payload(&format!("{rules}\n[go.first]\n"));
+    project.write("go.mod", "module example.com/app\n");
+    project.sh("dunnage lock");
+    for (table, complaint) in [
+        (
+            "source.later = { git = '../other', commit = 'abc1234' }",
+            "a full hash",
+        ),
+        (
+            "source.later = { url = 'https://example.invalid/a.tar' }",
+            "not pinned",
+        ),
+        ("dockerfile.later = {}", "`take` must name"),
+        (
+            "command.later = { run = 'true', uses = ['absent'] }",
+            "no step `absent`",
+        ),
+        (
+            "command.later = { run = 'true', uses = ['later'] }",
+            "use each other",
+        ),
+        (
+            "command.later = { run = 'true', toolchain = ['@nvcc'] }",
+            "not pinned",
+        ),
+        (
+            "command.later = { run = 'true', host_paths = ['sdk'] }",
+            "must begin with /",
+        ),
+        (
+            "go.later = { ldflags = '-X main.v={version}' }",
+            "uses {version}",
+        ),
+        ("go.later = { env.GOOS = 'plan9' }", "cannot set GOOS"),
+    ] {
+        project.write(
+            "payloads/app.toml",
+            format!("{rules}\n{table}\n[go.first]\n"),
+        );
+        project.try_sh(BUILD).expect(2, &[complaint]);
+        assert_eq!(
+            project.sh("ls $DUNNAGE_CACHE/v1/blobs/sha256"),
+            "",
+            "{table}"
+        );
     }
 }

@@ -1,9 +1,9 @@
 //! `cargo` steps.
 
-use crate::steps::{BUILD, PACK, assert_no_step_runs, with_step};
+use crate::steps::{BUILD, PACK, assert_no_step_runs, run_built, with_step};
 use crate::support::{Project, have_docker, unique};
 
-const HOST_LIBRARIES: &str = "host_libraries = ['libc.so.6', 'libgcc_s.so.1']";
+pub const HOST_LIBRARIES: &str = "host_libraries = ['libc.so.6', 'libgcc_s.so.1']";
 
 fn manifest(package: &str) -> String {
     format!("[package]\nname = '{package}'\nedition = '2024'\n")
@@ -107,6 +107,116 @@ fn a_crate_that_bundles_the_library_of_a_step_is_built_again_with_it() {
             format!("int answer() {{ return {answer}; }}"),
         );
         assert_eq!(project.sh(&run), answer);
+    }
+}
+
+#[test]
+fn a_crate_that_includes_a_file_of_the_project_is_built_again_with_it() {
+    let project = with_step(&format!("{HOST_LIBRARIES}\n[cargo.make]"));
+    project.write(
+        ".cargo/config.toml",
+        "env.ANSWER = { value = 'src/answer.rs', relative = true }",
+    );
+    project.write(
+        "../sys/src/lib.rs",
+        r#"pub fn answer() -> i32 { include!(env!("ANSWER")) }"#,
+    );
+    let run = print_answer_of_git_dependency(&project);
+    for answer in ["1", "2"] {
+        project.write("src/answer.rs", answer);
+        assert_eq!(project.sh(&run), answer);
+    }
+}
+
+/// A project whose step builds the package in `app`, which prints the variable `SAID` of its build.
+fn with_package() -> Project {
+    let project = with_step(&format!(
+        "{HOST_LIBRARIES}\n[cargo.make]\nmanifest = 'app/Cargo.toml'\ninputs = ['src']"
+    ));
+    project.write("app/Cargo.toml", manifest("app"));
+    let main = r#"fn main() { print!("{}", option_env!("SAID").unwrap_or("nothing")) }"#;
+    project.write("app/src/main.rs", main);
+    project.sh("cd app; cargo generate-lockfile --quiet");
+    project
+}
+
+#[test]
+fn a_build_script_finds_all_that_it_would_under_plain_cargo() {
+    let project = with_package();
+    let script = r#"fn main() {
+        let mut said = String::new();
+        for folder in ["src/prompts", "assets"] {
+            for file in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+                said += &std::fs::read_to_string(file.path()).unwrap();
+            }
+        }
+        println!("cargo::rustc-env=SAID={said}");
+    }"#;
+    project.write("app/build.rs", script);
+    project.write("app/src/prompts/system.md", "a");
+    project.write("app/src/prompts/.hidden", "a");
+    assert_eq!(run_built(&project, "app/app"), "aa");
+    project.write("app/assets/new.md", "b");
+    assert_eq!(run_built(&project, "app/app"), "aab");
+
+    project.write("app/README.md", "words");
+    project.write("app/src/.main.rs.swp", "litter");
+    assert_no_step_runs(&project, PACK);
+}
+
+#[test]
+fn cargo_settings_above_the_workspace_are_honoured_or_named() {
+    let project = with_package();
+    assert_eq!(run_built(&project, "app/app"), "nothing");
+    project.write(".cargo/config.toml", "alias.x = 'run'\n");
+    assert_no_step_runs(&project, PACK);
+
+    project.append(".cargo/config.toml", "env.SAID = 'above'\n");
+    assert_eq!(run_built(&project, "app/app"), "above");
+    project.write("app/.cargo/config.toml", "env.SAID = 'nearer'\n");
+    assert_eq!(run_built(&project, "app/app"), "nearer");
+
+    project.write(
+        "app/.cargo/config.toml",
+        "build.target = 'x86_64-unknown-linux-musl'\n",
+    );
+    project
+        .try_sh(BUILD)
+        .expect(2, &["app/.cargo/config.toml sets `build.target`"]);
+    project.sh("rm -r app/.cargo; mv .cargo ..");
+    project
+        .try_sh(BUILD)
+        .expect(2, &[".cargo/config.toml, which is outside the project"]);
+}
+
+#[test]
+fn an_edit_to_a_vendored_crate_reaches_the_program() {
+    let project = with_step(&format!("{HOST_LIBRARIES}\n[cargo.make]"));
+    project.write(
+        "Cargo.toml",
+        manifest("app") + "[dependencies]\nanswer = '1'\n",
+    );
+    project.write(
+        "src/main.rs",
+        r#"fn main() { print!("{}", answer::ANSWER) }"#,
+    );
+    project.write(
+        ".cargo/config.toml",
+        "source.crates-io.replace-with = 'ours'\nsource.ours.directory = 'vendor'\n",
+    );
+    let checksums = format!(r#"{{"files": {{}}, "package": "{}"}}"#, "0".repeat(64));
+    project.write("vendor/answer/.cargo-checksum.json", checksums);
+    project.write(
+        "vendor/answer/Cargo.toml",
+        manifest("answer") + "version = '1.0.0'\n",
+    );
+    for answer in ["1", "2"] {
+        project.write(
+            "vendor/answer/src/lib.rs",
+            format!("pub const ANSWER: i32 = {answer};"),
+        );
+        project.sh("cargo generate-lockfile --quiet");
+        assert_eq!(run_built(&project, "app/app"), answer);
     }
 }
 

@@ -1,6 +1,6 @@
 //! `go` steps.
 
-use crate::steps::{PACK, assert_no_step_runs, run_built, with_step};
+use crate::steps::{BUILD, PACK, assert_no_step_runs, run_built, with_step};
 use crate::support::{Project, unique};
 
 #[test]
@@ -53,4 +53,95 @@ fn cgo_sees_an_edit_to_a_file_that_it_includes_from_elsewhere() {
         );
         assert_eq!(run_built(&project, "app/make"), answer);
     }
+}
+
+/// A project whose step builds the module in `app`, which prints `value`.
+fn with_module(keys: &str) -> Project {
+    let project = with_step(&format!(
+        "[go.make]\nmodule = 'app'\ninputs = ['src']\n{keys}"
+    ));
+    project.write("app/go.mod", "module example.com/app\ngo 1.26\n");
+    project.write(
+        "app/main.go",
+        "package main\nvar value = 0\nfunc main() { print(value) }",
+    );
+    project
+}
+
+#[test]
+fn a_go_workspace_is_honoured_or_named() {
+    let project = with_module("");
+    project.append(
+        "app/go.mod",
+        "require example.com/lib v0.0.0\nreplace example.com/lib => ../old\n",
+    );
+    project.write(
+        "app/more.go",
+        "package main\nimport \"example.com/lib\"\nfunc init() { value = lib.Value }",
+    );
+    for (folder, value) in [("old", 1), ("new", 2)] {
+        project.write(&format!("{folder}/go.mod"), "module example.com/lib\n");
+        project.write(
+            &format!("{folder}/lib.go"),
+            format!("package lib\nconst Value = {value}"),
+        );
+    }
+    project.write("unused/go.mod", "module example.com/unused\n");
+    assert_eq!(run_built(&project, "app/make"), "1");
+    project.write("go.work", "go 1.26\nuse (\n./app\n./new\n./unused\n)\n");
+    assert_eq!(run_built(&project, "app/make"), "2");
+
+    project.sh("mv go.work ..");
+    project
+        .try_sh(BUILD)
+        .expect(2, &["go.work is outside the project"]);
+    project.replace(
+        "payloads/app.toml",
+        "module =",
+        "env.GOWORK = 'off'\nmodule =",
+    );
+    assert_eq!(run_built(&project, "app/make"), "1");
+}
+
+#[test]
+fn a_variable_that_chooses_go_files_is_honoured() {
+    let project = with_module("env.GOAMD64 = 'v2'");
+    project.write(
+        "app/v2.go",
+        "//go:build amd64.v2\npackage main\nfunc init() { value = 2 }",
+    );
+    assert_eq!(run_built(&project, "app/make"), "2");
+}
+
+#[test]
+fn go_sees_an_edit_to_a_build_constraint_or_to_what_assembly_includes() {
+    let project = with_module("");
+    project.write(
+        "app/one.go",
+        "//go:build amd64\npackage main\nfunc init() { value = 1 }",
+    );
+    assert_eq!(run_built(&project, "app/make"), "1");
+    project.replace("app/one.go", "amd64", "arm64");
+    project.replace("payloads/app.toml", "['src']", "['src', 'app']");
+    assert_eq!(run_built(&project, "app/make"), "0");
+
+    project.write(
+        "app/get.go",
+        "package main\nfunc get() int\nfunc init() { value = get() }",
+    );
+    project.write(
+        "app/get.s",
+        "#include \"../src/value.h\"\nTEXT ·get(SB), 4, $0-8\nMOVQ $VALUE, ret+0(FP)\nRET\n",
+    );
+    for value in ["3", "4"] {
+        project.write("src/value.h", format!("#define VALUE {value}\n"));
+        assert_eq!(run_built(&project, "app/make"), value);
+    }
+}
+
+#[test]
+fn the_profile_of_a_go_program_is_an_input() {
+    let project = with_module("");
+    project.write("app/default.pgo", "not a profile");
+    project.try_sh(BUILD).expect(3, &["profile"]);
 }

@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
 
-use crate::steps::{BUILD, built_file, with_command};
+use crate::steps::{BUILD, built_file, with_command, with_payload};
 use crate::support::Project;
 
 const TEXT: &str = "one\ntwo\nthree\nfour\nfive\nsix\nseven\neight\nnine\n";
@@ -18,14 +18,6 @@ const PATCH: &str = "--- a/text
 -nine
 +NINE
 ";
-
-/// A project of one payload, which needs no toolchain.
-fn with_payload(payload: &str) -> Project {
-    let project = Project::new();
-    project.write("images/app.toml", "name = 'app'\npayloads = ['app']\n");
-    project.write("payloads/app.toml", payload);
-    project
-}
 
 /// Serves `../www` on loopback.
 struct Server {
@@ -188,4 +180,67 @@ fn a_vendor_library_comes_with_its_closure_its_links_and_only_the_wanted_data() 
         "TensileLibrary_lazy_gfx1151.dat",
     ];
     assert_eq!(listed, expected.join("\n"));
+}
+
+#[test]
+fn a_patch_may_be_a_link() {
+    let project = with_payload(
+        "files = [{ step = 'make', to = '/app' }]
+        source.make = { path = 'upstream', patches = ['patches/*.patch'] }",
+    );
+    project.write("upstream/text", TEXT);
+    project.write("shared/fix", PATCH);
+    project.sh("mkdir patches; ln -s ../shared/fix patches/1.patch");
+    assert!(built_file(&project, "text").starts_with("ONE"));
+}
+
+#[test]
+fn the_login_and_the_query_of_a_url_are_written_nowhere() {
+    let project = with_payload("");
+    project.sh("mkdir ../www; echo text > ../www/text; tar -C ../www -cf ../www/a.tar text");
+    let server = Server::start(&project);
+    let url = |file: &str| {
+        let with_login = server.url.replace("://", "://me:SECRET@");
+        format!("{with_login}{file}?token=SECRET")
+    };
+    let assert_hidden = |keys: &str, command: &str, status: i32| {
+        let payload = format!("files = [{{ step = 's', to = '/app' }}]\n[source.s]\n{keys}");
+        project.write("payloads/app.toml", payload);
+        let ran = project.try_sh(command).expect(status, &[]);
+        let printed = ran.stdout + &ran.stderr;
+        assert!(!printed.contains("SECRET"), "{printed}");
+        let search = "mkdir -p checksums; grep -rl SECRET checksums $DUNNAGE_CACHE";
+        assert_eq!(project.try_sh(search).stdout, "");
+    };
+
+    let archive = format!("url = '{}'", url("a.tar"));
+    assert_hidden(&archive, BUILD, 2);
+    assert_hidden(&format!("{archive} oops"), BUILD, 2);
+    assert_hidden(
+        &format!("url = '{}'", url("absent.tar")),
+        "! dunnage lock --json",
+        0,
+    );
+    let commit = format!(
+        "git = '{}'\ncommit = '{}'",
+        url("absent.git"),
+        "0".repeat(40)
+    );
+    assert_hidden(&commit, BUILD, 3);
+    assert_hidden(&archive, &format!("dunnage lock --json; {BUILD} --json"), 0);
+
+    // The first release wrote the whole URL. That still holds, and `lock` rewrites it.
+    let lock_file = "checksums/linux-64.toml";
+    let current = project.read(lock_file);
+    let heading = current
+        .lines()
+        .find(|line| line.starts_with("[archives"))
+        .unwrap();
+    project.replace(
+        lock_file,
+        heading,
+        &format!("[archives.'{}']", url("a.tar")),
+    );
+    project.sh(&format!("rm ../www/a.tar; {BUILD}; dunnage lock"));
+    assert_eq!(project.read(lock_file), current);
 }

@@ -9,7 +9,7 @@ use dunnage_oci::{Cache, Draft, Manifest, Opened, Sink};
 use dunnage_recipe::pins::PinnedImage;
 use dunnage_steps::files::ProjectFiles;
 use dunnage_steps::step::{self, Runner};
-use dunnage_steps::{BuildContext, Reuse, Reused};
+use dunnage_steps::{BuildContext, Mode, Reuse, Reused};
 use dunnage_store::{Content, Digest, FileScanner, Result, bad_input};
 use serde::{Deserialize, Serialize};
 
@@ -25,15 +25,6 @@ pub struct Built {
     pub opened: Opened,
     pub report: Report,
     pub reused: Vec<Reused>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Mode {
-    Usual,
-    /// Every input must be in git.
-    Release,
-    /// Not even Docker's cache is used.
-    FromNothing,
 }
 
 /// `outputs` are the files and folders that the caller will write the image to.
@@ -111,7 +102,17 @@ impl<'a> Build<'a> {
         );
         let stamp = (&self.request.stamp.version, self.has_untracked_inputs);
         let targets = self.request.targets;
-        Digest::of_value(&(builder, &recipe.name, recipes, targets, stamp, inputs))
+        // A release may not reuse every step that a usual build does.
+        let is_release = self.mode == Mode::Release;
+        Digest::of_value(&(
+            builder,
+            &recipe.name,
+            recipes,
+            targets,
+            stamp,
+            inputs,
+            is_release,
+        ))
     }
 
     fn recall(&self) -> Result<Option<Built>> {
@@ -143,8 +144,8 @@ impl<'a> Build<'a> {
     fn run(&self) -> Result<Built> {
         let base = self.plan.base.as_ref();
         let base = base.map(|base| self.open_base(base)).transpose()?;
-        let from_nothing = self.mode == Mode::FromNothing;
-        let mut runner = Runner::new(self.context, self.request.project, from_nothing);
+
+        let mut runner = Runner::new(self.context, self.request.project, self.mode);
         runner.run_all(&self.plan.wanted_steps())?;
 
         let mut description = Description::new(self.request, &self.plan);

@@ -18,7 +18,8 @@ use dunnage_inspect::Facts;
 use dunnage_store::{Scanned, Tree};
 
 pub use checking::{check_image, find_front, with_declared};
-pub use image::{Built, Mode, build};
+pub use dunnage_steps::Mode;
+pub use image::{Built, build};
 pub use init::init;
 pub use install::{Install, archive_compression, checksum_file};
 pub use plan::{GroupedInputs, native_inputs};

@@ -9,7 +9,7 @@ use dunnage_recipe::pins::{LOCK_FILE, PinnedImage, Pins};
 use dunnage_recipe::{ImageRecipe, digest_of};
 use dunnage_steps::BuildContext;
 use dunnage_steps::files::{Inputs, ProjectFiles};
-use dunnage_steps::step::{Planner, Step, VERSION_INPUT};
+use dunnage_steps::step::{Planner, Step};
 use dunnage_store::{Result, bad_input, disk, progress};
 use serde_json::Value;
 
@@ -87,25 +87,11 @@ impl<'a> BuildPlan<'a> {
             base,
             payloads,
         };
-        plan.require_unstamped_payload()?;
+
         if mode == Mode::Release {
             stamp::require_tracked(project.root(), plan.input_paths())?;
         }
         Ok(plan)
-    }
-
-    fn require_unstamped_payload(&self) -> Result<()> {
-        for step in self.steps(Side::Native) {
-            if step.inputs.contains_key(VERSION_INPUT) {
-                let label = &step.label;
-                let error = bad_input!("{label} uses {{version}}, but is not only the front's");
-                return Err(error.hint(
-                    "a native payload that holds the stamp could never be swapped onto; \
-                     name its payload as `front`",
-                ));
-            }
-        }
-        Ok(())
     }
 
     fn payloads_of(&self, side: Side) -> impl Iterator<Item = &Payload<'a>> {

@@ -70,7 +70,7 @@ impl NewFront {
             return Err(bad_input!("{} names no `front`", request.recipe.image.file));
         };
 
-        let mut runner = Runner::new(context, request.project, false);
+        let mut runner = Runner::new(context, request.project, mode);
         runner.run_all(&plan.wanted_steps())?;
         let mut gathered = payload.gather(context.store(), &runner)?;
         let part = Part {

@@ -10,6 +10,8 @@ mod project;
 mod recipe;
 mod service;
 mod steps;
+pub mod urls;
+mod validate;
 
 pub use arches::Arches;
 pub use image::{Adopt, ImageRecipe, RunConfig};

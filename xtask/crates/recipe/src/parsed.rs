@@ -8,6 +8,8 @@ use dunnage_store::{Context, Digest, Result, bad_input};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::urls;
+
 const MAX_FILE_SIZE: u64 = 4 << 20;
 
 /// A file both typed and as written. Digests are taken of what was written, so that a key which a
@@ -34,6 +36,10 @@ pub fn digest_of(written: &Value) -> Digest {
 pub fn read_toml<T: DeserializeOwned>(root: &Path, file: &str) -> Result<Parsed<T>> {
     let path = root.join(file);
     let metadata = fs::metadata(&path).or_bad_input(file)?;
+    // A pipe would never answer, and a device might never end.
+    if !metadata.is_file() {
+        return Err(bad_input!("{file} is not a regular file"));
+    }
     if metadata.len() > MAX_FILE_SIZE {
         return Err(bad_input!(
             "{file} is over the limit of {MAX_FILE_SIZE} bytes"
@@ -51,5 +57,11 @@ pub fn read_toml<T: DeserializeOwned>(root: &Path, file: &str) -> Result<Parsed<
 }
 
 fn parse<T: DeserializeOwned>(text: &str, file: &str) -> Result<T> {
-    toml::from_str(text).or_bad_input(file)
+    toml::from_str(text)
+        .or_bad_input(file)
+        .map_err(|mut error| {
+            // The message quotes the faulty line.
+            error.message = urls::redact(&error.message);
+            error
+        })
 }

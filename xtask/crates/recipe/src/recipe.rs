@@ -6,7 +6,7 @@ use std::path::Path;
 use dunnage_inspect::{CheckOptions, Dlopen, Target};
 use dunnage_store::{Result, bad_input};
 
-use crate::{ImageRecipe, Parsed, PayloadRecipe, StepRecipe, read_toml};
+use crate::{ImageRecipe, Parsed, PayloadRecipe, StepRecipe, read_toml, validate};
 
 pub struct Recipe {
     /// The name of the file in `images/`, without `.toml`.
@@ -81,7 +81,7 @@ impl Recipe {
         self.image.front.as_deref() == Some(payload)
     }
 
-    /// Every step of every payload, by name. Any payload may use any of them.
+    /// Every step of every payload, by name, once all are checked. Any payload may use any of them.
     pub fn steps(&self) -> Result<BTreeMap<&str, StepRecipe<'_>>> {
         let mut steps = BTreeMap::new();
         for (_, payload) in &self.payloads {
@@ -99,6 +99,7 @@ impl Recipe {
                 }
             }
         }
+        validate::steps(&steps)?;
         Ok(steps)
     }
 }

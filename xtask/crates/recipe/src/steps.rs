@@ -15,6 +15,7 @@ pub struct SharedKeys<'a> {
     pub uses: &'a [String],
     pub toolchain: &'a [String],
     pub host_tools: &'a [String],
+    pub host_paths: &'a [String],
     pub env: &'a BTreeMap<String, String>,
 }
 
@@ -38,14 +39,17 @@ macro_rules! table_with_shared_keys {
             /// Programs of the host that it may run, besides the POSIX utilities.
             /// They are not pinned.
             pub host_tools: Vec<String>,
+            /// Folders or files of the host that it may read, such as `/opt/sdk` or `~/sdk`.
+            /// Their content is an input.
+            pub host_paths: Vec<String>,
             /// Values may hold `{deps}`, `{toolchain}` and, in the front only, `{version}`.
             pub env: BTreeMap<String, String>,
         }
 
         impl $name {
             fn shared(&self) -> SharedKeys<'_> {
-                let Self { arch, inputs, uses, toolchain, host_tools, env, .. } = self;
-                SharedKeys { arch, inputs, uses, toolchain, host_tools, env }
+                let Self { arch, inputs, uses, toolchain, host_tools, host_paths, env, .. } = self;
+                SharedKeys { arch, inputs, uses, toolchain, host_tools, host_paths, env }
             }
         }
     };
@@ -95,7 +99,7 @@ table_with_shared_keys! {
     CommandTable {
         /// Run by `sh -eu`.
         pub run: String,
-        /// Keeps the folder `$CACHE` from run to run, for a compiler cache.
+        /// Keeps `$CACHE` and `$CCACHE_DIR` from run to run. `--release` starts them empty.
         pub cache: bool,
     }
 }
@@ -111,6 +115,8 @@ table_with_shared_keys! {
         pub images: BTreeMap<String, String>,
         /// Absolute paths in the stage. They keep those paths in the output.
         pub take: Vec<String>,
+        /// Keeps BuildKit's cache mounts when an input changes. `--release` starts them empty.
+        pub cache: bool,
     }
 }
 
@@ -216,6 +222,17 @@ impl<'a> StepRecipe<'a> {
             Table::Dockerfile(table) => Some(table.shared()),
             Table::Conda(_) | Table::Source(_) => None,
         }
+    }
+
+    /// The names of the steps that it uses.
+    pub fn uses(&self) -> &'a [String] {
+        self.shared().map_or(&[], |shared| shared.uses)
+    }
+
+    /// Whether the image's version goes into it.
+    pub fn holds_stamp(&self) -> bool {
+        let is_stamped = |key: &str| self.written[key].to_string().contains("{version}");
+        is_stamped("env") || is_stamped("ldflags")
     }
 
     /// The file and the table. Messages begin with it, and it names the table as an input.

@@ -15,4 +15,4 @@ pub mod step;
 pub use context::{BuildContext, Fetcher};
 pub use lock::lock;
 pub use package::Package;
-pub use step::{Reuse, Reused};
+pub use step::{Mode, Reuse, Reused};

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use dunnage_recipe::urls;
 use dunnage_store::{Context, Result, failed};
 
 /// What a command prints, given `input`. If it fails, the error holds what it complained of.
@@ -32,7 +33,7 @@ pub fn output_with(command: &mut Command, input: &[u8]) -> Result<Vec<u8>> {
     } else {
         &output.stderr
     };
-    let complaint = String::from_utf8_lossy(complaint);
+    let complaint = urls::redact(&String::from_utf8_lossy(complaint));
     Err(failed!("{program} failed: {}", complaint.trim()))
 }
 

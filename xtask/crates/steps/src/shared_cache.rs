@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::json;
 
 use crate::BuildContext;
-use crate::step::{Output, Step};
+use crate::step::{Mode, Output, Step};
 
 const ENTRY_MEDIA_TYPE: &str = "application/vnd.dunnage.cache.v1+json";
 const MAX_ENTRY_SIZE: u64 = 1 << 30;
@@ -21,9 +21,11 @@ struct Cached<T> {
     value: T,
 }
 
+/// The first entry under `key` whose value is `usable`.
 fn get<'a, T: DeserializeOwned>(
     context: BuildContext<'a>,
     key: Digest,
+    usable: impl Fn(&T) -> bool,
 ) -> Result<Option<(Cached<T>, &'a dyn Source)>> {
     for source in context.cache_from {
         let Some(manifest) = source.tagged(&key.hex())? else {
@@ -38,7 +40,9 @@ fn get<'a, T: DeserializeOwned>(
                 key.hex()
             ));
         }
-        return Ok(Some((cached, *source)));
+        if usable(&cached.value) {
+            return Ok(Some((cached, *source)));
+        }
     }
     Ok(None)
 }
@@ -64,11 +68,11 @@ fn put<T: Serialize>(context: BuildContext, key: Digest, layer: Layer, value: T)
     Ok(())
 }
 
-pub(crate) fn get_step(context: BuildContext, step: &Step) -> Result<Option<Output>> {
+pub(crate) fn get_step(context: BuildContext, step: &Step, mode: Mode) -> Result<Option<Output>> {
     if !step.compiles() {
         return Ok(None);
     }
-    let Some((cached, source)) = get::<Output>(context, step.key())? else {
+    let Some((cached, source)) = get(context, step.key(), |output| mode.may_reuse(output))? else {
         return Ok(None);
     };
     layer::store_files(source, &cached.layer, context.store())?;
@@ -103,7 +107,9 @@ pub(crate) fn put_step(context: BuildContext, step: &Step, output: &Output) -> R
 }
 
 pub fn get_layer(context: BuildContext, key: Digest) -> Result<Option<Layer>> {
-    let Some((Cached { layer, value, .. }, source)) = get::<Changes<Facts>>(context, key)? else {
+    let Some((Cached { layer, value, .. }, source)) =
+        get::<Changes<Facts>>(context, key, |_| true)?
+    else {
         return Ok(None);
     };
     let blob = layer.blob.content();

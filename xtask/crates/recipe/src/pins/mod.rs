@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 pub use conda::Pin;
 
-use crate::{Project, read_toml};
+use crate::{Project, read_toml, urls};
 
 /// It is named after the one build host that toolchains are pinned for.
 pub const LOCK_FILE: &str = "checksums/linux-64.toml";
@@ -28,7 +28,7 @@ pub struct Pins {
     pub sets: BTreeMap<String, Vec<String>>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub packages: BTreeMap<String, PinnedPackage>,
-    /// By URL.
+    /// By [`urls::lock_key`].
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub archives: BTreeMap<String, Checksum>,
 }
@@ -136,10 +136,17 @@ impl Pins {
 
     /// A pin that disagrees with the sha256 that the recipe `declared` counts as none.
     pub fn archive(&self, url: &str, declared: Option<&str>) -> Result<Content> {
-        let pinned = self.archives.get(url).ok_or_else(|| not_pinned(url))?;
-        if declared.is_some_and(|declared| !declared.eq_ignore_ascii_case(&pinned.sha256)) {
-            return Err(not_pinned(url));
-        }
+        // The first release wrote the whole URL.
+        let pinned = self
+            .archives
+            .get(&urls::lock_key(url))
+            .or(self.archives.get(url));
+        let agrees = |pinned: &&Checksum| {
+            declared.is_none_or(|declared| declared.eq_ignore_ascii_case(&pinned.sha256))
+        };
+        let pinned = pinned
+            .filter(agrees)
+            .ok_or_else(|| not_pinned(&urls::public(url)))?;
         Ok(Content {
             size: pinned.size,
             digest: Digest::from_hex(&pinned.sha256)?,

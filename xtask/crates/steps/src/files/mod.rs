@@ -1,6 +1,7 @@
 //! The project's files: choosing them by pattern, and naming them as inputs.
 
 mod hashes;
+mod links;
 mod patterns;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,8 @@ use dunnage_store::{
 };
 
 use hashes::KnownHashes;
+pub(crate) use hashes::was_settled;
+pub(crate) use links::AbsoluteLinks;
 pub use patterns::{Patterns, Selector};
 
 /// What a step or a payload is made from, by name. A file is named by its path in the project.

@@ -7,7 +7,7 @@ use std::slice;
 
 use dunnage_oci::Reference;
 use dunnage_recipe::pins::{Checksum, FORMAT, LOCK_FILE, PackageSet, PinnedPackage, Pins};
-use dunnage_recipe::{Project, SourceTable, Table};
+use dunnage_recipe::{Project, SourceTable, Table, urls};
 use dunnage_store::{Context, Digest, Result, bad_input, disk, path};
 
 use crate::{BuildContext, step};
@@ -38,11 +38,17 @@ pub fn lock(project: &Project, context: BuildContext, update: bool) -> Result<Pi
         ..Pins::default()
     };
 
+    // The built-in sets need no network, so a wrong name among them is found first.
+    let (built_in, solved): (Vec<_>, Vec<_>) = needs
+        .sets
+        .iter()
+        .partition(|set| matches!(set, PackageSet::BuiltIn(_)));
+    pin_sets(&built_in, &old, &mut pins, context)?;
     for (heading, table) in &needs.archives {
         let Some(url) = &table.url else { continue };
         let checksum = pin_archive(url, table.sha256.as_deref(), &old, context)
             .map_err(|error| error.within(heading))?;
-        pins.archives.insert(url.clone(), checksum);
+        pins.archives.insert(urls::lock_key(url), checksum);
     }
     for reference in &needs.images {
         let digest = match old.image(reference) {
@@ -54,12 +60,7 @@ pub fn lock(project: &Project, context: BuildContext, update: bool) -> Result<Pi
         };
         pins.images.insert(reference.to_string(), digest);
     }
-    for set in &needs.sets {
-        let packages = pin_set(set, &old, context)?;
-        let files = packages.iter().map(|(file, _)| file.clone()).collect();
-        pins.sets.insert(set.key(), files);
-        pins.packages.extend(packages);
-    }
+    pin_sets(&solved, &old, &mut pins, context)?;
 
     let text = toml::to_string_pretty(&pins).or_failed(LOCK_FILE)?;
     let text = format!("# Written by `dunnage lock`.\n{text}");
@@ -101,7 +102,10 @@ fn pin_archive(
     let content = match old.archive(url, declared) {
         Ok(content) => content,
         Err(_) => {
-            let bytes = context.fetcher.download(url, None, path::file_name(url))?;
+            let label = urls::public(url);
+            let bytes = context
+                .fetcher
+                .download(url, None, path::file_name(&label))?;
             context.store().put_stream(bytes, None)?
         }
     };
@@ -117,6 +121,21 @@ fn pin_archive(
         size: content.size,
         sha256: found.hex(),
     })
+}
+
+fn pin_sets(
+    sets: &[&PackageSet],
+    old: &Pins,
+    pins: &mut Pins,
+    context: BuildContext,
+) -> Result<()> {
+    for set in sets {
+        let packages = pin_set(set, old, context)?;
+        let files = packages.iter().map(|(file, _)| file.clone()).collect();
+        pins.sets.insert(set.key(), files);
+        pins.packages.extend(packages);
+    }
+    Ok(())
 }
 
 fn pin_set(set: &PackageSet, old: &Pins, context: BuildContext) -> Result<PinnedPackages> {

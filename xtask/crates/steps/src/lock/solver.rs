@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::{Command, Output};
 
 use dunnage_recipe::pins::{PackageSet, PinnedPackage, Pins};
+use dunnage_recipe::urls;
 use dunnage_store::{Context, Error, Fault, Result, progress};
 use serde::Deserialize;
 use serde_json::Value;
@@ -93,5 +94,5 @@ fn failure(printed: &Output, answer: &Value) -> Error {
     } else {
         Fault::Environment
     };
-    Error::new(fault, logged.unwrap_or(&complaint).into())
+    Error::new(fault, urls::redact(logged.unwrap_or(&complaint)))
 }

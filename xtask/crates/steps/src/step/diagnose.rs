@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use dunnage_store::{disk, path};
 
@@ -23,6 +23,26 @@ const MISSING_FILE: &[&str] = &[
     "can't open",
 ];
 
+/// How they say that they were refused a file.
+const DENIED: &[&str] = &["permission denied"];
+
+/// How they say that they cannot reach a server.
+const NO_NETWORK: &[&str] = &[
+    "connect: permission denied",
+    "could not resolve",
+    "couldn't connect",
+    "couldn't resolve",
+    "dial tcp",
+    "failed to connect",
+    "failed to establish a new connection",
+    "failed to lookup address",
+    "failure in name resolution",
+    "name or service not known",
+    "network is unreachable",
+    "unable to resolve host",
+    "urlopen error",
+];
+
 /// The end of what a command printed, which begins `start` bytes into the log.
 pub(super) fn read_output(log: &Path, start: u64) -> io::Result<String> {
     let mut file = File::open(log)?;
@@ -41,11 +61,55 @@ pub(super) fn quote(output: &str) -> String {
     last.iter().map(|line| format!("\n  | {line}")).collect()
 }
 
-pub(super) fn hint(work: &WorkFolder, output: &str) -> Option<String> {
-    let file = undeclared_file(work, output)?;
-    Some(format!(
-        "`{file}` is in the project, but is not an input of this step: add it to `inputs`"
-    ))
+/// What a command in the sandbox lacked. It could read all that is `granted`.
+pub(super) fn sandbox_hint(work: &WorkFolder, output: &str, granted: &[PathBuf]) -> Option<String> {
+    if says_any(output, NO_NETWORK) {
+        let hint = "a step has no network: fetch what it needs with a `source` or `conda` step, \
+            and name that in `uses`";
+        return Some(hint.into());
+    }
+    if let Some(file) = denied_file(output, granted) {
+        if let Ok(name) = work.project.name_of(file)
+            && !file.starts_with(work.context.store().root())
+        {
+            return Some(not_an_input(&name));
+        }
+        let file = file.display();
+        return Some(format!(
+            "the step was denied `{file}`, which is outside its own folders: to read it, name it \
+             or its folder in `host_paths`; to run it, name it in `host_tools`; to write, use $TMPDIR"
+        ));
+    }
+    missing_input_hint(work, output).or_else(|| {
+        let hint = "a step has no network, writes only its own folders, and reads only its \
+            `inputs`, `uses`, `toolchain`, `host_tools` and `host_paths`";
+        says_any(output, DENIED).then(|| hint.into())
+    })
+}
+
+pub(super) fn missing_input_hint(work: &WorkFolder, output: &str) -> Option<String> {
+    undeclared_file(work, output).map(|name| not_an_input(&name))
+}
+
+fn not_an_input(name: &str) -> String {
+    let name = &name[1..];
+    format!("`{name}` is in the project, but is not an input of this step: add it to `inputs`")
+}
+
+/// The first path in a refusal that the step was not granted.
+fn denied_file<'a>(output: &'a str, granted: &[PathBuf]) -> Option<&'a Path> {
+    let granted: Vec<_> = granted
+        .iter()
+        .filter_map(|at| at.canonicalize().ok())
+        .collect();
+    let is_granted = |file: &Path| {
+        let real = file.canonicalize().unwrap_or(file.into());
+        granted.iter().any(|folder| real.starts_with(folder))
+    };
+    let words = words_near(output, DENIED).into_iter().map(Path::new);
+    words
+        .filter(|word| word.is_absolute())
+        .find(|file| !is_granted(file))
 }
 
 fn says_any(text: &str, complaints: &[&str]) -> bool {
@@ -93,7 +157,7 @@ fn undeclared_file(work: &WorkFolder, output: &str) -> Option<String> {
     let project = disk::walk(work.project.root(), &may_be_source).ok()?;
     missing.iter().find_map(|ending| {
         let (name, _) = project.iter().find(|(name, _)| name.ends_with(ending))?;
-        Some(name[1..].to_owned())
+        Some(name.to_owned())
     })
 }
 

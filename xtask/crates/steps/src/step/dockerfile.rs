@@ -1,6 +1,10 @@
 //! `[dockerfile.NAME]`. It calls the `docker` command, which knows the user's contexts, builders
 //! and credentials.
+//!
+//! The engine confines the build: it sees no file of the host but its context, which holds only the
+//! step's inputs. It does have the network.
 
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, slice};
 
@@ -12,7 +16,7 @@ use dunnage_store::{Context, Result, bad_input, disk, path};
 
 use super::plan::{Derived, Planner};
 use super::work_folder::SOURCE_DATE_EPOCH;
-use super::{Action, WorkFolder, targets};
+use super::{Action, Mode, WorkFolder, targets};
 use crate::{Package, process};
 
 struct DockerBuild {
@@ -28,11 +32,6 @@ pub(super) fn derive(
     table: &DockerfileTable,
     targets: &[Target],
 ) -> Result<Derived> {
-    if table.take.is_empty() {
-        return Err(bad_input!(
-            "`take` must name the paths to take out of the stage"
-        ));
-    }
     let file = table.file.clone().unwrap_or("Dockerfile".into());
     let files = planner.files.select_all(slice::from_ref(&file))?;
     let mut images = Vec::new();
@@ -55,6 +54,7 @@ pub(super) fn derive(
 
 impl Action for DockerBuild {
     fn run(&self, work: &WorkFolder) -> Result<Vec<Package>> {
+        work.note_network();
         let image = self.build(work)?;
         let container = process::output(&mut docker(&["create", &image, "never-started"]))?;
         let taken = self.take_from(work, &container);
@@ -62,21 +62,21 @@ impl Action for DockerBuild {
         taken?;
         Ok(Vec::new())
     }
+
+    fn runs_in_sandbox(&self) -> bool {
+        false
+    }
 }
 
 impl DockerBuild {
     /// Builds the stage, and returns the ID of its image.
     fn build(&self, work: &WorkFolder) -> Result<String> {
-        if !work.step.uses.is_empty() {
-            fs::rename(work.path("deps"), work.input(".deps")).or_failed(".deps")?;
-        }
-        let context = work.path("src");
+        let context = move_into_new_context(work)?;
+        let dockerfile = disk::host_path(&context, &self.file);
         let id_file = work.path("tmp/image-id");
 
         let mut build = docker(&["build", "--force-rm"]);
-        build
-            .arg("--file")
-            .arg(disk::host_path(&context, &self.file));
+        build.arg("--file").arg(&dockerfile);
         build.arg("--iidfile").arg(&id_file);
         if let Some(stage) = &self.table.stage {
             build.arg(format!("--target={stage}"));
@@ -88,13 +88,36 @@ impl DockerBuild {
         if env::var_os("BUILDX_BUILDER").is_some() {
             build.arg("--load");
         }
-        if work.from_nothing {
-            build.arg("--no-cache");
-        }
+        self.choose_caches(work, &dockerfile, &mut build)?;
         work.run_on_host(build.arg(context))?;
 
         let id = fs::read_to_string(&id_file).or_failed("the stage's image ID")?;
         Ok(id.trim().into())
+    }
+
+    /// A cache mount outlives a build, and a tool that goes by times would take what is in it for
+    /// up to date. So each set of inputs gets mounts of its own, unless the recipe says `cache`.
+    fn choose_caches(
+        &self,
+        work: &WorkFolder,
+        dockerfile: &Path,
+        build: &mut Command,
+    ) -> Result<()> {
+        let shares_mounts = self.table.cache && work.mode == Mode::Usual;
+        let text = fs::read(dockerfile).or_bad_input(&self.file)?;
+        if shares_mounts {
+            work.note_warm_cache();
+        } else if String::from_utf8_lossy(&text).contains("type=cache") {
+            let namespace = work.step.key().short();
+            build.arg(format!("--build-arg=BUILDKIT_CACHE_MOUNT_NS={namespace}"));
+        }
+
+        // The engine's layers may have been made from shared mounts.
+        let distrusts_layers = self.table.cache && work.mode == Mode::Release;
+        if distrusts_layers || work.mode == Mode::FromNothing {
+            build.arg("--no-cache");
+        }
+        Ok(())
     }
 
     fn build_arguments(&self, work: &WorkFolder) -> Result<Vec<(String, String)>> {
@@ -124,6 +147,22 @@ impl DockerBuild {
     }
 }
 
+/// BuildKit keeps its copy of a context under the folder's name, and fetches again only the files
+/// whose size or time differs. Every input has the same time, so no name may be used twice.
+fn move_into_new_context(work: &WorkFolder) -> Result<PathBuf> {
+    let context = tempfile::Builder::new()
+        .prefix("context-")
+        .rand_bytes(16)
+        .tempdir_in(work.path("tmp"))
+        .or_failed("the build context")?
+        .keep();
+    fs::rename(work.path("src"), &context).or_failed(context.display())?;
+    if !work.step.uses.is_empty() {
+        fs::rename(work.path("deps"), context.join(".deps")).or_failed(".deps")?;
+    }
+    Ok(context)
+}
+
 fn name_for_docker(work: &WorkFolder, image: &PinnedImage) -> Result<String> {
     match image.exact_reference(work.project) {
         Reference::Registry(name) => Ok(name.to_string()),
@@ -132,10 +171,7 @@ fn name_for_docker(work: &WorkFolder, image: &PinnedImage) -> Result<String> {
             work.context.open_pinned(image, work.project)?;
             Ok(name.to_string())
         }
-        other => {
-            let error = bad_input!("Docker cannot build on {other}");
-            Err(error.hint("use docker:// or docker-daemon:"))
-        }
+        other => Err(bad_input!("Docker cannot build on {other}")),
     }
 }
 

@@ -6,10 +6,13 @@ mod command;
 mod conda;
 mod diagnose;
 mod dockerfile;
+mod exposure;
 mod go;
+mod host_paths;
 mod host_tools;
 mod kernels;
 mod plan;
+mod preflight;
 mod run;
 mod sandbox;
 mod source;
@@ -27,8 +30,11 @@ use dunnage_store::{Content, Digest, Result, Tree};
 use serde::{Deserialize, Serialize};
 
 pub use cargo::metadata as cargo_metadata;
-pub use plan::{Planner, VERSION_INPUT};
-pub use run::{Reuse, Reused, Runner};
+use exposure::Exposure;
+use host_paths::HostPath;
+pub use plan::Planner;
+use plan::VERSION_INPUT;
+pub use run::{Mode, Reuse, Reused, Runner};
 pub(crate) use toolchain::sets_for_any_target;
 use work_folder::WorkFolder;
 
@@ -37,7 +43,7 @@ use crate::files::Inputs;
 
 /// Change this when the same inputs would give another output, as a new compiler flag does. It is
 /// no input itself, so that upgrading dunnage empties the cache but does not invalidate a gate.
-pub const BEHAVIOUR: u32 = 2;
+pub const BEHAVIOUR: u32 = 3;
 
 pub struct Step {
     /// Such as `cargo.runtime`.
@@ -53,6 +59,7 @@ pub struct Step {
     pub toolchain: Vec<Pin>,
     pub uses: Vec<Arc<Step>>,
     host_tools: Vec<String>,
+    host_paths: Vec<HostPath>,
     env: BTreeMap<String, String>,
     action: Box<dyn Action>,
 }
@@ -67,15 +74,28 @@ trait Action: Send + Sync {
         true
     }
 
-    /// Whether the recipe's own script decides what lasts from run to run.
-    fn keeps_own_cache(&self) -> bool {
-        false
+    fn runs_in_sandbox(&self) -> bool {
+        self.compiles()
+    }
+
+    fn cache(&self) -> Cache {
+        Cache::None
     }
 
     /// Packages that it unpacks, to be fetched beside the toolchains.
     fn packages(&self) -> &[Pin] {
         &[]
     }
+}
+
+/// What lasts in a step's folder from run to run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Cache {
+    None,
+    /// dunnage knows what makes it stale, so projects can share it.
+    OfCompiler,
+    /// The recipe's script decides what is in it.
+    OfProject,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -86,6 +106,7 @@ pub struct Output {
     pub licenses: Tree,
     /// Files that it only copied from a step that does not compile.
     pub passed_on: Vec<Content>,
+    pub(crate) exposure: Exposure,
 }
 
 impl Output {

@@ -7,24 +7,26 @@ use dunnage_inspect::Target;
 use dunnage_recipe::pins::{Pin, Pins};
 use dunnage_recipe::{KernelsTable, Recipe, StepRecipe, Table, digest_of};
 use dunnage_store::disk::HostFile;
-use dunnage_store::{Digest, Result, Tree, bad_input};
+use dunnage_store::{Digest, Kind, Result, Tree, bad_input};
 
-use super::{Action, Step, cargo, command, conda, dockerfile, go, kernels, source, toolchain};
+use super::{
+    Action, HostPath, Step, cargo, command, conda, dockerfile, go, kernels, source, toolchain,
+};
 use crate::BuildContext;
-use crate::files::{Inputs, ProjectFiles, inputs_of, merge};
+use crate::files::{AbsoluteLinks, Inputs, Patterns, ProjectFiles, inputs_of, merge};
 
 /// The input that only the front may have.
-pub const VERSION_INPUT: &str = "(version)";
+pub(super) const VERSION_INPUT: &str = "(version)";
 
 pub struct Planner<'a> {
     pub(super) context: BuildContext<'a>,
     pub(super) files: &'a ProjectFiles<'a>,
     pub(super) pins: &'a Pins,
     version: &'a str,
-    targets: &'a [Target],
+    pub(super) targets: &'a [Target],
+    pub(super) recipe: &'a Recipe,
     recipes: BTreeMap<&'a str, StepRecipe<'a>>,
     planned: BTreeMap<String, Option<Arc<Step>>>,
-    in_progress: Vec<String>,
 }
 
 /// What a kind of step derives from its own keys.
@@ -59,16 +61,18 @@ impl<'a> Planner<'a> {
         targets: &'a [Target],
         version: &'a str,
     ) -> Result<Self> {
-        Ok(Self {
+        let planner = Self {
             context,
             files,
             pins,
             version,
             targets,
+            recipe,
             recipes: recipe.steps()?,
             planned: BTreeMap::new(),
-            in_progress: Vec::new(),
-        })
+        };
+        planner.check_native_steps()?;
+        Ok(planner)
     }
 
     /// The step of that name, or `None` if it is for none of the targets.
@@ -76,23 +80,20 @@ impl<'a> Planner<'a> {
         if let Some(planned) = self.planned.get(name) {
             return Ok(planned.clone());
         }
-        let Some(&recipe) = self.recipes.get(name) else {
-            let known: Vec<_> = self.recipes.keys().copied().collect();
-            let error = bad_input!("there is no step `{name}`");
-            return Err(error.hint(format!("the steps are: {}", known.join(", "))));
-        };
-        if self.in_progress.iter().any(|outer| outer == name) {
-            let chain = self.in_progress.join(" -> ");
-            return Err(bad_input!("steps use each other: {chain} -> {name}"));
-        }
-
-        self.in_progress.push(name.into());
+        let recipe = self.recipe_of(name)?;
         let step = self
             .plan(&recipe)
             .map_err(|error| error.within(recipe.heading()))?;
-        self.in_progress.pop();
         self.planned.insert(name.into(), step.clone());
         Ok(step)
+    }
+
+    pub(super) fn recipe_of(&self, name: &str) -> Result<StepRecipe<'a>> {
+        self.recipes.get(name).copied().ok_or_else(|| {
+            let known: Vec<_> = self.recipes.keys().copied().collect();
+            bad_input!("there is no step `{name}`")
+                .hint(format!("the steps are: {}", known.join(", ")))
+        })
     }
 
     fn plan(&mut self, recipe: &StepRecipe) -> Result<Option<Arc<Step>>> {
@@ -101,7 +102,7 @@ impl<'a> Planner<'a> {
             return Ok(None);
         }
         let mut uses = Vec::new();
-        for name in recipe.shared().map_or(&[][..], |shared| shared.uses) {
+        for name in recipe.uses() {
             if let Some(used) = self.step(name)? {
                 uses.push(used);
             }
@@ -125,7 +126,7 @@ impl<'a> Planner<'a> {
         Ok(Some(step))
     }
 
-    fn targets_of(&self, recipe: &StepRecipe) -> Vec<Target> {
+    pub(super) fn targets_of(&self, recipe: &StepRecipe) -> Vec<Target> {
         let mut targets = match recipe.shared() {
             Some(shared) => shared.arch.select(self.targets),
             None => self.targets.to_vec(),
@@ -136,7 +137,7 @@ impl<'a> Planner<'a> {
         targets
     }
 
-    fn packages_of(&self, recipe: &StepRecipe, targets: &[Target]) -> Result<Vec<Pin>> {
+    pub(super) fn packages_of(&self, recipe: &StepRecipe, targets: &[Target]) -> Result<Vec<Pin>> {
         self.pins
             .packages_for(&toolchain::sets_for(recipe, targets))
     }
@@ -168,18 +169,20 @@ impl<'a> Planner<'a> {
         toolchain: Vec<Pin>,
         uses: Vec<Arc<Step>>,
     ) -> Result<Arc<Step>> {
-        require_unstamped_script(recipe)?;
-        let mut files = derived.files;
+        let files = self.all_files(recipe, derived.files)?;
+        let contents = self.files.contents(&files)?;
         let mut env = BTreeMap::new();
         let mut host_tools = Vec::new();
+        let mut host_paths = Vec::new();
         if let Some(shared) = recipe.shared() {
-            merge(&mut files, self.files.select_all(shared.inputs)?);
             for (key, value) in shared.env {
                 env.insert(key.clone(), self.stamped(value));
             }
             host_tools = shared.host_tools.to_vec();
+            for written in shared.host_paths {
+                host_paths.push(HostPath::read(written, self.context.store())?);
+            }
         }
-        let contents = self.files.contents(&files)?;
 
         let mut inputs = derived.settings;
         inputs.extend(inputs_of(&contents));
@@ -191,7 +194,11 @@ impl<'a> Planner<'a> {
             let name = format!("(step {})", used.label);
             inputs.insert(name, Digest::of_value(&used.inputs));
         }
-        if holds_stamp(recipe) {
+        for host_path in &host_paths {
+            let (name, digest) = host_path.as_input(self.files)?;
+            inputs.insert(name, digest);
+        }
+        if recipe.holds_stamp() {
             inputs.insert(VERSION_INPUT.into(), Digest::of(self.version));
         }
 
@@ -204,26 +211,36 @@ impl<'a> Planner<'a> {
             toolchain,
             uses,
             host_tools,
+            host_paths,
             env,
             action: derived.action,
         }))
     }
 
+    /// The `derived` files, those that `inputs` names, and what their links lead to.
+    fn all_files(&self, recipe: &StepRecipe, derived: Tree<HostFile>) -> Result<Tree<HostFile>> {
+        let mut files = derived;
+        if let Some(shared) = recipe.shared() {
+            merge(&mut files, self.files.select_all(shared.inputs)?);
+            let absolute = match recipe.table {
+                Table::Dockerfile(_) => AbsoluteLinks::Keep,
+                _ => AbsoluteLinks::Follow,
+            };
+            let excluded = Patterns::excluded_by(shared.inputs)?;
+            self.files.follow_links(&mut files, &excluded, absolute)?;
+        }
+        for (name, entry) in files.iter() {
+            if let Kind::Special(what) = &entry.kind {
+                return Err(bad_input!(
+                    "`{}` is a {what}, not a file, folder or link",
+                    &name[1..]
+                ));
+            }
+        }
+        Ok(files)
+    }
+
     pub(super) fn stamped(&self, text: &str) -> String {
         text.replace("{version}", self.version)
     }
-}
-
-fn holds_stamp(recipe: &StepRecipe) -> bool {
-    let is_stamped = |key: &str| recipe.written[key].to_string().contains("{version}");
-    is_stamped("env") || is_stamped("ldflags")
-}
-
-fn require_unstamped_script(recipe: &StepRecipe) -> Result<()> {
-    let script = recipe.written["run"].as_str().unwrap_or_default();
-    if script.replace("${version}", "").contains("{version}") {
-        return Err(bad_input!("`run` is not stamped")
-            .hint("set env = { VERSION = \"{version}\" }, and use $VERSION"));
-    }
-    Ok(())
 }

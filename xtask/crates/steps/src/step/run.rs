@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use dunnage_recipe::Project;
-use dunnage_store::{Context, Digest, Result, progress};
+use dunnage_store::{Context, Digest, Result, progress, refused};
 use rayon::ThreadPoolBuilder;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::{Output, Step, WorkFolder};
+use super::host_tools::HostTools;
+use super::sandbox::Sandbox;
+use super::{Exposure, Output, Step, WorkFolder};
 use crate::files::{Inputs, changed_inputs};
 use crate::{BuildContext, conda_package, shared_cache};
 
@@ -34,21 +36,36 @@ pub enum Reuse {
     SharedCache,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Usual,
+    /// Every input must be in git. Every step must be confined, and a cache of the recipe's own
+    /// starts empty. A result that was made otherwise is not reused.
+    Release,
+    /// Not even Docker's cache is used.
+    FromNothing,
+}
+
+impl Mode {
+    pub(crate) fn may_reuse(self, output: &Output) -> bool {
+        self != Self::Release || output.exposure.is_fit_for_release()
+    }
+}
+
 pub struct Runner<'a> {
     context: BuildContext<'a>,
     project: &'a Project,
-    /// Tells Docker, whose cache is not in the store, to build from nothing.
-    from_nothing: bool,
+    mode: Mode,
     outputs: BTreeMap<String, Output>,
     pub reused: Vec<Reused>,
 }
 
 impl<'a> Runner<'a> {
-    pub fn new(context: BuildContext<'a>, project: &'a Project, from_nothing: bool) -> Self {
+    pub fn new(context: BuildContext<'a>, project: &'a Project, mode: Mode) -> Self {
         Self {
             context,
             project,
-            from_nothing,
+            mode,
             outputs: BTreeMap::new(),
             reused: Vec::new(),
         }
@@ -59,10 +76,34 @@ impl<'a> Runner<'a> {
         &self.outputs[&step.label]
     }
 
+    /// The labels of the steps that ran where nothing kept them from the host's files. It covers
+    /// every step behind the outputs, whether it ran now or its result came from a cache.
+    pub fn unconfined_steps(&self) -> Vec<String> {
+        self.exposure().unconfined.into_iter().collect()
+    }
+
+    /// Likewise those that could reach the network: every `dockerfile` step, and any other where
+    /// the host could not cut it off.
+    pub fn networked_steps(&self) -> Vec<String> {
+        self.exposure().networked.into_iter().collect()
+    }
+
+    fn exposure(&self) -> Exposure {
+        let mut exposure = Exposure::default();
+        for output in self.outputs.values() {
+            exposure.add(&output.exposure);
+        }
+        exposure
+    }
+
     pub fn run_all(&mut self, wanted: &[Arc<Step>]) -> Result<()> {
         let mut to_run = Vec::new();
         for step in wanted {
             self.reuse_or_queue(step, &mut to_run)?;
+        }
+        for step in &to_run {
+            self.require_host_can_run(step)
+                .map_err(|error| error.within(&step.label))?;
         }
         self.fetch_packages(&to_run)?;
 
@@ -86,7 +127,7 @@ impl<'a> Runner<'a> {
         if let Some(output) = self.recall(step) {
             return self.reuse(step, output, Reuse::LocalCache);
         }
-        if let Some(output) = shared_cache::get_step(self.context, step)? {
+        if let Some(output) = shared_cache::get_step(self.context, step, self.mode)? {
             progress::note(format!("{}: taken from the shared cache", step.label));
             self.remember(step, &output)?;
             return self.reuse(step, output, Reuse::SharedCache);
@@ -119,6 +160,20 @@ impl<'a> Runner<'a> {
             if let Some(output) = self.recall(&used) {
                 shared_cache::put_step(self.context, &used, &output)?;
             }
+        }
+        Ok(())
+    }
+
+    fn require_host_can_run(&self, step: &Step) -> Result<()> {
+        HostTools::find(&step.host_tools)?;
+        let must_be_confined = self.mode == Mode::Release && step.action.runs_in_sandbox();
+        if must_be_confined && !Sandbox::of_host().limits_files {
+            let error =
+                refused!("--release needs every step confined, and nothing here can do that");
+            return Err(error.hint(
+                "build on Linux 5.19 or later with Landlock enabled; \
+                 a container must allow the `landlock_*` system calls",
+            ));
         }
         Ok(())
     }
@@ -156,7 +211,7 @@ impl<'a> Runner<'a> {
             .iter()
             .map(|used| (&**used, self.output(used)))
             .collect();
-        let output = WorkFolder::run(self.context, self.project, step, &used, self.from_nothing)?;
+        let output = WorkFolder::run(self.context, self.project, step, &used, self.mode)?;
         self.remember(step, &output)?;
 
         let seconds = started.elapsed().as_secs_f32();
@@ -165,7 +220,8 @@ impl<'a> Runner<'a> {
     }
 
     fn recall(&self, step: &Step) -> Option<Output> {
-        self.context.store().recall(OUTPUT_MEMO, step.key())
+        let output = self.context.store().recall(OUTPUT_MEMO, step.key());
+        output.filter(|output| self.mode.may_reuse(output))
     }
 
     fn remember(&self, step: &Step, output: &Output) -> Result<()> {
@@ -187,6 +243,10 @@ impl<'a> Runner<'a> {
     /// Why `step` has to run.
     fn reason(&self, step: &Step) -> String {
         let store = self.context.store();
+        if store.recall::<Output>(OUTPUT_MEMO, step.key()).is_some() {
+            return "as a release cannot reuse what was made unconfined or from a warm cache"
+                .into();
+        }
         let Some(last) = store.recall::<Inputs>(LAST_INPUTS_MEMO, self.last_inputs_key(step))
         else {
             return "for the first time".into();

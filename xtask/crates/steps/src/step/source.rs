@@ -3,14 +3,14 @@
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
-use std::slice;
 
-use dunnage_recipe::SourceTable;
+use dunnage_recipe::{SourceTable, urls};
+use dunnage_store::disk::HostFile;
 use dunnage_store::{Content, Context, Digest, Error, Result, Tree, bad_input, disk, path, text};
 
 use super::plan::{Derived, Planner};
 use super::{Action, WorkFolder};
-use crate::files::merge;
+use crate::files::{AbsoluteLinks, Patterns, merge};
 use crate::{Package, extract, process};
 
 /// Licence files are looked for this many folders down, which reaches `/usr/share/doc/NAME`.
@@ -45,11 +45,11 @@ pub(super) fn derive(planner: &Planner, name: &str, table: &SourceTable) -> Resu
     let version = match &origin {
         Origin::Archive { url, content } => {
             sha256 = Some(content.digest);
-            path::file_name(url.split(['?', '#']).next().unwrap_or(url)).to_owned()
+            path::file_name(&urls::public(url)).to_owned()
         }
         Origin::Git { commit, .. } => commit.clone(),
         Origin::Project(name) => {
-            files = planner.files.select_all(slice::from_ref(name))?;
+            files = select(planner, name, AbsoluteLinks::Keep)?;
             Digest::of_value(&planner.files.contents(&files)?).short()
         }
     };
@@ -61,7 +61,7 @@ pub(super) fn derive(planner: &Planner, name: &str, table: &SourceTable) -> Resu
 
     let mut patches = Vec::new();
     for item in &table.patches {
-        let found = planner.files.select_all(slice::from_ref(item))?;
+        let found = select(planner, item, AbsoluteLinks::Follow)?;
         for (patch, file) in found.files() {
             let digest = planner.files.content(file)?.digest;
             package.patches.insert(patch[1..].into(), digest);
@@ -80,29 +80,30 @@ pub(super) fn derive(planner: &Planner, name: &str, table: &SourceTable) -> Resu
     Ok(Derived::new(files, fetch).with_setting(&format!("pin of {name}"), pin))
 }
 
+/// The table has been checked, so it has exactly one origin.
 fn origin_of(planner: &Planner, table: &SourceTable) -> Result<Origin> {
-    match (&table.url, &table.git, &table.path) {
-        (Some(url), None, None) => Ok(Origin::Archive {
+    if let Some(url) = &table.url {
+        return Ok(Origin::Archive {
             url: url.clone(),
             content: planner.pins.archive(url, table.sha256.as_deref())?,
-        }),
-        (None, Some(url), None) => match &table.commit {
-            Some(commit) if is_full_hash(commit) => Ok(Origin::Git {
-                url: url.clone(),
-                commit: commit.clone(),
-            }),
-            _ => Err(bad_input!(
-                "`git` needs `commit`, a full hash: a branch or a tag can move"
-            )),
-        },
-        (None, None, Some(name)) => Ok(Origin::Project(path::normalize(name)?)),
-        _ => Err(bad_input!("give one of `url`, `git` and `path`")),
+        });
     }
+    if let (Some(url), Some(commit)) = (&table.git, &table.commit) {
+        return Ok(Origin::Git {
+            url: url.clone(),
+            commit: commit.clone(),
+        });
+    }
+    let name = table.path.as_deref().unwrap_or_default();
+    Ok(Origin::Project(path::normalize(name)?))
 }
 
-/// SHA-1 or SHA-256.
-fn is_full_hash(commit: &str) -> bool {
-    [40, 64].contains(&commit.len()) && commit.chars().all(|c| c.is_ascii_hexdigit())
+fn select(planner: &Planner, item: &str, absolute: AbsoluteLinks) -> Result<Tree<HostFile>> {
+    let mut files = planner.files.select_all(&[item.into()])?;
+    planner
+        .files
+        .follow_links(&mut files, &Patterns::new([])?, absolute)?;
+    Ok(files)
 }
 
 impl Action for Fetch {

@@ -5,9 +5,11 @@ use std::path::Path;
 use cargo_metadata::{Artifact, BuildScript, Message, Metadata};
 use dunnage_store::{Context, Result, bad_input, disk, path};
 
+use super::inputs::is_litter;
 use super::mentions::WATCH;
 use super::{CargoBuild, TARGET_DIR};
 use crate::Package;
+use crate::files::Patterns;
 use crate::step::WorkFolder;
 
 impl CargoBuild {
@@ -24,7 +26,8 @@ impl CargoBuild {
         for message in Message::parse_stream(messages) {
             match message.or_failed("cargo's messages")? {
                 Message::BuildScriptExecuted(script) => {
-                    require_watched_inputs(work, &metadata[&script.package_id], &script)?;
+                    let package = &metadata[&script.package_id];
+                    require_watched_inputs(work, package, &script, &self.excluded)?;
                 }
                 Message::CompilerArtifact(artifact) => {
                     let package = &metadata[&artifact.package_id];
@@ -80,11 +83,12 @@ fn require_watched_inputs(
     work: &WorkFolder,
     package: &cargo_metadata::Package,
     script: &BuildScript,
+    excluded: &Patterns,
 ) -> Result<()> {
     let printed = disk::read_if_present(script.out_dir.with_file_name("output").as_std_path())?;
     for line in String::from_utf8_lossy(&printed.unwrap_or_default()).lines() {
         if let Some((_, watched)) = line.split_once(WATCH)
-            && let Some(missing) = left_out(work, &folder_of(package).join(watched))
+            && let Some(missing) = left_out(work, folder_of(package), watched, excluded)
         {
             let error = bad_input!(
                 "the build script of {} reads `{}`, which is not an input",
@@ -97,13 +101,36 @@ fn require_watched_inputs(
     Ok(())
 }
 
-/// What the project has at the place of `copy`, and the work folder lacks.
-fn left_out(work: &WorkFolder, copy: &Path) -> Option<String> {
-    let relative = copy.strip_prefix(work.path("src")).ok()?;
-    let name = path::normalize(relative.to_str()?).ok()?;
+/// Something that the project has at or under `watched`, and that the copy of `package` lacks.
+fn left_out(
+    work: &WorkFolder,
+    package: &Path,
+    watched: &str,
+    excluded: &Patterns,
+) -> Option<String> {
+    let name_of = |copy: &Path| {
+        let relative = copy.strip_prefix(work.path("src")).ok()?;
+        path::normalize(relative.to_str()?).ok()
+    };
+    let name = name_of(&package.join(watched))?;
     let original = disk::host_path(work.project.root(), &name);
     if name.contains("/.git") || !original.exists() {
         return None;
     }
-    (!copy.exists()).then_some(name)
+    if !work.input(&name).exists() {
+        return Some(name);
+    }
+
+    // To watch the whole package is a way to ask for a run every time.
+    let holds_package = name_of(package).is_some_and(|own| path::strip(&own, &name).is_some());
+    if holds_package || !original.is_dir() {
+        return None;
+    }
+    let counts = |inner: &str| {
+        let name = path::join(&name, inner);
+        !name.contains("/.git") && !is_litter(&name) && !excluded.matches(&name)
+    };
+    let found = disk::walk(&original, &counts).ok()?;
+    let mut names = found.files().map(|(inner, _)| path::join(&name, inner));
+    names.find(|name| !work.input(name).exists())
 }

@@ -10,7 +10,8 @@ use dunnage_store::disk::{self, HostFile};
 use dunnage_store::{Context, Result, Tree, bad_input, path};
 
 use super::mentions;
-use crate::files::{ProjectFiles, Selector};
+use super::settings::Settings;
+use crate::files::{Patterns, ProjectFiles, Selector};
 
 /// The files at the root of a workspace that Cargo reads.
 const WORKSPACE_FILES: [&str; 4] = [
@@ -23,6 +24,15 @@ const WORKSPACE_FILES: [&str; 4] = [
 /// Folders beside a manifest that hold no modules.
 const NOT_MODULES: [&str; 4] = ["target", "tests", "benches", "examples"];
 
+/// Hidden files that git, editors and file browsers leave in source folders.
+const LITTER_NAMES: [&str; 5] = [
+    ".DS_Store",
+    ".gitattributes",
+    ".gitignore",
+    ".gitkeep",
+    ".keep",
+];
+
 pub(super) struct PackageInputs {
     pub package: String,
     /// The workspace's folder in the project.
@@ -31,9 +41,13 @@ pub(super) struct PackageInputs {
     /// The root file of every target. Cargo insists on them all, even on those of tests and of
     /// unrelated members, so the ones that are not inputs get an empty stand-in.
     pub target_roots: BTreeSet<String>,
+    pub settings: Settings,
 }
 
 pub fn metadata(manifest: &Path) -> Result<Metadata> {
+    // Cargo would wait for ever on a pipe.
+    HostFile::at(manifest.into())?;
+
     // Run from the root, so that neither a toolchain file nor the project's aliases have a say.
     MetadataCommand::new()
         .manifest_path(manifest)
@@ -47,6 +61,7 @@ pub(super) fn derive(
     files: &ProjectFiles,
     manifest: &Path,
     package: Option<&str>,
+    excluded: &Patterns,
 ) -> Result<PackageInputs> {
     let workspace = metadata(manifest)?;
     let chosen = choose_package(&workspace, manifest, package)?;
@@ -56,13 +71,16 @@ pub(super) fn derive(
         return Err(error.hint("run `cargo generate-lockfile`, and commit it"));
     }
 
+    let settings = Settings::find(files.project, manifest.parent().unwrap_or(root), root)?;
     let mut collector = Collector {
         project_files: files,
+        excluded,
         inputs: PackageInputs {
             package: chosen.name.to_string(),
             workspace: files.project.name_of(root)?,
             files: Tree::new(),
             target_roots: BTreeSet::new(),
+            settings,
         },
         packages: Vec::new(),
         scanned: BTreeSet::new(),
@@ -78,6 +96,7 @@ pub(super) fn derive(
         }
     }
     collector.add_manifests_of_all_dependencies()?;
+    collector.add_settings()?;
     Ok(collector.inputs)
 }
 
@@ -123,6 +142,8 @@ pub(super) fn values_of(table: &serde_json::Value) -> impl Iterator<Item = &serd
 
 struct Collector<'a> {
     project_files: &'a ProjectFiles<'a>,
+    /// What is no input although a build script seems to name it.
+    excluded: &'a Patterns,
     inputs: PackageInputs,
     /// Every package of every workspace seen so far.
     packages: Vec<Package>,
@@ -136,11 +157,32 @@ impl Collector<'_> {
     }
 
     fn add(&mut self, at: impl AsRef<Path>, wanted: &(dyn Fn(&str) -> bool + Sync)) -> Result<()> {
-        let selector = Selector::exactly(self.name_of(at)?);
-        for (name, entry) in self.project_files.select(&selector, wanted)? {
+        self.add_selected(&Selector::exactly(self.name_of(at)?), wanted)
+    }
+
+    fn add_selected(
+        &mut self,
+        selector: &Selector,
+        wanted: &(dyn Fn(&str) -> bool + Sync),
+    ) -> Result<()> {
+        for (name, entry) in self.project_files.select(selector, wanted)? {
             if !entry.is_folder() {
                 self.inputs.files.insert(name, entry);
             }
+        }
+        Ok(())
+    }
+
+    fn add_settings(&mut self) -> Result<()> {
+        let settings = &self.inputs.settings;
+        for name in [
+            &settings.files[..],
+            &settings.included,
+            &settings.crate_folders,
+        ]
+        .concat()
+        {
+            self.add_selected(&Selector::exactly(name), &|_| true)?;
         }
         Ok(())
     }
@@ -197,6 +239,9 @@ impl Collector<'_> {
             if !(target.is_test() || target.is_bench() || target.is_example()) {
                 self.add_target(target, folder)?;
             }
+            if target.is_custom_build() {
+                self.add_read_by_script(target.src_path.as_std_path(), folder)?;
+            }
         }
         self.add_mentioned_files(&self.name_of(folder)?)?;
 
@@ -214,8 +259,12 @@ impl Collector<'_> {
     fn add_target(&mut self, target: &Target, package_folder: &Path) -> Result<()> {
         let root = target.src_path.as_std_path();
         let folder = root.parent().unwrap_or(package_folder);
+        if package_folder.starts_with(folder) && folder != package_folder {
+            // A folder above the package holds its documents too.
+            return self.add(folder, &|name| !name.ends_with(".md") && !is_hidden(name));
+        }
         if folder != package_folder {
-            return self.add(folder, &is_source);
+            return self.add(folder, &|name| !is_litter(name));
         }
         // A root beside the manifest must not make the whole project an input.
         if target.is_custom_build() {
@@ -225,14 +274,36 @@ impl Collector<'_> {
         }
     }
 
+    /// A build script may take a missing file or folder for an empty one, and succeed. So each path
+    /// that its strings name is an input.
+    fn add_read_by_script(&mut self, script: &Path, package_folder: &Path) -> Result<()> {
+        let code = read_code(&HostFile::at(script.into())?)?;
+        let root = self.project_files.project.root();
+        let excluded = self.excluded;
+        let is_wanted = |name: &str| {
+            let is_cache = disk::host_path(root, name).join("CACHEDIR.TAG").exists();
+            !is_cache && !is_litter(name) && !excluded.matches(name)
+        };
+
+        for selector in mentions::in_strings(&code, &self.name_of(package_folder)?) {
+            if disk::host_path(root, &selector.fixed).exists() && is_wanted(&selector.fixed) {
+                self.add_selected(&selector, &is_wanted)?;
+            }
+        }
+        if mentions::lists_own_folder(&code) {
+            let is_file = |name: &str| disk::host_path(root, name).is_file();
+            self.add(package_folder, &|name| is_file(name) && is_wanted(name))?;
+        }
+        Ok(())
+    }
+
     /// Adds what the Rust files name that have not been searched yet. `package` is the folder of
     /// the package that they belong to.
     fn add_mentioned_files(&mut self, package: &str) -> Result<()> {
         let mut mentioned = Vec::new();
         for (name, file) in self.inputs.files.files() {
             if name.ends_with(".rs") && self.scanned.insert(name.into()) {
-                let text = fs::read(&file.path).or_bad_input(name)?;
-                let text = String::from_utf8_lossy(&text);
+                let text = read_code(file)?;
                 mentioned.extend(mentions::included(&text, path::parent(name)));
                 mentioned.extend(mentions::watched(&text, package));
             }
@@ -247,8 +318,19 @@ impl Collector<'_> {
     }
 }
 
-fn is_source(name: &str) -> bool {
-    !name.ends_with(".md") && !path::file_name(name).starts_with('.')
+fn read_code(file: &HostFile) -> Result<String> {
+    let bytes = fs::read(&file.path).or_bad_input(file.path.display())?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+fn is_hidden(name: &str) -> bool {
+    path::file_name(name).starts_with('.')
+}
+
+pub(super) fn is_litter(name: &str) -> bool {
+    let file = path::file_name(name);
+    let is_vims = is_hidden(name) && (file.ends_with(".swp") || file.ends_with(".swo"));
+    LITTER_NAMES.contains(&file) || is_vims || file.starts_with(".#") || file.starts_with("._")
 }
 
 /// A Rust file, or a folder that may hold some.

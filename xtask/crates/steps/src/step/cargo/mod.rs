@@ -2,25 +2,29 @@
 //! offline.
 
 mod artifacts;
+mod cache;
 mod inputs;
 mod mentions;
+mod settings;
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use cargo_metadata::Metadata;
 use dunnage_inspect::Target;
 use dunnage_recipe::CargoTable;
-use dunnage_store::{Context, Digest, Result, bad_input, disk, path};
+use dunnage_store::{Context, Result, bad_input, disk, path};
 
 pub use inputs::metadata;
+use settings::Settings;
 
 use super::plan::{Derived, Planner};
-use super::{Action, WorkFolder, ends_with_any};
-use crate::files::merge;
-use crate::{Package, process};
+use super::work_folder::epoch;
+use super::{Action, Cache, WorkFolder};
+use crate::Package;
+use crate::files::{Patterns, merge};
 
 const LINUX: &str = "x86_64-unknown-linux-gnu";
 const MACOS: &str = "aarch64-apple-darwin";
@@ -29,13 +33,9 @@ const MACOS: &str = "aarch64-apple-darwin";
 const MACOS_RUSTFLAGS: &str =
     r#"["-Clinker=rust-lld", "-Clinker-flavor=ld64.lld", "-Clink-arg=-S"]"#;
 
-/// A change to any other input may reach a dependency without Cargo's noticing: a `-sys` crate may
-/// have bundled a library that another step made.
-const TRACKED_BY_CARGO: &[&str] = &[".rs", ".md", "Cargo.toml", "Cargo.lock"];
-
 // Places in the work folder.
 const TARGET_DIR: &str = "cache/target";
-const VENDOR_DIR: &str = "cache/vendor";
+
 const VENDOR_CONFIG: &str = "cache/vendor.toml";
 const STDOUT: &str = "tmp/cargo-stdout";
 
@@ -44,27 +44,30 @@ struct CargoBuild {
     package: String,
     workspace: String,
     target_roots: BTreeSet<String>,
+    settings: Settings,
+    /// What `inputs` leaves out with a `!`.
+    excluded: Patterns,
     triple: &'static str,
 }
 
 pub(super) fn derive(planner: &Planner, table: &CargoTable, targets: &[Target]) -> Result<Derived> {
     let manifest = path::normalize(table.manifest.as_deref().unwrap_or("Cargo.toml"))?;
     let manifest = disk::host_path(planner.files.project.root(), &manifest);
-    let inputs = inputs::derive(planner.files, &manifest, table.package.as_deref())?;
+    let excluded = Patterns::excluded_by(&table.inputs)?;
+    let inputs = inputs::derive(
+        planner.files,
+        &manifest,
+        table.package.as_deref(),
+        &excluded,
+    )?;
     let mut files = inputs.files;
 
-    let triple = if targets == [Target::Metal] {
-        MACOS
-    } else {
-        LINUX
-    };
-    if triple == MACOS {
-        let Some(sdk) = table.apple_sdk.clone() else {
-            return Err(bad_input!("a build for macOS needs `apple_sdk`"));
-        };
+    let mut triple = LINUX;
+    if let Some(sdk) = apple_sdk(table, targets)? {
+        triple = MACOS;
         merge(
             &mut files,
-            planner.files.select_all(&[sdk, "!**/*.md".into()])?,
+            planner.files.select_all(&[sdk.into(), "!**/*.md".into()])?,
         );
     }
 
@@ -73,19 +76,37 @@ pub(super) fn derive(planner: &Planner, table: &CargoTable, targets: &[Target]) 
         package: inputs.package,
         workspace: inputs.workspace,
         target_roots: inputs.target_roots,
+        settings: inputs.settings,
+        excluded,
         triple,
     };
     Ok(Derived::new(files, build).with_setting("platform", triple))
 }
 
+/// The SDK to link against, if the build is for macOS.
+pub(super) fn apple_sdk<'a>(table: &'a CargoTable, targets: &[Target]) -> Result<Option<&'a str>> {
+    if targets != [Target::Metal] {
+        return Ok(None);
+    }
+    match &table.apple_sdk {
+        Some(sdk) => Ok(Some(sdk)),
+        None => Err(bad_input!("a build for macOS needs `apple_sdk`")),
+    }
+}
+
 impl Action for CargoBuild {
     fn run(&self, work: &WorkFolder) -> Result<Vec<Package>> {
+        settings::note_unused_home_settings();
         self.write_stand_ins(work)?;
         self.vendor(work)?;
         let metadata = self.metadata(work)?;
-        self.forget_stale_results(work)?;
+        self.remove_what_inputs_made(work, &metadata)?;
         let messages = self.build(work)?;
         self.collect_artifacts(work, &metadata, &messages)
+    }
+
+    fn cache(&self) -> Cache {
+        Cache::OfCompiler
     }
 }
 
@@ -96,35 +117,7 @@ impl CargoBuild {
                 disk::replace(&root, b"")?;
             }
         }
-        Ok(())
-    }
-
-    /// Puts the crates of `Cargo.lock` into the cache, and writes the settings that point at them.
-    fn vendor(&self, work: &WorkFolder) -> Result<()> {
-        let lock = work.input(&self.workspace).join("Cargo.lock");
-        let lock = fs::read(lock).or_failed("Cargo.lock")?;
-        when_changed(&work.path("cache/vendored"), Digest::of(lock), || {
-            let mut cargo = Command::new(work.toolchain.join("bin/cargo"));
-            cargo
-                .current_dir(disk::host_path(work.project.root(), &self.workspace))
-                .env("RUSTC", work.toolchain.join("bin/rustc"))
-                .env_remove("RUSTC_WRAPPER")
-                .env_remove("CARGO_TERM_QUIET")
-                .args(["vendor", "--locked", "--versioned-dirs"])
-                .arg("--respect-source-config")
-                .arg(work.path(VENDOR_DIR));
-            let config = process::output(&mut cargo)?;
-            disk::replace(&work.path(VENDOR_CONFIG), config.as_bytes())
-        })
-    }
-
-    fn forget_stale_results(&self, work: &WorkFolder) -> Result<()> {
-        work.touch_inputs()?;
-        let is_untracked = |name: &str| !ends_with_any(name, TRACKED_BY_CARGO);
-        let untracked = work.step.digest_of_inputs(is_untracked);
-        when_changed(&work.path("cache/built-with"), untracked, || {
-            disk::remove_folder(&work.path(TARGET_DIR))
-        })
+        work.date_inputs(epoch())
     }
 
     fn metadata(&self, work: &WorkFolder) -> Result<Metadata> {
@@ -168,7 +161,7 @@ impl CargoBuild {
             .env("CARGO_INCREMENTAL", "0")
             .env("CARGO_STEP", &work.step.label);
 
-        // Cargo would read the settings of every folder above its own, and those are not inputs.
+        // Cargo would read the settings of every folder above its own, even above the store.
         cargo.current_dir("/");
         for config in self.configs(work) {
             cargo.arg("--config").arg(config);
@@ -180,14 +173,8 @@ impl CargoBuild {
 
     /// The files of settings. A later one overrules an earlier one.
     fn configs(&self, work: &WorkFolder) -> Vec<PathBuf> {
-        let root = work.input(&self.workspace);
-        let mut configs = vec![
-            root.join(".cargo/config.toml"),
-            root.join(".cargo/config"),
-            work.path(VENDOR_CONFIG),
-        ];
-        configs.retain(|file| file.exists());
-        configs
+        let of_project = self.settings.files.iter().map(|name| work.input(name));
+        of_project.chain([work.path(VENDOR_CONFIG)]).collect()
     }
 }
 
@@ -195,14 +182,4 @@ impl CargoBuild {
 fn run(work: &WorkFolder, cargo: &Command) -> Result<Vec<u8>> {
     work.run_in_sandbox(cargo)?;
     fs::read(work.path(STDOUT)).or_failed("cargo's output")
-}
-
-/// Runs `refresh` unless it last succeeded for the same `state`, which `marker` holds.
-fn when_changed(marker: &Path, state: Digest, refresh: impl FnOnce() -> Result<()>) -> Result<()> {
-    if disk::read_if_present(marker)? != Some(state.hex().into_bytes()) {
-        disk::replace(marker, b"")?;
-        refresh()?;
-        disk::replace(marker, state.hex().as_bytes())?;
-    }
-    Ok(())
 }

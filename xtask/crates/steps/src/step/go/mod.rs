@@ -6,17 +6,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use dunnage_inspect::Target;
-use dunnage_recipe::GoTable;
 use dunnage_recipe::pins::Pin;
+use dunnage_recipe::{GoTable, Project};
 use dunnage_store::{Context, Result, Tree, bad_input, disk, path};
 
 use super::plan::{Derived, Planner};
-use super::{Action, WorkFolder, ends_with_any};
+use super::{Action, Cache, WorkFolder, ends_with_any};
 use crate::{BuildContext, Package};
 use inputs::ListedPackage;
 
-/// Go's cache notices changes to these, but not to what cgo includes from another folder.
+/// Go's cache notices changes to these, but not to what C or assembly includes from elsewhere.
 const TRACKED_BY_GO: &[&str] = &[".go", "go.mod", "go.sum"];
+/// The variables that a recipe may set, and that decide which files are compiled.
+const CHOOSE_FILES: [&str; 5] = [
+    "GO111MODULE",
+    "GOAMD64",
+    "GOARM64",
+    "GOEXPERIMENT",
+    "GOFIPS140",
+];
 /// The go command, in a toolchain's prefix.
 const GO: &str = "go/bin/go";
 
@@ -24,6 +32,8 @@ const GO: &str = "go/bin/go";
 struct Program {
     /// The folder of `go.mod` in the project.
     module: String,
+    /// The name of `go.work` in the project, if the module is in a workspace.
+    workspace: Option<String>,
     package: String,
     variables: BTreeMap<String, String>,
 }
@@ -42,17 +52,13 @@ pub(super) fn derive(
     targets: &[Target],
     toolchain: &[Pin],
 ) -> Result<Derived> {
-    let is_for_macos = targets == [Target::Metal];
-    if table.cgo && is_for_macos {
-        return Err(bad_input!("cgo cannot be built for macOS from Linux")
-            .hint("build it on a Mac, and use `swap --binary`"));
-    }
-    let os = if is_for_macos { "darwin" } else { "linux" };
-    let arch = if is_for_macos { "arm64" } else { "amd64" };
+    let (os, arch) = platform(table, targets)?;
+    let module = path::normalize(table.module.as_deref().unwrap_or("/"))?;
     let program = Program {
-        module: path::normalize(table.module.as_deref().unwrap_or("/"))?,
+        workspace: find_workspace(planner.files.project, table, &module)?,
+        module,
         package: table.package.clone().unwrap_or(".".into()),
-        variables: variables(table, os, arch)?,
+        variables: variables(table, os, arch),
     };
 
     let mut files = Tree::new();
@@ -70,8 +76,36 @@ pub(super) fn derive(
     Ok(Derived::new(files, build).with_setting("platform", format!("{os}/{arch}")))
 }
 
-/// The variables that `go list` and `go build` must agree on.
-fn variables(table: &GoTable, os: &str, arch: &str) -> Result<BTreeMap<String, String>> {
+/// `GOOS` and `GOARCH`.
+pub(super) fn platform(
+    table: &GoTable,
+    targets: &[Target],
+) -> Result<(&'static str, &'static str)> {
+    if targets != [Target::Metal] {
+        return Ok(("linux", "amd64"));
+    }
+    if table.cgo {
+        return Err(bad_input!("cgo cannot be built for macOS from Linux")
+            .hint("build it on a Mac, and use `swap --binary`"));
+    }
+    Ok(("darwin", "arm64"))
+}
+
+/// The `go.work` that the go command would find.
+fn find_workspace(project: &Project, table: &GoTable, module: &str) -> Result<Option<String>> {
+    let is_turned_off = table.env.contains_key("GOWORK");
+    let module = disk::host_path(project.root(), module);
+    let mut files = module.ancestors().map(|folder| folder.join("go.work"));
+    match files.find(|file| file.is_file()) {
+        Some(file) if !is_turned_off => project.name_of(&file).map(Some).map_err(|error| {
+            error.hint("put images/ beside it, or build without it: env.GOWORK = \"off\"")
+        }),
+        _ => Ok(None),
+    }
+}
+
+/// The variables that `go list` and `go build` must agree on, since they choose files.
+fn variables(table: &GoTable, os: &str, arch: &str) -> BTreeMap<String, String> {
     let tags = table.tags.join(",");
     let flags = format!("-buildvcs=false -modcacherw -trimpath -tags={tags}");
     let fixed = [
@@ -80,17 +114,34 @@ fn variables(table: &GoTable, os: &str, arch: &str) -> Result<BTreeMap<String, S
         ("CGO_ENABLED", if table.cgo { "1" } else { "0" }),
         ("GOFLAGS", &flags),
         ("GOTOOLCHAIN", "local"),
-        ("GOWORK", "off"),
     ];
     let mut variables = BTreeMap::new();
     for (name, value) in fixed {
-        if table.env.contains_key(name) {
-            return Err(bad_input!("`env` cannot set {name}")
-                .hint("use the keys `tags`, `ldflags` and `cgo`, and --arch"));
-        }
         variables.insert(name.into(), value.into());
     }
-    Ok(variables)
+    for name in CHOOSE_FILES {
+        if let Some(value) = table.env.get(name) {
+            variables.insert(name.into(), value.clone());
+        }
+    }
+
+    // Go's index of packages takes a file of the same size and time for the same file.
+    let debug = match table.env.get("GODEBUG") {
+        Some(debug) => format!("{debug},goindex=0"),
+        None => "goindex=0".into(),
+    };
+    variables.insert("GODEBUG".into(), debug);
+    variables
+}
+
+impl Program {
+    /// The value of `GOWORK`, where the project or its copy is in `root`.
+    fn gowork(&self, root: &Path) -> PathBuf {
+        match &self.workspace {
+            Some(name) => disk::host_path(root, name),
+            None => "off".into(),
+        }
+    }
 }
 
 /// Lends `borrower` the folder of downloaded modules, which `go.sum` pins.
@@ -115,6 +166,10 @@ impl Action for GoBuild {
             Ok(packages_of(listed, &work.step.toolchain))
         })
     }
+
+    fn cache(&self) -> Cache {
+        Cache::OfCompiler
+    }
 }
 
 impl GoBuild {
@@ -122,6 +177,7 @@ impl GoBuild {
         let mut go = work.command(work.toolchain.join(GO));
         go.current_dir(work.input(&self.program.module))
             .envs(&self.program.variables)
+            .env("GOWORK", self.program.gowork(&work.path("src")))
             .env("GOPROXY", "off")
             .env("GOMODCACHE", modules)
             .env("GOCACHE", self.cache_folder(work));
@@ -129,11 +185,13 @@ impl GoBuild {
             .arg(format!("-ldflags=-buildid= {}", self.ldflags));
         go.arg("-o").arg(work.path("out").join(&self.name));
         go.args(["--", &self.program.package]);
-        work.run_in_sandbox(&go)
+        work.run_in_sandbox_with(&go, &[modules.into()])
     }
 
     fn cache_folder(&self, work: &WorkFolder) -> PathBuf {
-        if !self.cgo {
+        let is_assembly = |(name, _): (&str, _)| name.ends_with(".s");
+        let can_include_files = self.cgo || work.step.files.files().any(is_assembly);
+        if !can_include_files {
             return work.path("cache/pure");
         }
         let is_untracked = |name: &str| !ends_with_any(name, TRACKED_BY_GO);

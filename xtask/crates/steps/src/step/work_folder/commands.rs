@@ -1,15 +1,17 @@
 //! Runs a step's commands, and keeps their log.
 
 use std::ffi::OsStr;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 
+use dunnage_recipe::urls;
 use dunnage_store::{Context, Result, failed};
 
 use super::{SOURCE_DATE_EPOCH, WorkFolder};
-use crate::step::{diagnose, sandbox};
+use crate::step::diagnose;
+use crate::step::sandbox::{self, Grants, Sandbox};
 
 impl WorkFolder<'_> {
     /// A command that starts among the inputs, with the step's whole environment.
@@ -36,6 +38,7 @@ impl WorkFolder<'_> {
             .env("CC", "cc")
             .env("CXX", "c++")
             .env("PYTHONDONTWRITEBYTECODE", "1")
+            .env("GIT_CONFIG_NOSYSTEM", "1")
             .env("SOURCE_DATE_EPOCH", SOURCE_DATE_EPOCH.to_string());
         for (name, value) in &self.step.env {
             let value = value
@@ -48,21 +51,67 @@ impl WorkFolder<'_> {
 
     /// Runs a [`WorkFolder::command`].
     pub fn run_in_sandbox(&self, command: &Command) -> Result<()> {
-        let store = self.context.store().root();
-        self.run_logged(command, |log| {
-            sandbox::run_isolated(command, self.project.root(), store, log)
-        })
+        self.run_in_sandbox_with(command, &[])
+    }
+
+    /// Runs a [`WorkFolder::command`] that may also read `pinned`, whose content the inputs fix.
+    pub fn run_in_sandbox_with(&self, command: &Command, pinned: &[PathBuf]) -> Result<()> {
+        let sandbox = Sandbox::of_host();
+        if !sandbox.limits_files {
+            self.exposure
+                .borrow_mut()
+                .unconfined
+                .insert(self.step.label.clone());
+        }
+        if !sandbox.cuts_network {
+            self.note_network();
+        }
+
+        let store = self.context.store();
+        let mut readable = vec![self.toolchain.clone()];
+        readable.extend_from_slice(pinned);
+        if sandbox.limits_files {
+            readable.extend(self.host_tools.readable(store, self.project.root())?);
+        }
+        for host_path in &self.step.host_paths {
+            readable.extend(host_path.readable().cloned());
+        }
+        // A script opens its log again when it writes to `/dev/stdout`.
+        let writable = vec![self.folder.to_owned(), self.log.clone()];
+        let granted = [&readable[..], &writable].concat();
+        let grants = Grants {
+            readable,
+            writable,
+            project: self.project.root(),
+            store: store.root(),
+        };
+        self.run_logged(
+            command,
+            |log| sandbox.run(command, grants, log),
+            |output| diagnose::sandbox_hint(self, output, &granted),
+        )
     }
 
     /// Runs a command with the user's environment and network.
     pub fn run_on_host(&self, command: &Command) -> Result<()> {
-        self.run_logged(command, |log| sandbox::run_on_host(command, log))
+        let outcome = self.run_logged(
+            command,
+            |log| sandbox::run_on_host(command, log),
+            |output| diagnose::missing_input_hint(self, output),
+        );
+        // Such a command fetches, and may have printed a URL as it was given.
+        let log = fs::read(&self.log).or_failed(self.log.display())?;
+        let log = urls::redact(&String::from_utf8_lossy(&log));
+        fs::write(&self.log, log).or_failed(self.log.display())?;
+        outcome
     }
 
+    /// If the command fails, `explain` may find a hint in what it printed.
     fn run_logged(
         &self,
         command: &Command,
         run: impl FnOnce(&File) -> io::Result<ExitStatus>,
+        explain: impl FnOnce(&str) -> Option<String>,
     ) -> Result<()> {
         let log_name = self.log.display();
         let line = command_line(command);
@@ -78,9 +127,9 @@ impl WorkFolder<'_> {
             return Ok(());
         }
         let output = diagnose::read_output(&self.log, output_start).unwrap_or_default();
-        let quoted = diagnose::quote(&output);
+        let quoted = diagnose::quote(&urls::redact(&output));
         let mut error = failed!("failed with {status}\n  $ {line}{quoted}\n  full log: {log_name}");
-        error.hint = diagnose::hint(self, &output);
+        error.hint = explain(&output);
         Err(error)
     }
 }
@@ -88,5 +137,5 @@ impl WorkFolder<'_> {
 fn command_line(command: &Command) -> String {
     let mut words = vec![command.get_program().to_string_lossy()];
     words.extend(command.get_args().map(OsStr::to_string_lossy));
-    words.join(" ").trim_end().into()
+    urls::redact(words.join(" ").trim_end())
 }

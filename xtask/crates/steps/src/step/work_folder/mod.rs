@@ -4,26 +4,30 @@
 //! src/  deps/NAME/     copies of its inputs, and of the outputs that it uses
 //! out/  licenses/      what it makes
 //! bin/  host/  tmp/    wrappers, the host's tools, scratch space
-//! cache/               the only part that lasts to the next run
+//! cache/  ccache/      the only parts that can last to the next run
 //! ```
 
 mod commands;
 mod output;
 
-use std::fs::File;
+use std::cell::RefCell;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use dunnage_recipe::Project;
-use dunnage_store::{Context, Digest, Result, disk, failed, progress};
+use dunnage_store::{Context, Digest, Error, Result, disk, failed, progress};
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 use super::host_tools::HostTools;
-use super::{Output, Step, toolchain, wrappers};
+use super::sandbox::Sandbox;
+use super::{BEHAVIOUR, Cache, Exposure, Mode, Output, Step, toolchain, wrappers};
 use crate::BuildContext;
 
 /// 1980-01-01, the earliest time that a zip can hold.
 pub(super) const SOURCE_DATE_EPOCH: u64 = 315_532_800;
 const FRESH_EACH_RUN: [&str; 7] = ["src", "deps", "out", "licenses", "bin", "host", "tmp"];
+const CACHES: [&str; 2] = ["cache", "ccache"];
 
 /// The steps that a step uses, with their outputs.
 type Used<'a> = &'a [(&'a Step, &'a Output)];
@@ -34,10 +38,12 @@ pub(super) struct WorkFolder<'a> {
     pub step: &'a Step,
     /// The prefix that holds the step's toolchain.
     pub toolchain: PathBuf,
-    pub from_nothing: bool,
+    pub mode: Mode,
     used: Used<'a>,
     folder: &'a Path,
     log: PathBuf,
+    host_tools: HostTools,
+    exposure: RefCell<Exposure>,
 }
 
 impl WorkFolder<'_> {
@@ -46,9 +52,10 @@ impl WorkFolder<'_> {
         project: &Project,
         step: &Step,
         used: Used,
-        from_nothing: bool,
+        mode: Mode,
     ) -> Result<Output> {
         let store = context.store();
+        let host_tools = HostTools::find(&step.host_tools)?;
         let toolchain = toolchain::install(context, &step.toolchain)?;
         let name = folder_name(project, step, &toolchain);
         let log = format!("logs/{}-{}.log", step.label, step.key().short());
@@ -59,10 +66,12 @@ impl WorkFolder<'_> {
                 project,
                 step,
                 toolchain,
-                from_nothing,
+                mode,
                 used,
                 folder,
                 log: store.root().join(log),
+                host_tools,
+                exposure: RefCell::default(),
             };
             let _spinner = progress::waiting(&step.label);
             let outcome = work.make_output();
@@ -81,23 +90,63 @@ impl WorkFolder<'_> {
         disk::host_path(&self.path("src"), name)
     }
 
+    pub fn empty(&self, folder: &str) -> Result<()> {
+        disk::remove_folder(&self.path(folder))?;
+        disk::make_folder(&self.path(folder))
+    }
+
+    pub fn is_empty(&self, folder: &str) -> Result<bool> {
+        let mut children = fs::read_dir(self.path(folder)).or_failed(folder)?;
+        Ok(children.next().is_none())
+    }
+
+    /// Records that the step could reach the network.
+    pub fn note_network(&self) {
+        self.exposure
+            .borrow_mut()
+            .networked
+            .insert(self.step.label.clone());
+    }
+
+    /// Records that the step began with what an earlier run left in a cache of the recipe's own.
+    pub fn note_warm_cache(&self) {
+        self.exposure.borrow_mut().had_warm_cache = true;
+    }
+
     fn make_output(&self) -> Result<Output> {
         disk::replace(&self.log, b"")?;
-        for name in FRESH_EACH_RUN.into_iter().chain(["cache"]) {
+        for name in FRESH_EACH_RUN.into_iter().chain(CACHES) {
             disk::make_folder(&self.path(name))?;
         }
         wrappers::write(&self.path("bin"), &self.toolchain)?;
-        HostTools::find(&self.step.host_tools)?.link_into(&self.path("host"))?;
+        self.host_tools.link_into(&self.path("host"))?;
         self.copy_inputs()?;
         self.copy_used_outputs()?;
+        self.date_inputs(epoch())?;
 
-        let packages = self.step.action.run(self)?;
-        self.collect_output(packages)
+        let packages = self.step.action.run(self);
+        for host_path in &self.step.host_paths {
+            if !host_path.is_unchanged() {
+                // What the step has cached may come from either version.
+                for cache in CACHES {
+                    self.empty(cache)?;
+                }
+                return Err(changed_during_build(&host_path.real));
+            }
+        }
+        self.collect_output(packages?)
     }
 
+    /// Removes all but the step's caches, so that nothing else that it wrote reaches its next run.
     fn clear(&self) -> Result<()> {
-        for name in FRESH_EACH_RUN {
-            disk::remove_folder(&self.path(name))?;
+        let has_cache = self.step.action.cache() != Cache::None;
+        for child in fs::read_dir(self.folder).or_failed(self.folder.display())? {
+            let at = child.or_failed(self.folder.display())?.path();
+            if !disk::entry(&at)?.is_folder() {
+                fs::remove_file(&at).or_failed(at.display())?;
+            } else if !(has_cache && CACHES.iter().any(|cache| at.ends_with(cache))) {
+                disk::remove_folder(&at)?;
+            }
         }
         Ok(())
     }
@@ -105,11 +154,10 @@ impl WorkFolder<'_> {
     fn copy_inputs(&self) -> Result<()> {
         let mut planned = self.step.contents.files().map(|(_, content)| *content);
         disk::lay_out(&self.step.files, &self.path("src"), |file, at| {
-            let copy = File::create(at)?;
-            if Some(file.copy_to(&copy)?) != planned.next() {
+            if Some(file.copy_to(File::create(at)?)?) != planned.next() {
                 return Err(changed_during_build(&file.path).into());
             }
-            copy.set_modified(epoch())
+            Ok(())
         })
     }
 
@@ -118,40 +166,57 @@ impl WorkFolder<'_> {
             let folder = self.path("deps").join(&step.name);
             disk::make_folder(&folder)?;
             disk::lay_out(&output.tree, &folder, |content, at| {
-                let copy = File::create(at)?;
-                self.context.store().copy_blob(*content, &copy)?;
-                copy.set_modified(epoch())
+                Ok(self
+                    .context
+                    .store()
+                    .copy_blob(*content, File::create(at)?)?)
             })?;
         }
         Ok(())
     }
 
-    /// Dates the inputs now, for a tool that goes by times and has seen other files at these paths.
-    pub fn touch_inputs(&self) -> Result<()> {
-        for folder in ["src", "deps"] {
-            for (name, file) in disk::walk(&self.path(folder), &|_| true)?.files() {
-                let file = File::open(&file.path).or_failed(name)?;
-                file.set_modified(SystemTime::now()).or_failed(name)?;
+    /// Gives one time to every file, folder and link among the inputs and the used outputs.
+    pub fn date_inputs(&self, time: SystemTime) -> Result<()> {
+        for folder in [self.path("src"), self.path("deps")] {
+            for (name, _) in disk::walk(&folder, &|_| true)? {
+                set_time(&disk::host_path(&folder, &name), time)?;
             }
+            set_time(&folder, time)?;
         }
         Ok(())
     }
 }
 
 /// Steps with the same label and toolchain share a folder across projects, so that they share
-/// Cargo's or Go's cache. A script's own cache belongs to one project.
+/// Cargo's or Go's cache. What an unconfined run has cached never reaches a confined one.
 fn folder_name(project: &Project, step: &Step, toolchain: &Path) -> String {
-    let mut owners = vec![toolchain.to_string_lossy()];
-    if step.action.keeps_own_cache() {
-        owners.push(project.root().to_string_lossy());
-    }
-    format!("{}-{}", step.label, Digest::of_value(&owners).short())
+    let toolchain = toolchain.to_string_lossy();
+    let owner = match step.action.cache() {
+        Cache::OfProject => Some(project.root().to_string_lossy()),
+        Cache::None | Cache::OfCompiler => None,
+    };
+    let sandbox = step.action.runs_in_sandbox().then(Sandbox::of_host);
+    let digest = Digest::of_value(&(BEHAVIOUR, toolchain, owner, sandbox));
+    format!("{}-{}", step.label, digest.short())
 }
 
-fn changed_during_build(at: &Path) -> dunnage_store::Error {
+/// A link is dated itself, and not followed.
+fn set_time(at: &Path, time: SystemTime) -> Result<()> {
+    let since_1970 = time
+        .duration_since(SystemTime::UNIX_EPOCH)
+        .unwrap_or_default();
+    let time = Timespec::try_from(since_1970).or_failed(at.display())?;
+    let times = Timestamps {
+        last_access: time,
+        last_modification: time,
+    };
+    rustix::fs::utimensat(CWD, at, &times, AtFlags::SYMLINK_NOFOLLOW).or_failed(at.display())
+}
+
+fn changed_during_build(at: &Path) -> Error {
     failed!("{} changed during the build", at.display()).hint("run the command again")
 }
 
-fn epoch() -> SystemTime {
+pub(super) fn epoch() -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(SOURCE_DATE_EPOCH)
 }

@@ -51,6 +51,7 @@ impl WorkFolder<'_> {
             return Err(error.hint("a command's output is what it writes to $OUT"));
         }
 
+        let mut exposure = self.exposure.take();
         // Whatever a step used may have been linked into any of its files.
         for (_, output) in self.used {
             for package in &output.packages {
@@ -60,12 +61,14 @@ impl WorkFolder<'_> {
                 });
             }
             merge(&mut licenses, output.licenses.clone());
+            exposure.add(&output.exposure);
         }
         Ok(Output {
             passed_on: self.passed_on(&tree),
             tree,
             packages,
             licenses,
+            exposure,
         })
     }
 
