@@ -1,12 +1,19 @@
 // Attention with a running softmax, on the matrix units.
 //
 // The queries that share a key head, over all tokens, are the rows of one matrix, so keys and
-// values are read once for all of them. The caches lie in the order that multiply_tiles wants, so
+// values are read once for all of them. The caches lie in the order that the matrix unit wants, so
 // each warp works alone, from memory to registers. The query is `input` and the result is `output`,
 // and they have the same stride. SIZE is the size of a head.
+//
+// A warp takes 16 rows. Those that one lane has a share of are its sides. Which they are depends on
+// the matrix unit: see mma/ and wmma/.
 #pragma once
 
-#include "common.h"
+#ifdef HAS_WMMA
+#include "wmma/attention.h"
+#else
+#include "mma/attention.h"
+#endif
 
 enum : u32 {
     ATTENTION_WARPS = 4,
@@ -19,114 +26,6 @@ enum : u32 {
     // The splits whose loads merge_head has in flight at once.
     MERGE_SPLITS = 16,
 };
-
-// A warp's state for 16 rows. Lane 4g + t has a quarter of rows g and g + 8: its sides 0 and 1.
-template <u32 SIZE>
-struct Attention {
-    u32x4 query[SIZE / 16];
-    u32 last_key[2];       // the last position that the row may see
-    f32x4 sums[SIZE / 8];  // of the weighted values
-    float peak[2];         // the largest score so far, times log₂e
-    float total[2];        // this lane's share of the sum of the weights
-};
-
-template <u32 SIZE>
-FN void load_query(THREAD Attention<SIZE>& state, u32 side, DEVICE const u16* query, u32 last_key,
-                   u32 lane) {
-    UNROLL for (u32 part = 0; part < SIZE / 32; part++) {
-        u32x4 eight = ((DEVICE const u32x4*)query)[4 * part + lane % 4];
-        UNROLL for (u32 i = 0; i < 4; i++) {
-            state.query[2 * part + i / 2][i % 2 * 2 + side] = eight[i];
-        }
-    }
-    state.last_key[side] = last_key;
-    state.peak[side] = VERY_LOW;
-}
-
-// Where a block of positions starts, in the keys and in the values.
-template <u32 SIZE>
-FN u64 block_offset(CONSTANT Args& args, u32 kv_head, u32 block) {
-    return u64(kv_head * args.context + block * KEY_BLOCK) * SIZE;
-}
-
-// A lane's 16-byte loads. Each feeds two products, whose right tiles are `parts[0]` and `parts[1]`.
-template <u32 COUNT>
-struct RightTiles {
-    u32x2 parts[2][COUNT];
-};
-
-template <u32 COUNT>
-FN RightTiles<COUNT> load_right_tiles(DEVICE const u32x4* from, u32 stride) {
-    RightTiles<COUNT> tiles;
-    UNROLL for (u32 i = 0; i < COUNT; i++) {
-        u32x4 eight = from[i * stride];
-        tiles.parts[0][i] = u32x2{eight[0], eight[1]};
-        tiles.parts[1][i] = u32x2{eight[2], eight[3]};
-    }
-    return tiles;
-}
-
-// 1 / √SIZE, times log₂e so that the softmax can use powers of two.
-template <u32 SIZE>
-FN float score_scale() {
-    return LOG2_E * inverse_root(float(SIZE));
-}
-
-// Adds one block of keys and values to `state`. In the first block that a row is given, it must be
-// able to see at least one key.
-template <u32 SIZE, u32 SIDES>
-FN void attend_block(CONSTANT Args& args, THREAD Attention<SIZE>& state, u32 kv_head, u32 block,
-                     u32 lane) {
-    DEVICE const u32x4* keys =
-        (DEVICE const u32x4*)(args.keys + block_offset<SIZE>(args, kv_head, block));
-    DEVICE const u32x4* values =
-        (DEVICE const u32x4*)(args.values + block_offset<SIZE>(args, kv_head, block));
-
-    // scores = query × keys. The keys are dealt to the four products so that lane 4g + t ends with
-    // the scores of keys 8t to 8t + 7.
-    u32 first_key = lane / 8 * 8 + lane / 4 % 2;
-    keys += first_key * (SIZE / 8) + lane % 4;
-    f32x4 scores[4] = {};
-    UNROLL for (u32 part = 0; part < SIZE / 32; part++) {
-        RightTiles<4> key_tiles = load_right_tiles<4>(keys + 4 * part, 2 * SIZE / 8);
-        multiply_tiles<1, 4>(&state.query[2 * part], key_tiles.parts[0], scores, lane);
-        multiply_tiles<1, 4>(&state.query[2 * part + 1], key_tiles.parts[1], scores, lane);
-    }
-    RightTiles<SIZE / 8> value_tiles = load_right_tiles<SIZE / 8>(values + lane, LANES);
-
-    // weights = 2^(score − peak). When the peak rises, what was summed before fades to match.
-    u32x4 weights[2] = {};
-    f32x4 fade = {};
-    UNROLL for (u32 side = 0; side < SIDES; side++) {
-        float scaled[8];
-        float peak = state.peak[side];
-        UNROLL for (u32 i = 0; i < 8; i++) {
-            bool visible = block * KEY_BLOCK + lane % 4 * 8 + i <= state.last_key[side];
-            scaled[i] = visible ? scores[i / 2][2 * side + i % 2] * score_scale<SIZE>() : VERY_LOW;
-            peak = larger(peak, scaled[i]);
-        }
-        peak = largest_across<0, 2>(peak, lane);
-
-        float factor = power_of_two(state.peak[side] - peak);
-        fade[2 * side] = factor;
-        fade[2 * side + 1] = factor;
-        state.peak[side] = peak;
-        state.total[side] *= factor;
-
-        UNROLL for (u32 i = 0; i < 4; i++) {
-            float even = power_of_two(scaled[2 * i] - peak);
-            float odd = power_of_two(scaled[2 * i + 1] - peak);
-            state.total[side] += even + odd;
-            weights[i / 2][i % 2 * 2 + side] = pack_halves(even, odd);
-        }
-    }
-
-    // sums = sums × fade + weights × values
-    UNROLL for (u32 i = 0; i < SIZE / 8; i++) state.sums[i] *= fade;
-    UNROLL for (u32 i = 0; i < 2; i++) {
-        multiply_tiles<1, SIZE / 8>(&weights[i], value_tiles.parts[i], state.sums, lane);
-    }
-}
 
 // For a batch: a warp takes 16 rows over all their keys.
 template <u32 SIZE>
@@ -147,9 +46,9 @@ FN void attend_batch(CONSTANT Args& args, Place at) {
 
     // Past the last row, a lane repeats that row and later drops the result.
     Attention<SIZE> state = {};
-    u32 offsets[2];
-    UNROLL for (u32 side = 0; side < 2; side++) {
-        u32 row = smaller(first_row + 8 * side + at.lane / 4, rows - 1);
+    u32 offsets[LANE_SIDES];
+    UNROLL for (u32 side = 0; side < LANE_SIDES; side++) {
+        u32 row = smaller(side_row(first_row, side, at.lane), rows - 1);
         u32 token = row / heads_per_key;
         u32 token_start = token * args.output_stride;
         u32 head = kv_head * heads_per_key + row % heads_per_key;
@@ -160,17 +59,13 @@ FN void attend_batch(CONSTANT Args& args, Place at) {
     u32 last_row = smaller(first_row + (WARP_QUERIES - 1), rows - 1);
     u32 last_key = position + last_row / heads_per_key;
     for (u32 block = 0; block <= last_key / KEY_BLOCK; block++) {
-        attend_block<SIZE, 2>(args, state, kv_head, block, at.lane);
+        attend_block<SIZE, LANE_SIDES>(args, state, kv_head, block, at.lane);
     }
 
-    UNROLL for (u32 side = 0; side < 2; side++) {
-        float scale = reciprocal(sum_across<0, 2>(state.total[side], at.lane));
-        if (first_row + 8 * side + at.lane / 4 >= rows) continue;
-        UNROLL for (u32 i = 0; i < SIZE / 8; i++) {
-            f32x4 result = state.sums[i] * scale;
-            DEVICE u16* to = args.output + offsets[side] + 8 * i + at.lane % 4 * 2;
-            store_halves(to, result[2 * side], result[2 * side + 1]);
-        }
+    UNROLL for (u32 side = 0; side < LANE_SIDES; side++) {
+        float scale = reciprocal(row_total(state, side, at.lane));
+        if (side_row(first_row, side, at.lane) >= rows) continue;
+        store_row(state, side, scale, args.output + offsets[side], at.lane);
     }
 }
 
@@ -224,19 +119,19 @@ FN void attend_one(CONSTANT Args& args, Place at, SHARED AttentionScratch<SIZE>&
     await_previous_kernel();
 
     Attention<SIZE> state = {};
-    DEVICE const u16* query = args.input + (first_head + smaller(at.lane / 4, rows - 1)) * SIZE;
+    u32 own_row = side_row(0, 0, at.lane);
+    DEVICE const u16* query = args.input + (first_head + smaller(own_row, rows - 1)) * SIZE;
     load_query(state, 0, query, position, at.lane);
     for (u32 block = first_block; block < blocks; block += step) {
         attend_block<SIZE, 1>(args, state, kv_head, block, at.lane);
     }
 
     // Each warp leaves its partial result in shared memory.
-    SHARED f32x2* own = scratch.rows[at.warp][at.lane / 4];
-    UNROLL for (u32 i = 0; i < SIZE / 8; i++) {
-        own[4 * i + at.lane % 4] = f32x2{state.sums[i][0], state.sums[i][1]};
-    }
-    float total = sum_across<0, 2>(state.total[0], at.lane);
-    if (at.lane % 4 == 0) own[PAIRS] = f32x2{state.peak[0], total};
+    bool has_row = own_row < BLOCK_QUERIES;
+    SHARED f32x2* own = scratch.rows[at.warp][own_row % BLOCK_QUERIES];
+    if (has_row) copy_sums(state, own, at.lane);
+    float total = row_total(state, 0, at.lane);
+    if (has_row && leads_row(at.lane)) own[PAIRS] = f32x2{state.peak[0], total};
     barrier();
 
     // A thread merges the warps' results for one pair of columns at a time.

@@ -3,21 +3,19 @@
 //
 // A block takes 64 tokens by 128 rows. The activations pass through shared memory a chunk at a
 // time. Each warp has rows of its own, so its weights go straight from memory to registers, and
-// become f16 there.
+// become f16 there. Which lane holds what depends on the matrix unit: see mma/ and wmma/.
 #pragma once
 
 #include "epilogue.h"
-#include "packing.h"
+
+#ifdef HAS_WMMA
+#include "wmma/matrix.h"
+#else
+#include "mma/matrix.h"
+#endif
 
 enum : u32 {
     MATRIX_WARPS = 4,
-    // The row tiles that a warp takes.
-    WARP_TILES = 2,
-    BLOCK_TOKENS = 64,
-    // A token tile is the eight tokens of one right tile of multiply_tiles.
-    TOKEN_TILES = BLOCK_TOKENS / 8,
-    // A unit is 16 bytes: eight activations.
-    CHUNK_UNITS = CHUNK / 8,
     // The tokens whose chunk a block copies at once, with a unit for each thread.
     COPY_TOKENS = LANES * MATRIX_WARPS / CHUNK_UNITS,
 };
@@ -26,11 +24,6 @@ enum : u32 {
 struct MatrixScratch {
     u32x4 stages[2][BLOCK_TOKENS * CHUNK_UNITS];
 };
-
-// Where a unit lies in a stage. The swizzle keeps both writes and reads free of bank conflicts.
-FN u32 staged_index(u32 token, u32 unit) {
-    return token * CHUNK_UNITS + (unit ^ (unit / 8 * 2) ^ (token % 2));
-}
 
 // Starts copying one chunk of the block's tokens into `stage`.
 FN void start_stage(CONSTANT Args& args, Place at, u32 chunk, SHARED u32x4* stage) {
@@ -48,75 +41,26 @@ FN void start_stage(CONSTANT Args& args, Place at, u32 chunk, SHARED u32x4* stag
     }
 }
 
-template <class P>
-struct WarpTiles {
-    Tile<P> tiles[WARP_TILES];
-};
-
-// Past the matrix's end a warp repeats the last tile, and later drops the result.
-template <class P>
-FN WarpTiles<P> load_warp_tiles(CONSTANT Args& args, u32 first_tile, u32 chunk, u32 lane) {
-    WarpTiles<P> loaded;
-    UNROLL for (u32 i = 0; i < WARP_TILES; i++) {
-        u32 tile = smaller(first_tile + i, (args.rows - 1) / TILE_ROWS);
-        loaded.tiles[i] = load_tile<P, false>(tile_address<P>(args, tile, chunk), lane);
-    }
-    return loaded;
-}
-
-// [row tile][token tile], as multiply_tiles leaves them. In each, a lane has two tokens of its even
-// row, and then the same two of its odd row.
-struct WarpSums {
-    f32x4 tiles[WARP_TILES * TOKEN_TILES];
-};
-
-template <class P>
-FN void multiply_chunk(THREAD const WarpTiles<P>& weights, SHARED const u32x4* stage,
-                       THREAD WarpSums& sums, u32 lane) {
-    // A lane's group is four units, and each unit feeds two products.
-    UNROLL for (u32 unit = 0; unit < 4; unit++) {
-        u32x2 right[2][TOKEN_TILES];
-        UNROLL for (u32 tile = 0; tile < TOKEN_TILES; tile++) {
-            u32 in_first_tile = staged_index(lane / 4, lane % 4 * 4 + unit);
-            u32x4 staged = stage[in_first_tile + 8 * tile * CHUNK_UNITS];
-            right[0][tile] = u32x2{staged[0], staged[1]};
-            right[1][tile] = u32x2{staged[2], staged[3]};
-        }
-
-        UNROLL for (u32 i = 0; i < 2; i++) {
-            u32x4 left[WARP_TILES];
-            UNROLL for (u32 tile = 0; tile < WARP_TILES; tile++) {
-                u32x2 even = four_halves(weights.tiles[tile], 0, 2 * unit + i);
-                u32x2 odd = four_halves(weights.tiles[tile], 1, 2 * unit + i);
-                left[tile] = u32x4{even[0], odd[0], even[1], odd[1]};
-            }
-            multiply_tiles<WARP_TILES, TOKEN_TILES>(left, right[i], sums.tiles, lane);
-        }
-    }
-}
-
-// A lane has two adjacent tokens in each token tile.
 template <u32 EPILOGUE>
 FN void finish_warp(CONSTANT Args& args, Place at, u32 first_tile, THREAD const WarpSums& sums) {
     u32 position = *args.position;
-    u32 first_token = at.block_x * BLOCK_TOKENS + at.lane % 4 * 2;
-    UNROLL for (u32 tile = 0; tile < WARP_TILES; tile++) {
-        u32 row = (first_tile + tile) * TILE_ROWS + at.lane / 4 * 2;
+    u32 first_token = at.block_x * BLOCK_TOKENS + first_lane_token(at.lane);
+    UNROLL for (u32 pair = 0; pair < LANE_ROW_PAIRS; pair++) {
+        u32 row = lane_row(first_tile, pair, at.lane);
         if (row >= args.rows) break;
 
         // All loads go first, or each would wait for the store before it.
-        f32x2 operands[2 * TOKEN_TILES];
-        UNROLL for (u32 i = 0; i < 2 * TOKEN_TILES; i++) {
-            u32 token = smaller(first_token + i / 2 * 8 + i % 2, args.tokens - 1);
+        f32x2 operands[LANE_TOKENS];
+        UNROLL for (u32 i = 0; i < LANE_TOKENS; i++) {
+            u32 token = smaller(lane_token(first_token, i), args.tokens - 1);
             operands[i] = load_operand(args, EPILOGUE, position, token, row);
         }
 
-        UNROLL for (u32 i = 0; i < 2 * TOKEN_TILES; i++) {
-            u32 token = first_token + i / 2 * 8 + i % 2;
-            f32x4 four = sums.tiles[tile * TOKEN_TILES + i / 2];
-            f32x2 pair = {four[i % 2], four[2 + i % 2]};
+        UNROLL for (u32 i = 0; i < LANE_TOKENS; i++) {
+            u32 token = lane_token(first_token, i);
+            f32x2 products = {lane_product(sums, pair, 0, i), lane_product(sums, pair, 1, i)};
             if (token < args.tokens) {
-                finish(args, EPILOGUE, position, token, row, pair, operands[i]);
+                finish(args, EPILOGUE, position, token, row, products, operands[i]);
             }
         }
     }

@@ -8,6 +8,7 @@
 #include <setjmp.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <ucontext.h>
 
 #define FN static inline
@@ -38,6 +39,7 @@ struct Fiber {
     u32 block;     // the block that it is running
     // Its values for shuffles. A lane may offer the next before all others have read this one.
     u32 offered[2];
+    SquareRow offered_rows[2];
     alignas(16) char stack[STACK_BYTES];
 };
 
@@ -165,5 +167,38 @@ FN u32 fma_halves(u32 x, u32 y, u32 z) {
     float high = high_half(x) * high_half(y) + high_half(z);
     return pack_halves(low, high);
 }
+
+// The tests compile the kernels twice, once with -DHAS_WMMA.
+#ifdef HAS_WMMA
+// Every lane offers its row, and `rows` gets the 16 rows of the square.
+FN void gather_square(const SquareRow& own, SquareRow* rows) {
+    fibers::Grid& grid = *fibers::grid;
+    u32 self = grid.current;
+    fibers::Fiber* warp = &grid.fibers[self / 32 * 32];
+    u32 slot = grid.fibers[self].shuffles++ % 2;
+    grid.fibers[self].offered_rows[slot] = own;
+
+    fibers::yield_to(self / 32 * 32 + (self + 1) % 32);
+    for (u32 row = 0; row < 16; row++) rows[row] = warp[row].offered_rows[slot];
+    bool halves_agree = memcmp(&own, &rows[self % 16], sizeof own) == 0;
+    fibers::require(halves_agree, "the halves of a warp hold different operands");
+}
+
+FN void multiply_squares(const SquareRow& left, const SquareRow& right, f32x8& sums) {
+    SquareRow left_rows[16];
+    gather_square(left, left_rows);
+    SquareRow right_rows[16];
+    gather_square(right, right_rows);
+
+    u32 lane = fibers::here().lane;
+    for (u32 value = 0; value < 8; value++) {
+        for (u32 word = 0; word < 8; word++) {
+            u32 x = left_rows[2 * value + lane / 16].units[word / 4][word % 4];
+            u32 y = right_rows[lane % 16].units[word / 4][word % 4];
+            sums[value] += low_half(x) * low_half(y) + high_half(x) * high_half(y);
+        }
+    }
+}
+#endif
 
 #include "portable.h"

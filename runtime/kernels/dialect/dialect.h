@@ -14,7 +14,14 @@
 //   bits_of float_of                 a float's bits, and back
 //   larger power_of_two reciprocal inverse_root
 //
-// A dialect without faster forms of the functions in portable.h includes that file.
+// portable.h then adds plain forms of the functions that the dialect has no instructions for.
+//
+// A dialect that defines HAS_WMMA has AMD's kind of matrix unit. The kernels then use the files in
+// wmma/ in place of those in mma/, and this function in place of multiply_tiles:
+//
+//   multiply_squares(left, right, sums)
+//       A warp computes sums[16][16] += left[16][16] × right[16][16]ᵀ, from f16 to f32. Lanes j and
+//       16 + j must both hold row j of each operand. Lane 16h + j has sums[2v + h][j] as value v.
 #pragma once
 
 #ifdef __clang__

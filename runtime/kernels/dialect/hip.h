@@ -57,4 +57,23 @@ FN u32 fma_halves(u32 x, u32 y, u32 z) {
     return __builtin_bit_cast(u32, pair);
 }
 
+#define HAS_BYTE_PERMUTE
+// Each byte of the selector picks a byte of the result: 0 to 3 from `bytes`, and 4 for 0x64.
+FN u32 bytes_plus_1024(u32 bytes, u32 pair) {
+    u32 selector = pair ? 0x04030402 : 0x04010400;
+    return __builtin_amdgcn_perm(0x64646464, bytes, selector);
+}
+
+// The matrix unit of gfx12 lays its operands out in another way, so gfx12 takes the portable form.
+#ifdef __GFX11__
+#define HAS_WMMA
+typedef _Float16 f16x16 __attribute__((ext_vector_type(16)));
+
+FN void multiply_squares(const SquareRow& left, const SquareRow& right, f32x8& sums) {
+    f16x16 x = __builtin_bit_cast(f16x16, left);
+    f16x16 y = __builtin_bit_cast(f16x16, right);
+    sums = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(x, y, sums);
+}
+#endif
+
 #include "portable.h"

@@ -1,13 +1,17 @@
-// Plain forms of what NVIDIA has instructions for. The comments here are the contract for both.
+// Plain forms of what some GPUs have instructions for. A dialect with a faster form defines the
+// HAS_ macro that guards the plain one. The comments here are the contract for all forms.
 #pragma once
 
+#ifndef HAS_BYTE_PERMUTE
 // Bytes 2 × pair and 2 × pair + 1 as two f16, each 1024 too large. This needs no conversion,
 // because the f16 with the bits 0x6400 + n is 1024 + n.
 FN u32 bytes_plus_1024(u32 bytes, u32 pair) {
     u32 two = bytes >> (16 * pair);
     return (two & 0xff) | ((two & 0xff00) << 8) | 0x64006400;
 }
+#endif
 
+#ifndef HAS_MMA
 FN float dot_halves(u32 x, u32 y, float sum) {
     return sum + low_half(x) * low_half(y) + high_half(x) * high_half(y);
 }
@@ -44,19 +48,27 @@ FN void multiply_tiles(THREAD const u32x4* left, THREAD const u32x2* right, THRE
         }
     }
 }
+#endif
 
+#ifndef HAS_STREAMING_LOAD
 // A load that should not push other data out of the cache.
 FN u32x4 load_once(DEVICE const u32x4* from) { return *from; }
 FN u32 load_once(DEVICE const u32* from) { return *from; }
+#endif
 
-// A warp's hint that it will soon read these bytes. Address and size are multiples of 16.
-FN void prefetch(DEVICE const void*, u32, u32) {}
-
+#ifndef HAS_ASYNC_COPY
 // A copy that is complete once the same thread has called await_copies.
 FN void start_copy(SHARED u32x4* to, DEVICE const u32x4* from) { *to = *from; }
 FN void await_copies() {}
+#endif
 
+#ifndef HAS_OVERLAP
 // A kernel may start once its predecessor admits it. Until it has awaited that kernel, it may read
 // only what no kernel in flight writes (weights and the position), and write only shared memory.
 FN void admit_next_kernel() {}
 FN void await_previous_kernel() {}
+
+// A warp's hint, ahead of that wait, that it will read these bytes. Address and size are multiples
+// of 16.
+FN void prefetch(DEVICE const void*, u32, u32) {}
+#endif

@@ -10,6 +10,12 @@ typedef u32 u32x2 __attribute__((vector_size(8), may_alias));
 typedef u32 u32x4 __attribute__((vector_size(16), may_alias));
 typedef float f32x2 __attribute__((vector_size(8), may_alias));
 typedef float f32x4 __attribute__((vector_size(16), may_alias));
+typedef float f32x8 __attribute__((vector_size(32), may_alias));
+
+// Sixteen f16: a row of an operand of multiply_squares.
+struct SquareRow {
+    u32x4 units[2];
+};
 
 FN u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
 FN float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }

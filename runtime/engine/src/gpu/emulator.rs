@@ -21,13 +21,32 @@ const FLAGS: &str =
 /// What `KERNEL` in dialect/cpu.h exports.
 type RunGrid = unsafe extern "C" fn(args: &Args, blocks_x: u32, blocks_y: u32, threads: u32);
 
-static KERNELS: LazyLock<Library> = LazyLock::new(compile_kernels);
+/// The kind of matrix unit that the kernels are compiled for.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum MatrixUnit {
+    /// NVIDIA's layout, which the portable forms have too.
+    Mma,
+    /// The layout of AMD's gfx11.
+    Wmma,
+}
 
-fn compile_kernels() -> Library {
+impl MatrixUnit {
+    fn kernels(self) -> &'static Library {
+        static MMA: LazyLock<Library> = LazyLock::new(|| compile_kernels("mma", &[]));
+        static WMMA: LazyLock<Library> = LazyLock::new(|| compile_kernels("wmma", &["-DHAS_WMMA"]));
+        match self {
+            Self::Mma => &MMA,
+            Self::Wmma => &WMMA,
+        }
+    }
+}
+
+fn compile_kernels(name: &str, defines: &[&str]) -> Library {
     let executable = std::env::current_exe().unwrap();
-    let path = executable.with_extension(format!("{}.so", std::process::id()));
+    let path = executable.with_extension(format!("{name}.{}.so", std::process::id()));
     let status = Command::new("c++")
         .args(FLAGS.split(' '))
+        .args(defines)
         .arg(SOURCE)
         .arg("-o")
         .arg(&path)
@@ -53,6 +72,7 @@ const GUARD: [Unit; 64] = [Unit([u32::MAX; 4]); 64];
 pub(super) type Coverage = Arc<Mutex<HashSet<Kernel>>>;
 
 struct Emulator {
+    kernels: &'static Library,
     buffers: Vec<Vec<Unit>>,
     coverage: Coverage,
 }
@@ -61,9 +81,11 @@ pub(super) fn load(
     file: &Gguf,
     context: usize,
     batch: usize,
+    unit: MatrixUnit,
     coverage: &Coverage,
 ) -> Result<Engine> {
     let driver = Box::new(Emulator {
+        kernels: unit.kernels(),
         buffers: Vec::new(),
         coverage: coverage.clone(),
     });
@@ -94,7 +116,7 @@ impl Driver for Emulator {
             let [blocks_x, blocks_y] = launch.blocks;
             // SAFETY: every kernel has this signature, and the buffers are alive.
             unsafe {
-                let run_grid = KERNELS.get::<RunGrid>(launch.kernel.name()).unwrap();
+                let run_grid = self.kernels.get::<RunGrid>(launch.kernel.name()).unwrap();
                 run_grid(&launch.args, blocks_x, blocks_y, launch.threads());
             }
         }

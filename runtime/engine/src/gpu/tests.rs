@@ -3,7 +3,7 @@
 use gguf::{Format, Gguf};
 use rayon::prelude::*;
 
-use super::emulator::{self, Coverage};
+use super::emulator::{self, Coverage, MatrixUnit};
 use super::launch::Kernel;
 use super::*;
 use crate::device::best_of;
@@ -18,13 +18,22 @@ fn model(shape: &Shape, format: Format) -> Gguf {
 }
 
 fn emulate(file: &Gguf, context: usize, batch: usize) -> Result<Engine> {
-    emulator::load(file, context, batch, &Coverage::default())
+    emulator::load(file, context, batch, MatrixUnit::Mma, &Coverage::default())
 }
 
 #[test]
 fn the_self_test_passes_and_reaches_every_kernel() {
+    check_self_test(MatrixUnit::Mma);
+}
+
+#[test]
+fn the_self_test_passes_in_the_layout_of_gfx11() {
+    check_self_test(MatrixUnit::Wmma);
+}
+
+fn check_self_test(unit: MatrixUnit) {
     let coverage = Coverage::default();
-    let load = |file: &Gguf, context, batch| emulator::load(file, context, batch, &coverage);
+    let load = |file: &Gguf, context, batch| emulator::load(file, context, batch, unit, &coverage);
     let checks: Vec<_> = cases()
         .par_iter()
         .flat_map(|case| case.run(load).unwrap())
