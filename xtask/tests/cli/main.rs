@@ -6,6 +6,7 @@ mod check;
 mod deploying;
 mod diff;
 mod endurance;
+mod kernels;
 mod matrix;
 mod pipeline;
 mod registry;

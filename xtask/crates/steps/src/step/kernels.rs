@@ -6,7 +6,7 @@ use std::process::Command;
 
 use dunnage_inspect::Target;
 use dunnage_recipe::KernelsTable;
-use dunnage_store::{Context, Result, Tree, disk, path};
+use dunnage_store::{Context, Result, Tree, bad_input, disk, path};
 
 use super::plan::{Derived, Planner};
 use super::{Action, WorkFolder};
@@ -16,6 +16,11 @@ use crate::Package;
 const CODE: &str = "code";
 const CLANG_OUTPUT: &str = "tmp/between";
 
+/// CUDA 13 dropped the GPUs before Turing.
+const OLDEST_SM: u32 = 75;
+/// The targets that clang can write PTX 8.7 for. ptxas compiles that PTX for any later GPU too.
+const PTX_TARGETS: [u32; 8] = [OLDEST_SM, 80, 86, 87, 89, 90, 100, 120];
+
 struct Compile {
     source: String,
     flags: Vec<String>,
@@ -23,6 +28,11 @@ struct Compile {
 }
 
 pub(super) fn derive(planner: &Planner, table: &KernelsTable, target: Target) -> Result<Derived> {
+    // Refuse an old GPU before any step runs.
+    if let Target::Sm(number) = target {
+        ptx_target(number)?;
+    }
+
     let source = path::normalize(&table.source)?;
     let files = planner.files.select_all(&[
         source.clone(),
@@ -41,7 +51,7 @@ pub(super) fn derive(planner: &Planner, table: &KernelsTable, target: Target) ->
 impl Action for Compile {
     fn run(&self, work: &WorkFolder) -> Result<Vec<Package>> {
         match self.target {
-            Target::Sm(_) => self.compile_for_nvidia(work)?,
+            Target::Sm(number) => self.compile_for_nvidia(work, number)?,
             Target::Gfx(_) => self.compile_for_amd(work)?,
             Target::Metal | Target::Cpu => self.preprocess_for_metal(work)?,
         }
@@ -49,13 +59,22 @@ impl Action for Compile {
     }
 }
 
+/// The newest PTX target whose instructions the GPU `sm_{number}` has.
+fn ptx_target(number: u32) -> Result<u32> {
+    let newest = PTX_TARGETS.into_iter().rfind(|&known| known <= number);
+    newest.ok_or_else(|| {
+        bad_input!("kernels cannot be compiled for sm_{number}, which CUDA 13 does not support")
+            .hint(format!("the oldest NVIDIA target is sm_{OLDEST_SM}"))
+    })
+}
+
 impl Compile {
-    fn compile_for_nvidia(&self, work: &WorkFolder) -> Result<()> {
+    fn compile_for_nvidia(&self, work: &WorkFolder, number: u32) -> Result<()> {
         let mut clang = work.command("clang");
         clang
             .args(["-x", "cuda", "--cuda-device-only"])
             .args(["-nocudainc", "-nocudalib", "--cuda-feature=+ptx87", "-S"])
-            .arg(format!("--cuda-gpu-arch={}", self.target));
+            .arg(format!("--cuda-gpu-arch=sm_{}", ptx_target(number)?));
         self.run_clang(work, clang)?;
 
         let mut ptxas = work.command("ptxas");
