@@ -11,6 +11,7 @@ mod matrix;
 mod pipeline;
 mod registry;
 mod repository;
+mod rocr;
 mod rules;
 mod steps;
 mod steps_cargo;
