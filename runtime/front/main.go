@@ -24,10 +24,12 @@ const shutdownGrace = 5 * time.Second
 
 const readHeaderTimeout = 30 * time.Second
 
-const usage = `Usage: ollama serve | --version
+const usage = `Usage: ollama serve | health | --version
 
 Serves the Ollama API over llama-server. This is not upstream Ollama: use that
 project's client, or any other, to list and run models.
+
+"health" exits with 0 if the server at OLLAMA_HOST answers, and with 1 if not.
 
 Environment:
   OLLAMA_HOST            address to listen on (default 127.0.0.1:11434)
@@ -41,10 +43,9 @@ Environment:
 func main() {
 	switch command := strings.Join(os.Args[1:], " "); command {
 	case "serve", "start":
-		if err := serve(); err != nil {
-			fmt.Fprintln(os.Stderr, "error:", err)
-			os.Exit(1)
-		}
+		exitOnError(serve())
+	case "health":
+		exitOnError(checkHealth(os.Getenv, healthTimeout))
 	case "--version", "-v":
 		fmt.Println("ollama version is", version)
 	case "", "help", "--help", "-h", "serve --help", "serve -h":
@@ -52,6 +53,13 @@ func main() {
 	default:
 		fmt.Fprintf(os.Stderr, "error: unknown command %q\n\n%s", command, usage)
 		os.Exit(2)
+	}
+}
+
+func exitOnError(err error) {
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "error:", err)
+		os.Exit(1)
 	}
 }
 
