@@ -56,6 +56,7 @@ struct Subject {
     /// The ending of the names of the parts, and their text, which holds `VALUE`.
     ending: &'static str,
     text: &'static str,
+    default_edits: usize,
 }
 
 const PLAIN: Subject = Subject {
@@ -65,6 +66,7 @@ const PLAIN: Subject = Subject {
     files: &[],
     ending: "",
     text: "VALUE\n",
+    default_edits: EDITS.len(),
 };
 
 fn number_from_env(name: &str, default: u64) -> u64 {
@@ -105,7 +107,7 @@ impl Subject {
         let seed = number_from_env("DUNNAGE_TEST_SEED", 1);
         let states = random_states(
             seed,
-            number_from_env("DUNNAGE_TEST_EDITS", EDITS.len() as u64),
+            number_from_env("DUNNAGE_TEST_EDITS", self.default_edits as u64),
         );
         let step = format!("s{}", unique());
         let project = Project::with_toolchains();
@@ -253,6 +255,8 @@ fn warm_equals_cold_for_go() {
         ],
         ending: ".go",
         text: "package main\nfunc init() { print(VALUE) }\n",
+        // Each cold build compiles Go's runtime.
+        default_edits: 2,
         ..PLAIN
     };
     subject.assert_warm_equals_cold();

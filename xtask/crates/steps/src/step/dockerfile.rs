@@ -15,7 +15,7 @@ use dunnage_recipe::pins::PinnedImage;
 use dunnage_store::{Context, Result, bad_input, disk, path};
 
 use super::plan::{Derived, Planner};
-use super::work_folder::SOURCE_DATE_EPOCH;
+use super::work_folder::{SOURCE_DATE_EPOCH, epoch};
 use super::{Action, Mode, WorkFolder, targets};
 use crate::{Package, process};
 
@@ -150,6 +150,12 @@ impl DockerBuild {
 /// BuildKit keeps its copy of a context under the folder's name, and fetches again only the files
 /// whose size or time differs. Every input has the same time, so no name may be used twice.
 fn move_into_new_context(work: &WorkFolder) -> Result<PathBuf> {
+    if !work.step.uses.is_empty() {
+        fs::rename(work.path("deps"), work.input(".deps")).or_failed(".deps")?;
+        work.empty("deps")?;
+        // The move gave the context's own folder the clock's time.
+        work.date_inputs(epoch())?;
+    }
     let context = tempfile::Builder::new()
         .prefix("context-")
         .rand_bytes(16)
@@ -157,9 +163,6 @@ fn move_into_new_context(work: &WorkFolder) -> Result<PathBuf> {
         .or_failed("the build context")?
         .keep();
     fs::rename(work.path("src"), &context).or_failed(context.display())?;
-    if !work.step.uses.is_empty() {
-        fs::rename(work.path("deps"), context.join(".deps")).or_failed(".deps")?;
-    }
     Ok(context)
 }
 
