@@ -7,6 +7,7 @@ mod deploying;
 mod diff;
 mod endurance;
 mod kernels;
+mod listed_links;
 mod matrix;
 mod pipeline;
 mod registry;

@@ -10,7 +10,8 @@ use dunnage_steps::files::{Inputs, changed_inputs};
 use dunnage_store::{Result, Store, bad_input, refused, text};
 use serde::{Deserialize, Serialize};
 
-use super::{NativeCheck, listed};
+use super::NativeCheck;
+use super::listed::Listing;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -22,6 +23,9 @@ pub enum Native {
         commit: String,
         patterns: Vec<String>,
         inputs: Inputs,
+        /// The inputs take in what links lead to. The first release's do not.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        follows_links: bool,
     },
     #[default]
     Unknown,
@@ -69,11 +73,18 @@ impl Native {
                  the paths that the native payload is built from",
             ));
         }
-        let (commit, inputs) = listed::at_commit(project.root(), revision, &patterns, store)?;
+
+        let listing = Listing {
+            root: project.root(),
+            patterns: &patterns,
+            store,
+        };
+        let (commit, inputs) = listing.at_commit(revision)?;
         Ok(Self::Listed {
             commit,
             patterns,
             inputs,
+            follows_links: true,
         })
     }
 
@@ -106,11 +117,21 @@ impl Native {
                 changed_groups(&built.native.inputs, &now)
             }
             Self::Listed {
-                patterns, inputs, ..
+                commit,
+                patterns,
+                inputs,
+                follows_links,
             } => {
-                let now = listed::in_work_tree(request.project.root(), patterns, context.store())?;
-                let mut changed: BTreeSet<_> =
-                    changed_inputs(inputs, &now).map(Into::into).collect();
+                let listing = Listing {
+                    root: request.project.root(),
+                    patterns,
+                    store: context.store(),
+                };
+                let mut changed = if *follows_links {
+                    listing.changed_since(inputs)?
+                } else {
+                    listing.changed_since_old_gate(commit, inputs)?
+                };
                 // The gate can say nothing of the files that a newer pattern names.
                 if adopted_patterns(request.recipe) != patterns {
                     changed.insert(format!("{} [adopt]", request.recipe.image.file));
