@@ -10,14 +10,11 @@ pub struct Args {
 
 impl Args {
     pub fn run(&self) -> Output {
+        let mut command = crate::Cli::command();
         let mut script = Vec::new();
-        clap_complete::generate(
-            self.shell,
-            &mut crate::Cli::command(),
-            "dunnage",
-            &mut script,
-        );
+        clap_complete::generate(self.shell, &mut command, "dunnage", &mut script);
+
         let script = String::from_utf8_lossy(&script);
-        Output::new(&*script, json!({"script": script}))
+        Output::new(script.as_ref(), json!({"script": script}))
     }
 }

@@ -1,4 +1,4 @@
-use dunnage_assemble::init;
+use dunnage_assemble::{Started, init};
 use dunnage_oci::Reference;
 use dunnage_store::Result;
 use serde_json::json;
@@ -17,11 +17,27 @@ pub struct Args {
 impl Args {
     pub fn run(&self, context: &Context) -> Result<Output> {
         let build_context = context.machine()?.build_context();
-        let written = init(&context.folder()?, self.image.as_ref(), build_context)?;
-        let lines = vec![
-            format!("wrote {}", written.join(", ")),
-            "next: dunnage image --arch cpu".into(),
-        ];
-        Ok(Output::lines(lines, json!({"written": written})))
+        let started = init(&context.folder()?, self.image.as_ref(), build_context)?;
+
+        let mut lines = vec![format!("wrote {}", started.written.join(", "))];
+        match &self.image {
+            None => lines.push("next: dunnage image --arch cpu".into()),
+            Some(image) => lines.extend(steps_to_adopt(image, &started)),
+        }
+        Ok(Output::lines(lines, json!({"written": started.written})))
     }
+}
+
+fn steps_to_adopt(image: &Reference, started: &Started) -> [String; 4] {
+    let binary = if started.has_front {
+        ""
+    } else {
+        " --binary FILE"
+    };
+    [
+        format!("check the list of native files in {}", started.image_file),
+        format!("next: dunnage gate {image} --commit REV --arch TARGETS --exec CMD"),
+        "      (it was built from REV for TARGETS, and CMD tests it)".into(),
+        format!("then: dunnage swap {image}{binary}"),
+    ]
 }

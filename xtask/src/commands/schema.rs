@@ -15,7 +15,11 @@ enum Kind {
 
 impl Args {
     pub fn run(&self) -> Output {
-        let schema = &schemas()[self.kind as usize];
-        Output::new(format!("{schema:#}"), schema)
+        let [of_image, of_payload] = schemas();
+        let schema = match self.kind {
+            Kind::Image => of_image,
+            Kind::Payload => of_payload,
+        };
+        Output::new(format!("{schema:#}"), &schema)
     }
 }

@@ -6,6 +6,7 @@ mod check;
 mod deploying;
 mod diff;
 mod endurance;
+mod init;
 mod kernels;
 mod listed_links;
 mod matrix;

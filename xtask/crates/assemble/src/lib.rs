@@ -20,7 +20,7 @@ use dunnage_store::{Scanned, Tree};
 pub use checking::{check_image, find_front, with_declared};
 pub use dunnage_steps::Mode;
 pub use image::{Built, build};
-pub use init::init;
+pub use init::{Started, init};
 pub use install::{Install, archive_compression, checksum_file};
 pub use plan::{GroupedInputs, native_inputs};
 pub use repro::reproduce;

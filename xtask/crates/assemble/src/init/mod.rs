@@ -1,146 +1,167 @@
 //! First recipes for a project, from what is in it.
 
+mod cargo;
+mod dockerfile;
+mod go;
+mod native;
 mod program;
 
-use std::collections::BTreeSet;
-
-use dunnage_oci::{Cache, Opened, Reference};
-use dunnage_store::{Result, Store, bad_input, disk, path};
+use dunnage_inspect::Scanner;
+use dunnage_oci::{Cache, Reference};
+use dunnage_recipe::{Project, pins};
+use dunnage_steps::BuildContext;
+use dunnage_store::{Result, bad_input, disk, path, progress};
 
 use crate::find_front;
-use dunnage_recipe::Project;
-use dunnage_steps::process;
 use program::Program;
+
+/// What `init` did.
+pub struct Started {
+    pub written: Vec<String>,
+    /// The image's recipe, which is among them.
+    pub image_file: String,
+    /// Whether the recipes build a front.
+    pub has_front: bool,
+}
+
+/// The recipes, before they are written.
+struct Draft {
+    name: String,
+    /// The image's recipe, after its name.
+    image: String,
+    /// The name and the text of each payload's recipe.
+    payloads: Vec<(String, String)>,
+}
+
+/// Writes recipes and pins for the Cargo or Go program in `project`, on `base` if one is given.
+pub fn init(project: &Project, base: Option<&Reference>, context: BuildContext) -> Result<Started> {
+    let draft = match base {
+        Some(base) => Draft::on_base(project, base, context)?,
+        None => Draft::on_glibc(project)?,
+    };
+    let mut started = draft.write(project)?;
+
+    dunnage_steps::lock(project, context, false)?;
+    started.written.push(pins::LOCK_FILE.into());
+    Ok(started)
+}
+
+impl Draft {
+    fn on_glibc(project: &Project) -> Result<Self> {
+        let Some(program) = find_program(project, None)? else {
+            let root = project.root().display();
+            return Err(bad_input!("{root} has no Cargo.toml and no go.mod").hint(
+                "run this in a Cargo or Go project, or start from an image with `dunnage init REF`",
+            ));
+        };
+        let name = simple_name(&program.name);
+        let entrypoint = format!("/usr/bin/{}", program.name);
+
+        let mut image = String::from("payloads = [\"glibc\"]\n");
+        image += &setting("front", &name);
+        image += &setting("install_root", "/usr");
+        image += &format!("\n[config]\nentrypoint = [{}]\n", quoted(&entrypoint));
+        let payloads = vec![
+            ("glibc".into(), include_str!("glibc.toml").into()),
+            (name.clone(), program.payload(&name, &entrypoint)),
+        ];
+        Ok(Self {
+            name,
+            image,
+            payloads,
+        })
+    }
+
+    fn on_base(project: &Project, base: &Reference, context: BuildContext) -> Result<Self> {
+        let opened = context.fetcher.open(&base.relative_to(project.root()))?;
+        let entrypoint = opened.image.program();
+        let entrypoint = entrypoint.as_deref().map(path::file_name);
+        let program = find_program(project, entrypoint)?;
+
+        let folder = project.root().file_name().unwrap_or_default();
+        let name = match (&program, entrypoint) {
+            (Some(program), _) => simple_name(&program.name),
+            (None, Some(entrypoint)) => simple_name(entrypoint),
+            (None, None) => simple_name(&folder.to_string_lossy()),
+        };
+
+        let mut image = setting("base", &base.to_string());
+        let mut payloads = Vec::new();
+        if let Some(program) = &program {
+            let files = opened.tree::<Scanner>(Cache::Use(context.store()))?;
+            let front = find_front(&opened.image, &files, None)?;
+            image += &setting("front", &name);
+            payloads.push((name.clone(), program.payload(&name, &front)));
+        }
+        image += "\n";
+        image += &native::adopt_table(project, program.as_ref(), entrypoint)?;
+        Ok(Self {
+            name,
+            image,
+            payloads,
+        })
+    }
+
+    fn write(self, project: &Project) -> Result<Started> {
+        let has_front = !self.payloads.is_empty();
+        let image_file = format!("images/{}.toml", self.name);
+        let mut files = Vec::new();
+        for (name, text) in self.payloads {
+            files.push((format!("payloads/{name}.toml"), text));
+        }
+        files.push((
+            image_file.clone(),
+            setting("name", &self.name) + &self.image,
+        ));
+
+        for (file, _) in &files {
+            if project.root().join(file).symlink_metadata().is_ok() {
+                let error = bad_input!("{file} exists already, so nothing was written");
+                return Err(error.hint("move it away to start again"));
+            }
+        }
+        let mut written = Vec::new();
+        for (file, text) in files {
+            disk::replace(&project.root().join(&file), text.as_bytes())?;
+            written.push(file);
+        }
+        Ok(Started {
+            written,
+            image_file,
+            has_front,
+        })
+    }
+}
+
+/// Among several programs, the one with the name of the `entrypoint` is taken.
+fn find_program(project: &Project, entrypoint: Option<&str>) -> Result<Option<Program>> {
+    let program = if project.root().join("Cargo.toml").exists() {
+        cargo::program(project, entrypoint)?
+    } else if project.root().join("go.mod").exists() {
+        go::program(project, entrypoint)?
+    } else {
+        return Ok(None);
+    };
+    progress::note(format!("found the program {}", program.name));
+    Ok(Some(program))
+}
 
 fn quoted(text: &str) -> String {
     toml::Value::from(text).to_string()
 }
 
-/// Writes recipes and pins for the Cargo or Go program in `project`, on `base` if one is given, and
-/// returns the names of the files.
-pub fn init(
-    project: &Project,
-    base: Option<&Reference>,
-    context: dunnage_steps::BuildContext,
-) -> Result<Vec<String>> {
-    let open = |base: &Reference| context.fetcher.open(&base.relative_to(project.root()));
-    let opened = base.map(open).transpose()?;
-    let mut written = write_recipes(project, base.zip(opened.as_ref()), context.store())?;
-    dunnage_steps::lock(project, context, false)?;
-    written.push(dunnage_recipe::pins::LOCK_FILE.into());
-    Ok(written)
+/// A line of TOML.
+fn setting(key: &str, value: &str) -> String {
+    format!("{key} = {}\n", quoted(value))
 }
 
-fn write_recipes(
-    project: &Project,
-    base: Option<(&Reference, &Opened)>,
-    store: &Store,
-) -> Result<Vec<String>> {
-    let program = Program::find(project)?;
-    program.iter().for_each(|program| {
-        dunnage_store::progress::note(format!("found the program {}", program.name))
-    });
-    let folder = project
-        .root()
-        .file_name()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into_owned();
-    let name = simple_name(program.as_ref().map_or(&folder, |program| &program.name));
-    let mut files = Vec::new();
-    let mut image = format!("name = {}\n", quoted(&name));
-    match (&program, base) {
-        (None, None) => {
-            return Err(bad_input!(
-                "{} has no Cargo.toml and no go.mod",
-                project.root().display()
-            )
-            .hint(
-                "run this in a Cargo or Go project, or start from an image with `dunnage init REF`",
-            ));
-        }
-        (Some(program), None) => {
-            let to = format!("/usr/bin/{}", program.name);
-            image += &format!(
-                "payloads = [\"glibc\"]\nfront = {}\ninstall_root = \"/usr\"\n\n[config]\nentrypoint = [{}]\n",
-                quoted(&name),
-                quoted(&to)
-            );
-            files.push((
-                "payloads/glibc.toml".into(),
-                include_str!("glibc.toml").into(),
-            ));
-            files.push((format!("payloads/{name}.toml"), program.payload(&name, &to)));
-        }
-        (program, Some((reference, opened))) => {
-            image += &format!("base = {}\n", quoted(&reference.to_string()));
-            if let Some(program) = program {
-                let to = find_front(
-                    &opened.image,
-                    &opened.tree::<dunnage_inspect::Scanner>(Cache::Use(store))?,
-                    None,
-                )?;
-                image += &format!("front = {}\n", quoted(&name));
-                files.push((format!("payloads/{name}.toml"), program.payload(&name, &to)));
-            }
-            let native: Vec<_> = native_paths(project)
-                .iter()
-                .map(|name| quoted(name))
-                .collect();
-            image += "\n# What the image's native payload is built from, for `gate --commit`. This is a guess: complete it.\n";
-            image += &format!("[adopt]\nnative = [{}]\n", native.join(", "));
-        }
-    }
-    files.push((format!("images/{name}.toml"), image));
-    if let Some((taken, _)) = files
-        .iter()
-        .find(|(file, _): &&(String, String)| project.root().join(file).exists())
-    {
-        return Err(bad_input!("{taken} exists already, so nothing was written")
-            .hint("move it away to start again"));
-    }
-    files
-        .iter()
-        .try_for_each(|(file, text)| disk::replace(&project.root().join(file), text.as_bytes()))?;
-    Ok(files.into_iter().map(|(file, _)| file).collect())
-}
-
-/// A name that serves for an image, a file and a step.
+/// A name that serves for an image, a file and a step, and is not the base payload's.
 fn simple_name(name: &str) -> String {
     let lower = name.to_lowercase();
-    let words: Vec<_> = lower
-        .split(|c: char| !c.is_ascii_alphanumeric())
-        .filter(|word| !word.is_empty())
-        .collect();
+    let words = lower.split(|c: char| !c.is_ascii_alphanumeric());
+    let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
     if words.is_empty() || words == ["glibc"] {
-        "app".into()
-    } else {
-        words.join("-")
+        return "app".into();
     }
-}
-
-/// The top-level files and folders in git that hold native sources or their build.
-fn native_paths(project: &Project) -> BTreeSet<String> {
-    let tracked =
-        process::output(process::git(project.root()).args(["ls-files", "-z"])).unwrap_or_default();
-    let endings = [
-        ".c",
-        ".cc",
-        ".cpp",
-        ".cu",
-        ".h",
-        ".hip",
-        ".metal",
-        ".patch",
-        ".cmake",
-        "CMakeLists.txt",
-        "CMakePresets.json",
-        "Dockerfile",
-    ];
-    let native = tracked
-        .split('\0')
-        .filter(|file| endings.iter().any(|ending| file.ends_with(ending)));
-    native
-        .filter_map(|file| Some(path::names(file).next()?.to_owned()))
-        .collect()
+    words.join("-")
 }
