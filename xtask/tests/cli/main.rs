@@ -15,6 +15,7 @@ mod registry;
 mod repository;
 mod rocr;
 mod rules;
+mod sbom;
 mod steps;
 mod steps_cargo;
 mod steps_confinement;

@@ -95,18 +95,15 @@ fn a_pushed_image_satisfies_crane_and_cosign_and_syft_reads_its_sbom() {
         .find(|(kind, _)| kind == "application/spdx+json")
         .unwrap();
     cosign.verify(&format!("{name}@{sbom}")).unwrap();
-    let manifest: Value =
-        serde_json::from_str(&project.sh(&format!("crane manifest {name}@{sbom}"))).unwrap();
-    project.sh(&format!(
-        "crane blob {name}@{} > sbom.json",
-        manifest["layers"][0]["digest"].as_str().unwrap()
-    ));
+    let download = |referrer: &str| {
+        let manifest = project.sh(&format!("crane manifest {name}@{referrer}"));
+        let manifest: Value = serde_json::from_str(&manifest).unwrap();
+        let blob = manifest["layers"][0]["digest"].as_str().unwrap();
+        project.sh(&format!("crane blob {name}@{blob}"))
+    };
+    project.write("sbom.json", download(sbom));
     let read = project
         .sh("SYFT_CHECK_FOR_APP_UPDATE=false syft convert sbom.json --quiet --output syft-json");
-    assert!(
-        read.contains("usr/lib/demo/a.dat") && read.contains(&Digest::of("a").hex()),
-        "{read}"
-    );
     let packages = serde_json::from_str::<Value>(&read).unwrap()["artifacts"].take();
     let words = packages
         .as_array()
@@ -117,6 +114,17 @@ fn a_pushed_image_satisfies_crane_and_cosign_and_syft_reads_its_sbom() {
         words.map(|words| &words["licenses"][0]["value"]),
         Some(&"Zlib".into()),
         "{packages}"
+    );
+
+    // The files are in a referrer of their own.
+    let (_, files) = evidence
+        .iter()
+        .find(|(kind, _)| kind == "application/vnd.dunnage.files.v1+json")
+        .unwrap();
+    let files = download(files);
+    assert!(
+        files.contains("/usr/lib/demo/a.dat") && files.contains(&Digest::of("a").hex()),
+        "{files}"
     );
 
     project.sh(&push);

@@ -1,6 +1,6 @@
 //! File manifests, in a form that a person or `jq` can read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use dunnage_inspect::Facts;
 use dunnage_oci::Image;
@@ -34,43 +34,32 @@ pub struct FileRecord {
 
 impl FileRecord {
     pub fn new(path: &str, entry: &Entry<Scanned<Facts>>) -> Self {
-        let owner = (entry.owner != (0, 0)).then(|| format!("{}:{}", entry.owner.0, entry.owner.1));
-        let common = Self {
+        let mut record = Self {
             path: path.into(),
             mode: format!("{:04o}", entry.mode),
-            owner,
             xattrs: entry.xattrs.clone(),
             ..Self::default()
         };
+        let (user, group) = entry.owner;
+        if user != 0 || group != 0 {
+            record.owner = Some(format!("{user}:{group}"));
+        }
+
         match &entry.kind {
             Kind::File(Scanned { content, facts }) => {
-                let (size, sha256, soname) = (
-                    Some(content.size),
-                    Some(content.digest.hex()),
-                    facts.soname().map(str::to_owned),
-                );
-                Self {
-                    r#type: "file".into(),
-                    size,
-                    sha256,
-                    soname,
-                    ..common
-                }
+                record.r#type = "file".into();
+                record.size = Some(content.size);
+                record.sha256 = Some(content.digest.hex());
+                record.soname = facts.soname().map(str::to_owned);
             }
-            Kind::Folder => Self {
-                r#type: "folder".into(),
-                ..common
-            },
-            Kind::Link(target) => Self {
-                r#type: "link".into(),
-                target: Some(target.clone()),
-                ..common
-            },
-            Kind::Special(what) => Self {
-                r#type: what.clone(),
-                ..common
-            },
+            Kind::Folder => record.r#type = "folder".into(),
+            Kind::Link(target) => {
+                record.r#type = "link".into();
+                record.target = Some(target.clone());
+            }
+            Kind::Special(what) => record.r#type = what.clone(),
         }
+        record
     }
 
     pub fn all_of(files: &crate::FileSystem) -> Vec<Self> {
@@ -82,19 +71,20 @@ impl FileRecord {
 
     /// The paths at which two manifests differ.
     pub fn differing<'a>(claimed: &'a [Self], found: &'a [Self]) -> Vec<&'a str> {
-        let mut by_path: BTreeMap<&str, [Vec<&Self>; 2]> = BTreeMap::new();
-        for (side, record) in [claimed, found]
-            .into_iter()
-            .enumerate()
-            .flat_map(|(side, all)| all.iter().map(move |record| (side, record)))
-        {
-            by_path.entry(&record.path).or_default()[side].push(record);
+        let claimed = Self::by_path(claimed);
+        let found = Self::by_path(found);
+        let paths: BTreeSet<&str> = claimed.keys().chain(found.keys()).copied().collect();
+        let differs = |path: &&str| claimed.get(path) != found.get(path);
+        paths.into_iter().filter(differs).collect()
+    }
+
+    /// Several payloads may hold one folder, so a path may have several records.
+    fn by_path(records: &[Self]) -> BTreeMap<&str, Vec<&Self>> {
+        let mut by_path: BTreeMap<&str, Vec<&Self>> = BTreeMap::new();
+        for record in records {
+            by_path.entry(&record.path).or_default().push(record);
         }
         by_path
-            .into_iter()
-            .filter(|(_, [claimed, found])| claimed != found)
-            .map(|(path, _)| path)
-            .collect()
     }
 }
 
@@ -113,22 +103,18 @@ pub struct PayloadManifest {
 impl PayloadManifests {
     /// One for each layer that dunnage made.
     pub fn of(image: &Image, changes: &[Changes<Facts>]) -> Self {
-        let layers = image
-            .payloads()
-            .into_iter()
-            .zip(image.layers())
-            .zip(changes);
-        let payloads = layers.filter_map(|((name, layer), changes)| {
+        let named_layers = image.payloads().into_iter().zip(image.layers());
+        let mut payloads = Vec::new();
+        for ((name, layer), changes) in named_layers.zip(changes) {
+            let Some(name) = name else { continue };
             let files = put_entries(changes).map(|(path, entry)| FileRecord::new(path, entry));
-            Some(PayloadManifest {
-                name: name?.into(),
+            payloads.push(PayloadManifest {
+                name: name.into(),
                 diff_id: layer.diff_id,
                 files: files.collect(),
-            })
-        });
-        Self {
-            payloads: payloads.collect(),
+            });
         }
+        Self { payloads }
     }
 
     pub fn into_files(self) -> Vec<FileRecord> {

@@ -6,21 +6,20 @@ mod sbom;
 
 use std::collections::BTreeMap;
 
-use crate::Stacked;
 use dunnage_oci::place::Local;
 use dunnage_oci::{Descriptor, Evidence, Manifest, media};
 use dunnage_steps::Package;
 use dunnage_store::{Context, Result, Store, progress};
 use serde::Serialize;
 
+use crate::Stacked;
+
 pub use files::{FileRecord, PayloadManifests};
 pub use provenance::{Description, Front, Part, Provenance};
 
 pub fn store_json(store: &Store, media_type: &str, value: &impl Serialize) -> Result<Descriptor> {
-    Ok(Descriptor::new(
-        media_type,
-        store.put(&serde_json::to_vec(value).or_failed(media_type)?)?,
-    ))
+    let json = serde_json::to_vec(value).or_failed(media_type)?;
+    Ok(Descriptor::new(media_type, store.put(&json)?))
 }
 
 /// Attaches the three documents to the image in the store, and returns their manifests.
@@ -31,46 +30,28 @@ pub fn describe(
 ) -> Result<Vec<Manifest>> {
     let Stacked { image, changes, .. } = stacked;
     let _spinner = progress::waiting("writing the evidence");
-    let (store, payloads) = (local.store(), PayloadManifests::of(image, changes));
-    let (files, (sbom, provenance)) = rayon::join(
-        || store_json(store, media::FILES, &payloads),
-        || {
-            let provenance = || {
-                store_json(
-                    store,
-                    media::IN_TOTO,
-                    &description.provenance(image.digest()),
-                )
-            };
-            rayon::join(
-                || {
-                    store_json(
-                        store,
-                        media::SPDX,
-                        &sbom::Document::new(image, description, &payloads),
-                    )
-                },
-                provenance,
-            )
-        },
-    );
-    let attach = |(artifact_type, blob): (&str, Descriptor)| {
-        let manifest = Evidence::new(
-            store,
-            image.manifest(),
-            artifact_type,
-            &[blob],
-            &BTreeMap::new(),
-        )?
-        .manifest;
-        local.supersede(&manifest).map(|()| manifest)
+    let store = local.store();
+
+    let store_files = || store_json(store, media::FILES, &PayloadManifests::of(image, changes));
+    let store_sbom = || store_json(store, media::SPDX, &sbom::document(image, description));
+    let store_provenance = || {
+        let statement = description.provenance(image.digest());
+        store_json(store, media::IN_TOTO, &statement)
     };
-    [
+    let (files, (sbom, provenance)) =
+        rayon::join(store_files, || rayon::join(store_sbom, store_provenance));
+
+    let documents = [
         (media::FILES, files?),
         (media::SPDX, sbom?),
         (media::PROVENANCE, provenance?),
-    ]
-    .into_iter()
-    .map(attach)
-    .collect()
+    ];
+    let no_annotations = BTreeMap::new();
+    let mut manifests = Vec::new();
+    for (kind, blob) in documents {
+        let evidence = Evidence::new(store, image.manifest(), kind, &[blob], &no_annotations)?;
+        local.supersede(&evidence.manifest)?;
+        manifests.push(evidence.manifest);
+    }
+    Ok(manifests)
 }

@@ -1,4 +1,5 @@
-//! How an image was built, as SLSA provenance. It holds no time and nothing of the host, so it too is reproducible.
+//! How an image was built, as SLSA provenance. It holds no time and nothing of the host, so it too
+//! is reproducible.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -114,67 +115,77 @@ impl Description {
     }
 
     fn pinned(&self) -> BTreeSet<&Package> {
-        self.packages()
-            .chain(self.native.toolchains.union(&self.of_front.toolchains))
-            .collect()
+        let toolchains = self.native.toolchains.union(&self.of_front.toolchains);
+        self.packages().chain(toolchains).collect()
     }
 
     /// Each pinned package, patch and base, with its version or digest, for `diff`.
     pub fn pins(&self) -> BTreeMap<String, String> {
-        let mut pins =
-            BTreeMap::from_iter(self.base.map(|base| ("base".to_owned(), base.to_string())));
+        let mut pins = BTreeMap::new();
+        if let Some(base) = self.base {
+            pins.insert("base".to_owned(), base.to_string());
+        }
+
         for package in self.pinned() {
-            let version = package.sha256.map_or(package.version.clone(), |sha256| {
-                format!("{} ({})", package.version, sha256.short())
-            });
+            let version = match package.sha256 {
+                Some(sha256) => format!("{} ({})", package.version, sha256.short()),
+                None => package.version.clone(),
+            };
+            // Two steps may pin different versions of one package.
             let versions = pins.entry(package.name.clone()).or_default();
-            if !versions.contains(&version) {
-                *versions = if versions.is_empty() {
-                    version
-                } else {
-                    format!("{versions}, {version}")
-                };
+            if versions.is_empty() {
+                *versions = version;
+            } else if !versions.contains(&version) {
+                *versions += &format!(", {version}");
             }
-            pins.extend(
-                package
-                    .patches
-                    .iter()
-                    .map(|(patch, digest)| (format!("patch {patch}"), digest.short())),
-            );
+
+            for (patch, digest) in &package.patches {
+                pins.insert(format!("patch {patch}"), digest.short());
+            }
         }
         pins
     }
 
     pub(super) fn provenance(&self, image: Digest) -> impl Serialize {
-        let sha256 = |digest: &Digest| json!({"sha256": digest.hex()});
-        let mut dependencies = Vec::from_iter(
-            self.base
-                .iter()
-                .map(|base| json!({"name": "base", "digest": sha256(base)})),
-        );
-        for package in self.pinned() {
-            dependencies.push(json!({"name": package.name, "uri": package.purl, "digest": package.sha256.as_ref().map_or(json!({}), sha256)}));
-            dependencies.extend(
-                package
-                    .patches
-                    .iter()
-                    .map(|(patch, digest)| json!({"name": patch, "digest": sha256(digest)})),
-            );
-        }
         let build_definition = Definition {
             build_type: BUILD_TYPE.into(),
-            external_parameters: json!({"arch": self.check.targets, "recipe": self.recipe, "version": self.version}),
+            external_parameters: json!({
+                "arch": self.check.targets,
+                "recipe": self.recipe,
+                "version": self.version,
+            }),
             internal_parameters: self,
-            resolved_dependencies: dependencies,
+            resolved_dependencies: self.dependencies(),
         };
-        let run_details = json!({"builder": {"id": "urn:dunnage", "version": {"dunnage": env!("CARGO_PKG_VERSION")}}});
-        Statement::new(
-            image,
-            SLSA,
-            Provenance {
-                build_definition,
-                run_details,
-            },
-        )
+        let builder = json!({
+            "id": "urn:dunnage",
+            "version": {"dunnage": env!("CARGO_PKG_VERSION")},
+        });
+        let provenance = Provenance {
+            build_definition,
+            run_details: json!({"builder": builder}),
+        };
+        Statement::new(image, SLSA, provenance)
+    }
+
+    /// The base, and each package with its patches, as SLSA's resource descriptors.
+    fn dependencies(&self) -> Vec<Value> {
+        let sha256 = |digest: &Digest| json!({"sha256": digest.hex()});
+
+        let mut dependencies = Vec::new();
+        if let Some(base) = &self.base {
+            dependencies.push(json!({"name": "base", "digest": sha256(base)}));
+        }
+        for package in self.pinned() {
+            dependencies.push(json!({
+                "name": package.name,
+                "uri": package.purl,
+                "digest": package.sha256.as_ref().map_or(json!({}), sha256),
+            }));
+            for (patch, digest) in &package.patches {
+                dependencies.push(json!({"name": patch, "digest": sha256(digest)}));
+            }
+        }
+        dependencies
     }
 }
