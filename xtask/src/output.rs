@@ -1,10 +1,11 @@
-//! Results go to stdout, as text or as one JSON document. All else goes to stderr.
+//! Results go to stdout, as text or as one JSON document. All else goes to stderr, and so do
+//! the results when stdout carries a file.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use dunnage_inspect::Report;
-use dunnage_store::{Error, Fault, Result, progress, text};
+use dunnage_store::{Error, Fault, Result, disk, progress, text};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -78,9 +79,13 @@ pub fn finish(result: Result<Output>, as_json: bool) -> ExitCode {
 }
 
 fn print(text: &str) -> io::Result<()> {
-    let mut stdout = io::BufWriter::new(io::stdout());
+    let stream: Box<dyn Write> = match disk::stdout_is_an_output() {
+        true => Box::new(io::stderr()),
+        false => Box::new(io::stdout()),
+    };
+    let mut stream = io::BufWriter::new(stream);
     for line in text.lines() {
-        writeln!(stdout, "{line}")?;
+        writeln!(stream, "{line}")?;
     }
-    stdout.flush()
+    stream.flush()
 }

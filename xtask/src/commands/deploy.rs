@@ -34,6 +34,9 @@ pub struct Args {
     /// For --dir: the folder of the image to install [default: the recipe's install_root]
     #[arg(long, value_name = "PATH", requires = "dir")]
     root: Option<String>,
+    /// For --dir: do without this path of the image, or without `owners` or `attributes`
+    #[arg(long, value_name = "WHAT", requires = "dir")]
+    omit: Vec<String>,
     /// Require that this key signed the image, and its gate and proof
     #[arg(long, value_name = "FILE")]
     key: Option<PathBuf>,
@@ -86,8 +89,14 @@ impl Args {
     fn in_folder(&self, context: &Context, trust: &Trust, folder: &Path) -> Result<Output> {
         let install = NativeInstall::new(folder, self.place.restart.as_deref())?;
         let root = self.root.as_deref();
-        let deployed =
-            install.deploy(context.machine()?, &self.image, trust, root, self.dry_run)?;
+        let deployed = install.deploy(
+            context.machine()?,
+            &self.image,
+            trust,
+            root,
+            &self.omit,
+            self.dry_run,
+        )?;
 
         Ok(match &deployed.change {
             NativeChange::WouldUnpack { release, files } => {

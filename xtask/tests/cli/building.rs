@@ -302,7 +302,7 @@ fn the_stamp_follows_git_and_a_release_needs_a_clean_tagged_tree() {
         .try_sh(&format!("VERSION=0.9 {release}"))
         .expect(1, &["VERSION is 0.9, but HEAD is tagged"]);
     project
-        .try_sh(&format!("echo notes > notes; {release}"))
+        .try_sh(&format!("{release}; echo notes > notes; {release}"))
         .expect(0, &["taken from the local cache: the whole image"]);
     project
         .try_sh(&format!("echo x > vendor/libs/untracked; {release}"))

@@ -1,24 +1,26 @@
 //! Builds an image: runs the steps, stacks the layers, checks the result and describes it.
 
 use std::collections::{BTreeSet, HashMap};
-use std::path::Path;
 use std::sync::Arc;
 
 use dunnage_inspect::{Report, Scanner};
-use dunnage_oci::{Cache, Draft, Manifest, Opened, Sink};
+use dunnage_oci::layer::Compression;
+use dunnage_oci::{Cache, Draft, Image, Manifest, Opened, Sink, media};
 use dunnage_recipe::pins::PinnedImage;
 use dunnage_steps::files::ProjectFiles;
 use dunnage_steps::step::{self, Runner};
 use dunnage_steps::{BuildContext, Mode, Reuse, Reused};
-use dunnage_store::{Content, Digest, FileScanner, Result, bad_input};
+use dunnage_store::{Content, Digest, FileScanner, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::accounts::{Accounts, USERS_LAYER};
 use crate::evidence::{self, Description, Front};
 use crate::land::land;
-use crate::payload::{Gathered, Payload};
+use crate::payload::{Gathered, OutwardLink, Payload};
 use crate::plan::{BuildPlan, Side};
+use crate::preflight::{self, Outline};
 use crate::stack::{LAYER_FORMAT, LayerWriter, Stack, Stacked};
-use crate::{BuildRequest, GroupedInputs, check_image, find_front};
+use crate::{BuildRequest, Delivery, GroupedInputs, check_image, find_front};
 
 /// An image in the store, with its evidence. It gets a tag only if `report` passes.
 pub struct Built {
@@ -27,31 +29,31 @@ pub struct Built {
     pub reused: Vec<Reused>,
 }
 
-/// `outputs` are the files and folders that the caller will write the image to.
 pub fn build(
     context: BuildContext,
     request: BuildRequest,
     mode: Mode,
-    outputs: &[&Path],
+    delivery: &Delivery,
 ) -> Result<Built> {
     request.name()?;
     request.platform()?;
     let files = ProjectFiles::new(request.project, context.store());
     let plan = BuildPlan::new(context, request, &files, &[Side::Native, Side::Front], mode)?;
-    for output in outputs {
-        plan.require_not_an_input(output)?;
-    }
+    plan.require_fit_for(delivery)?;
 
     let build = Build {
         context,
         request,
         mode,
+        delivery,
         files: &files,
         has_untracked_inputs: plan.has_untracked_inputs()?,
         plan,
     };
     let built = match build.recall()? {
-        Some(built) => Ok(built),
+        Some(built) => delivery
+            .require_platform(built.opened.image.platform())
+            .map(|()| built),
         None => build.run(),
     };
     files.save()?;
@@ -62,6 +64,7 @@ struct Build<'a> {
     context: BuildContext<'a>,
     request: BuildRequest<'a>,
     mode: Mode,
+    delivery: &'a Delivery<'a>,
     files: &'a ProjectFiles<'a>,
     plan: BuildPlan<'a>,
     has_untracked_inputs: bool,
@@ -104,6 +107,8 @@ impl<'a> Build<'a> {
         let targets = self.request.targets;
         // A release may not reuse every step that a usual build does.
         let is_release = self.mode == Mode::Release;
+        let signing_key = self.delivery.signing_key.map(|key| key.content);
+        let must_not_ship = (signing_key, self.plan.ignored_inputs());
         Digest::of_value(&(
             builder,
             &recipe.name,
@@ -112,6 +117,7 @@ impl<'a> Build<'a> {
             stamp,
             inputs,
             is_release,
+            must_not_ship,
         ))
     }
 
@@ -142,24 +148,39 @@ impl<'a> Build<'a> {
     }
 
     fn run(&self) -> Result<Built> {
+        let recipe = &self.request.recipe.image;
+        preflight::require_no_clash(&self.plan.payloads)?;
         let base = self.plan.base.as_ref();
         let base = base.map(|base| self.open_base(base)).transpose()?;
+        let (mut stack, mut accounts) = self.start_stack(base.as_ref())?;
+        let mut claims = Claims::default();
+        if !recipe.users.is_empty() {
+            let users = accounts.declare(&recipe.users, self.context.store())?;
+            claims.stack_payload(&mut stack, USERS_LAYER, users)?;
+        }
+        Outline::new(&stack.files, &self.plan.payloads).check(recipe, &accounts)?;
 
         let mut runner = Runner::new(self.context, self.request.project, self.mode);
         runner.run_all(&self.plan.wanted_steps())?;
 
         let mut description = Description::new(self.request, &self.plan);
         description.untracked_inputs = self.has_untracked_inputs;
-        let mut stack = self.start_stack(base.as_ref())?;
-        let mut claims = Claims::default();
         for payload in &self.plan.payloads {
-            let mut gathered = payload.gather(self.context.store(), &runner)?;
+            let mut gathered = payload.gather(
+                self.context.store(),
+                self.files,
+                &runner,
+                &mut accounts,
+                self.delivery.signing_key,
+            )?;
             let packages = &mut description.part_mut(payload.side).packages;
             packages.extend(gathered.packages.drain(..));
             claims.stack_payload(&mut stack, payload.name, gathered)?;
         }
-        self.request.recipe.image.config.apply_to(&mut stack.draft);
+        recipe.config.apply_to(&mut stack.draft)?;
         let stacked = stack.finish(&self.request.stamp.version)?;
+        let leads_somewhere = |link: &str| stacked.files.resolve(link).is_some();
+        OutwardLink::require_all(&claims.outward_links, leads_somewhere)?;
 
         description.front = self.front(&stacked, &claims)?;
         description.check.built = claims.compiled;
@@ -197,6 +218,7 @@ impl<'a> Build<'a> {
         let local = self.context.local;
         if local.store().recall::<()>("base", base.digest).is_none() {
             let remote = self.context.open_pinned(base, self.request.project)?;
+            self.require_usable(&remote.image)?;
             let manifest = remote.image.manifest();
             local.keep_without_layers(&remote)?;
 
@@ -205,10 +227,22 @@ impl<'a> Build<'a> {
             let needs: Vec<_> = manifest.with_blobs().collect();
             local.store().remember("base", base.digest, &(), &needs)?;
         }
-        local.open(&base.digest.into())
+        let opened = local.open(&base.digest.into())?;
+        self.require_usable(&opened.image)?;
+        Ok(opened)
     }
 
-    fn start_stack(&self, base: Option<&Opened>) -> Result<Stack<'a>> {
+    /// What the manifest and the config of a `base` show, before any of its layers is fetched.
+    fn require_usable(&self, base: &Image) -> Result<()> {
+        let is_docker = base.manifest().media_type() == media::DOCKER_MANIFEST;
+        if is_docker && self.request.recipe.image.compression == Compression::Zstd {
+            return Err(Draft::zstd_on_docker());
+        }
+        self.delivery.require_platform(base.platform())
+    }
+
+    /// The layers of the base, with its accounts if the recipe needs them.
+    fn start_stack(&self, base: Option<&Opened>) -> Result<(Stack<'a>, Accounts)> {
         let recipe = &self.request.recipe.image;
         let writer = LayerWriter {
             context: self.context,
@@ -216,16 +250,23 @@ impl<'a> Build<'a> {
             compression: recipe.compression,
             size_limit: recipe.layer_limit(),
         };
-        match base {
-            Some(base) => {
-                let changes = base.all_changes::<Scanner>(Cache::Use(self.context.store()))?;
-                Stack::new(Draft::on_base(&base.image), changes, writer)
-            }
-            None => {
-                let draft = Draft::scratch(&self.request.platform()?);
-                Stack::new(draft, Vec::new(), writer)
-            }
-        }
+        let Some(base) = base else {
+            let draft = Draft::scratch(&self.request.platform()?);
+            return Ok((
+                Stack::new(draft, Vec::new(), writer)?,
+                Accounts::only_root(),
+            ));
+        };
+
+        let store = self.context.store();
+        let changes = base.all_changes::<Scanner>(Cache::Use(store))?;
+        let stack = Stack::new(Draft::on_base(&base.image), changes, writer)?;
+        let names_an_owner = self.plan.payloads.iter().any(Payload::names_an_owner);
+        let accounts = match names_an_owner || !recipe.users.is_empty() {
+            true => Accounts::of_image(base, &stack.changes, &stack.files, store)?,
+            false => Accounts::only_root(),
+        };
+        Ok((stack, accounts))
     }
 
     /// The file that a swap will replace: the entrypoint, or else the front payload's only file.
@@ -240,12 +281,7 @@ impl<'a> Build<'a> {
         let path = match (entrypoint, &own_files[..]) {
             (Some(entrypoint), _) if own_files.contains(&&*entrypoint) => entrypoint,
             (_, [only]) => only.to_string(),
-            _ => {
-                return Err(bad_input!(
-                    "the front `{}` must hold the entrypoint, or just one file",
-                    payload.name
-                ));
-            }
+            _ => return Err(preflight::front_is_unclear(payload.name)),
         };
         Ok(Some(Front {
             payload: payload.name.into(),
@@ -284,6 +320,7 @@ struct Claims<'a> {
     owners: HashMap<String, &'a str>,
     /// The files that a step compiled.
     compiled: BTreeSet<String>,
+    outward_links: Vec<OutwardLink>,
 }
 
 impl<'a> Claims<'a> {
@@ -293,14 +330,14 @@ impl<'a> Claims<'a> {
         payload: &'a str,
         mut gathered: Gathered,
     ) -> Result<()> {
+        self.outward_links.append(&mut gathered.outward_links);
         gathered.add_licenses_unless_in(&stack.files);
         let tree = land(&stack.files, gathered)
             .map_err(|error| error.within(format_args!("payload {payload}")))?;
 
         for (name, entry) in tree.iter().filter(|(_, entry)| !entry.is_folder()) {
             if let Some(other) = self.owners.insert(name.into(), payload) {
-                let error = bad_input!("the payloads `{other}` and `{payload}` both claim {name}");
-                return Err(error.hint("leave it out of one with `exclude`"));
+                return Err(preflight::claimed_by_both(other, payload, name));
             }
             if entry.as_file().is_some_and(|file| file.is_compiled) {
                 self.compiled.insert(name.into());

@@ -15,6 +15,7 @@ pub(crate) fn land<F>(below: &Tree<F>, gathered: Gathered) -> Result<Tree<Payloa
 
     let mut landed = Tree::new();
     let mut keeps_own_mode = BTreeSet::new();
+    let mut keeps_own_owner = BTreeSet::new();
     for (name, entry) in gathered.tree {
         let at = destination(below, &name, &entry)?;
         let is_taken = landed.get(&at).is_some();
@@ -28,7 +29,11 @@ pub(crate) fn land<F>(below: &Tree<F>, gathered: Gathered) -> Result<Tree<Payloa
         if has_own_mode {
             keeps_own_mode.insert(at.clone());
         }
-        if at != "/" && (has_own_mode || !is_taken) {
+        let has_own_owner = gathered.folders_with_owners.contains(&name);
+        if has_own_owner {
+            keeps_own_owner.insert(at.clone());
+        }
+        if at != "/" && (has_own_mode || has_own_owner || !is_taken) {
             landed.insert(at, entry);
         }
     }
@@ -39,8 +44,10 @@ pub(crate) fn land<F>(below: &Tree<F>, gathered: Gathered) -> Result<Tree<Payloa
             && !keeps_own_mode.contains(&name)
         {
             entry.mode = lower.mode;
-            entry.owner = lower.owner;
             entry.xattrs = lower.xattrs.clone();
+            if !keeps_own_owner.contains(&name) {
+                entry.owner = lower.owner;
+            }
         }
         (name, entry)
     };

@@ -1,5 +1,6 @@
 //! From payloads to layers to an image, for a build and for a swap.
 
+mod accounts;
 mod checking;
 pub mod evidence;
 mod image;
@@ -8,6 +9,7 @@ mod install;
 mod land;
 mod payload;
 mod plan;
+mod preflight;
 mod repro;
 mod request;
 mod stack;
@@ -21,10 +23,11 @@ pub use checking::{check_image, find_front, with_declared};
 pub use dunnage_steps::Mode;
 pub use image::{Built, build};
 pub use init::{Started, init};
-pub use install::{Install, archive_compression, checksum_file};
+pub use install::{ArchiveFile, Install, InstallScope};
+pub use payload::secrets::KeyFile;
 pub use plan::{GroupedInputs, native_inputs};
 pub use repro::reproduce;
-pub use request::{BuildRequest, expand};
+pub use request::{BuildRequest, Delivery, expand};
 pub use stack::Stacked;
 pub use swap::{GatedImage, NewFront};
 

@@ -5,16 +5,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use dunnage_inspect::Target;
+use dunnage_oci::Reference;
 use dunnage_recipe::pins::{LOCK_FILE, PinnedImage, Pins};
 use dunnage_recipe::{ImageRecipe, digest_of};
 use dunnage_steps::BuildContext;
 use dunnage_steps::files::{Inputs, ProjectFiles};
 use dunnage_steps::step::{Planner, Step};
-use dunnage_store::{Result, bad_input, disk, progress};
+use dunnage_store::{Digest, Result, bad_input, disk, progress};
 use serde_json::Value;
 
-use crate::payload::Payload;
-use crate::{BuildRequest, Mode, stamp};
+use crate::payload::{GitIgnore, Payload, Planning};
+use crate::{BuildRequest, Delivery, KeyFile, Mode, stamp};
 
 /// The inputs of each step and payload, and of the image itself.
 pub type GroupedInputs = BTreeMap<String, Inputs>;
@@ -69,7 +70,12 @@ impl<'a> BuildPlan<'a> {
             _ => None,
         };
 
-        let mut planner = Planner::new(context, files, &pins, recipe, targets, &stamp.version)?;
+        let mut planning = Planning {
+            request,
+            files,
+            planner: Planner::new(context, files, &pins, recipe, targets, &stamp.version)?,
+            git_ignore: GitIgnore::default(),
+        };
         let mut payloads = Vec::new();
         for (name, payload) in &recipe.payloads {
             let side = match recipe.is_front(name) {
@@ -77,8 +83,7 @@ impl<'a> BuildPlan<'a> {
                 false => Side::Native,
             };
             if sides.contains(&side) && payload.arch.any_of(targets) {
-                let planned = Payload::plan(name, payload, side, targets, files, &mut planner)?;
-                payloads.push(planned);
+                payloads.push(Payload::plan(name, payload, side, &mut planning)?);
             }
         }
 
@@ -92,6 +97,12 @@ impl<'a> BuildPlan<'a> {
             stamp::require_tracked(project.root(), plan.input_paths())?;
         }
         Ok(plan)
+    }
+
+    /// Every input of a step that git ignores, and that would matter if it shipped.
+    pub fn ignored_inputs(&self) -> Digest {
+        let ignored = self.payloads.iter().flat_map(Payload::ignored_inputs);
+        Digest::of_value(&ignored.collect::<Vec<_>>())
     }
 
     fn payloads_of(&self, side: Side) -> impl Iterator<Item = &Payload<'a>> {
@@ -147,11 +158,57 @@ impl<'a> BuildPlan<'a> {
         Ok(!untracked.is_empty())
     }
 
-    /// Otherwise every build would take in the one before it.
-    pub fn require_not_an_input(&self, output: &Path) -> Result<()> {
+    /// Refuses a plan whose image could not be delivered so.
+    pub fn require_fit_for(&self, delivery: &Delivery) -> Result<()> {
+        for output in &delivery.outputs {
+            self.require_not_an_input(output)?;
+        }
+        if let Some(key) = delivery.signing_key {
+            self.require_out_of_reach(key)?;
+        }
+        if self.base.is_none() {
+            delivery.require_platform(&self.request.platform()?)?;
+            if let Some(install) = delivery.install {
+                install.check_rules(&self.payloads)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A step could pack the key in any form, so no step may read it.
+    fn require_out_of_reach(&self, key: &KeyFile) -> Result<()> {
+        for item in self.payloads.iter().flat_map(Payload::placed_from_project) {
+            if let Some(file) = item.entry.as_file() {
+                key.require_other(&item.from[1..], file)?;
+            }
+        }
+        for step in self.wanted_steps().iter().flat_map(Step::with_used) {
+            for (name, file) in step.files.files() {
+                key.require_other(&name[1..], file)
+                    .map_err(|error| error.within(&step.label))?;
+            }
+            if step.reads_on_host(&key.path) {
+                let error = bad_input!("{}: its `host_paths` hold the signing key", step.label);
+                return Err(error.hint("keep the key elsewhere"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Otherwise a build would destroy its input, or take in the build before it.
+    fn require_not_an_input(&self, output: &Path) -> Result<()> {
         let Ok(real) = output.canonicalize() else {
             return Ok(());
         };
+        let root = self.request.project.root();
+        let base = self.request.recipe.image.base()?;
+        let base = base.map(|base| base.relative_to(root));
+        let base_on_disk = base.as_ref().and_then(Reference::on_disk);
+        if real.is_file() && base_on_disk.is_some_and(|base| disk::is_same_file(base, &real)) {
+            let error = bad_input!("{} is the base, and would be replaced", output.display());
+            return Err(error.hint("write to another file"));
+        }
+
         if !self.input_paths().any(|input| input.starts_with(&real)) {
             return Ok(());
         }

@@ -9,7 +9,7 @@ use dunnage_oci::{BlobReader, Cache, Opened, Reference, Source};
 use dunnage_steps::{BuildContext, Fetcher};
 use dunnage_store::{Content, Fault, Result, Store, disk, failed, progress, refused};
 
-use crate::{BuildRequest, Built, Mode, build};
+use crate::{BuildRequest, Built, Delivery, Mode, build};
 
 /// Gives the second build the first one's downloads, which their pins verify. Nothing that was made
 /// from them is shared.
@@ -49,7 +49,7 @@ pub fn reproduce(context: BuildContext, request: BuildRequest, first: &Built) ->
         ..context
     };
 
-    let outcome = build(elsewhere, request, Mode::FromNothing, &[])
+    let outcome = build(elsewhere, request, Mode::FromNothing, &Delivery::default())
         .and_then(|second| require_same(&first.opened, &second.opened, context.store()));
     match &outcome {
         // The log of a step that failed is in there.

@@ -1,11 +1,14 @@
 //! What a user asks to have built.
 
+use std::path::PathBuf;
+
 use dunnage_inspect::Target;
 use dunnage_oci::{ImageName, Platform};
 use dunnage_recipe::{Project, Recipe};
 use dunnage_store::{Result, bad_input};
 
 use crate::stamp::Stamp;
+use crate::{InstallScope, KeyFile};
 
 const DEFAULT_TAG: &str = "{version}-{arch}";
 const DEFAULT_PLATFORM: &str = "linux/amd64";
@@ -17,6 +20,28 @@ pub struct BuildRequest<'a> {
     pub recipe: &'a Recipe,
     pub targets: &'a [Target],
     pub stamp: &'a Stamp,
+}
+
+/// What the caller will do with the image. A build that could not serve that stops early.
+#[derive(Default)]
+pub struct Delivery<'a> {
+    /// The files and folders that it will be written to.
+    pub outputs: Vec<PathBuf>,
+    pub signing_key: Option<&'a KeyFile>,
+    /// What `--platform` asks for.
+    pub platform: Option<&'a Platform>,
+    /// The part that becomes a native install.
+    pub install: Option<&'a InstallScope>,
+}
+
+impl Delivery<'_> {
+    pub(crate) fn require_platform(&self, made: &Platform) -> Result<()> {
+        let Some(wanted) = self.platform.filter(|wanted| !made.serves(wanted)) else {
+            return Ok(());
+        };
+        let error = bad_input!("the recipe makes an image for {made}, not {wanted}");
+        Err(error.hint("a build takes its platform from the recipe's `platform` or its base"))
+    }
 }
 
 impl BuildRequest<'_> {

@@ -7,11 +7,12 @@ use dunnage_steps::files::ProjectFiles;
 use dunnage_steps::{BuildContext, Reuse, Reused, shared_cache};
 use dunnage_store::{Digest, Entry, FileScanner, Result, Tree, failed};
 
-use crate::payload::PayloadFile;
+use crate::payload::secrets::{KeyScanner, require_keys_are_named};
+use crate::payload::{PayloadFile, Taken};
 use crate::{FileSystem, LayerChanges};
 
-/// Change this when the same tree would give another layer.
-pub(crate) const LAYER_FORMAT: u32 = 2;
+/// Change this when the same tree would give another layer, or would be refused.
+pub(crate) const LAYER_FORMAT: u32 = 3;
 /// The kind of memo that maps a tree to the layer that was written from it.
 const WRITTEN: &str = "written";
 
@@ -19,7 +20,7 @@ pub(crate) struct Stack<'a> {
     pub draft: Draft,
     /// What the layers so far come to.
     pub files: FileSystem,
-    changes: Vec<LayerChanges>,
+    pub changes: Vec<LayerChanges>,
     reused: Vec<Reused>,
     writer: LayerWriter<'a>,
 }
@@ -107,8 +108,16 @@ impl LayerWriter<'_> {
         Ok(written)
     }
 
-    fn key(&self, contents: &Tree) -> Digest {
-        Digest::of_value(&(LAYER_FORMAT, Scanner::VERSION, self.compression, contents))
+    /// A cached layer is not searched for private keys again, so the files that may be such keys
+    /// are part of its key.
+    fn key(&self, tree: &Tree<PayloadFile>, contents: &Tree) -> Digest {
+        let named: Vec<_> = tree
+            .files()
+            .filter(|(_, file)| file.taken == Taken::Outright)
+            .map(|(name, _)| name)
+            .collect();
+        let format = (LAYER_FORMAT, Scanner::VERSION, KeyScanner::VERSION);
+        Digest::of_value(&(format, self.compression, named, contents))
     }
 
     fn find_cached(&self, tree: &Tree<PayloadFile>) -> Result<Option<WrittenLayer>> {
@@ -130,7 +139,7 @@ impl LayerWriter<'_> {
             Some(content) => Ok(content),
             None => project_files.content(&file.host),
         })?;
-        let key = self.key(&contents);
+        let key = self.key(tree, &contents);
         let (layer, from) = match context.store().recall(WRITTEN, key) {
             Some(layer) => (layer, Reuse::LocalCache),
             None => match shared_cache::get_layer(context, key)? {
@@ -151,10 +160,13 @@ impl LayerWriter<'_> {
     fn write(&self, payload: &str, tree: &Tree<PayloadFile>) -> Result<WrittenLayer> {
         let store = self.context.store();
         let on_host = tree.map(|file| file.host.clone());
-        let (layer, changes) = layer::write::<Scanner>(store, &on_host, self.compression, payload)?;
+        let (layer, changes) =
+            layer::write::<KeyScanner>(store, &on_host, self.compression, payload)?;
+        let changes = require_keys_are_named(tree, changes)
+            .map_err(|error| error.within(format_args!("payload {payload}")))?;
 
         let (key, remembered) = rayon::join(
-            || Result::Ok(self.key(&self.learn_contents(tree, &changes)?)),
+            || Result::Ok(self.key(tree, &self.learn_contents(tree, &changes)?)),
             || layer::remember::<Scanner>(store, &layer, &changes),
         );
         remembered?;

@@ -8,14 +8,16 @@ use dunnage_steps::files::ProjectFiles;
 use dunnage_steps::step::Runner;
 use dunnage_steps::{BuildContext, Reused};
 use dunnage_store::disk::{self, HostFile};
-use dunnage_store::{Content, Entry, Result, Tree, bad_input, path, refused, text};
+use dunnage_store::{Content, Entry, Error, Result, Tree, bad_input, path, refused, text};
 
+use crate::accounts::Accounts;
 use crate::evidence::Part;
 use crate::land::land;
-use crate::payload::PayloadFile;
+use crate::payload::{Payload, PayloadFile};
 use crate::plan::{BuildPlan, Side};
+use crate::preflight::{self, Outline};
 use crate::stack::{LayerWriter, Stack, Stacked, put_entries};
-use crate::{BuildRequest, FileSystem, LayerChanges, Mode};
+use crate::{BuildRequest, Delivery, FileSystem, LayerChanges, Mode};
 
 /// The name in the history of a layer that a swap adds to another builder's image.
 const ADDED_LAYER: &str = "front";
@@ -59,20 +61,31 @@ impl NewFront {
         request: BuildRequest,
         mode: Mode,
         gated: &GatedImage,
-        outputs: &[&Path],
+        changes: &[LayerChanges],
+        delivery: &Delivery,
     ) -> Result<Self> {
         let project_files = ProjectFiles::new(request.project, context.store());
         let plan = BuildPlan::new(context, request, &project_files, &[Side::Front], mode)?;
-        for output in outputs {
-            plan.require_not_an_input(output)?;
-        }
+        plan.require_fit_for(delivery)?;
         let Some(payload) = plan.payloads.first() else {
             return Err(bad_input!("{} names no `front`", request.recipe.image.file));
         };
 
+        preflight::require_no_clash(&plan.payloads)?;
+        if !Outline::new(gated.files, &plan.payloads).may_come_from(payload, gated.front) {
+            return Err(lacks_front(payload, gated));
+        }
+
+        let store = context.store();
+        let mut accounts = match payload.names_an_owner() {
+            true => Accounts::of_image(gated.opened, changes, gated.files, store)?,
+            false => Accounts::only_root(),
+        };
         let mut runner = Runner::new(context, request.project, mode);
         runner.run_all(&plan.wanted_steps())?;
-        let mut gathered = payload.gather(context.store(), &runner)?;
+        let signing_key = delivery.signing_key;
+        let mut gathered =
+            payload.gather(store, &project_files, &runner, &mut accounts, signing_key)?;
         let part = Part {
             inputs: plan.inputs(&project_files, Side::Front)?,
             packages: gathered.packages.drain(..).collect(),
@@ -80,14 +93,10 @@ impl NewFront {
         };
         project_files.save()?;
 
-        let files = land(gated.files, gathered)?;
+        let below = below_the_front(gated, changes)?;
+        let files = land(below.as_ref().unwrap_or(gated.files), gathered)?;
         if files.get(gated.front).and_then(Entry::as_file).is_none() {
-            let error = bad_input!(
-                "the payload `{}` does not hold the front, {}",
-                payload.name,
-                gated.front
-            );
-            return Err(error.hint("correct its `to`, or use --front"));
+            return Err(lacks_front(payload, gated));
         }
         require_others_unchanged(context, gated, &files)?;
         Ok(Self {
@@ -156,6 +165,28 @@ impl NewFront {
         stack.push(replaced.unwrap_or(ADDED_LAYER), tree)?;
         stack.finish(version)
     }
+}
+
+/// The files under the old front's layer, if a new front could inherit a folder's mode or owner
+/// from that layer. A full build would not.
+fn below_the_front(gated: &GatedImage, changes: &[LayerChanges]) -> Result<Option<FileSystem>> {
+    let Some((_, entries)) = front_layer(gated, changes) else {
+        return Ok(None);
+    };
+    let mut folders = entries.iter().filter(|(_, entry)| entry.is_folder());
+    if folders.all(|(_, folder)| *folder == Entry::folder()) {
+        return Ok(None);
+    }
+    layer::flatten(&changes[..changes.len() - 1]).map(Some)
+}
+
+fn lacks_front(payload: &Payload, gated: &GatedImage) -> Error {
+    bad_input!(
+        "the payload `{}` does not hold the front, {}",
+        payload.name,
+        gated.front
+    )
+    .hint("correct its `to`, or use --front")
 }
 
 /// The payload and the entries of the top layer, if dunnage made that layer for the front.

@@ -19,7 +19,7 @@ use std::process::Command;
 use dunnage_store::{Context, Error, Result, bad_input, disk, progress, refused};
 use serde::{Deserialize, Serialize};
 
-const VERSIONS: &str = "versions";
+pub(crate) const VERSIONS: &str = "versions";
 const CURRENT: &str = "current";
 const PREVIOUS: &str = "previous";
 const JOURNAL: &str = "journal.json";

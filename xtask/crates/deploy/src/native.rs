@@ -2,15 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use dunnage_assemble::Install;
 use dunnage_assemble::evidence::Description;
+use dunnage_assemble::{Install, InstallScope};
 use dunnage_oci::Reference;
 use dunnage_release::gate::criteria::require_a_command;
 use dunnage_release::verbs::verify::{Admitted, admit};
 use dunnage_release::{Machine, Trust, description};
 use dunnage_store::{Result, disk};
 
-use crate::folder::Folder;
+use crate::folder::{Folder, VERSIONS};
 use crate::{Deployed, release_name};
 
 pub struct NativeInstall<'a> {
@@ -34,19 +34,26 @@ impl<'a> NativeInstall<'a> {
         Ok(Self { folder, restart })
     }
 
-    /// `root` is the folder of the image to install, in place of the recipe's `install_root`.
+    /// `root` is the folder of the image to install, in place of the recipe's `install_root`, and
+    /// `omits` add to its `install_omits`.
     pub fn deploy(
         &self,
         machine: &Machine,
         image: &Reference,
         trust: &Trust,
         root: Option<&str>,
+        omits: &[String],
         dry_run: bool,
     ) -> Result<Deployed<NativeChange>> {
         let image = admit(machine, image, trust)?;
         let built = trusted_description(&image, trust)?;
-        let install = Install::of(&image.opened, built.as_ref(), root, machine.store())?;
+        let scope = InstallScope::of_image(built.as_ref(), root, omits)?;
+        let install = Install::of(&image.opened, built.as_ref(), &scope, machine.store())?;
         let release = release_name(&image);
+        // What a release lacks was settled when it was unpacked.
+        if !self.folder.join(VERSIONS).join(&release).is_dir() {
+            install.require_nothing_lost()?;
+        }
         if dry_run {
             let files = install.tree.files().count();
             return Ok(Deployed::new(

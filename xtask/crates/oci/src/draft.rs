@@ -1,7 +1,7 @@
 //! Makes one image from another. Both documents are edited as JSON, so fields that dunnage does not
 //! know survive.
 
-use dunnage_store::{Content, Result, Store, bad_input};
+use dunnage_store::{Content, Error, Result, Store, bad_input};
 use serde_json::{Value, json};
 
 use crate::{Descriptor, Image, Layer, Manifest, Platform, canonical_json, media};
@@ -63,13 +63,17 @@ impl Draft {
         self.manifest["mediaType"] == media::DOCKER_MANIFEST
     }
 
+    /// Why a zstd layer cannot go onto an image in Docker's format.
+    pub fn zstd_on_docker() -> Error {
+        bad_input!("the base has Docker media types, which have no zstd layers")
+            .hint("set compression = \"gzip\", or use a base in OCI format")
+    }
+
     /// Adds a payload's layer, in the family of media types that the image has.
     pub fn push_layer(&mut self, mut layer: Layer, payload: &str) -> Result<()> {
         if self.is_docker() {
             if layer.blob.media_type != media::OCI_GZIP {
-                let error =
-                    bad_input!("the base has Docker media types, which have no zstd layers");
-                return Err(error.hint("set compression = \"gzip\", or use a base in OCI format"));
+                return Err(Self::zstd_on_docker());
             }
             layer.blob.media_type = media::DOCKER_GZIP.into();
         }

@@ -1,15 +1,16 @@
 //! `images/NAME.toml`
 
 use std::collections::BTreeMap;
+use std::str::FromStr;
 
 use dunnage_oci::layer::Compression;
 use dunnage_oci::{Draft, Reference};
-use dunnage_store::{Result, bad_input};
+use dunnage_store::{Error, Result, bad_input, path};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::{Service, Smoke};
+use crate::{Healthcheck, Service, Smoke, User};
 
 /// GHCR takes layers of up to 10 GB.
 const DEFAULT_LAYER_LIMIT: u64 = 9_500_000_000;
@@ -42,6 +43,12 @@ pub struct ImageRecipe {
     pub layer_limit: Option<u64>,
     /// The folder that a native install holds, such as `/usr`. The default is `/`.
     pub install_root: Option<String>,
+    /// What a native install may do without: paths in the image, `owners` and `attributes`.
+    #[serde(default)]
+    pub install_omits: Vec<String>,
+    /// Users to add to `/etc/passwd`, by name.
+    #[serde(default)]
+    pub users: BTreeMap<String, User>,
     #[serde(default)]
     pub config: RunConfig,
     pub service: Option<Service>,
@@ -65,6 +72,32 @@ pub struct RunConfig {
     pub user: Option<String>,
     pub workdir: Option<String>,
     pub stop_signal: Option<String>,
+    pub healthcheck: Option<Healthcheck>,
+}
+
+/// Something that a native install may do without.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Omission {
+    /// With all that is inside it.
+    Path(String),
+    Owners,
+    /// Extended attributes, such as capabilities.
+    Attributes,
+}
+
+impl FromStr for Omission {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "owners" => Ok(Self::Owners),
+            "attributes" => Ok(Self::Attributes),
+            _ if text.starts_with('/') => path::normalize(text).map(Self::Path),
+            _ => Err(bad_input!(
+                "`{text}` is not \"owners\", \"attributes\" or a path that begins with /"
+            )),
+        }
+    }
 }
 
 /// For gating an image that another tool built.
@@ -78,7 +111,7 @@ pub struct Adopt {
 
 impl ImageRecipe {
     /// The keys that decide what the image holds, apart from its payloads' own recipes.
-    pub const BUILD_KEYS: [&str; 7] = [
+    pub const BUILD_KEYS: [&str; 8] = [
         "base",
         "platform",
         "payloads",
@@ -86,7 +119,27 @@ impl ImageRecipe {
         "compression",
         "layer_limit",
         "config",
+        "users",
     ];
+
+    /// Refuses what is wrong whatever the payloads hold. `file` begins each message.
+    pub(crate) fn validate(&self, file: &str) -> Result<()> {
+        let at = |key: &str, error: Error| error.within(format_args!("{file} {key}"));
+        self.config.validate().map_err(|it| at("[config]", it))?;
+        for (name, user) in &self.users {
+            user.validate(name).map_err(|it| at("[users]", it))?;
+        }
+        if let Some(root) = &self.install_root {
+            path::normalize(root).map_err(|it| at("`install_root`", it))?;
+        }
+        for omission in &self.install_omits {
+            Omission::from_str(omission).map_err(|it| at("`install_omits`", it))?;
+        }
+        if self.layer_limit == Some(0) {
+            return Err(bad_input!("{file}: `layer_limit` is 0"));
+        }
+        Ok(())
+    }
 
     pub fn base(&self) -> Result<Option<Reference>> {
         match self.base.as_deref() {
@@ -108,7 +161,8 @@ impl ImageRecipe {
 
 impl RunConfig {
     /// Refuses what Docker would only refuse when a container starts, or would take literally.
-    pub(crate) fn validate(&self) -> Result<()> {
+    fn validate(&self) -> Result<()> {
+        self.healthcheck_config()?;
         for port in &self.ports {
             if !is_port(port) {
                 return Err(bad_input!(
@@ -136,7 +190,15 @@ impl RunConfig {
         Ok(())
     }
 
-    pub fn apply_to(&self, draft: &mut Draft) {
+    /// `null` if there is none.
+    fn healthcheck_config(&self) -> Result<Value> {
+        let Some(check) = &self.healthcheck else {
+            return Ok(Value::Null);
+        };
+        check.to_config().map_err(|it| it.within("healthcheck"))
+    }
+
+    pub fn apply_to(&self, draft: &mut Draft) -> Result<()> {
         for (key, value) in &self.labels {
             draft.set_label(key, value);
         }
@@ -154,6 +216,7 @@ impl RunConfig {
             ("User", json!(self.user)),
             ("WorkingDir", json!(self.workdir)),
             ("StopSignal", json!(self.stop_signal)),
+            ("Healthcheck", self.healthcheck_config()?),
         ];
         for (key, value) in replacements {
             if !value.is_null() {
@@ -172,6 +235,7 @@ impl RunConfig {
         for volume in &self.volumes {
             add_to_set(config, "Volumes", volume);
         }
+        Ok(())
     }
 
     /// The base's variables that the recipe does not set, followed by the recipe's.

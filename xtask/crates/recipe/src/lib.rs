@@ -2,6 +2,8 @@
 //! the descriptions of the JSON Schemas.
 
 mod arches;
+mod files;
+mod healthcheck;
 mod image;
 mod parsed;
 mod payload;
@@ -11,12 +13,15 @@ mod recipe;
 mod service;
 mod steps;
 pub mod urls;
+mod users;
 mod validate;
 
 pub use arches::Arches;
-pub use image::{Adopt, ImageRecipe, RunConfig};
+pub use files::{Files, Ignored};
+pub use healthcheck::Healthcheck;
+pub use image::{Adopt, ImageRecipe, Omission, RunConfig};
 pub use parsed::{Parsed, digest_of, read_toml};
-pub use payload::{DlopenRule, Files, PayloadRecipe};
+pub use payload::{DlopenRule, PayloadRecipe};
 pub use project::Project;
 pub use recipe::Recipe;
 pub use service::{Probe, Service, Smoke, SmokeCommand};
@@ -24,6 +29,7 @@ pub use steps::{
     CargoTable, CommandTable, CondaTable, DockerfileTable, GoTable, KernelsTable, SharedKeys,
     SourceTable, StepRecipe, Table,
 };
+pub use users::{Owner, User};
 
 /// The JSON Schemas of the files in `images/` and in `payloads/`.
 pub fn schemas() -> [serde_json::Value; 2] {

@@ -20,10 +20,7 @@ impl Recipe {
     pub fn load(root: &Path, name: &str) -> Result<Self> {
         let image: Parsed<ImageRecipe> = read_toml(root, &format!("images/{name}.toml"))?;
         let image_file = &image.file;
-        image
-            .config
-            .validate()
-            .map_err(|error| error.within(format_args!("{image_file} [config]")))?;
+        image.validate(image_file)?;
         if image.platform.is_some() && image.base()?.is_some() {
             let error = bad_input!("{image_file}: an image has the platform of its base");
             return Err(error.hint("use `lock --platform`"));

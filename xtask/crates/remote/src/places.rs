@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock, Weak};
 
-use dunnage_oci::place::{Archive, Layout, LayoutSink, Local, save_archive};
+use dunnage_oci::place::{Archive, Layout, LayoutSink, Local, archive_output, save_archive};
 use dunnage_oci::{ImageName, Manifest, Opened, Platform, Reference, Sink, Source};
 use dunnage_store::{Context, Error, Result, Store, bad_input, failed};
 
@@ -130,6 +130,24 @@ impl Places {
                 ));
             }
         })
+    }
+
+    /// Refuses a destination that is sure to fail. It changes nothing, and asks no registry.
+    pub fn check_destination(&self, to: &Reference) -> Result<()> {
+        let checked = match to {
+            Reference::Local(_) => Ok(()),
+            Reference::Registry(_) => self.sink(to).map(drop),
+            Reference::Daemon(_) => self.engine().map(drop),
+            Reference::Layout(folder, _) => LayoutSink::check(folder),
+            Reference::OciArchive(file, name) | Reference::DockerArchive(file, name) => {
+                if let Some(name) = name.as_deref().filter(|name| name.contains(':')) {
+                    name.parse::<ImageName>()?;
+                }
+                archive_output(file).and_then(|output| output.require_writable())
+            }
+            Reference::Folder(_) => Err(no_image(to)),
+        };
+        checked.map_err(|error| error.within(to))
     }
 
     /// Copies an image with the evidence that is beside it.

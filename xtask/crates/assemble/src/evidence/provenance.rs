@@ -24,6 +24,9 @@ pub struct Description {
     pub name: String,
     pub version: String,
     pub install_root: Option<String>,
+    /// `None` if the first release built the image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub install_omits: Option<Vec<String>>,
     pub front: Option<Front>,
     /// What the recipe declares. The rest comes from the image's config.
     pub check: CheckOptions,
@@ -94,6 +97,7 @@ impl Description {
             name: request.recipe.image.name.clone(),
             version: request.stamp.version.clone(),
             install_root: request.recipe.image.install_root.clone(),
+            install_omits: Some(request.recipe.image.install_omits.clone()),
             front: None,
             check: request.recipe.declared(request.targets),
             base: plan.base.as_ref().map(|base| base.digest),

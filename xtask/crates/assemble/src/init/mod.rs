@@ -60,6 +60,7 @@ impl Draft {
         let mut image = String::from("payloads = [\"glibc\"]\n");
         image += &setting("front", &name);
         image += &setting("install_root", "/usr");
+        image += "# A native install runs on the host's glibc.\ninstall_omits = [\"/lib64\"]\n";
         image += &format!("\n[config]\nentrypoint = [{}]\n", quoted(&entrypoint));
         let payloads = vec![
             ("glibc".into(), include_str!("glibc.toml").into()),

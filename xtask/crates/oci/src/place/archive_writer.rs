@@ -28,9 +28,8 @@ pub enum Loading {
     Expanded(u64),
 }
 
-/// [`write_archive`] to a path that the user names. A file that is there already is replaced only
-/// if it is empty or an OCI archive.
-pub fn save_archive(opened: &Opened, name: Option<&str>, path: &Path) -> Result<()> {
+/// Where an archive goes. A file that is there already must be empty or an OCI archive.
+pub fn archive_output(path: &Path) -> Result<Output> {
     let output = Output::at(path)?;
     if let Some(file) = output.file()
         && !may_replace(file).or_bad_input(path.display())?
@@ -38,7 +37,12 @@ pub fn save_archive(opened: &Opened, name: Option<&str>, path: &Path) -> Result<
         let error = bad_input!("{} exists, and is not an OCI archive", path.display());
         return Err(error.hint("delete it, or name another file"));
     }
+    Ok(output)
+}
 
+/// [`write_archive`] to a path that the user names.
+pub fn save_archive(opened: &Opened, name: Option<&str>, path: &Path) -> Result<()> {
+    let output = archive_output(path)?;
     let size = opened.image.manifest().blobs().map(|blob| blob.size).sum();
     output.require_space(size)?;
     output.write_with(|archive| write_archive(opened, name, None, archive))

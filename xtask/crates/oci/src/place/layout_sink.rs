@@ -39,6 +39,17 @@ impl LayoutSink {
         Ok(sink)
     }
 
+    /// Refuses what [`LayoutSink::create`] would, and changes nothing.
+    pub fn check(folder: &Path) -> Result<()> {
+        let real = disk::follow_links(folder)?;
+        disk::require_writable(&real)?;
+        // Another process writes the marker before anything else, so it is looked for last.
+        match real.exists().then(|| require_empty(folder)) {
+            Some(Err(error)) if !real.join(MARKER).exists() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// Takes the spare copies of new layers that `store` made, in place of copying those layers.
     pub fn taking_spares_from(self, store: &Store) -> Self {
         Self {

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use dunnage_assemble::KeyFile;
 use dunnage_oci::place::Local;
 use dunnage_oci::{Evidence, Manifest, Opened, Sink, media};
 use dunnage_store::Result;
@@ -12,12 +13,15 @@ use crate::signing::{self, SigningKey, VerifyingKey};
 /// Nothing, a public key, or a private key with its public half.
 pub struct Keys {
     signing: Option<SigningKey>,
+    /// Where the private key is, so that a build can keep it out of the image.
+    pub(crate) private_file: Option<KeyFile>,
     pub trust: Trust,
 }
 
 impl Keys {
     pub const NONE: Self = Self {
         signing: None,
+        private_file: None,
         trust: Trust::Anyone,
     };
 
@@ -30,6 +34,7 @@ impl Keys {
         Ok(Self {
             trust: Trust::Key(signing.verifying_key()),
             signing: Some(signing),
+            private_file: KeyFile::at(file),
         })
     }
 
@@ -40,6 +45,7 @@ impl Keys {
         };
         let (verifying, signing) = VerifyingKey::load_with_private(file)?;
         Ok(Self {
+            private_file: signing.as_ref().and_then(|_| KeyFile::at(file)),
             signing,
             trust: Trust::Key(verifying),
         })

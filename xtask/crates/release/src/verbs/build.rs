@@ -1,14 +1,16 @@
 //! `image` and `payload`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use dunnage_assemble::stamp::Stamp;
-use dunnage_assemble::{self as assemble, BuildRequest, Built, Install, Mode};
+use dunnage_assemble::{
+    self as assemble, ArchiveFile, BuildRequest, Built, Delivery, Install, InstallScope, Mode,
+};
 use dunnage_inspect::Report;
 use dunnage_oci::Reference;
 use dunnage_recipe::Project;
 use dunnage_steps::{Reuse, Reused};
-use dunnage_store::{Content, Digest, Result, bad_input, progress};
+use dunnage_store::{Content, Digest, Result, progress};
 
 use super::SharedCaches;
 use super::copy::Naming;
@@ -69,10 +71,13 @@ impl Build<'_> {
     ) -> Result<Checked<Published>> {
         let naming = self.naming()?;
         let destinations = naming.destinations(machine, to)?;
-        let outputs: Vec<_> = destinations.iter().filter_map(Reference::on_disk).collect();
+        let mut delivery = self.delivery(machine);
+        let outputs = destinations.iter().filter_map(Reference::on_disk);
+        delivery.outputs.extend(outputs.map(PathBuf::from));
+        delivery.signing_key = keys.private_file.as_ref();
 
         machine.store().despite_damage(|| {
-            let built = self.run(machine, &outputs)?;
+            let built = self.run(machine, &delivery)?;
             if !built.report.passed() {
                 return Ok(Err(built.report.into()));
             }
@@ -84,20 +89,24 @@ impl Build<'_> {
 
     pub fn archive(&self, machine: &Machine, out: &str) -> Result<Checked<Archived>> {
         let file = PathBuf::from(self.naming()?.expand(out));
-        assemble::archive_compression(&file)?;
-        let checksum_file = assemble::checksum_file(&file);
+        let archive_file = ArchiveFile::at(&file)?;
+        let scope = InstallScope::of_recipe(&self.request.recipe.image)?;
+        let mut delivery = self.delivery(machine);
+        delivery.outputs.extend(archive_file.files());
+        delivery.install = Some(&scope);
 
         let store = machine.store();
         store.despite_damage(|| {
-            let built = self.run(machine, &[&file, &checksum_file])?;
+            let built = self.run(machine, &delivery)?;
             if !built.report.passed() {
                 return Ok(Err(built.report.into()));
             }
             let description = description(&built.opened, &Trust::Anyone)?;
-            let install = Install::of(&built.opened, description.as_ref(), None, store)?;
+            let install = Install::of(&built.opened, description.as_ref(), &scope, store)?;
+            install.require_nothing_lost()?;
             Ok(Ok(Archived {
                 image: built.opened.image.digest(),
-                archive: install.write_archive(&file, store)?,
+                archive: archive_file.write(&install, store)?,
                 file: file.clone(),
                 files: install.tree.files().count(),
             }))
@@ -112,23 +121,21 @@ impl Build<'_> {
         })
     }
 
-    fn run(&self, machine: &Machine, outputs: &[&Path]) -> Result<Built> {
+    /// What is the same for an image and an archive.
+    fn delivery<'m>(&self, machine: &'m Machine) -> Delivery<'m> {
+        Delivery {
+            outputs: self.caches.written_on_disk().map(PathBuf::from).collect(),
+            platform: machine.platform.as_ref(),
+            ..Delivery::default()
+        }
+    }
+
+    fn run(&self, machine: &Machine, delivery: &Delivery) -> Result<Built> {
         let request = self.request;
         let mode = mode_for(self.release, request.project, request.stamp)?;
-        let mut outputs = outputs.to_vec();
-        outputs.extend(self.caches.written_on_disk());
 
         self.caches.with_context(machine, |context| {
-            let built = assemble::build(context, request, mode, &outputs)?;
-            let platform = built.opened.image.platform();
-            if let Some(wanted) = &machine.platform
-                && !platform.serves(wanted)
-            {
-                let error = bad_input!("the recipe makes an image for {platform}, not {wanted}");
-                return Err(error
-                    .hint("a build takes its platform from the recipe's `platform` or its base"));
-            }
-
+            let built = assemble::build(context, request, mode, delivery)?;
             if self.release || self.reproduce {
                 note_reuse(&built.reused);
             }

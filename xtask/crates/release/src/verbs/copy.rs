@@ -1,10 +1,12 @@
 //! Sending an image somewhere, always with its history.
 
+use std::path::Path;
+
 use dunnage_assemble::expand;
 use dunnage_inspect::Target;
 use dunnage_oci::place::Layout;
 use dunnage_oci::{ImageName, Opened, Reference, Sink};
-use dunnage_store::{Digest, Result};
+use dunnage_store::{Digest, Result, bad_input, disk};
 
 use crate::{History, Machine, Trust, Verdict, verdict};
 
@@ -17,6 +19,8 @@ pub struct Copied {
 
 /// An image that failed its gate is copied too, and its failure with it.
 pub fn copy(machine: &Machine, from: &Reference, to: &Reference) -> Result<Copied> {
+    require_source_survives(from, to)?;
+    machine.places.check_destination(to)?;
     let opened = machine.places.open(from)?;
     let history = History::gather(&opened, machine.local(), &Trust::Anyone)?;
     let verdict = verdict(&history)?;
@@ -36,6 +40,33 @@ pub fn copy(machine: &Machine, from: &Reference, to: &Reference) -> Result<Copie
         written,
         verdict,
     })
+}
+
+/// An archive is replaced whole, so all else in it would be lost. A layout only gains.
+pub(super) fn require_source_survives(from: &Reference, to: &Reference) -> Result<()> {
+    if let (Some(source), Some(destination)) = (archive_of(from), archive_of(to)) {
+        disk::Output::at(destination)?.must_not_be(source)?;
+    }
+    Ok(())
+}
+
+fn require_own_archive(destination: &Reference, others: &[Reference]) -> Result<()> {
+    let Some(file) = archive_of(destination) else {
+        return Ok(());
+    };
+    let mut other_files = others.iter().filter_map(archive_of);
+    if other_files.any(|other| other == file || disk::is_same_file(other, file)) {
+        let error = bad_input!("two destinations are the one file {}", file.display());
+        return Err(error.hint("name it once: an archive serves as both kinds"));
+    }
+    Ok(())
+}
+
+fn archive_of(reference: &Reference) -> Option<&Path> {
+    match reference {
+        Reference::OciArchive(file, _) | Reference::DockerArchive(file, _) => Some(file),
+        _ => None,
+    }
 }
 
 /// What an image that is being made will be called.
@@ -63,7 +94,10 @@ impl Naming<'_> {
             if let Reference::Layout(folder, _) = &destination {
                 machine.store().make_spares_for(folder);
             }
-            destinations.push(destination.named_after(&in_store)?);
+            let destination = destination.named_after(&in_store)?;
+            machine.places.check_destination(&destination)?;
+            require_own_archive(&destination, &destinations)?;
+            destinations.push(destination);
         }
         Ok(destinations)
     }

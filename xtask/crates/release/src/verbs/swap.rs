@@ -1,23 +1,24 @@
 //! `swap`: a new front on a gated image, with the proof that nothing else moved.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use dunnage_assemble::evidence::{Description, describe};
 use dunnage_assemble::stamp::{self, Stamp};
 use dunnage_assemble::{
-    BuildRequest, GatedImage, LayerChanges, Mode, NewFront, Stacked, check_image, expand,
+    BuildRequest, Delivery, GatedImage, LayerChanges, Mode, NewFront, Stacked, check_image, expand,
     find_front,
 };
 use dunnage_inspect::{CheckOptions, Scanner, Target};
 use dunnage_oci::{Cache, ImageName, Opened, Reference, layer};
 use dunnage_recipe::{Project, Recipe};
 use dunnage_steps::BuildContext;
+use dunnage_store::disk::HostFile;
 use dunnage_store::{Digest, Result, bad_input, progress, refused};
 
 use super::SharedCaches;
 use super::build::{Checked, mode_for, note_reuse};
-use super::copy::Naming;
+use super::copy::{Naming, require_source_survives};
 use crate::gate::{Gate, Tested};
 use crate::swap::compare::{Flattened, compare};
 use crate::swap::{FrontSource, Native, Proof, Waiver};
@@ -54,12 +55,15 @@ struct Admitted<'a> {
     gated: &'a Gated,
     request: Option<BuildRequest<'a>>,
     mode: Mode,
-    outputs: Vec<&'a Path>,
+    delivery: Delivery<'a>,
 }
 
 impl Swap<'_> {
     pub fn run(&self, machine: &Machine) -> Result<Checked<Swapped>> {
         let mode = self.mode()?;
+        if let Some(binary) = self.binary {
+            HostFile::at(binary.into())?;
+        }
         let opened = machine.places.open(self.gated)?;
         let history = History::gather(&opened, machine.local(), &self.keys.trust)?;
         let gated = verdict(&history)?.require_fit()?;
@@ -79,14 +83,22 @@ impl Swap<'_> {
             targets: &gated.gate.targets,
         };
         let destinations = naming.destinations(machine, self.to)?;
+        for destination in &destinations {
+            require_source_survives(self.gated, destination)?;
+        }
         let outputs = destinations.iter().filter_map(Reference::on_disk);
+        let outputs = outputs.chain(self.caches.written_on_disk());
         let admitted = Admitted {
             swap: self,
             history: &history,
             gated: &gated,
             request,
             mode,
-            outputs: outputs.chain(self.caches.written_on_disk()).collect(),
+            delivery: Delivery {
+                outputs: outputs.map(PathBuf::from).collect(),
+                signing_key: self.keys.private_file.as_ref(),
+                ..Delivery::default()
+            },
         };
 
         machine.store().despite_damage(|| {
@@ -195,7 +207,7 @@ impl Admitted<'_> {
             front: &front,
             front_payload: built_front.map(|front| front.payload.as_str()),
         };
-        let new_front = self.new_front(context, &image)?;
+        let new_front = self.new_front(context, &image, &changes)?;
         let stacked = new_front.put_on(context, &image, changes, &swap.stamp.version)?;
 
         let declared = match self.request {
@@ -243,11 +255,16 @@ impl Admitted<'_> {
         }
     }
 
-    fn new_front(&self, context: BuildContext, image: &GatedImage) -> Result<NewFront> {
+    fn new_front(
+        &self,
+        context: BuildContext,
+        image: &GatedImage,
+        changes: &[LayerChanges],
+    ) -> Result<NewFront> {
         let front = match (self.swap.binary, self.request) {
             (Some(binary), _) => NewFront::given(binary, image)?,
             (None, Some(request)) => {
-                NewFront::build(context, request, self.mode, image, &self.outputs)?
+                NewFront::build(context, request, self.mode, image, changes, &self.delivery)?
             }
             (None, None) => {
                 let error = bad_input!("there is no project to build the front from");

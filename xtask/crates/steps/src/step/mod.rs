@@ -22,6 +22,7 @@ mod work_folder;
 mod wrappers;
 
 use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
 use std::sync::Arc;
 
 use dunnage_recipe::pins::Pin;
@@ -126,6 +127,12 @@ impl Step {
         let mut inputs = self.inputs.clone();
         inputs.retain(|name, _| name != VERSION_INPUT && keep(name));
         Digest::of_value(&(BEHAVIOUR, inputs))
+    }
+
+    /// Whether its `host_paths` let it read the file with this real path.
+    pub fn reads_on_host(&self, real: &Path) -> bool {
+        let mut readable = self.host_paths.iter().flat_map(HostPath::readable);
+        readable.any(|allowed| real.starts_with(allowed))
     }
 
     pub fn compiles(&self) -> bool {

@@ -12,7 +12,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 pub use host_file::{HostFile, Stat};
-pub use output::{Output, follow_links, is_same_file};
+pub use output::{Output, follow_links, is_same_file, require_writable, stdout_is_an_output};
 pub(crate) use replace::PARTIAL_PREFIX;
 pub use replace::{replace, replace_with, require_replaceable, temporary_in};
 pub use trees::{entry, fingerprint, host_path, lay_out, walk};

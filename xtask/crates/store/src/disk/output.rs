@@ -5,11 +5,29 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::replace::{folder_of, not_a_file, replace_with};
+use super::replace::{folder_of, not_a_file, replace_with, temporary_in};
 use super::{make_folder, require_space};
 use crate::path::MAX_LINKS;
 use crate::{Context, Result, bad_input};
+
+static STDOUT_IS_AN_OUTPUT: AtomicBool = AtomicBool::new(false);
+
+/// Whether an [`Output`] leads to this process's stdout, where nothing else may then be printed.
+pub fn stdout_is_an_output() -> bool {
+    STDOUT_IS_AN_OUTPUT.load(Ordering::Relaxed)
+}
+
+/// Fails unless files can be made in `folder`, or in the nearest folder above it that exists.
+pub fn require_writable(folder: &Path) -> Result<()> {
+    let nearest = folder.ancestors().find(|above| above.exists());
+    let nearest = nearest.unwrap_or(Path::new("."));
+    if !nearest.is_dir() {
+        return Err(bad_input!("{} is not a folder", nearest.display()));
+    }
+    temporary_in(nearest).map(drop)
+}
 
 /// Where the user wants something written.
 #[derive(Debug)]
@@ -61,6 +79,11 @@ impl Output {
         Ok(())
     }
 
+    /// Fails if the file could not be made. It leaves nothing behind.
+    pub fn require_writable(&self) -> Result<()> {
+        self.file().map(folder_of).map_or(Ok(()), require_writable)
+    }
+
     /// Makes the file's folder, and refuses early what would fill its disk.
     pub fn require_space(&self, needed: u64) -> Result<()> {
         let Some(folder) = self.file().map(folder_of) else {
@@ -99,6 +122,10 @@ impl Output {
 impl Target {
     fn existing(path: &Path, meta: &Metadata) -> Result<Self> {
         let file_type = meta.file_type();
+        // On a terminal or in /dev/null there is nothing to keep apart.
+        if !file_type.is_char_device() && is_stdout(meta) {
+            STDOUT_IS_AN_OUTPUT.store(true, Ordering::Relaxed);
+        }
         if file_type.is_char_device() || file_type.is_fifo() {
             Ok(Self::Stream)
         } else if let Some(stream) = inherited_stream(meta) {
@@ -109,6 +136,12 @@ impl Target {
             Err(not_a_file(path, file_type))
         }
     }
+}
+
+fn is_stdout(wanted: &Metadata) -> bool {
+    let stdout = io::stdout().as_fd().try_clone_to_owned();
+    let meta = stdout.and_then(|stdout| File::from(stdout).metadata());
+    meta.is_ok_and(|meta| is_same(&meta, wanted))
 }
 
 /// Stdout or stderr, if it is the file that `wanted` describes.
