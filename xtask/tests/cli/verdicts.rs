@@ -93,11 +93,26 @@ fn what_did_not_run_is_shown_by_every_verb_downstream() {
         json!({"gfx1100": [], "gfx1151": ["JUnit reports"]})
     );
 
+    // These files give one digest whatever they are built for.
+    project.sh("rm -r ../store; dunnage payload --arch gfx1151 --out ../k.tgz; mkdir ../prebuilt; tar -C ../prebuilt -xzf ../k.tgz");
+    let prebuilt = Project::demo();
+    prebuilt.sh(&format!("cp -r '{}' vendor/libs; export VERSION=1; dunnage image --arch gfx1151 --to oci:../gpu:1; dunnage image --arch cpu; dunnage gate {GATED} --exec true", project.outside("prebuilt/k").display()));
+    prebuilt
+        .try_sh("dunnage verify oci:../gpu:1")
+        .expect(1, &["also built for gfx1151"]);
+    let tests = project.outside("tests.xml");
+    prebuilt
+        .try_sh(&format!(
+            "dunnage gate oci:../gpu:1 --run '{}'",
+            tests.display()
+        ))
+        .expect(1, &["nothing ran on gfx1151"]);
+
     // With its provenance gone, the image's own GPU code says what must be tested.
     project.sh(
         "python3 -c \"import json; i = json.load(open('../gated/index.json')); \
         i['manifests'] = [m for m in i['manifests'] if 'artifactType' not in m]; \
-        json.dump(i, open('../gated/index.json', 'w'))\"; rm -r ../store",
+        json.dump(i, open('../gated/index.json', 'w'))\"",
     );
     run("dunnage gate oci:../gated:1 --run ../tests.xml")
         .expect(1, &["nothing ran on gfx1100, gfx1151"]);
@@ -280,4 +295,79 @@ fn the_gates_proofs_and_installs_of_the_first_release_still_hold() {
     project
         .try_sh("dunnage verify oci:../layout:swapped")
         .expect(1, &["failed its last gate"]);
+}
+
+#[test]
+fn a_failed_run_is_recorded_beside_one_that_is_refused() {
+    let project = gated_demo();
+    project.write(
+        "../failed.xml",
+        "<testsuite><testcase name='a'><failure/></testcase></testsuite>",
+    );
+    project.write(
+        "../skipped.xml",
+        "<testsuite><testcase name='a'><skipped/></testcase></testsuite>",
+    );
+    let gate = format!("dunnage gate {GATED} --run ../skipped.xml --run ../failed.xml");
+    project
+        .try_sh(&gate)
+        .expect(1, &["failed its gate", "skipped every check"]);
+    project
+        .try_sh(&format!("dunnage verify {GATED}"))
+        .expect(1, &["JUnit reports"]);
+}
+
+#[test]
+fn a_swap_is_not_sent_where_its_base_is_known_to_have_failed() {
+    let project = gated_demo();
+    project.sh(&format!("dunnage copy {GATED} oci:../out:1"));
+    project
+        .try_sh("DUNNAGE_CACHE=../other dunnage gate oci:../out:1 --exec false")
+        .expect(1, &[]);
+    let swap = format!("VERSION=2 dunnage swap {GATED} --to oci:../out:2");
+    project.try_sh(&swap).expect(1, &["failed its last gate"]);
+    project
+        .try_sh("dunnage verify oci:../out:2")
+        .expect(2, &["no image `2`"]);
+}
+
+#[test]
+fn a_swap_that_keeps_the_stamp_of_its_base_cannot_use_its_run() {
+    let project = gated_demo();
+    project.write(
+        "../tests.xml",
+        "<testsuite><testcase name='a'/></testsuite>",
+    );
+    let gate = format!("VERSION=1 dunnage swap {GATED}; dunnage gate {GATED} --run ../tests.xml");
+    project
+        .try_sh(&gate)
+        .expect(1, &["other builds also get the version 1"]);
+}
+
+#[test]
+fn a_gate_and_a_proof_say_that_a_step_was_not_confined() {
+    let project = Project::with_toolchains();
+    project.write_demo();
+    let version = crate::support::unique();
+    let step = format!(
+        "[command.make]\nrun = 'echo {version} > $OUT/made'\n[[files]]\nstep = 'make'\nto = '/made'\n"
+    );
+    project.append("payloads/libs.toml", &step);
+    let without_landlock = crate::steps_confinement::lacking(&project, "landlock");
+    project.sh(&format!(
+        "dunnage lock; VERSION={version} {without_landlock} dunnage image --arch cpu"
+    ));
+
+    let gated = format!("example/demo:{version}-cpu");
+    let gate = project.try_sh(&format!("dunnage gate {gated} --exec true"));
+    gate.expect(0, &["built with nothing to confine it: command.make"]);
+    project.sh("printf two >> server; git init -q; git add .; git commit -qm two; git tag v2");
+    let swap = format!("VERSION=2 dunnage swap {gated} --to oci:../out:2");
+    project
+        .try_sh(&format!("{swap} --release"))
+        .expect(1, &["command.make ran unconfined"]);
+    project.sh(&swap);
+    project
+        .try_sh("dunnage verify oci:../out:2")
+        .expect(0, &["command.make ran unconfined"]);
 }

@@ -164,6 +164,7 @@ impl<'a> Build<'a> {
         runner.run_all(&self.plan.wanted_steps())?;
 
         let mut description = Description::new(self.request, &self.plan);
+        description.note_unconfined(&self.plan, &runner.unconfined_steps());
         description.untracked_inputs = self.has_untracked_inputs;
         for payload in &self.plan.payloads {
             let mut gathered = payload.gather(

@@ -89,6 +89,7 @@ impl NewFront {
         let part = Part {
             inputs: plan.inputs(&project_files, Side::Front)?,
             packages: gathered.packages.drain(..).collect(),
+            unconfined: runner.unconfined_steps(),
             ..Part::with_toolchains(&plan, Side::Front)
         };
         project_files.save()?;

@@ -7,7 +7,9 @@ use dunnage_oci::{BlobReader, Opened, Platform, Reference};
 use dunnage_remote::registry::Registries;
 use dunnage_remote::{Places, http};
 use dunnage_steps::{BuildContext, Fetcher};
-use dunnage_store::{Content, Result, Store};
+use dunnage_store::{Content, Result, Store, progress};
+
+use crate::{History, Trust};
 
 /// The store, the container engine and the network.
 pub struct Machine {
@@ -33,6 +35,37 @@ impl Machine {
 
     pub fn store(&self) -> &Store {
         self.local().store()
+    }
+
+    /// What a verb knows of an image: its history, also in the places that it is about to be sent to.
+    /// The store keeps any failure that this comes across.
+    pub(crate) fn history(
+        &self,
+        image: &Opened,
+        base: Option<&Opened>,
+        destinations: &[Reference],
+        trust: &Trust,
+    ) -> Result<History> {
+        let holds_evidence =
+            |to: &&Reference| matches!(to, Reference::Registry(_) | Reference::Layout(..));
+        let destinations = destinations.iter().filter(holds_evidence);
+        let elsewhere: Vec<_> = destinations
+            .filter_map(|to| self.places.source(to).ok())
+            .collect();
+
+        let gather =
+            |elsewhere| History::gather_widely(image, base, elsewhere, self.local(), trust);
+        let history = match gather(&elsewhere) {
+            // A registry may refuse to be read until something has been pushed to it.
+            Err(_) if !elsewhere.is_empty() => gather(&[])?,
+            gathered => gathered?,
+        };
+        if let Err(error) = history.remember_failures(self.local()) {
+            progress::note(format!(
+                "note: the store cannot keep a failed gate: {error}"
+            ));
+        }
+        Ok(history)
     }
 
     /// For a build with no shared cache.

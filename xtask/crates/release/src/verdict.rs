@@ -6,11 +6,14 @@
 use std::sync::Arc;
 
 use dunnage_assemble::LayerChanges;
+use dunnage_inspect::Target;
 use dunnage_oci::{Evidence, Image, Opened};
 use dunnage_store::{Digest, Error, Result, progress, refused};
 
 use crate::evidence::{GateRecord, History, ProofRecord, Trusted};
 use crate::gate::{Gate, Tested};
+
+const GATE_IT: &str = "test it with `dunnage gate`";
 
 pub enum Verdict {
     Fit(Box<Gated>),
@@ -37,19 +40,37 @@ pub fn verdict(history: &History) -> Result<Verdict> {
         return Ok(Verdict::Failed(failure));
     }
 
-    if let Some(record) = best_own_gate(history) {
+    let gated = if let Some(record) = best_own_gate(history) {
         let is_beside = history.is_beside(record.digest)?;
-        let gated = Gated::new(history.image.clone(), record, is_beside)?;
-        return Ok(Verdict::Fit(gated.into()));
-    }
-    if let Some(proof) = newest_own_proof(history)? {
-        return Ok(Verdict::Fit(Gated::named_by(proof, history)?.into()));
-    }
+        Gated::new(history.image.clone(), record, is_beside)?
+    } else if let Some(proof) = newest_own_proof(history)? {
+        Gated::named_by(proof, history)?
+    } else {
+        return Ok(Verdict::Ungated(match history.untrusted.values().next() {
+            Some(refusal) => refusal.clone(),
+            None => refused!("{} has no gate", history.digest()).hint(GATE_IT),
+        }));
+    };
 
-    Ok(Verdict::Ungated(match history.untrusted.first() {
-        Some(refusal) => refusal.clone(),
-        None => refused!("{} has no gate", history.digest()).hint("test it with `dunnage gate`"),
-    }))
+    Ok(match overlooked_gpu(&gated.gate, history)? {
+        Some(gpu) => Verdict::Ungated(
+            refused!(
+                "{} was also built for {gpu}, which its gate did not know of",
+                history.digest()
+            )
+            .hint(GATE_IT),
+        ),
+        None => Verdict::Fit(gated.into()),
+    })
+}
+
+/// A GPU that the image was built for, and that its gate neither tested nor waived.
+fn overlooked_gpu(gate: &Gate, history: &History) -> Result<Option<Target>> {
+    let Some(known) = &gate.tested_by else {
+        return Ok(None);
+    };
+    let mut built_for = history.built_for()?.into_iter();
+    Ok(built_for.find(|target| *target != Target::Cpu && !known.contains_key(target)))
 }
 
 impl Verdict {
@@ -99,7 +120,8 @@ impl History {
         ))
     }
 
-    /// Whether a gate that passed came after this one.
+    /// Whether a gate that passed came after this one. A gate of a swap can answer for its base, whose
+    /// payload it tested. Nothing but its own gate answers for the image itself.
     pub(crate) fn is_superseded(&self, earlier: &GateRecord) -> bool {
         let created = earlier
             .read()
@@ -107,6 +129,9 @@ impl History {
             .and_then(|gate| gate.clock_if_unordered());
         self.gates.iter().any(|later| {
             let same_image = later.subject == earlier.subject;
+            if !same_image && earlier.subject == self.digest() {
+                return false;
+            }
             let created = created.filter(|_| same_image);
             later
                 .read()
@@ -116,7 +141,7 @@ impl History {
 
     /// Says which gates and proofs were left out, where others made up for them.
     pub fn note_untrusted(&self) {
-        for refusal in &self.untrusted {
+        for refusal in self.untrusted.values() {
             progress::note(format!("note: passed over {refusal}"));
         }
     }
@@ -186,7 +211,7 @@ impl Gated {
         let mut gates = history.gates.iter();
         match gates.find(|it| it.digest == gate && it.subject == base) {
             Some(found) if record.encloses(gate) => Self::new(opened, found, is_beside),
-            None if !history.untrusted.is_empty() => Err(history.untrusted[0].clone()),
+            None if history.untrusted.contains_key(&gate) => Err(history.untrusted[&gate].clone()),
             _ => Err(refused!(
                 "the proof does not enclose a gate {gate} of {base}"
             )),

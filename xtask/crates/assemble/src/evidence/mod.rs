@@ -15,7 +15,7 @@ use serde::Serialize;
 use crate::Stacked;
 
 pub use files::{FileRecord, PayloadManifests};
-pub use provenance::{Description, Front, Part, Provenance};
+pub use provenance::{Description, Front, PROVENANCE_PREDICATE, Part, Provenance};
 
 pub fn store_json(store: &Store, media_type: &str, value: &impl Serialize) -> Result<Descriptor> {
     let json = serde_json::to_vec(value).or_failed(media_type)?;

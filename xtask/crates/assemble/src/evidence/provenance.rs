@@ -13,7 +13,7 @@ use super::Package;
 use crate::plan::{BuildPlan, Side};
 use crate::{BuildRequest, GroupedInputs};
 
-const SLSA: &str = "https://slsa.dev/provenance/v1";
+pub const PROVENANCE_PREDICATE: &str = "https://slsa.dev/provenance/v1";
 const BUILD_TYPE: &str = "urn:dunnage:build:v1";
 
 /// All that `gate` and `swap` need to know of a build.
@@ -50,6 +50,9 @@ pub struct Part {
     pub inputs: GroupedInputs,
     pub packages: BTreeSet<Package>,
     pub toolchains: BTreeSet<Package>,
+    /// The steps that ran where nothing could keep them from the files of the host.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unconfined: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -68,10 +71,8 @@ struct Definition<D> {
     resolved_dependencies: Vec<Value>,
 }
 
-impl Provenance {
-    pub const PREDICATE: &str = SLSA;
-
-    pub fn into_description(self) -> Description {
+impl<D> Provenance<D> {
+    pub fn into_description(self) -> D {
         self.build_definition.internal_parameters
     }
 }
@@ -104,6 +105,15 @@ impl Description {
             native: Part::with_toolchains(plan, Side::Native),
             of_front: Part::with_toolchains(plan, Side::Front),
             untracked_inputs: false,
+        }
+    }
+
+    pub(crate) fn note_unconfined(&mut self, plan: &BuildPlan, unconfined: &[String]) {
+        for side in [Side::Native, Side::Front] {
+            let steps = plan.steps(side);
+            let on_this_side = |label: &&String| steps.iter().any(|step| step.label == **label);
+            self.part_mut(side).unconfined =
+                unconfined.iter().filter(on_this_side).cloned().collect();
         }
     }
 
@@ -169,7 +179,7 @@ impl Description {
             build_definition,
             run_details: json!({"builder": builder}),
         };
-        Statement::new(image, SLSA, provenance)
+        Statement::new(image, PROVENANCE_PREDICATE, provenance)
     }
 
     /// The base, and each package with its patches, as SLSA's resource descriptors.

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use dunnage_oci::place::Local;
-use dunnage_oci::{Descriptor, Evidence, Manifest, Opened, Sink, media};
+use dunnage_oci::{Descriptor, Evidence, Manifest, Opened, Sink, Source, media};
 use dunnage_store::{Content, Digest, Result, refused};
 
 use super::History;
@@ -17,6 +17,7 @@ impl History {
     pub(crate) fn carried(&self, store: &Local) -> Result<Opened> {
         let mut sight = self.sight.attached_only(None);
         sight.left_out = self.unreadable_and_overruled();
+        sight.left_out.extend(self.spent_proofs(store));
         let attached = Evidence::all_about(&sight, self.digest())?;
         let attached: Vec<_> = attached.iter().map(|evidence| &evidence.manifest).collect();
 
@@ -40,6 +41,49 @@ impl History {
             Some(envelope) => store.put_manifest(&envelope, None),
             None => Ok(()),
         }
+    }
+
+    /// The gates, with their signatures, if any of them failed.
+    pub(crate) fn gates_if_one_failed(&self) -> Result<Vec<Manifest>> {
+        let readable: Vec<_> = self
+            .gates
+            .iter()
+            .filter_map(|record| Some((record.evidence.as_ref()?, record.read().ok()?)))
+            .collect();
+        if readable.iter().all(|(_, gate)| gate.passed()) {
+            return Ok(Vec::new());
+        }
+
+        let mut manifests = Vec::new();
+        for (evidence, _) in readable {
+            let signatures = Evidence::find(&self.sight, evidence.digest(), media::SIGNATURE)?;
+            manifests.extend(signatures.into_iter().map(|signature| signature.manifest));
+            manifests.push(evidence.manifest().clone());
+        }
+        Ok(manifests)
+    }
+
+    /// Keeps a failure in the store, so that this machine knows of it wherever it meets the image.
+    pub(crate) fn remember_failures(&self, store: &Local) -> Result<()> {
+        for manifest in self.gates_if_one_failed()? {
+            for blob in manifest.blobs() {
+                store.put_blob(blob, &self.sight)?;
+            }
+            store.put_manifest(&manifest, None)?;
+        }
+        Ok(())
+    }
+
+    /// The proofs whose replaced layer can no longer be had, if the image has a gate of its own. An
+    /// envelope then says what it is a swap of.
+    fn spent_proofs(&self, store: &Local) -> Vec<Digest> {
+        if self.gates.iter().all(|gate| gate.subject != self.digest()) {
+            return Vec::new();
+        }
+        let is_gone = |blob| !store.store().has(blob) && self.sight.blob(blob).is_err();
+        let proofs = self.own_proofs().map(|record| record.evidence.manifest());
+        let spent = proofs.filter(|proof| proof.blobs().any(is_gone));
+        spent.map(Manifest::digest).collect()
     }
 
     /// The gates that cannot be copied, and need not be.
@@ -109,7 +153,7 @@ impl History {
 
     /// The gates and proofs of `image` and of all that it is a swap of, with their signatures.
     fn records_of(&self, image: Digest) -> Result<Vec<Manifest>> {
-        let lineage = self.lineage(&[image]);
+        let lineage = self.lineage(image);
         let left_out = self.unreadable_and_overruled();
         let mut records = Vec::new();
 

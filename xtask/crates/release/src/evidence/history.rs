@@ -1,14 +1,15 @@
 //! The gates and proofs that bear on an image: its own, and those of every image that it is a swap of.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::{Arc, OnceLock};
 
+use dunnage_inspect::Target;
 use dunnage_oci::place::Local;
 use dunnage_oci::{Evidence, Opened, Source, media};
 use dunnage_store::{Digest, Error, Fault, Result, refused};
 
 use super::sight::Sight;
-use super::{Trust, Trusted};
+use super::{Trust, Trusted, built_for};
 use crate::gate::Gate;
 use crate::swap::Proof;
 
@@ -18,7 +19,10 @@ pub struct History {
     pub(crate) gates: Vec<GateRecord>,
     pub(crate) proofs: Vec<ProofRecord>,
     /// Why each gate or proof that is not here was passed over.
-    pub(crate) untrusted: Vec<Error>,
+    pub(crate) untrusted: BTreeMap<Digest, Error>,
+    trust: Trust,
+    /// Each image that is a swap, with its base.
+    swaps: BTreeSet<(Digest, Digest)>,
     pub(super) sight: Sight,
 }
 
@@ -43,13 +47,15 @@ pub(crate) struct ProofRecord {
 
 impl History {
     pub fn gather(image: &Opened, store: &Local, trust: &Trust) -> Result<Self> {
-        Self::gather_as_swap_of(image, None, store, trust)
+        Self::gather_widely(image, None, &[], store, trust)
     }
 
-    /// `base` is an image that the user says this is a swap of, whatever its proofs say.
-    pub(crate) fn gather_as_swap_of(
+    /// `base` is an image that the user says this is a swap of, whatever its proofs say. `elsewhere`
+    /// are more places to look.
+    pub(crate) fn gather_widely(
         image: &Opened,
         base: Option<&Opened>,
+        elsewhere: &[Arc<dyn Source>],
         store: &Local,
         trust: &Trust,
     ) -> Result<Self> {
@@ -57,53 +63,50 @@ impl History {
             image: image.clone(),
             gates: Vec::new(),
             proofs: Vec::new(),
-            untrusted: Vec::new(),
+            untrusted: BTreeMap::new(),
+            trust: trust.clone(),
+            swaps: BTreeSet::new(),
             sight: Sight::new(&image.source, store),
         };
-        let mut roots = vec![image.image.digest()];
         if let Some(base) = base {
             history.sight.add_place(&base.source);
-            roots.push(base.image.digest());
+            history
+                .swaps
+                .insert((history.digest(), base.image.digest()));
+        }
+        for place in elsewhere {
+            history.sight.add_place(place);
         }
 
         // Each proof names another image and encloses more evidence, so look until nothing is new.
-        let mut looked_at = HashSet::new();
+        let mut opened = HashSet::new();
         loop {
-            let count_before = looked_at.len();
-            for subject in history.lineage(&roots) {
-                history.follow_proofs(subject, trust, &mut looked_at)?;
+            let known_before = opened.len() + history.swaps.len();
+            for subject in history.lineage(history.digest()) {
+                history.follow_proofs(subject, &mut opened)?;
+                history.add_gates(subject)?;
             }
-            if looked_at.len() == count_before {
-                break;
+            if opened.len() + history.swaps.len() == known_before {
+                return Ok(history);
             }
         }
-
-        for subject in history.lineage(&roots) {
-            history.add_gates(subject, trust)?;
-        }
-        Ok(history)
     }
 
-    /// These images, and all that they are swaps of.
-    pub(super) fn lineage(&self, images: &[Digest]) -> Vec<Digest> {
+    /// This image, and then all that it is a swap of.
+    pub(crate) fn lineage(&self, image: Digest) -> Vec<Digest> {
         let mut lineage = Vec::new();
-        let mut pending = images.to_vec();
+        let mut pending = vec![image];
         while let Some(image) = pending.pop() {
             if !lineage.contains(&image) {
                 lineage.push(image);
-                let proofs = self.proofs.iter().filter(|record| record.subject == image);
-                pending.extend(proofs.map(|record| record.proof.comparison.gated));
+                let swaps = self.swaps.iter().filter(|(swap, _)| *swap == image);
+                pending.extend(swaps.map(|(_, base)| *base));
             }
         }
         lineage
     }
 
-    fn follow_proofs(
-        &mut self,
-        subject: Digest,
-        trust: &Trust,
-        looked_at: &mut HashSet<Digest>,
-    ) -> Result<()> {
+    fn follow_proofs(&mut self, subject: Digest, looked_at: &mut HashSet<Digest>) -> Result<()> {
         // An envelope claims nothing itself, so it needs no signature.
         for envelope in Evidence::find(&self.sight, subject, media::HISTORY)? {
             if looked_at.insert(envelope.manifest.digest()) {
@@ -117,8 +120,8 @@ impl History {
             if !looked_at.insert(digest) {
                 continue;
             }
-            let checked = trust.check(evidence, Arc::new(self.sight.clone()));
-            let Some(evidence) = self.unless_refused(checked, "the proof")? else {
+            let checked = self.trust.check(evidence, Arc::new(self.sight.clone()));
+            let Some(evidence) = self.unless_refused(checked, digest, "the proof")? else {
                 continue;
             };
 
@@ -126,9 +129,11 @@ impl History {
             if is_attached {
                 self.sight.add_enclosures(evidence.manifest())?;
             }
+            let proof: Proof = evidence.predicate(Proof::PREDICATE)?;
+            self.swaps.insert((subject, proof.comparison.gated));
             self.proofs.push(ProofRecord {
                 subject,
-                proof: evidence.predicate(Proof::PREDICATE)?,
+                proof,
                 evidence,
                 is_attached,
             });
@@ -136,47 +141,81 @@ impl History {
         Ok(())
     }
 
-    fn add_gates(&mut self, subject: Digest, trust: &Trust) -> Result<()> {
+    fn add_gates(&mut self, subject: Digest) -> Result<()> {
         let sight: Arc<dyn Source> = Arc::new(self.sight.clone());
-        let record = |history: &mut Self, digest, evidence| {
-            history.gates.push(GateRecord {
-                digest,
-                subject,
-                evidence,
-                gate: OnceLock::new(),
-            });
-        };
-
         for evidence in Evidence::find(&*sight, subject, media::GATE)? {
-            let checked = trust.check(evidence, sight.clone());
-            if let Some(evidence) = self.unless_refused(checked, "the gate")? {
-                record(self, evidence.digest(), Some(evidence));
+            let digest = evidence.manifest.digest();
+            if !self.has_gate(digest) {
+                let checked = self.trust.check(evidence, sight.clone());
+                if let Some(evidence) = self.unless_refused(checked, digest, "the gate")? {
+                    self.add_gate(digest, subject, Some(evidence));
+                }
             }
         }
 
         // A gate that is listed and gone may have been one that failed.
         for entry in sight.referrers(subject)? {
             let is_gate = entry.artifact_type.as_deref() == Some(media::GATE);
-            if is_gate && sight.manifest(entry.digest)?.is_none() {
-                let signed = trust.require_signed(&*sight, entry.digest);
-                if self.unless_refused(signed, "the gate")?.is_some() {
-                    record(self, entry.digest, None);
+            if is_gate && !self.has_gate(entry.digest) && sight.manifest(entry.digest)?.is_none() {
+                let signed = self.trust.require_signed(&*sight, entry.digest);
+                if self
+                    .unless_refused(signed, entry.digest, "the gate")?
+                    .is_some()
+                {
+                    self.add_gate(entry.digest, subject, None);
                 }
             }
         }
         Ok(())
     }
 
+    fn has_gate(&self, digest: Digest) -> bool {
+        self.gates.iter().any(|record| record.digest == digest)
+    }
+
+    fn add_gate(&mut self, digest: Digest, subject: Digest, evidence: Option<Trusted>) {
+        let record = GateRecord {
+            digest,
+            subject,
+            evidence,
+            gate: OnceLock::new(),
+        };
+        // A key may have signed the gate of a swap and not its proof. The gate then names the base.
+        if let Trust::Key(_) = self.trust
+            && let Ok(gate) = record.read()
+        {
+            self.swaps
+                .extend(gate.swap_of.iter().map(|base| (subject, *base)));
+        }
+        self.gates.push(record);
+    }
+
     /// Notes a refusal of the trust check and goes on. Not being able to check is an error.
-    fn unless_refused<T>(&mut self, checked: Result<T>, what: &str) -> Result<Option<T>> {
+    fn unless_refused<T>(
+        &mut self,
+        checked: Result<T>,
+        digest: Digest,
+        what: &str,
+    ) -> Result<Option<T>> {
+        self.untrusted.remove(&digest);
         match checked {
             Ok(trusted) => Ok(Some(trusted)),
             Err(error) if error.fault == Fault::Refused => {
-                self.untrusted.push(error.within(what));
+                self.untrusted.insert(digest, error.within(what));
                 Ok(None)
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// The targets that the image's trusted provenance names. Builds for different targets can give one
+    /// digest, so there may be several accounts.
+    pub(crate) fn built_for(&self) -> Result<BTreeSet<Target>> {
+        let beside = Opened {
+            image: self.image.image.clone(),
+            source: Arc::new(self.sight.clone()),
+        };
+        built_for(&beside, &self.trust)
     }
 
     pub(crate) fn digest(&self) -> Digest {
@@ -194,9 +233,9 @@ impl History {
         self.sight.is_beside(self.digest(), evidence)
     }
 
-    /// Refuses an image that lacks the signature which `trust` demands.
-    pub(crate) fn require_signed_image(&self, trust: &Trust) -> Result<()> {
-        let signed = trust.require_signed(&self.sight, self.digest());
+    /// Refuses an image that lacks the signature which is demanded.
+    pub(crate) fn require_signed_image(&self) -> Result<()> {
+        let signed = self.trust.require_signed(&self.sight, self.digest());
         signed.map_err(|error| error.within("the image"))
     }
 }

@@ -9,9 +9,13 @@ mod keys;
 mod sight;
 mod trust;
 
-use dunnage_assemble::evidence::{Description, Provenance};
+use std::collections::BTreeSet;
+
+use dunnage_assemble::evidence::{Description, PROVENANCE_PREDICATE, Provenance};
+use dunnage_inspect::Target;
 use dunnage_oci::{Opened, media};
 use dunnage_store::Result;
+use serde::Deserialize;
 
 pub use history::History;
 pub(crate) use history::{GateRecord, ProofRecord};
@@ -25,7 +29,27 @@ pub fn description(opened: &Opened, trust: &Trust) -> Result<Option<Description>
     newest.as_ref().map(read_description).transpose()
 }
 
+/// Every target that some trusted provenance beside an image names.
+pub(crate) fn built_for(opened: &Opened, trust: &Trust) -> Result<BTreeSet<Target>> {
+    /// The rest lists every input, and is passed over.
+    #[derive(Deserialize)]
+    struct TargetsOnly {
+        check: Targets,
+    }
+    #[derive(Deserialize)]
+    struct Targets {
+        targets: Vec<Target>,
+    }
+
+    let mut targets = BTreeSet::new();
+    for evidence in trust.evidence_of(opened, media::PROVENANCE)? {
+        let provenance: Provenance<TargetsOnly> = evidence.predicate(PROVENANCE_PREDICATE)?;
+        targets.extend(provenance.into_description().check.targets);
+    }
+    Ok(targets)
+}
+
 pub(crate) fn read_description(provenance: &Trusted) -> Result<Description> {
-    let provenance: Provenance = provenance.predicate(Provenance::PREDICATE)?;
+    let provenance: Provenance = provenance.predicate(PROVENANCE_PREDICATE)?;
     Ok(provenance.into_description())
 }

@@ -136,7 +136,17 @@ impl Candidate<'_> {
 
     /// A version is all that ties a run to an image, so it must be one that no other tree has.
     fn require_same_version(&self, run: &Run) -> Result<()> {
-        // JUnit has no field for one. Like `--exec`, such a report is the user's word.
+        if let Some(version) = self.version
+            && (stamp::is_shared(version) || self.has_untracked_inputs)
+        {
+            let reason = match self.has_untracked_inputs {
+                true => "git did not track all of this image's inputs, so other builds also get",
+                false => "any number of trees get",
+            };
+            let error = refused!("{reason} the version {version}, which cannot tie a run to it");
+            return Err(error.hint("commit everything and build again, or test it with --exec"));
+        }
+        // JUnit has no field for a version. Like `--exec`, such a report is the user's word.
         if run.format() == Format::JUnit && run.version().is_none() {
             return Ok(());
         }
@@ -145,15 +155,6 @@ impl Candidate<'_> {
             let error = bad_input!("the image has no version label to hold it against");
             return Err(error.hint("say its version with --stamp"));
         };
-        if stamp::is_shared(version) || self.has_untracked_inputs {
-            let reason = match self.has_untracked_inputs {
-                true => "git did not track all of this image's inputs, so other trees also get",
-                false => "any number of trees get",
-            };
-            let error = refused!("{reason} the version {version}, which cannot tie a run to it");
-            return Err(error.hint("commit everything and build again, or test it with --exec"));
-        }
-
         match run.version() {
             Some(measured) if names_version(version, measured) => Ok(()),
             measured => Err(refused!(
@@ -174,23 +175,17 @@ impl Candidate<'_> {
             Some(target) => return Err(self.on_another_platform(&target.to_string())),
             None => self.targets.clone(),
         };
-        let platform = run.platform();
-        let patterns = platform.and_then(|platform| rules.targets_of(platform));
-
-        let (Some(platform), Some(patterns)) = (platform, patterns) else {
-            let say_which = "say which target it ran on, as in --run sm_90=FILE";
-            return match (said_to_be_on, platform, run.format()) {
-                (Some(target), _, _) => Ok(vec![target]),
-                (None, None, Format::JUnit) => Ok(vec![Target::Cpu]),
-                (None, None, _) => Err(refused!("it names no platform").hint(say_which)),
-                (None, Some(unknown), _) => {
-                    let error =
-                        refused!("it was measured on `{unknown}`, which is no known platform");
-                    Err(error.hint(format!(
-                        "list it under [targets] in matrix.toml, or {say_which}"
-                    )))
-                }
+        let Some(platform) = run.platform() else {
+            return match (said_to_be_on, run.format()) {
+                (Some(target), _) => Ok(vec![target]),
+                (None, Format::JUnit) => Ok(vec![Target::Cpu]),
+                (None, Format::Preflight) => Err(refused!("it names no platform")
+                    .hint("say which target it ran on, as in --run sm_90=FILE")),
             };
+        };
+        let Some(patterns) = rules.targets_of(platform) else {
+            let error = refused!("it was measured on `{platform}`, which is no known platform");
+            return Err(error.hint("say which targets that is, under [targets] in matrix.toml"));
         };
 
         let matches: Vec<_> = patterns.iter().map(|it| it.select(&possible)).collect();

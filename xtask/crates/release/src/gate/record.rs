@@ -21,6 +21,9 @@ pub struct Gate {
     /// Every gate that was in sight when this one began. If this one passed, it overrules the
     /// failures among them, and no others.
     pub supersedes: Option<BTreeSet<Digest>>,
+    /// The images that this one is a swap of, directly or through other swaps.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub swap_of: Vec<Digest>,
     pub version: Option<String>,
     #[serde(default)]
     pub targets: Vec<Target>,
@@ -89,6 +92,12 @@ impl Gate {
             Native::Derived(description) => Some(description),
             _ => None,
         }
+    }
+
+    /// The native steps whose inputs may be incomplete, since nothing kept them from the host's files.
+    pub fn unconfined_steps(&self) -> &[String] {
+        self.description()
+            .map_or(&[], |built| &built.native.unconfined)
     }
 
     pub(crate) fn file_list(files: &FileSystem) -> Result<Box<RawValue>> {

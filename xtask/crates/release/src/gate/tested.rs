@@ -19,6 +19,8 @@ pub struct Tested {
     pub not_run: Vec<String>,
     /// The checks that its runs skipped.
     pub skipped: BTreeSet<String>,
+    /// The native steps that could read more than their inputs.
+    pub unconfined: Vec<String>,
 }
 
 impl Gate {
@@ -35,6 +37,7 @@ impl Gate {
         Tested {
             targets,
             not_run: self.checks_that(Status::NotRun).map(Into::into).collect(),
+            unconfined: self.unconfined_steps().into(),
             skipped: self.runs.iter().flat_map(|run| run.skipped()).collect(),
         }
     }
@@ -72,6 +75,7 @@ impl Tested {
             ("the gate does not record whether anything ran on", &unknown),
             ("not run", &self.not_run),
             ("skipped by its runs", &skipped),
+            ("built with nothing to confine it", &self.unconfined),
         ];
         let lists = lists.into_iter().filter(|(_, items)| !items.is_empty());
         let lines = lists.map(|(title, items)| format!("{title}: {}", items.join(", ")));

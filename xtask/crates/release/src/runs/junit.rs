@@ -15,6 +15,7 @@ struct Report {
     run: Run,
     /// The test whose element is open.
     test: Option<CheckResult>,
+    is_marked_not_run: bool,
     /// Some suite counts failures or errors, whether or not its tests show them.
     counts_a_failure: bool,
 }
@@ -58,17 +59,31 @@ impl Report {
                     self.counts_a_failure |= count.is_some_and(|count| count > 0);
                 }
             }
-            b"testcase" => self
-                .run
-                .results
-                .extend(self.test.replace(test_of(element)?)),
+            b"testcase" => {
+                self.is_marked_not_run = attribute(element, "status")?.as_deref() == Some("notrun");
+                self.run
+                    .results
+                    .extend(self.test.replace(test_of(element)?));
+            }
             b"failure" => self.weaken(ResultStatus::Fail),
             b"error" => self.weaken(ResultStatus::Error),
-            b"skipped" if self.test.is_some() => self.weaken(ResultStatus::Skip),
+            b"skipped" if self.test.is_some() => self.weaken(self.status_of_skip(element)?),
             b"property" => self.read_property(element)?,
             _ => {}
         }
         Ok(())
+    }
+
+    /// CTest also writes `<skipped>` for a test that it could not start, which fails its run. It marks
+    /// both as not run, and begins the message of a true skip with `SKIP_`.
+    fn status_of_skip(&self, element: &BytesStart) -> Result<ResultStatus> {
+        let message = attribute(element, "message")?;
+        let could_not_start =
+            self.is_marked_not_run && message.is_some_and(|it| !it.starts_with("SKIP_"));
+        Ok(match could_not_start {
+            true => ResultStatus::Error,
+            false => ResultStatus::Skip,
+        })
     }
 
     /// Outside any test, it is the suite's own set-up that went wrong.

@@ -24,6 +24,9 @@ pub struct Proof {
     pub gate: Digest,
     pub comparison: Comparison,
     pub native_inputs: NativeCheck,
+    /// The native steps that could read more than the inputs that were compared.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unconfined: Vec<String>,
     pub waivers: Vec<Waiver>,
     pub front_source: FrontSource,
     /// What the recipe declared for the new front, on top of the gate's declarations.
@@ -110,10 +113,19 @@ impl Proof {
 
     fn about_native_inputs(&self) -> String {
         let mut text = String::from(match self.native_inputs {
-            NativeCheck::Derived => "nothing that a native step reads has changed",
+            NativeCheck::Derived if self.unconfined.is_empty() => {
+                "nothing that a native step reads has changed"
+            }
+            NativeCheck::Derived => "no declared input of a native step has changed",
             NativeCheck::Listed => "no native input has changed (they were listed, not derived)",
             NativeCheck::NotChecked => "its native inputs were not checked",
         });
+        if !self.unconfined.is_empty() {
+            text += &format!(
+                " ({} ran unconfined, and may have read more)",
+                self.unconfined.join(", ")
+            );
+        }
         if !self.waivers.is_empty() {
             let waived = self.waivers.iter();
             let waived: Vec<_> = waived

@@ -6,14 +6,14 @@ use dunnage_assemble::expand;
 use dunnage_inspect::Target;
 use dunnage_oci::place::Layout;
 use dunnage_oci::{ImageName, Opened, Reference, Sink};
-use dunnage_store::{Digest, Result, bad_input, disk};
+use dunnage_store::{Digest, Result, bad_input, disk, progress};
 
-use crate::{History, Machine, Trust, Verdict, verdict};
+use crate::{Failure, History, Machine, Trust, Verdict, verdict};
 
 pub struct Copied {
     pub digest: Digest,
     pub written: Reference,
-    /// It is the same at the destination, since all that it rests on went along.
+    /// From all that is known at the source, at the destination and in the store.
     pub verdict: Verdict,
 }
 
@@ -22,8 +22,6 @@ pub fn copy(machine: &Machine, from: &Reference, to: &Reference) -> Result<Copie
     require_source_survives(from, to)?;
     machine.places.check_destination(to)?;
     let opened = machine.places.open(from)?;
-    let history = History::gather(&opened, machine.local(), &Trust::Anyone)?;
-    let verdict = verdict(&history)?;
 
     let named = match from {
         Reference::Layout(folder, None) => {
@@ -33,8 +31,10 @@ pub fn copy(machine: &Machine, from: &Reference, to: &Reference) -> Result<Copie
         other => other.clone(),
     };
     let written = to.named_after(&named)?;
-    let carried = history.carried(machine.local())?;
-    machine.places.send(&carried, &written)?;
+    let destinations = std::slice::from_ref(&written);
+    let history = machine.history(&opened, None, destinations, &Trust::Anyone)?;
+    let verdict = verdict(&history)?;
+    send(machine, &opened, destinations)?;
     Ok(Copied {
         digest: opened.image.digest(),
         written,
@@ -67,6 +67,21 @@ fn archive_of(reference: &Reference) -> Option<&Path> {
         Reference::OciArchive(file, _) | Reference::DockerArchive(file, _) => Some(file),
         _ => None,
     }
+}
+
+/// Returns the history that went along.
+fn send(machine: &Machine, opened: &Opened, destinations: &[Reference]) -> Result<History> {
+    let history = machine.history(opened, None, &[], &Trust::Anyone)?;
+    let carried = history.carried(machine.local())?;
+    let gates = history.gates_if_one_failed()?;
+    for destination in destinations {
+        // An envelope is found only from the swap, and its base may be at the destination too.
+        for gate in &gates {
+            machine.places.attach(gate, destination)?;
+        }
+        machine.places.send(&carried, destination)?;
+    }
+    Ok(history)
 }
 
 /// What an image that is being made will be called.
@@ -112,14 +127,14 @@ impl Naming<'_> {
         let local = machine.local();
         local.put_manifest(opened.image.manifest(), Some(&self.name.tagged()?))?;
 
-        let mut names = vec![self.name.to_string()];
         if !destinations.is_empty() {
-            let carried = History::gather(opened, local, &Trust::Anyone)?.carried(local)?;
-            for destination in destinations {
-                machine.places.send(&carried, destination)?;
-                names.push(destination.to_string());
+            let history = send(machine, opened, destinations)?;
+            if let Some(Failure(error)) = history.standing_failures().next() {
+                progress::note(format!("warning: {error}; that failure went with it"));
             }
         }
+        let mut names = vec![self.name.to_string()];
+        names.extend(destinations.iter().map(Reference::to_string));
         Ok(names)
     }
 }

@@ -51,6 +51,8 @@ pub struct Swapped {
 /// A swap whose gated image has been found fit.
 struct Admitted<'a> {
     swap: &'a Swap<'a>,
+    machine: &'a Machine,
+    destinations: &'a [Reference],
     history: &'a History,
     gated: &'a Gated,
     request: Option<BuildRequest<'a>>,
@@ -65,9 +67,17 @@ impl Swap<'_> {
             HostFile::at(binary.into())?;
         }
         let opened = machine.places.open(self.gated)?;
-        let history = History::gather(&opened, machine.local(), &self.keys.trust)?;
+        let history = machine.history(&opened, None, &[], &self.keys.trust)?;
         let gated = verdict(&history)?.require_fit()?;
         history.note_untrusted();
+
+        if self.release
+            && let [step, ..] = gated.gate.unconfined_steps()
+        {
+            let error =
+                refused!("the gated image's step {step} ran unconfined, so it is no release");
+            return Err(error.hint("build and gate it with --release, on Linux with Landlock"));
+        }
 
         let recipe = self.recipe(&gated.gate)?;
         let request = self.project.zip(recipe.as_ref());
@@ -90,6 +100,8 @@ impl Swap<'_> {
         let outputs = outputs.chain(self.caches.written_on_disk());
         let admitted = Admitted {
             swap: self,
+            machine,
+            destinations: &destinations,
             history: &history,
             gated: &gated,
             request,
@@ -231,6 +243,7 @@ impl Admitted<'_> {
             gate: gated.digest(),
             comparison: comparison?,
             native_inputs,
+            unconfined: gate.unconfined_steps().into(),
             waivers: swap.waivers.into(),
             front_source: match swap.binary {
                 Some(_) => FrontSource::Given,
@@ -289,10 +302,12 @@ impl Admitted<'_> {
         let local = context.local;
         let keys = self.swap.keys;
 
-        // With the same front and stamp it is the gated image itself, which needs no proof.
+        // An earlier front and stamp give an earlier image back, which has a gate and needs no proof.
+        let base = self.gated.opened.image.digest();
+        let is_new = !self.history.lineage(base).contains(&stacked.image.digest());
         let mut attached = None;
         local.keep_without_layers(&self.gated.opened)?;
-        if !self.gated.is_gate_of(&stacked.image) {
+        if is_new {
             let (proof, described) = rayon::join(
                 || proof.attach(local, &stacked.image, self.gated),
                 || self.describe(context, stacked, front, options),
@@ -300,16 +315,18 @@ impl Admitted<'_> {
             described?;
             attached = Some(proof?);
         }
-        let base = self.gated.opened.image.digest();
         self.history
             .hand_down(base, stacked.image.manifest(), attached.as_ref(), local)?;
 
-        // This very swap may have been made before, and have failed a gate of its own.
+        // This very swap may have been made before and failed, or its destination know of a failure.
         let swapped = Opened {
             image: stacked.image.clone(),
             source: Arc::new(local.clone()),
         };
-        verdict(&History::gather(&swapped, local, &keys.trust)?)?.require_no_failure()?;
+        let history = self
+            .machine
+            .history(&swapped, None, self.destinations, &keys.trust)?;
+        verdict(&history)?.require_no_failure()?;
 
         keys.sign_build(local, &swapped)?;
         if let Some(proof) = &attached {
@@ -329,11 +346,15 @@ impl Admitted<'_> {
         let Some(built) = self.gated.gate.description() else {
             return Ok(());
         };
+        // A stamp from git says nothing of a given binary, and the base's says nothing of a new front.
+        let stamp = self.swap.stamp;
+        let shares_its_stamp =
+            (stamp.is_from_git && self.swap.binary.is_some()) || stamp.version == built.version;
         let description = Description {
             version: self.swap.stamp.version.clone(),
             check: options,
             of_front: front.part,
-            untracked_inputs: front.has_untracked_inputs,
+            untracked_inputs: front.has_untracked_inputs || shares_its_stamp,
             ..built.clone()
         };
         describe(context.local, stacked, &description).map(drop)

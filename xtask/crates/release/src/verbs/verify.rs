@@ -75,8 +75,8 @@ impl Verify<'_> {
         opened: &Opened,
         against: Option<&Opened>,
     ) -> Result<Verified> {
-        let history = History::gather_as_swap_of(opened, against, machine.local(), self.trust)?;
-        history.require_signed_image(self.trust)?;
+        let history = machine.history(opened, against, &[], self.trust)?;
+        history.require_signed_image()?;
         let verdict = verdict(&history)?;
         let gated = match self.bytes_only || against.is_some() {
             true => verdict.require_no_failure()?,
@@ -129,9 +129,9 @@ fn suggest_bytes_only(history: &History) -> impl FnOnce(Error) -> Error {
 pub fn admit(machine: &Machine, image: &Reference, trust: &Trust) -> Result<Admitted> {
     let opened = machine.places.open(image)?;
     let audit = || {
-        let history = History::gather(&opened, machine.local(), trust)?;
+        let history = machine.history(&opened, None, &[], trust)?;
         let gated = verdict(&history)?.require_fit()?;
-        history.require_signed_image(trust)?;
+        history.require_signed_image()?;
         history.note_untrusted();
 
         let mut auditor = Auditor::new(&history, trust, Cache::Use(machine.store()));
@@ -268,7 +268,8 @@ impl<'a> Auditor<'a> {
             ));
         }
         let allowed = [NativeCheck::NotChecked, gated.gate.native.strongest_check()];
-        if !allowed.contains(&proof.native_inputs) {
+        let hides_a_step = proof.unconfined != gated.gate.unconfined_steps();
+        if !allowed.contains(&proof.native_inputs) || hides_a_step {
             return Err(refused!(
                 "the proof claims a check of native inputs that its gate does not allow"
             ));

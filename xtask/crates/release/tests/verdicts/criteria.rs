@@ -76,6 +76,7 @@ fn a_run_counts_only_for_the_targets_that_it_can_only_have_been_measured_on() {
         ("sm_90", Some("sm_120"), "", "measured on sm_120"),
         ("sm_90", Some("cuda"), "sm_120", "measured on sm_120"),
         ("gfx1151", Some("other"), "", "no known platform"),
+        ("gfx1151", Some("other"), "gfx1151", "no known platform"),
         ("cpu", None, "", "names no platform"),
     ] {
         assert_says(outcome(built_for, platform, said), &["Refused", words]);
@@ -170,6 +171,16 @@ fn junit_reports_are_read_as_test_runners_write_them() {
         ("<testcase name='b' status='fail'/>", "b: FAIL", ""),
         ("<testcase name='b'><skipped/></testcase>", "", "b"),
         ("<testcase name='b' status='notrun'/>", "", "b"),
+        (
+            "<testcase name='b' status='notrun'><skipped message='Unable to find executable'/></testcase>",
+            "b: ERROR",
+            "",
+        ),
+        (
+            "<testcase name='b' status='notrun'><skipped message='SKIP_RETURN_CODE=77'/></testcase>",
+            "",
+            "b",
+        ),
         ("<testcase time='0.1'/>", "a test with no name: ERROR", ""),
         ("<error>set-up</error>", "the suite: ERROR", ""),
         ("<testsuite errors='1'/>", "the suite: ERROR", ""),

@@ -192,3 +192,85 @@ fn a_gate_that_is_damaged_or_gone_counts_as_a_failure() {
             .unwrap();
     }
 }
+
+#[test]
+fn swapping_back_neither_clears_a_failure_nor_passes_one_up() {
+    let world = gated();
+    world.swap("a", &stored(1), 2, ANYONE).unwrap();
+    world.gate("a", &stored(2), Trial::PASS);
+    world.swap("a", &stored(2), 1, ANYONE).unwrap();
+    world.gate("a", &stored(2), Trial::FAIL);
+    assert_eq!(world.verdict("a", &stored(1), ANYONE), "fit");
+
+    world.gate("a", &stored(1), Trial::FAIL);
+    world.gate("a", &stored(2), Trial::PASS);
+    assert_says(
+        world.swap("a", &stored(2), 1, ANYONE),
+        &["failed its last gate"],
+    );
+    assert_eq!(world.verdict("a", &stored(1), ANYONE), "failed");
+}
+
+#[test]
+fn a_failure_that_came_with_a_swap_counts_for_its_base_there_and_in_the_store() {
+    let world = gated();
+    let base = world.layout("out", 1);
+    let elsewhere = world.layout("elsewhere", 1);
+    world.copy("a", &stored(1), &base);
+    world.copy("a", &stored(1), &elsewhere);
+    world.swap("a", &stored(1), 2, ANYONE).unwrap();
+    world.gate("a", &stored(1), Trial::FAIL);
+    world.copy("a", &stored(2), &world.layout("out", 2));
+    assert_eq!(world.verdict("stranger", &base, ANYONE), "failed");
+
+    assert_eq!(world.verdict("b", &elsewhere, ANYONE), "fit");
+    assert!(world.verify("b", &world.layout("out", 2), ANYONE).is_err());
+    assert_eq!(world.verdict("b", &elsewhere, ANYONE), "failed");
+}
+
+#[test]
+fn a_signed_failure_reaches_a_signed_swap_whose_proof_is_not_signed() {
+    if !have("openssl") {
+        return;
+    }
+    let world = gated();
+    let keys = &world.keys("key");
+    world.swap("a", &stored(1), 2, ANYONE).unwrap();
+    world.gate(
+        "a",
+        &stored(2),
+        Trial {
+            keys,
+            ..Trial::PASS
+        },
+    );
+    world.gate(
+        "a",
+        &stored(1),
+        Trial {
+            keys,
+            ..Trial::FAIL
+        },
+    );
+    world.copy("a", &stored(2), &world.layout("out", 2));
+    assert_eq!(
+        world.verdict("stranger", &world.layout("out", 2), keys),
+        "failed"
+    );
+}
+
+#[test]
+fn a_gated_swap_can_be_copied_after_its_base_is_gone() {
+    let world = gated();
+    let base = world.layout("base", 1);
+    world.copy("a", &stored(1), &base);
+    world.swap("b", &base, 2, ANYONE).unwrap();
+    world.build("b", 2);
+    world.gate("b", &stored(2), Trial::PASS);
+    std::fs::remove_dir_all(world.path("base")).unwrap();
+
+    world.copy("b", &stored(2), &world.layout("out", 2));
+    world
+        .verify("stranger", &world.layout("out", 2), ANYONE)
+        .unwrap();
+}

@@ -27,6 +27,7 @@ enum Event {
         subject: Version,
         passed: bool,
         saw: BTreeSet<usize>,
+        swap_of: BTreeSet<Version>,
     },
     Proof {
         subject: Version,
@@ -58,17 +59,13 @@ impl Model {
             .extend(events);
     }
 
-    /// The trusted events that bear on an image, as one machine sees them.
-    fn sight(
-        &self,
-        machine: Place,
-        place: Place,
-        version: Version,
-        needs_key: bool,
-    ) -> BTreeSet<usize> {
+    /// The trusted events that bear on an image, in the places that a verb looks at.
+    fn sight(&self, places: &[Place], version: Version, needs_key: bool) -> BTreeSet<usize> {
         let mut lineage = BTreeSet::from([version]);
         loop {
-            let keys = lineage.iter().flat_map(|it| [(machine, *it), (place, *it)]);
+            let keys = lineage
+                .iter()
+                .flat_map(|it| places.iter().map(|place| (*place, *it)));
             let mut seen: BTreeSet<_> = keys
                 .filter_map(|key| self.known.get(&key))
                 .flatten()
@@ -81,8 +78,10 @@ impl Model {
             });
             let size = lineage.len();
             for number in &seen {
-                if let Event::Proof { base, .. } = self.events[*number].0 {
-                    lineage.insert(base);
+                match &self.events[*number].0 {
+                    Event::Proof { base, .. } => lineage.extend([base]),
+                    Event::Gate { swap_of, .. } if needs_key => lineage.extend(swap_of),
+                    Event::Gate { .. } => {}
                 }
             }
             if lineage.len() == size {
@@ -91,14 +90,54 @@ impl Model {
         }
     }
 
-    fn has_standing_failure(&self, sight: &BTreeSet<usize>) -> bool {
+    fn bases(&self, sight: &BTreeSet<usize>) -> BTreeSet<Version> {
+        let events = sight.iter().map(|number| &self.events[*number].0);
+        let bases = events.filter_map(|event| match event {
+            Event::Proof { base, .. } => Some(*base),
+            Event::Gate { .. } => None,
+        });
+        bases.collect()
+    }
+
+    fn has_standing_failure(&self, sight: &BTreeSet<usize>, image: Version) -> bool {
         let events = || sight.iter().map(|number| (number, &self.events[*number].0));
-        let is_overruled = |failure| {
-            events().any(|(_, it)| matches!(it, Event::Gate { passed: true, saw, .. } if saw.contains(failure)))
+        let is_overruled = |failure, failed: Version| {
+            events().any(|(_, event)| match event {
+                Event::Gate {
+                    passed: true,
+                    saw,
+                    subject,
+                    ..
+                } => saw.contains(failure) && (failed != image || *subject == image),
+                _ => false,
+            })
         };
-        events().any(|(number, it)| {
-            matches!(it, Event::Gate { passed: false, .. }) && !is_overruled(number)
+        events().any(|(number, event)| match event {
+            Event::Gate {
+                passed: false,
+                subject,
+                ..
+            } => !is_overruled(number, *subject),
+            _ => false,
         })
+    }
+
+    /// A place that is told of a failure keeps all the gates in sight, each under its own subject.
+    fn keep_failures(&mut self, place: Place, sight: &BTreeSet<usize>) {
+        let gates = sight
+            .iter()
+            .filter_map(|number| match self.events[*number].0 {
+                Event::Gate {
+                    subject, passed, ..
+                } => Some((*number, subject, passed)),
+                Event::Proof { .. } => None,
+            });
+        let gates: Vec<_> = gates.collect();
+        if gates.iter().any(|(_, _, passed)| !passed) {
+            for (number, subject, _) in gates {
+                self.learn(place, subject, [number]);
+            }
+        }
     }
 
     fn has_own_pass(&self, sight: &BTreeSet<usize>, version: Version) -> bool {
@@ -203,7 +242,9 @@ impl Simulation {
         let saw = self
             .model
             .borrow()
-            .sight(step.machine, place, subject, false);
+            .sight(&[step.machine, place], subject, false);
+        let swap_of = self.model.borrow().bases(&saw);
+        self.model.borrow_mut().keep_failures(step.machine, &saw);
         let trial = Trial {
             passes: step.passes,
             keys: self.keys(step.with_key),
@@ -220,6 +261,7 @@ impl Simulation {
                 subject,
                 passed,
                 saw,
+                swap_of,
             },
             step.with_key,
         );
@@ -230,13 +272,15 @@ impl Simulation {
     fn swap(&self, step: &Step, place: Place, from: Version) {
         // The model knows swaps of an image with a gate of its own, made once on each machine.
         let mut model = self.model.borrow_mut();
-        let sight = model.sight(step.machine, place, from, step.with_key);
-        let is_failed = model.has_standing_failure(&sight);
-        let is_new = step.version != from && model.swaps.insert((step.machine, from, step.version));
+        let sight = model.sight(&[step.machine, place], from, step.with_key);
+        let is_failed = model.has_standing_failure(&sight, from);
+        let is_back = step.version == from || model.bases(&sight).contains(&step.version);
+        let is_new = !is_back && model.swaps.insert((step.machine, from, step.version));
         if !is_new || !(is_failed || model.has_own_pass(&sight, from)) {
             return;
         }
 
+        model.keep_failures(step.machine, &sight);
         let gated = self.reference(place, from);
         let swapped = self.world.swap(
             PLACES[step.machine],
@@ -258,10 +302,11 @@ impl Simulation {
             step.with_key && swapped.is_ok(),
         );
         model.learn(step.machine, subject, sight.into_iter().chain([number]));
-        let result = model.sight(step.machine, step.machine, subject, step.with_key);
+        let result = model.sight(&[step.machine, step.machine], subject, step.with_key);
+        model.keep_failures(step.machine, &result);
         if swapped.is_ok() {
             assert!(
-                !model.has_standing_failure(&result),
+                !model.has_standing_failure(&result, subject),
                 "a swap made a failed image"
             );
             model.images.insert((step.machine, subject));
@@ -280,14 +325,17 @@ impl Simulation {
             .copy(PLACES[step.machine], &source, &self.reference(to, version));
 
         let mut model = self.model.borrow_mut();
-        let sight = model.sight(step.machine, from, version, false);
+        let everywhere = model.sight(&[step.machine, from, to], version, false);
+        model.keep_failures(step.machine, &everywhere);
+        let sight = model.sight(&[step.machine, from], version, false);
+        model.keep_failures(step.machine, &sight);
+        model.keep_failures(to, &sight);
         model.learn(to, version, sight);
         model.images.insert((to, version));
     }
 
     /// Asks every machine about every image that it can reach.
     fn compare(&self) {
-        let model = self.model.borrow();
         for (machine, name) in PLACES[..MACHINES].iter().enumerate() {
             for (place, version) in self.within_reach(machine) {
                 for with_key in [false, true] {
@@ -296,14 +344,16 @@ impl Simulation {
                     let verdict = self.world.verdict(name, &image, keys);
                     *self.tally.borrow_mut().entry(verdict).or_default() += 1;
 
-                    let sight = model.sight(machine, place, version, with_key);
+                    let mut model = self.model.borrow_mut();
+                    let sight = model.sight(&[machine, place], version, with_key);
                     let case = format!("{image} on {name}, with key {with_key}: {verdict}");
                     assert_eq!(
                         verdict == "failed",
-                        model.has_standing_failure(&sight),
+                        model.has_standing_failure(&sight, version),
                         "{case}"
                     );
                     if verdict == "failed" {
+                        model.keep_failures(machine, &sight);
                         assert!(self.world.verify(name, &image, keys).is_err(), "{case}");
                         assert!(
                             admit(&self.world.machine(name), &image, &keys.trust).is_err(),

@@ -72,7 +72,7 @@ impl World {
             fs::create_dir_all(root.join(name).parent().unwrap()).unwrap();
             fs::write(root.join(name), text).unwrap();
         }
-        fs::write(root.join("server"), smallest_program()).unwrap();
+
         let project = Project::at(&root).unwrap();
         Self { folder, project }
     }
@@ -98,8 +98,14 @@ impl World {
         Keys::private(Some(&file)).unwrap()
     }
 
+    fn write_front(&self, version: u32) {
+        let program = [smallest_program(), version.to_le_bytes().into()].concat();
+        fs::write(self.project.root().join("server"), program).unwrap();
+    }
+
     /// Builds a version into the machine's store.
     pub fn build(&self, machine: &str, version: u32) -> Digest {
+        self.write_front(version);
         let request = BuildRequest {
             project: &self.project,
             recipe: &self.project.recipe(None).unwrap(),
@@ -146,6 +152,7 @@ impl World {
         version: u32,
         keys: &Keys,
     ) -> Result<Digest> {
+        self.write_front(version);
         let swap = Swap {
             gated,
             project: Some(&self.project),

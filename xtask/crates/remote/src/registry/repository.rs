@@ -1,6 +1,6 @@
 //! A repository as a place that holds images.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use dunnage_oci::place::note_moved_tag;
@@ -21,8 +21,9 @@ use crate::http::{AttemptError, Body, Request, Response, Resuming};
 
 pub struct Repository {
     pub(super) session: Arc<Session>,
-    /// Blobs and manifests that are known to be here.
-    known: Mutex<HashMap<Digest, Presence>>,
+    /// What is known to be here. A registry may have some bytes as a manifest and not as a blob.
+    blobs: Mutex<HashMap<Digest, Presence>>,
+    manifests: Mutex<HashSet<Digest>>,
     /// Whether the registry has the referrers API, once it has been asked.
     pub(super) referrers_api: OnceLock<bool>,
     pub(super) fallback: Fallback,
@@ -40,7 +41,8 @@ impl Repository {
     pub(super) fn new(host: Arc<Host>, name: Name) -> Self {
         Self {
             session: Arc::new(Session::new(host, name)),
-            known: Mutex::default(),
+            blobs: Mutex::default(),
+            manifests: Mutex::default(),
             referrers_api: OnceLock::new(),
             fallback: Fallback::default(),
         }
@@ -142,13 +144,13 @@ impl Repository {
 
     /// Whether this process had to send one of its blobs, without which it cannot have been here.
     pub(super) fn is_new(&self, manifest: &Manifest) -> bool {
-        let known = lock(&self.known);
-        let was_added = |blob: Content| known.get(&blob.digest) == Some(&Presence::Added);
-        !known.contains_key(&manifest.digest()) && manifest.blobs().any(was_added)
+        let blobs = lock(&self.blobs);
+        let was_added = |blob: Content| blobs.get(&blob.digest) == Some(&Presence::Added);
+        !lock(&self.manifests).contains(&manifest.digest()) && manifest.blobs().any(was_added)
     }
 
     fn has_manifest(&self, manifest: &Manifest) -> Result<bool> {
-        if lock(&self.known).contains_key(&manifest.digest()) {
+        if lock(&self.manifests).contains(&manifest.digest()) {
             return Ok(true);
         }
         Ok(!self.is_new(manifest) && self.resolve(&manifest.digest().to_string())?.is_some())
@@ -187,7 +189,7 @@ impl Repository {
                 Some(self.send_manifest(&digest, manifest.media_type(), manifest.bytes())?)
             }
         };
-        lock(&self.known).insert(manifest.digest(), Presence::Found);
+        lock(&self.manifests).insert(manifest.digest());
 
         let Some(subject) = &manifest.subject else {
             return Ok(None);
@@ -255,7 +257,7 @@ impl Source for Repository {
 
 impl Sink for Repository {
     fn put_blob(&self, blob: Content, from: &dyn Source) -> Result<()> {
-        if lock(&self.known).contains_key(&blob.digest) {
+        if lock(&self.blobs).contains_key(&blob.digest) {
             return Ok(());
         }
         let presence = if self.has_blob(blob)? {
@@ -269,7 +271,7 @@ impl Sink for Repository {
             self.upload(blob, self.holder(blob.digest, from), &open)?;
             Presence::Added
         };
-        lock(&self.known).insert(blob.digest, presence);
+        lock(&self.blobs).insert(blob.digest, presence);
         lock(&self.session.host.holders).insert(blob.digest, self.session.name.path.clone());
         Ok(())
     }

@@ -11,7 +11,7 @@ use dunnage_recipe::Recipe;
 use dunnage_store::{Result, bad_input, progress, refused};
 
 use super::Gating;
-use crate::evidence::read_description;
+use crate::evidence::{built_for, read_description};
 use crate::gate::Gate;
 use crate::swap::Native;
 use crate::{Gated, History, Machine, Trust, description};
@@ -55,15 +55,21 @@ impl Background {
             .or_else(|| inherited.as_ref()?.front.clone())
             .or_else(|| Some(built_front?.path.clone()));
 
+        let mut options = options(
+            gating,
+            built.as_ref(),
+            inherited.as_deref(),
+            recipe.as_ref(),
+        );
+        // Builds for different targets can give one digest, and a gate is of the digest.
+        options.targets.extend(built_for(opened, trust)?);
+        options.targets.sort();
+        options.targets.dedup();
+
         Ok(Self {
             version: version.filter(|it| !it.trim().is_empty()).map(Into::into),
             has_untracked_inputs: built.as_ref().is_some_and(|built| built.untracked_inputs),
-            options: options(
-                gating,
-                built.as_ref(),
-                inherited.as_deref(),
-                recipe.as_ref(),
-            ),
+            options,
             front,
             native: match (claims.commit, gating.project.zip(recipe.as_ref()), built) {
                 (Some(commit), Some((project, recipe)), _) => {
@@ -163,7 +169,5 @@ fn options(
         options.targets.clear();
     }
     options.targets.extend(&declared.targets);
-    options.targets.sort();
-    options.targets.dedup();
     options
 }

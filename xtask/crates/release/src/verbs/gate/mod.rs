@@ -81,7 +81,7 @@ impl Gating<'_> {
         // Gathered before any test, since a gate overrules only what it could see when it began.
         // A failure that another key signed is seen too.
         let opened = machine.places.open(self.image)?;
-        let history = History::gather(&opened, machine.local(), &Trust::Anyone)?;
+        let history = machine.history(&opened, None, &[], &Trust::Anyone)?;
         let background = Background::of(self, machine, &opened)?;
 
         let changes = opened.all_changes::<Scanner>(Cache::Use(machine.store()))?;
@@ -111,6 +111,7 @@ impl Gating<'_> {
                 .strftime("%Y-%m-%dT%H:%M:%S%.6fZ")
                 .to_string(),
             supersedes: Some(seen),
+            swap_of: history.lineage(opened.image.digest()).split_off(1),
             version: background.version.clone(),
             targets: background.options.targets.clone(),
             tested_by: Some(judgement.tested_by),
@@ -135,10 +136,16 @@ impl Gating<'_> {
     ) -> Result<(Vec<Run>, Vec<Outcome>)> {
         let mut runs = Vec::new();
         let mut outcomes = Vec::new();
+        // Every run is read before one is refused, so that a failure in any of them is recorded.
+        let mut refusals = Vec::new();
         for file in self.tests.runs {
-            let (run, outcome) = self.read_run(file, candidate)?;
-            runs.push(run);
-            outcomes.push(outcome);
+            match self.read_run(file, candidate) {
+                Ok((run, outcome)) => {
+                    runs.push(run);
+                    outcomes.push(outcome);
+                }
+                Err(error) => refusals.push(error),
+            }
         }
 
         let smoke_test = background.recipe.as_ref().map(|recipe| SmokeTest {
@@ -147,6 +154,9 @@ impl Gating<'_> {
             model: self.tests.model,
         });
         let mut run_the_rest = || {
+            if let Some(error) = refusals.first() {
+                return Err(error.clone());
+            }
             if let Some(smoke_test) = smoke_test.as_ref().filter(|_| !self.tests.no_smoke) {
                 smoke_test.run(&machine.places, opened, &mut outcomes)?;
             }
