@@ -155,7 +155,10 @@ impl Args {
             Some(_) => vec![
                 format!("{container} runs {version} ({digest}); {probes}"),
                 format!("{seconds:.2} s without service"),
-                format!("the old container is kept as {}", change.previous_name),
+                match &change.previous_name {
+                    Some(name) => format!("the old container is kept as {name}"),
+                    None => "its Compose file now names the new image".into(),
+                },
             ],
         };
         Ok(output(&deployed, lines, json))

@@ -2,10 +2,9 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::process::Stdio;
+
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -91,13 +90,6 @@ impl Service {
         )))
         .unwrap()[0]
             .take()
-    }
-
-    fn running(&self) -> String {
-        self.project.sh(&format!(
-            "docker ps --format '{{{{.Names}}}}' --filter name={}",
-            self.sweep.0
-        ))
     }
 }
 
@@ -282,89 +274,7 @@ fn a_bad_image_rolls_itself_back_and_an_ungated_one_is_not_tried() {
     ));
     project
         .try_sh(&format!("{}-c", service.deploy(version)))
-        .expect(2, &["Compose", "service `llm`"]);
-}
-
-/// Passes requests on to Docker, and reports each one that changes something.
-fn relay(listener: UnixListener, changes: mpsc::Sender<()>) {
-    let engine = std::env::var("DOCKER_HOST")
-        .unwrap_or("unix:///var/run/docker.sock".into())
-        .replace("unix://", "");
-    for mut client in listener.incoming().flatten() {
-        let (mut engine, changes) = (UnixStream::connect(&engine).unwrap(), changes.clone());
-        let (mut replies, mut to_client) =
-            (engine.try_clone().unwrap(), client.try_clone().unwrap());
-        std::thread::spawn(move || {
-            std::io::copy(&mut replies, &mut to_client)
-                .and(to_client.shutdown(std::net::Shutdown::Both))
-        });
-        std::thread::spawn(move || {
-            let mut buffer = [0; 65536];
-            while let Ok(count @ 1..) = client.read(&mut buffer) {
-                let _ = engine.write_all(&buffer[..count]);
-                if buffer.starts_with(b"POST /") || buffer.starts_with(b"DELETE /") {
-                    let _ = changes.send(());
-                }
-            }
-        });
-    }
-}
-
-#[test]
-fn a_kill_at_every_step_leaves_one_working_container_after_the_next_run() {
-    if !have_docker() {
-        return;
-    }
-    let service = Service::start("");
-    let Service {
-        project, version, ..
-    } = &service;
-    let (socket, (changed, changes)) = (project.outside("docker.sock"), mpsc::channel());
-    let listener = UnixListener::bind(&socket).unwrap();
-    std::thread::spawn(move || relay(listener, changed));
-    // Each run has another setting, or it would find nothing to do.
-    let anew = format!("{} --env RUN=$(date +%N)", service.deploy(version));
-    let relayed = format!("DOCKER_HOST=unix://{} exec {anew}", socket.display());
-    project.sh(&format!("{}; {relayed}", service.deploy(version)));
-    let steps = changes.try_iter().count();
-    assert!(steps >= 9, "{steps}");
-
-    for step in 1..=steps {
-        let mut deploy = project
-            .shell(&relayed)
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap();
-        (0..step).for_each(|_| changes.recv_timeout(Duration::from_secs(120)).unwrap());
-        deploy.kill().and(deploy.wait()).unwrap();
-        // Every other time, the next run is refused, so that what it leaves is the recovery's own work.
-        let next = if step % 2 == 0 {
-            project.try_sh(&service.deploy(version)).expect(0, &[])
-        } else {
-            project
-                .try_sh(&service.deploy("old"))
-                .expect(1, &["no gate"])
-        };
-        assert_eq!(
-            (service.running(), &service.answer()),
-            (service.sweep.0.clone(), version),
-            "step {step}: {}",
-            next.stderr
-        );
-        assert_eq!(
-            service.inspect("")["HostConfig"]["RestartPolicy"]["Name"],
-            "always",
-            "step {step}"
-        );
-        changes.try_iter().for_each(drop);
-    }
-
-    let both = format!("{0} & one=$!; {0}; wait $one", anew);
-    project
-        .try_sh(&both)
-        .expect(0, &["waiting for another process"]);
-    assert_eq!(service.running(), service.sweep.0);
+        .expect(2, &["Compose", "service `llm`", "files are not in"]);
 }
 
 #[test]

@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use dunnage_oci::{ImageName, Opened, Reference};
+use dunnage_oci::{Image, Opened, Reference};
 use dunnage_recipe::{Project, Recipe, Service};
 use dunnage_release::gate::Gate;
 use dunnage_release::verbs::verify::admit;
 use dunnage_release::{Failure, Gated, History, Machine, Trust, Verdict, verdict};
-use dunnage_store::{Result, bad_input, progress};
+use dunnage_store::{Result, bad_input, progress, refused};
+use serde_json::{Value, json};
 
+use crate::compose::{self, ComposeService, NamedImage};
 use crate::health::Health;
+use crate::mirror::podman;
 use crate::switch::Slot;
 use crate::{Deployed, Mirror, Settings, release_name, version_of};
 
@@ -34,15 +37,15 @@ pub struct ContainerChange {
     pub downtime: Option<Duration>,
     /// How many passed, if the recipe has a service.
     pub probes: Option<usize>,
-    /// The name that the old container is kept under.
-    pub previous_name: String,
+    /// The name that the old container is kept under. Compose keeps none.
+    pub previous_name: Option<String>,
 }
 
 impl ContainerDeployment<'_> {
     pub fn run(&self, machine: &Machine) -> Result<Deployed<ContainerChange>> {
         let slot = Slot::take(machine.places.engine()?, machine.store(), self.container)?;
         if !self.dry_run {
-            slot.recover()?;
+            recover(&slot)?;
         }
         let image = admit(machine, self.image, self.trust)?;
 
@@ -60,18 +63,27 @@ impl ContainerDeployment<'_> {
             declared: service.map(|it| it.env.clone()).unwrap_or_default(),
             given: self.variables.clone(),
         };
+        let live = slot.live()?.describe()?;
+        let compose = ComposeService::of(&live);
+        let mirror = mirror_of(machine, &live, &image.opened.image, &settings)
+            .map_err(|error| error.within(self.container))?;
+        if let Some(service) = &compose {
+            service.require_replaceable(&slot, &live)?;
+            mirror.require_no_new_variable()?;
+        }
+
         let mut change = ContainerChange {
-            mirror: slot.plan(&settings)?,
+            mirror,
             downtime: None,
             probes: service.map(|service| service.probes.len()),
-            previous_name: slot.previous_name(),
+            previous_name: compose.is_none().then(|| slot.previous_name()),
         };
         if self.dry_run {
             return Ok(Deployed::new(&image, change));
         }
         progress::note(change.mirror.to_string());
 
-        let name = self.name_in_docker(&release_name(&image))?;
+        let name = slot.image_name(&release_name(&image))?;
         let id = machine.places.load(&image.opened, Some(&name))?;
         let mut health = Health::new(service, version_of(&image), self.start_limit);
         health.idle_limit = self.idle_limit;
@@ -82,18 +94,41 @@ impl ContainerDeployment<'_> {
                 health.check(&live)?;
             }
             None => {
-                let new_image = (id.as_str(), &*name.to_string());
-                change.downtime = Some(slot.deploy(&change.mirror, new_image, &mut health)?);
+                change.downtime = Some(match &compose {
+                    Some(service) => {
+                        service.switch(&slot, &NamedImage::new(&id, &name), &mut health)?
+                    }
+                    None => slot.deploy(&change.mirror, &id, &name, &mut health)?,
+                });
             }
         }
         Ok(Deployed::new(&image, change))
     }
+}
 
-    /// A name keeps the image through `docker image prune`, and says in `docker ps` what runs.
-    fn name_in_docker(&self, release: &str) -> Result<ImageName> {
-        let repository = self.container.to_lowercase();
-        format!("{}:{release}", repository.trim_matches(['_', '.', '-'])).parse()
-    }
+fn recover(slot: &Slot) -> Result<bool> {
+    Ok(compose::recover(slot)? || slot.recover()?)
+}
+
+fn mirror_of(machine: &Machine, live: &Value, new: &Image, settings: &Settings) -> Result<Mirror> {
+    let engine = machine.places.engine()?;
+    let id = live["Image"].as_str().unwrap_or_default();
+
+    // Without it, all that the container inherited would pass for its own, even its entrypoint.
+    let Some(old) = engine.image(id)? else {
+        let error = refused!(
+            "the engine no longer has the image {id} that it runs, so its own settings cannot be told from that image's"
+        );
+        return Err(error.hint("load or pull that image again, or make the new container by hand"));
+    };
+    let inherited = json!(old.config);
+    // Compose makes the container from its files, so it needs no account of the devices.
+    let live = match engine.is_podman()? {
+        true if ComposeService::of(live).is_some() => podman::with_own_variables(live, &inherited),
+        true => podman::as_docker_describes(live, &inherited)?,
+        false => live.clone(),
+    };
+    Mirror::new(&live, &inherited, new.run_config(), settings)
 }
 
 pub struct ContainerRollback<'a> {
@@ -116,11 +151,19 @@ impl ContainerRollback<'_> {
     /// that was wanted.
     pub fn run(&self, machine: &Machine) -> Result<Option<RolledBack>> {
         let slot = Slot::take(machine.places.engine()?, machine.store(), self.container)?;
-        if slot.recover()? {
+        if recover(&slot)? {
             return Ok(None);
         }
 
-        let image = slot.previous_image()?;
+        let live = slot.live()?.describe()?;
+        let compose = match ComposeService::of(&live) {
+            Some(service) => Some((service, compose::previous(&slot)?)),
+            None => None,
+        };
+        let image = match &compose {
+            Some((_, previous)) => previous.id.clone(),
+            None => slot.previous_image()?,
+        };
         let opened = match machine.places.known_in_docker(&image)? {
             true => Some(machine.places.open(&Reference::Daemon(image.parse()?))?),
             false => None,
@@ -136,7 +179,15 @@ impl ContainerRollback<'_> {
 
         let recipe = gated.and_then(|it| recipe_of(&it.gate, self.project).ok().flatten());
         let service = service_of(recipe.as_ref());
-        let downtime = slot.roll_back(&mut Health::new(service, &version, self.start_limit))?;
+        let mut health = Health::new(service, &version, self.start_limit);
+        health.ignores_live = true;
+        let downtime = match &compose {
+            Some((service, previous)) => {
+                service.require_replaceable(&slot, &live)?;
+                service.switch(&slot, previous, &mut health)?
+            }
+            None => slot.roll_back(&mut health)?,
+        };
         Ok(Some(RolledBack {
             image,
             version,

@@ -18,6 +18,8 @@ pub(crate) struct Health<'a> {
     prober: Option<Prober<'a>>,
     start_limit: Duration,
     pub idle_limit: Option<Duration>,
+    /// A rollback leaves a container that may be broken, so nothing is asked of it.
+    pub ignores_live: bool,
     /// The lengths of lists in the container that is being replaced, by the number of the probe.
     earlier_counts: BTreeMap<usize, usize>,
 }
@@ -28,13 +30,14 @@ impl<'a> Health<'a> {
             prober: service.map(|service| Prober { service, version }),
             start_limit,
             idle_limit: None,
+            ignores_live: false,
             earlier_counts: BTreeMap::new(),
         }
     }
 
     /// Called last thing before the live container is stopped.
     pub fn before(&mut self, live: &Container) -> Result<()> {
-        let Some(prober) = self.prober else {
+        let Some(prober) = self.prober.filter(|_| !self.ignores_live) else {
             return Ok(());
         };
         // Its mirror could not be reached either, which is better known while there is a service.

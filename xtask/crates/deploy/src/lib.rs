@@ -1,6 +1,7 @@
 //! Replaces a running container or a native install, so that a failure or a kill leaves one that
 //! works.
 
+mod compose;
 mod container;
 mod folder;
 mod health;

@@ -11,15 +11,18 @@ use bollard::models::{
     ContainerUpdateBody, NetworkConnectRequest, RestartPolicy, RestartPolicyNameEnum,
 };
 use bollard::query_parameters::RenameContainerOptions;
+use dunnage_oci::ImageName;
 use dunnage_remote::docker::{Container, Engine, defer_interrupts};
-use dunnage_store::{Context, Digest, Result, Store, bad_input, disk, progress, refused};
+use dunnage_store::{Context, Digest, Result, Store, bad_input, disk, failed, progress, refused};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Mirror, Settings};
+use super::Mirror;
 use crate::health::Health;
 
 const JOURNALS: &str = "deploy-journal";
+
+const OLDEST_PODMAN: [u32; 2] = [5, 1];
 
 #[derive(Serialize, Deserialize)]
 struct Journal {
@@ -67,7 +70,7 @@ pub struct Slot<'a> {
     store: &'a Store,
     name: &'a str,
     key: String,
-    _lock: File,
+    lock: File,
 }
 
 impl<'a> Slot<'a> {
@@ -88,8 +91,36 @@ impl<'a> Slot<'a> {
             store,
             name,
             key,
-            _lock: disk::lock(file, &format!("the container {name}"))?,
+            lock: disk::lock(file, &format!("the container {name}"))?,
         })
+    }
+
+    pub fn engine(&self) -> &'a Engine {
+        self.engine
+    }
+
+    pub fn store(&self) -> &'a Store {
+        self.store
+    }
+
+    pub fn name(&self) -> &str {
+        self.name
+    }
+
+    /// Names the slot among those of all engines.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    /// The slot stays held for as long as this file is open, in any process.
+    pub fn share_lock(&self) -> Result<File> {
+        self.lock.try_clone().or_failed("cannot share a lock")
+    }
+
+    /// A name keeps an image through `docker image prune`, and says in `docker ps` what runs.
+    pub fn image_name(&self, tag: &str) -> Result<ImageName> {
+        let repository = self.name.to_lowercase();
+        format!("{}:{tag}", repository.trim_matches(['_', '.', '-'])).parse()
     }
 
     /// The name of the container in a role.
@@ -106,14 +137,14 @@ impl<'a> Slot<'a> {
         self.name_of(Role::Previous)
     }
 
-    fn by_id(&self, id: &str) -> Container<'a> {
+    pub fn by_id(&self, id: &str) -> Container<'a> {
         Container {
             engine: self.engine,
             id: id.into(),
         }
     }
 
-    fn live(&self) -> Result<Container<'a>> {
+    pub fn live(&self) -> Result<Container<'a>> {
         let hint = "there must be one to mirror: start the first with `docker run`";
         self.engine
             .container(self.name)?
@@ -150,21 +181,13 @@ impl<'a> Slot<'a> {
         )))
     }
 
-    pub fn plan(&self, settings: &Settings) -> Result<Mirror> {
-        let live = self.live()?.describe()?;
-        let image = self
-            .engine
-            .image(live["Image"].as_str().unwrap_or_default())?;
-        let inherited = json!(image.and_then(|image| image.config));
-        Mirror::new(&live, &inherited, settings).map_err(|error| error.within(self.name))
-    }
-
     /// Replaces the live container with one of the image `id`, known as `name`, and returns the
     /// time without service.
     pub fn deploy(
         &self,
         plan: &Mirror,
-        (id, name): (&str, &str),
+        id: &str,
+        name: &ImageName,
         health: &mut Health,
     ) -> Result<Duration> {
         self.switch(
@@ -178,11 +201,11 @@ impl<'a> Slot<'a> {
         &self,
         plan: &Mirror,
         image_id: &str,
-        image_name: &str,
+        image_name: &ImageName,
     ) -> Result<Container<'a>> {
         self.remove(Role::Next)?;
         let mut body = plan.body.clone();
-        body["Image"] = image_name.into();
+        body["Image"] = image_name.to_string().into();
         // Until it has passed, a restart of the engine must not start it.
         body["HostConfig"]["RestartPolicy"] = json!({"Name": "no"});
         let next = self.engine.create(Some(&self.name_of(Role::Next)), body)?;
@@ -196,7 +219,9 @@ impl<'a> Slot<'a> {
             self.engine.wait("connect a network", call)?;
         }
 
-        let runs = &next.describe()?["Image"];
+        let described = next.describe()?;
+        plan.require_same_gpus(&described)?;
+        let runs = &described["Image"];
         if runs != image_id {
             return Err(refused!("the new container runs {runs}, not {image_id}"));
         }
@@ -209,7 +234,7 @@ impl<'a> Slot<'a> {
         let live = self.live()?;
         let described = live.describe()?;
         let runs_the_image = described["Image"] == id && described["State"]["Running"] == true;
-        Ok((runs_the_image && !plan.changes_a_variable).then_some(live))
+        Ok((runs_the_image && plan.changed_variables.is_empty()).then_some(live))
     }
 
     /// The ID of the image that a rollback would go back to.
@@ -239,6 +264,7 @@ impl<'a> Slot<'a> {
         incoming: impl FnOnce() -> Result<Container<'a>>,
         health: &mut Health,
     ) -> Result<Duration> {
+        self.require_changeable_restart_policy()?;
         let live = self.live()?;
         let described = live.inspect()?.unwrap_or_default();
         let mut journal = Journal {
@@ -275,6 +301,18 @@ impl<'a> Slot<'a> {
         })
     }
 
+    fn require_changeable_restart_policy(&self) -> Result<()> {
+        let release = self.engine.release()?;
+        let numbers: Vec<u32> = release.split('.').map_while(|it| it.parse().ok()).collect();
+        if self.engine.is_podman()? && numbers[..] < OLDEST_PODMAN[..] {
+            return Err(failed!(
+                "Podman {release} cannot change a restart policy, so it cannot switch safely"
+            )
+            .hint("use Podman 5.1 or later"));
+        }
+        Ok(())
+    }
+
     /// Puts `incoming` in service and checks it. Returns the time without service.
     fn hand_over(
         &self,
@@ -283,8 +321,7 @@ impl<'a> Slot<'a> {
         journal: &mut Journal,
         health: &mut Health,
     ) -> Result<Duration> {
-        // A rollback leaves a container that may be broken, so nothing is compared with it.
-        if journal.was_running && !journal.is_rollback {
+        if journal.was_running {
             health.before(live)?;
         }
 

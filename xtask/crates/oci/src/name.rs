@@ -46,6 +46,16 @@ impl ImageName {
         }
     }
 
+    /// With the default registry and namespace spelt out, which is how containerd keeps names.
+    pub fn in_full(&self) -> String {
+        let written = self.to_string();
+        match written.parse::<oci_spec::distribution::Reference>() {
+            Ok(reference) => reference.whole(),
+            // It has a host, of a form that the library does not know.
+            Err(_) => written,
+        }
+    }
+
     pub fn with_tag(&self, tag: &str) -> Result<Self> {
         validate_tag(tag)?;
         Ok(Self {

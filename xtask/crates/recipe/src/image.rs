@@ -105,7 +105,8 @@ impl FromStr for Omission {
 #[serde(deny_unknown_fields)]
 pub struct Adopt {
     /// Patterns for the files in git that its native payload is built from.
-    /// One that begins with `!` excludes.
+    /// One that begins with `!` excludes, and
+    /// one that begins with `+` counts whatever is excluded.
     pub native: Vec<String>,
 }
 

@@ -1,6 +1,8 @@
 //! `cargo ci`: installs what the tests need, then runs every formatter, linter and test of the
-//! repository. `cargo ci COMMAND` runs one command among the peers instead.
+//! repository. `cargo ci COMMAND` runs one command among the peers instead, and
+//! `cargo ci --engine NAME COMMAND` also starts a container engine for it.
 
+mod engines;
 mod models;
 mod peers;
 
@@ -32,6 +34,15 @@ const CHECKS: &[(&str, &str)] = &[
     (".", "actionlint"),
 ];
 
+/// An engine, and the tests that run on it too. Podman's socket has no BuildKit.
+const ON_OTHER_ENGINES: &[(&str, &str)] = &[
+    (
+        "docker",
+        "engines:: compose:: deploying:: docker buildkit builder_image",
+    ),
+    ("podman", "engines::"),
+];
+
 fn main() -> ExitCode {
     match install_and_check() {
         Ok(()) => ExitCode::SUCCESS,
@@ -51,6 +62,16 @@ fn install_and_check() -> Result {
 
     let mut words = std::env::args_os().skip(1).skip_while(|word| word == "--");
     match words.next() {
+        Some(option) if option == "--engine" => {
+            let (Some(engine), Some(program)) = (words.next(), words.next()) else {
+                return Err("usage: cargo ci --engine docker|podman|SUITE COMMAND".into());
+            };
+            engines::run_beside(
+                &engine.to_string_lossy(),
+                peers.command(program).args(words),
+                &peers,
+            )
+        }
         Some(program) => run(peers.command(program).args(words)),
         None => run_every_check(root, &peers),
     }
@@ -59,7 +80,24 @@ fn install_and_check() -> Result {
 /// Goes on after a failure, so that one run shows them all.
 fn run_every_check(root: &Path, peers: &Peers) -> Result {
     let mut failures = String::new();
-    for (folder, check) in CHECKS {
+    let mut checks: Vec<_> = CHECKS
+        .iter()
+        .map(|(folder, check)| (*folder, check.to_string()))
+        .collect();
+    if engines::are_possible() {
+        for (engine, tests) in ON_OTHER_ENGINES {
+            let this = std::env::current_exe()?;
+            let test = format!("{RUST_TESTS} --test cli -- {tests}");
+            checks.push((
+                ".",
+                format!("'{}' --engine {engine} {test}", this.display()),
+            ));
+        }
+    } else {
+        eprintln!("other container engines are not tried: that needs root, on Debian");
+    }
+
+    for (folder, check) in &checks {
         eprintln!("\n== {folder}: {check}");
         let started = Instant::now();
         let mut shell = peers.command("sh");

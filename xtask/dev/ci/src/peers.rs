@@ -46,6 +46,12 @@ const FROM_CONDA_FORGE: &[Prefix] = &[
     },
 ];
 
+const PODMAN: Prefix = Prefix {
+    name: "podman",
+    packages: "podman=5.8",
+    programs: "",
+};
+
 const FROM_PYPI: Prefix = Prefix {
     name: "venv",
     packages: "ollama==0.6.5 openai==3.77.0 gguf==0.19.0 huggingface_hub spdx-tools==0.8.5",
@@ -59,6 +65,8 @@ const FROM_DEBIAN: &[(&str, &str)] = &[
     ("musl-gcc", "musl-tools"),
     ("c++", "g++"),
     ("openssl", "openssl"),
+    ("ip", "iproute2"),
+    ("docker-compose", "docker-compose"),
 ];
 
 const APT_INSTALL: &str = r#"
@@ -68,7 +76,7 @@ const APT_INSTALL: &str = r#"
 
 pub struct Peers {
     pub folder: PathBuf,
-    path: OsString,
+    pub path: OsString,
 }
 
 impl Peers {
@@ -141,6 +149,11 @@ impl Peers {
             eprintln!("{error}");
             eprintln!("the tests that need {missing} will be skipped, or fail under CI=true");
         }
+    }
+
+    pub fn install_podman(&self) -> Result<PathBuf> {
+        self.install_from_conda_forge(&PODMAN)?;
+        Ok(self.folder.join(PODMAN.name))
     }
 
     fn install_from_conda_forge(&self, prefix: &Prefix) -> Result {

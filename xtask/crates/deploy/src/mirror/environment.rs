@@ -42,12 +42,20 @@ pub(super) struct Environment {
     /// The new container's `Env`.
     pub list: Vec<String>,
     pub drift: Vec<Drift>,
-    pub changes_a_variable: bool,
+    /// The variables to which the recipe or the user gives another value.
+    pub changed: Vec<String>,
+    /// Those that only the old image set.
+    pub vanishing: Vec<String>,
 }
 
 impl Environment {
-    /// `live_list` is the live container's `Env`, and `inherited_list` is its image's.
-    pub fn new(live_list: &Value, inherited_list: &Value, settings: &Settings) -> Self {
+    /// The lists are the `Env` of the live container, of its image and of the new image.
+    pub fn new(
+        live_list: &Value,
+        inherited_list: &Value,
+        next_list: &Value,
+        settings: &Settings,
+    ) -> Self {
         let live = variables(live_list);
         let inherited = variables(inherited_list);
 
@@ -67,7 +75,7 @@ impl Environment {
 
         let mut list = Vec::new();
         let mut drift = Vec::new();
-        let mut changes_a_variable = false;
+        let mut changed = Vec::new();
         for (&name, &(new, why)) in &own {
             list.push(match new {
                 Some(value) => format!("{name}={value}"),
@@ -76,7 +84,9 @@ impl Environment {
             });
 
             let old = live.get(name).copied();
-            changes_a_variable |= old != new;
+            if old != new {
+                changed.push(name.into());
+            }
             if old != new || !settings.declared.contains_key(name) {
                 let show = |value| shown(name, value, settings);
                 drift.push(Drift {
@@ -94,10 +104,25 @@ impl Environment {
                 list.push(entry.into());
             }
         }
+        let next = variables(next_list);
+        let mut vanishing = Vec::new();
+        for (&name, &value) in &live {
+            if !own.contains_key(name) && !next.contains_key(name) {
+                vanishing.push(name.into());
+                drift.push(Drift {
+                    variable: name.into(),
+                    live: Some(shown(name, value, settings)),
+                    new: None,
+                    why: "only the old image set it",
+                });
+            }
+        }
+
         Self {
             list,
             drift,
-            changes_a_variable,
+            changed,
+            vanishing,
         }
     }
 }

@@ -1,17 +1,20 @@
 //! The settings of a live container, less what it only inherited from its image.
 
 mod environment;
+mod gpus;
+pub(crate) mod podman;
 mod summary;
 
 use std::collections::BTreeMap;
 use std::fmt;
 
-use dunnage_store::{Result, bad_input};
+use dunnage_store::{Result, bad_input, refused};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use environment::Environment;
 pub use environment::{Drift, Settings};
+
 use summary::summary;
 
 /// Settings that a container takes whole from its image, unless it is given its own.
@@ -47,7 +50,7 @@ pub struct Mirror {
     #[serde(skip)]
     pub(crate) more_networks: Vec<(String, Value)>,
     #[serde(skip)]
-    pub(crate) changes_a_variable: bool,
+    pub(crate) changed_variables: Vec<String>,
     /// What is carried over, by kind.
     pub mirrored: BTreeMap<&'static str, Vec<String>>,
     pub drift: Vec<Drift>,
@@ -84,13 +87,19 @@ impl fmt::Display for Mirror {
 }
 
 impl Mirror {
-    /// `live` is what `docker inspect` says of the container, and `inherited` is its image's run
-    /// configuration.
-    pub(crate) fn new(live: &Value, inherited: &Value, settings: &Settings) -> Result<Self> {
+    /// `live` is what `docker inspect` says of the container. `inherited` is the run configuration of its
+    /// image, and `next` that of the new one.
+    pub(crate) fn new(
+        live: &Value,
+        inherited: &Value,
+        next: &Value,
+        settings: &Settings,
+    ) -> Result<Self> {
         refuse_what_cannot_be_replaced(live)?;
 
         let mut body = own_config(live, inherited);
-        let environment = Environment::new(&body["Env"], &inherited["Env"], settings);
+        let environment = Environment::new(&body["Env"], &inherited["Env"], &next["Env"], settings);
+        gpus::require_selectors(live, &environment.vanishing)?;
         body["Env"] = environment.list.into();
         body["HostConfig"] = live["HostConfig"].clone();
         keep_ports(&mut body, live);
@@ -101,9 +110,21 @@ impl Mirror {
             mirrored: summary(&body["HostConfig"], live),
             body,
             more_networks,
-            changes_a_variable: environment.changes_a_variable,
+            changed_variables: environment.changed,
             drift: environment.drift,
         })
+    }
+
+    /// For a container that Compose makes, which gets only the variables that its files set.
+    pub(crate) fn require_no_new_variable(&self) -> Result<()> {
+        if self.changed_variables.is_empty() {
+            return Ok(());
+        }
+        let names = self.changed_variables.join(", ");
+        let error = refused!("the Compose service does not have the wanted value of {names}");
+        Err(error.hint(
+            "set that under `environment:` and run `docker compose up -d`, then deploy again",
+        ))
     }
 }
 
@@ -144,14 +165,10 @@ fn own_config(live: &Value, inherited: &Value) -> Value {
 
 fn refuse_what_cannot_be_replaced(live: &Value) -> Result<()> {
     let label = |name: &str| live["Config"]["Labels"][format!("com.docker.{name}")].as_str();
-    // Any container of an image that Compose built has the service's label, but not the hash.
-    if let Some(service) = label("compose.config-hash").and(label("compose.service")) {
-        let file = label("compose.project.config_files").unwrap_or("its Compose file");
-        let error = bad_input!("Compose manages this container, and would put the old image back");
-        return Err(error.hint(format!(
-            "change `image:` of the service `{service}` in {file}, \
-             then run `docker compose up -d {service}`"
-        )));
+    if live["Config"]["Labels"]["io.podman.compose.config-hash"].is_string() {
+        let error =
+            bad_input!("podman-compose manages this container, and would put the old image back");
+        return Err(error.hint("change `image:` in its file, and run `podman-compose up -d`"));
     }
     if let Some(service) = label("swarm.service.name") {
         return Err(bad_input!("Swarm manages this container")
@@ -266,6 +283,7 @@ mod tests {
         let plan = Mirror::new(
             &json!({"Config": {}, "HostConfig": host}),
             &json!({}),
+            &json!({}),
             &Settings::default(),
         )
         .unwrap();
@@ -281,7 +299,13 @@ mod tests {
             declared: [("SLOTS".into(), "4".into())].into(),
             ..Settings::default()
         };
-        let plan = Mirror::new(&live, &json!({"Env": ["PATH=/old"]}), &settings).unwrap();
+        let plan = Mirror::new(
+            &live,
+            &json!({"Env": ["PATH=/old"]}),
+            &json!({"Env": ["PATH=/new"]}),
+            &settings,
+        )
+        .unwrap();
         assert_eq!(
             plan.body["Env"],
             json!(["API_KEY=7", "DB=postgres://u:p@h", "SLOTS=4"])

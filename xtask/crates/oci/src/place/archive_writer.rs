@@ -180,7 +180,7 @@ fn index_of(image: &Image, name: Option<&str>) -> Index {
         entry = match full_name(name) {
             Some(full) => entry
                 .annotated(ANNOTATION_REF_NAME, full.tag_or_default())
-                .annotated(CONTAINERD_NAME_ANNOTATION, name),
+                .annotated(CONTAINERD_NAME_ANNOTATION, &full.in_full()),
             None => entry.annotated(ANNOTATION_REF_NAME, name),
         };
     }

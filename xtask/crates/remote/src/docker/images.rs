@@ -13,7 +13,7 @@ use dunnage_store::{Result, Store, bad_input, failed, progress};
 use futures_util::{StreamExt, TryStreamExt, future, stream};
 use tokio::sync::mpsc;
 
-use super::{Engine, remote_host};
+use super::Engine;
 
 /// The API of Docker 23, the first that reads zstd layers.
 const API_WITH_ZSTD: (usize, usize) = (1, 42);
@@ -56,7 +56,7 @@ impl Engine {
         Ok(id)
     }
 
-    fn tag(&self, id: &str, name: &ImageName) -> Result<()> {
+    pub fn tag(&self, id: &str, name: &ImageName) -> Result<()> {
         let old = self.image(&name.tagged()?)?;
         let old_id = old.and_then(|old| old.id?.parse().ok());
 
@@ -84,17 +84,11 @@ impl Engine {
 
     fn require_zstd(&self) -> Result<()> {
         let api = self.docker.client_version();
-        if (api.major_version, api.minor_version) >= API_WITH_ZSTD {
+        // Podman reads zstd under an older API.
+        if (api.major_version, api.minor_version) >= API_WITH_ZSTD || self.is_podman()? {
             return Ok(());
         }
-
-        let version = self.wait("say its version", self.docker.version())?;
-        let version = version.version.unwrap_or_default();
-        // Podman reads zstd under an older API. Its versions start with 3 or more.
-        let is_podman = version.starts_with(|major| ('3'..='9').contains(&major));
-        if is_podman {
-            return Ok(());
-        }
+        let version = self.release()?;
         let error = failed!("zstd layers need Docker 23, and this is Docker {version}");
         Err(error.hint("set compression = \"gzip\""))
     }
@@ -105,15 +99,15 @@ impl Engine {
             "list its images",
             future::try_join(self.docker.info(), list),
         )?;
-        // That store wants every blob as the manifest names it.
-        if uses_containerd_store(&info) {
+        // These want every blob, as the manifest names it.
+        if uses_containerd_store(&info) || self.is_podman()? {
             return Ok(vec![Loading::AsItIs; image.layers().len()]);
         }
 
         // The classic store does not open the layers that it has.
         let ids = listed.iter().map(|other| other.id.as_str());
         let present = self.runtime.block_on(self.most_layers_shared(image, ids));
-        let is_local = remote_host().is_none();
+        let is_local = self.remote_host().is_none();
         let how = |(position, layer)| match layer::tar_size(store, layer) {
             _ if position < present => Loading::LeftOut,
             Some(size) if is_local => Loading::Expanded(size),

@@ -6,10 +6,12 @@ mod service;
 mod source;
 mod trial;
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use bollard::Docker;
 use bollard::errors::Error as DockerError;
+use bollard::models::SystemVersion;
 use dunnage_store::{Context, Result, failed};
 
 pub use container::Container;
@@ -21,12 +23,8 @@ pub use trial::{Setting, Trial};
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2 * 3600);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// The machine of an engine that is reached over TCP.
-fn remote_host() -> Option<String> {
-    let address = std::env::var("DOCKER_HOST").ok()?;
-    let url = reqwest::Url::parse(&address).ok()?;
-    url.host_str().map(str::to_owned)
-}
+const DEFAULT_ADDRESS: &str = "unix:///var/run/docker.sock";
+const PODMAN: &str = "Podman Engine";
 
 /// bollard quotes an address that it cannot use, with any login in it.
 fn without_login(error: DockerError) -> DockerError {
@@ -43,6 +41,9 @@ fn without_login(error: DockerError) -> DockerError {
 pub struct Engine {
     runtime: tokio::runtime::Runtime,
     pub docker: Docker,
+    /// As in `DOCKER_HOST`.
+    address: String,
+    version: OnceLock<Result<SystemVersion>>,
 }
 
 impl Engine {
@@ -52,8 +53,11 @@ impl Engine {
             .enable_all()
             .build()
             .or_failed("cannot start")?;
+        let address =
+            bollard::context::resolve_host(DEFAULT_ADDRESS).or_failed("cannot find Docker")?;
         let connected = runtime.block_on(async {
-            Docker::connect_with_defaults()?
+            let docker = Docker::connect_with_host(&address)?;
+            docker
                 .with_timeout(CONNECT_TIMEOUT)
                 .negotiate_version()
                 .await
@@ -65,7 +69,36 @@ impl Engine {
         Ok(Self {
             runtime,
             docker: docker.with_timeout(REQUEST_TIMEOUT),
+            address,
+            version: OnceLock::new(),
         })
+    }
+
+    /// The machine of an engine that is reached over TCP.
+    pub fn remote_host(&self) -> Option<String> {
+        let url = reqwest::Url::parse(&self.address).ok()?;
+        url.host_str().map(str::to_owned)
+    }
+
+    /// The value of `DOCKER_HOST` by which another program reaches this engine.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    fn version(&self) -> Result<&SystemVersion> {
+        let ask = || self.wait("say its version", self.docker.version());
+        self.version.get_or_init(ask).as_ref().map_err(Clone::clone)
+    }
+
+    /// Such as `28.5.2`.
+    pub fn release(&self) -> Result<&str> {
+        Ok(self.version()?.version.as_deref().unwrap_or_default())
+    }
+
+    /// Podman answers Docker's API, with some differences.
+    pub fn is_podman(&self) -> Result<bool> {
+        let mut components = self.version()?.components.iter().flatten();
+        Ok(components.any(|component| component.name == PODMAN))
     }
 
     /// Blocks on a call. `what` completes "Docker cannot".
@@ -97,9 +130,14 @@ impl Engine {
 
     /// Tells this engine from any other.
     pub fn id(&self) -> Result<String> {
-        self.wait("describe itself", self.docker.info())?
-            .id
-            .ok_or_else(|| failed!("Docker has no ID"))
+        let info = self.wait("describe itself", self.docker.info())?;
+        if self.is_podman()? {
+            // It makes up another ID each time that it is asked.
+            let host = info.name.unwrap_or_default();
+            let storage = info.docker_root_dir.unwrap_or_default();
+            return Ok(format!("podman {host}:{storage}"));
+        }
+        info.id.ok_or_else(|| failed!("Docker has no ID"))
     }
 }
 

@@ -9,7 +9,7 @@ use reqwest::header::CONTENT_TYPE;
 use serde_json::Value;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use super::{Container, remote_host};
+use super::Container;
 use crate::http;
 
 const MAX_ANSWER: usize = 16 << 20;
@@ -36,7 +36,8 @@ pub struct Answer {
 impl Container<'_> {
     /// Where `port` of this very container is reached, so that no other server answers for it.
     pub fn address(&self, port: u16) -> Result<String> {
-        let engine_host = remote_host().unwrap_or_else(|| "127.0.0.1".into());
+        let engine_host = self.engine.remote_host();
+        let engine_host = engine_host.unwrap_or_else(|| "127.0.0.1".into());
         address_in(&self.describe()?, port, &engine_host)
     }
 
@@ -83,9 +84,9 @@ impl Container<'_> {
 /// `described` is what `docker inspect` prints.
 fn address_in(described: &Value, port: u16, engine_host: &str) -> Result<String> {
     let settings = &described["NetworkSettings"];
+    let engine_is_here = ["127.0.0.1", "localhost", "[::1]"].contains(&engine_host);
     let published = &settings["Ports"][format!("{port}/tcp")][0];
     if let Some(host_port) = published["HostPort"].as_str() {
-        let engine_is_here = ["127.0.0.1", "localhost", "[::1]"].contains(&engine_host);
         return match published["HostIp"].as_str().unwrap_or_default() {
             "" | "0.0.0.0" | "::" => Ok(format!("{engine_host}:{host_port}")),
             "127.0.0.1" | "::1" if !engine_is_here => {
@@ -100,6 +101,11 @@ fn address_in(described: &Value, port: u16, engine_host: &str) -> Result<String>
 
     if described["HostConfig"]["NetworkMode"] == "host" {
         return Ok(format!("{engine_host}:{port}"));
+    }
+    // A container's own address means something only on the engine's machine.
+    if !engine_is_here {
+        let error = failed!("the port {port} is not published on {engine_host}");
+        return Err(error.hint("publish it, or run this there"));
     }
     for (_, network) in settings["Networks"].as_object().into_iter().flatten() {
         if let Some(ip) = network["IPAddress"].as_str()

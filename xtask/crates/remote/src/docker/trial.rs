@@ -11,6 +11,7 @@ use super::{Container, Engine};
 const AMD_DEVICES: [&str; 2] = ["/dev/kfd", "/dev/dri"];
 /// As the `Count` of a device request.
 const ALL_GPUS: i64 = -1;
+const ALL_NVIDIA_GPUS_BY_CDI: &str = "nvidia.com/gpu=all";
 const POLL: Duration = Duration::from_millis(50);
 const MAX_LOG_LINES: usize = 10_000;
 
@@ -53,7 +54,7 @@ impl Setting<'_> {
         body
     }
 
-    fn body(&self, image: &str) -> Value {
+    fn body(&self, image: &str, is_podman: bool) -> Value {
         let mut body = self.body_without_gpus(image);
         if self.amd {
             let devices = AMD_DEVICES.map(|path| {
@@ -62,7 +63,11 @@ impl Setting<'_> {
             body["HostConfig"]["Devices"] = json!(devices);
         }
         if self.nvidia {
-            let request = json!({"Count": ALL_GPUS, "Capabilities": [["gpu"]]});
+            // Podman passes over any request that is not for a CDI device, and says nothing.
+            let request = match is_podman {
+                true => json!({"Driver": "cdi", "DeviceIDs": [ALL_NVIDIA_GPUS_BY_CDI]}),
+                false => json!({"Count": ALL_GPUS, "Capabilities": [["gpu"]]}),
+            };
             body["HostConfig"]["DeviceRequests"] = json!([request]);
         }
         body
@@ -72,7 +77,7 @@ impl Setting<'_> {
 impl Engine {
     /// Starts the image `id`, with the GPUs that are asked for if the engine has any.
     pub fn try_out(&self, id: &str, setting: &Setting) -> Result<Trial<'_>> {
-        start_with_gpus_if_any(id, setting, |body| {
+        start_with_gpus_if_any(id, setting, self.is_podman()?, |body| {
             let trial = Trial(self.create(None, body)?);
             trial.0.start()?;
             Ok(trial)
@@ -86,10 +91,11 @@ impl Engine {
 fn start_with_gpus_if_any<T>(
     id: &str,
     setting: &Setting,
+    is_podman: bool,
     mut start: impl FnMut(Value) -> Result<T>,
 ) -> Result<T> {
     let wants_gpus = setting.nvidia || setting.amd;
-    match start(setting.body(id)) {
+    match start(setting.body(id, is_podman)) {
         Err(error) if wants_gpus => {
             let started = start(setting.body_without_gpus(id))?;
             progress::note(format!(
@@ -139,7 +145,7 @@ mod tests {
                 ..Setting::default()
             };
             assert!(has_gpus(
-                &start_with_gpus_if_any("id", &setting, Ok).unwrap()
+                &start_with_gpus_if_any("id", &setting, false, Ok).unwrap()
             ));
 
             let without_gpu = |body| {
@@ -149,10 +155,10 @@ mod tests {
                     Ok(())
                 }
             };
-            start_with_gpus_if_any("id", &setting, without_gpu).unwrap();
+            start_with_gpus_if_any("id", &setting, false, without_gpu).unwrap();
 
             let broken = |body| Err::<(), _>(failed!("GPUs: {}", has_gpus(&body)));
-            let error = start_with_gpus_if_any("id", &setting, broken).unwrap_err();
+            let error = start_with_gpus_if_any("id", &setting, false, broken).unwrap_err();
             assert_eq!(error.message, "GPUs: false");
         }
     }
@@ -164,7 +170,7 @@ mod tests {
             tries += 1;
             Err::<(), _>(failed!("no space left on device"))
         };
-        start_with_gpus_if_any("id", &Setting::default(), broken).unwrap_err();
+        start_with_gpus_if_any("id", &Setting::default(), false, broken).unwrap_err();
         assert_eq!(tries, 1);
     }
 }

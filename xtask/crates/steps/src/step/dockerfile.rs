@@ -59,6 +59,7 @@ impl Action for DockerBuild {
         let container = process::output(&mut docker(&["create", &image, "never-started"]))?;
         let taken = self.take_from(work, &container);
         process::output(&mut docker(&["rm", "--volumes", &container]))?;
+        process::output(&mut docker(&["rmi", "--no-prune", &image]))?;
         taken?;
         Ok(Vec::new())
     }
@@ -69,15 +70,20 @@ impl Action for DockerBuild {
 }
 
 impl DockerBuild {
-    /// Builds the stage, and returns the ID of its image.
+    /// Builds the stage, and returns a name for its image. The ID that some versions of buildx report
+    /// is one that the containerd store cannot find.
     fn build(&self, work: &WorkFolder) -> Result<String> {
         let context = move_into_new_context(work)?;
         let dockerfile = disk::host_path(&context, &self.file);
-        let id_file = work.path("tmp/image-id");
+        let name = format!(
+            "dunnage-step:{}-{}",
+            work.step.key().short(),
+            std::process::id()
+        );
 
         let mut build = docker(&["build", "--force-rm"]);
         build.arg("--file").arg(&dockerfile);
-        build.arg("--iidfile").arg(&id_file);
+        build.arg(format!("--tag={name}"));
         if let Some(stage) = &self.table.stage {
             build.arg(format!("--target={stage}"));
         }
@@ -91,8 +97,7 @@ impl DockerBuild {
         self.choose_caches(work, &dockerfile, &mut build)?;
         work.run_on_host(build.arg(context))?;
 
-        let id = fs::read_to_string(&id_file).or_failed("the stage's image ID")?;
-        Ok(id.trim().into())
+        Ok(name)
     }
 
     /// A cache mount outlives a build, and a tool that goes by times would take what is in it for

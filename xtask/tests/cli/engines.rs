@@ -1,0 +1,219 @@
+//! Loading, gating and deploying, on whichever engine `DOCKER_HOST` names: Docker with either of
+//! its stores, or Podman.
+
+use std::net::TcpListener;
+use std::path::Path;
+use std::sync::mpsc;
+
+use serde_json::json;
+
+use crate::support::{Project, have_docker};
+use crate::tiny_service::{TinyService, relay};
+
+const RUN_OLD: &str = "docker run -d --name NAME -p 127.0.0.1::80 --restart always";
+const DEPLOY: &str = "dunnage deploy tiny:new --container NAME";
+
+#[test]
+fn an_image_is_loaded_swapped_deployed_and_rolled_back() {
+    if !have_docker() {
+        return;
+    }
+    let service = TinyService::new();
+    service.sh(&format!("{RUN_OLD} --device /dev/null:/dev/gpu NAME:old"));
+    let vanishes = "drift ONLY_IN_OLD: 1 -> (unset) (only the old image set it)";
+    let deployed = service
+        .try_sh(DEPLOY)
+        .expect(0, &[vanishes, "tested on: cpu (smoke: service)"]);
+    assert_eq!(service.answer(), json!({"version": "new", "gpu": true}));
+    assert!(
+        !deployed.stderr.contains("not in the recipe"),
+        "{}",
+        deployed.stderr
+    );
+
+    service.sh("cc -static -o server ../server.c -DVERSION='\"newer\"'
+        VERSION=newer dunnage swap tiny:new --to docker-daemon:NAME:newer
+        dunnage verify docker-daemon:NAME:newer
+        dunnage deploy docker-daemon:NAME:newer --container NAME");
+    assert_eq!(service.answer()["version"], "newer");
+    service
+        .try_sh("dunnage rollback --container NAME")
+        .expect(0, &["probes passed"]);
+    assert_eq!(service.answer(), json!({"version": "new", "gpu": true}));
+}
+
+#[test]
+fn an_image_that_shares_layers_with_one_in_the_engine_loads_and_an_archive_keeps_its_name() {
+    if !have_docker() {
+        return;
+    }
+    let sweep = crate::repository::Sweep::new();
+    let name = &sweep.0;
+    let project = Project::demo();
+    project.write("vendor/libs/a.dat", name);
+    project.sh(&format!(
+        "for version in 1 2; do
+            printf $version >> server
+            dunnage image --arch cpu --to docker-daemon:{name}:$version
+            docker run --rm --network none {name}:$version
+        done
+        printf 3 >> server
+        dunnage image --arch cpu --to docker-archive:../a.tar:{name}/app:3
+        docker load -i ../a.tar
+        docker run --rm --network none {name}/app:3
+        docker rmi {name}/app:3
+        dunnage verify --bytes-only docker-archive:../a.tar:{name}/app:3"
+    ));
+}
+
+#[test]
+fn a_container_whose_image_is_gone_is_refused_or_mirrored_rightly() {
+    if !have_docker() {
+        return;
+    }
+    let service = TinyService::new();
+    service.sh(&format!("{RUN_OLD} NAME:old"));
+
+    // The containerd store drops an image that loses its last name, even while it runs.
+    service.try_sh("dunnage copy tiny:new docker-daemon:NAME:old; docker image prune --force --filter label=test=NAME");
+    let image = service.inspect()["Image"].as_str().unwrap().to_owned();
+    if service
+        .try_sh(&format!("docker image inspect {image}"))
+        .status
+        == 0
+    {
+        service.sh(DEPLOY);
+        assert!(
+            !service.inspect()["Config"]["Env"]
+                .to_string()
+                .contains("ONLY_IN_OLD")
+        );
+    } else {
+        service
+            .try_sh(DEPLOY)
+            .expect(1, &["no longer has the image"]);
+        assert_eq!(service.answer()["version"], "old");
+    }
+}
+
+#[test]
+fn probes_go_to_the_host_of_a_remote_context() {
+    if !have_docker() {
+        return;
+    }
+    let service = TinyService::new();
+    service.sh(&format!("{RUN_OLD} NAME:old"));
+
+    // Another address of this machine stands for another machine.
+    let listener = TcpListener::bind("127.0.0.2:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    std::thread::spawn(move || {
+        for client in listener.incoming().flatten() {
+            relay(client.try_clone().unwrap(), client, mpsc::channel().0);
+        }
+    });
+    let in_context = format!(
+        "unset DOCKER_HOST; export DOCKER_CONFIG=../config
+        docker context create far --docker host=tcp://{address}; docker context use far
+        {DEPLOY}"
+    );
+    let refusal = ["on the loopback of 127.0.0.2", "was not touched"];
+    service.try_sh(&in_context).expect(3, &refusal);
+}
+
+/// Gives the engine a GPU that is only a device file, if it reads CDI specifications from a folder
+/// that `cargo ci` made.
+fn describe_a_gpu_by_cdi() -> bool {
+    let Some(folder) = std::env::var_os("DUNNAGE_TEST_CDI") else {
+        return false;
+    };
+    let node = json!({"path": "/dev/gpu", "hostPath": "/dev/null"});
+    let device = json!({"name": "all", "containerEdits": {"deviceNodes": [node]}});
+    let specification =
+        json!({"cdiVersion": "0.6.0", "kind": "nvidia.com/gpu", "devices": [device]});
+    let file = Path::new(&folder).join("gpu.json");
+    dunnage_store::disk::replace(&file, specification.to_string().as_bytes()).unwrap();
+    true
+}
+
+#[test]
+fn a_self_test_counts_for_a_gpu_only_if_the_engine_gave_it_one() {
+    if !have_docker() {
+        return;
+    }
+    let has_cdi = describe_a_gpu_by_cdi();
+    let sweep = crate::repository::Sweep::new();
+    let project = Project::with_toolchains();
+    project.write(
+        "images/app.toml",
+        format!(
+            "name = '{}'\npayloads = ['app']\nconfig.labels.test = '{0}'\n\
+    smoke.commands.self-test = {{ run = ['/test', 'gpu'], gpu_line = 'passed on {{arch}}' }}",
+            sweep.0
+        ),
+    );
+    project.write("payloads/app.toml", "kernels.k.source = 'k/k.cu'\nfiles = [{ step = 'k', to = '/k' }, { from = 'test', to = '/test' }]");
+    project.write(
+        "k/k.cu",
+        "extern \"C\" __attribute__((global)) void nothing() {}\n",
+    );
+    project.write("../test.c", include_str!("tiny_service.c"));
+    project.sh(&format!("cc -static -o test ../test.c -DVERSION='\"\"'; dunnage lock\nVERSION=1 dunnage image --arch sm_90 --to docker-daemon:{}", sweep.0));
+
+    // Docker looks for NVIDIA's hook, which is not here.
+    let gate = project.try_sh(&format!("dunnage gate {}:1-sm_90", sweep.0));
+    if has_cdi && project.sh("docker version").contains("Podman") {
+        gate.expect(0, &["tested on: sm_90 (smoke: self-test)"]);
+    } else if !Path::new("/dev/nvidiactl").exists() {
+        gate.expect(1, &["no GPU to give", "nothing ran on sm_90"]);
+    }
+}
+
+#[test]
+fn a_gpu_of_a_cdi_specification_is_kept_by_a_deployment() {
+    if !describe_a_gpu_by_cdi() {
+        return;
+    }
+
+    let service = TinyService::new();
+    service.sh(&format!("{RUN_OLD} --device nvidia.com/gpu=all NAME:old"));
+    assert_eq!(service.answer(), json!({"version": "old", "gpu": true}));
+    service.sh(DEPLOY);
+    assert_eq!(service.answer(), json!({"version": "new", "gpu": true}));
+}
+
+#[test]
+fn a_kill_at_every_step_leaves_one_working_container_after_the_next_run() {
+    if !have_docker() {
+        return;
+    }
+    let service = TinyService::new();
+    service.sh(&format!("{RUN_OLD} NAME:old; {DEPLOY}"));
+
+    // Each run has another setting, or it would find nothing to do.
+    let anew = format!("{DEPLOY} --env RUN=$(date +%N)");
+    service.kill_at_each_step(&anew, 1, |step| {
+        // Every other time the next run is refused, so that what it leaves is the recovery's work.
+        let next = match step % 2 {
+            0 => service.try_sh(DEPLOY).expect(0, &[]),
+            _ => service
+                .try_sh("dunnage deploy tiny:old --container NAME")
+                .expect(1, &["no gate"]),
+        };
+        assert_eq!(
+            service.running(),
+            service.name(),
+            "step {step}: {}",
+            next.stderr
+        );
+        assert_eq!(service.answer()["version"], "new");
+        let restart = &service.inspect()["HostConfig"]["RestartPolicy"]["Name"];
+        assert_eq!(restart, "always", "step {step}");
+    });
+
+    let both = format!("{anew} & one=$!; {anew}; wait $one");
+    service
+        .try_sh(&both)
+        .expect(0, &["waiting for another process"]);
+    assert_eq!(service.running(), service.name());
+}

@@ -1,0 +1,165 @@
+//! A service that builds in a moment, for the tests that run on every engine.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::Stdio;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::repository::Sweep;
+use crate::support::Project;
+
+pub struct TinyService {
+    pub project: Project,
+    sweep: Sweep,
+}
+
+impl TinyService {
+    /// Versions `old`, which is in the engine as `NAME:old`, and `new`, which is gated.
+    pub fn new() -> Self {
+        let service = Self {
+            project: Project::new(),
+            sweep: Sweep::new(),
+        };
+        let project = &service.project;
+        let recipe = format!(
+            "name = 'tiny'\ntag = '{{version}}'\nfront = 'server'\n\
+             [service]\nport = 80\nprobes = [{{ path = '/', field = '/version', equals = '{{version}}' }}]\n\
+             [config]\nentrypoint = ['/server']\nlabels.test = '{}'\n",
+            service.name()
+        );
+        project.write(
+            "payloads/server.toml",
+            "[[files]]\nfrom = 'server'\nto = '/server'\n",
+        );
+        project.write("../server.c", include_str!("tiny_service.c"));
+
+        project.write(
+            "images/tiny.toml",
+            format!("{recipe}env.ONLY_IN_OLD = '1'\n"),
+        );
+        service.build("old", "old");
+        service.sh("dunnage copy tiny:old docker-daemon:NAME:old");
+        project.write("images/tiny.toml", recipe);
+        service.build("new", "new");
+        service.sh("dunnage gate tiny:new");
+        service
+    }
+
+    /// Of its containers and images.
+    pub fn name(&self) -> &str {
+        &self.sweep.0
+    }
+
+    /// Builds `tiny:VERSION`, which claims to be the version `says`.
+    pub fn build(&self, version: &str, says: &str) {
+        self.sh(&format!(
+            "cc -static -o server ../server.c -DVERSION='\"{says}\"'
+            VERSION={version} dunnage image --arch cpu"
+        ));
+    }
+
+    /// A script in which `NAME` is [`TinyService::name`].
+    pub fn try_sh(&self, script: &str) -> crate::support::Ran {
+        self.project.try_sh(&script.replace("NAME", self.name()))
+    }
+
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.try_sh(script).expect(0, &[]).stdout.trim_end().into()
+    }
+
+    pub fn inspect(&self) -> Value {
+        let described = self.sh("docker container inspect NAME");
+        serde_json::from_str::<Value>(&described).unwrap()[0].take()
+    }
+
+    /// What the container `NAME` answers.
+    #[track_caller]
+    pub fn answer(&self) -> Value {
+        let address = self.sh("docker port NAME 80");
+        let ask = || {
+            let mut stream = TcpStream::connect(&address).ok()?;
+            stream.set_read_timeout(Some(Duration::from_secs(2))).ok()?;
+            stream.write_all(b"GET / HTTP/1.0\r\n\r\n").ok()?;
+            let mut answer = String::new();
+            stream.read_to_string(&mut answer).ok()?;
+            serde_json::from_str(answer.split_once("\r\n\r\n")?.1).ok()
+        };
+        for _ in 0..400 {
+            match ask() {
+                Some(answer) => return answer,
+                None => thread::sleep(Duration::from_millis(25)),
+            }
+        }
+        panic!("nothing answers at {address}");
+    }
+
+    pub fn running(&self) -> String {
+        self.sh("docker ps --format '{{.Names}}' --filter name=NAME")
+    }
+
+    /// Runs `command` to count the requests that change something. Then it runs it again for every
+    /// `stride`th of them, kills it there, and calls `after_kill`.
+    pub fn kill_at_each_step(&self, command: &str, stride: usize, after_kill: impl Fn(usize)) {
+        let socket = self.project.outside("relay.sock");
+        let listener = UnixListener::bind(&socket).unwrap();
+        let (changed, changes) = mpsc::channel();
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                relay(client.try_clone().unwrap(), client, changed.clone());
+            }
+        });
+        let relayed = format!("DOCKER_HOST=unix://{} exec {command}", socket.display());
+        let relayed = relayed.replace("NAME", self.name());
+
+        self.sh(&relayed);
+        let steps = changes.try_iter().count();
+        assert!(steps >= 4, "{steps}");
+        after_kill(0);
+        for step in (1..=steps).step_by(stride) {
+            let mut shell = self.project.shell(&relayed);
+            let mut child = shell
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()
+                .unwrap();
+            let mut seen = 0;
+            while seen < step && child.try_wait().unwrap().is_none() {
+                seen += changes
+                    .recv_timeout(Duration::from_millis(50))
+                    .iter()
+                    .count();
+            }
+            child.kill().unwrap();
+            child.wait().unwrap();
+            after_kill(step);
+            changes.try_iter().for_each(drop);
+        }
+    }
+}
+
+/// Passes one connection on to the engine, and reports each request that changes something.
+pub fn relay(
+    mut requests: impl Read + Send + 'static,
+    mut replies: impl Write + Send + 'static,
+    changed: mpsc::Sender<()>,
+) {
+    let address = std::env::var("DOCKER_HOST").unwrap_or("unix:///var/run/docker.sock".into());
+    let mut to_engine = UnixStream::connect(address.trim_start_matches("unix://")).unwrap();
+    let mut from_engine = to_engine.try_clone().unwrap();
+    thread::spawn(move || std::io::copy(&mut from_engine, &mut replies));
+    thread::spawn(move || {
+        let mut buffer = [0; 65536];
+        while let Ok(count @ 1..) = requests.read(&mut buffer) {
+            let _ = to_engine.write_all(&buffer[..count]);
+            if buffer.starts_with(b"POST /") || buffer.starts_with(b"DELETE /") {
+                let _ = changed.send(());
+            }
+        }
+    });
+}
