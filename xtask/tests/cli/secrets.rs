@@ -124,6 +124,7 @@ fn the_test_keys_in_an_archive_that_a_step_unpacks_raise_no_alarm() {
         to = "/opt/vendor"
     "#;
     project.write(LIBS, rules);
+    project.sh("dunnage lock");
     assert!(project.sh(LIST).contains("opt/vendor/test.key"));
 }
 

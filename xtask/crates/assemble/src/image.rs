@@ -47,7 +47,7 @@ pub fn build(
         mode,
         delivery,
         files: &files,
-        has_untracked_inputs: plan.has_untracked_inputs()?,
+        has_untracked_inputs: plan.has_untracked_inputs(),
         plan,
     };
     let built = match build.recall()? {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::thread;
 
 use dunnage_inspect::Target;
 use dunnage_oci::Reference;
@@ -15,7 +16,8 @@ use dunnage_store::{Digest, Result, bad_input, disk, progress};
 use serde_json::Value;
 
 use crate::payload::{GitIgnore, Payload, Planning};
-use crate::{BuildRequest, Delivery, KeyFile, Mode, stamp};
+use crate::stamp::Untracked;
+use crate::{BuildRequest, Delivery, KeyFile, Mode};
 
 /// The inputs of each step and payload, and of the image itself.
 pub type GroupedInputs = BTreeMap<String, Inputs>;
@@ -31,6 +33,8 @@ pub(crate) struct BuildPlan<'a> {
     request: BuildRequest<'a>,
     pub base: Option<PinnedImage>,
     pub payloads: Vec<Payload<'a>>,
+    /// Empty unless the stamp or a release depends on it.
+    untracked: Untracked,
 }
 
 /// What the native side of an image would be built from today.
@@ -54,6 +58,32 @@ impl<'a> BuildPlan<'a> {
         files: &ProjectFiles,
         sides: &[Side],
         mode: Mode,
+    ) -> Result<Self> {
+        let is_release = mode == Mode::Release;
+        let list_untracked = || match is_release || request.stamp.is_from_git {
+            true => Untracked::in_folder(request.project.root()),
+            false => Ok(Untracked::default()),
+        };
+        // git walks the project while the inputs are being found.
+        let (plan, untracked) = thread::scope(|scope| {
+            let listing = scope.spawn(list_untracked);
+            let plan = Self::of_sides(context, request, files, sides);
+            (plan, listing.join().expect("listing does not panic"))
+        });
+
+        let mut plan = plan?;
+        plan.untracked = untracked?;
+        if is_release {
+            plan.untracked.require_none_of(plan.input_paths())?;
+        }
+        Ok(plan)
+    }
+
+    fn of_sides(
+        context: BuildContext,
+        request: BuildRequest<'a>,
+        files: &ProjectFiles,
+        sides: &[Side],
     ) -> Result<Self> {
         let BuildRequest {
             project,
@@ -87,16 +117,12 @@ impl<'a> BuildPlan<'a> {
             }
         }
 
-        let plan = Self {
+        Ok(Self {
             request,
             base,
             payloads,
-        };
-
-        if mode == Mode::Release {
-            stamp::require_tracked(project.root(), plan.input_paths())?;
-        }
-        Ok(plan)
+            untracked: Untracked::default(),
+        })
     }
 
     /// Every input of a step that git ignores, and that would matter if it shipped.
@@ -150,12 +176,8 @@ impl<'a> BuildPlan<'a> {
     }
 
     /// Whether the tree differs from its commit in a way that the stamp does not show.
-    pub fn has_untracked_inputs(&self) -> Result<bool> {
-        if !self.request.stamp.is_from_git {
-            return Ok(false);
-        }
-        let untracked = stamp::untracked(self.request.project.root(), self.input_paths())?;
-        Ok(!untracked.is_empty())
+    pub fn has_untracked_inputs(&self) -> bool {
+        self.request.stamp.is_from_git && !self.untracked.among(self.input_paths()).is_empty()
     }
 
     /// Refuses a plan whose image could not be delivered so.

@@ -119,48 +119,61 @@ fn is_checkout(folder: &Path) -> bool {
 /// Refuses a release with an input that git neither tracks nor ignores: its tag would not say what
 /// was built.
 pub fn require_tracked(folder: &Path, inputs: impl Iterator<Item = PathBuf>) -> Result<()> {
-    let untracked = untracked(folder, inputs)?;
-    if untracked.is_empty() {
-        return Ok(());
-    }
-    let files = text::listing(untracked);
-    Err(refused!(
-        "the tree is dirty: git does not track these inputs:{files}"
-    ))
+    Untracked::in_folder(folder)?.require_none_of(inputs)
 }
 
-/// What git neither tracks nor ignores, among the `inputs` and the folders above them.
-pub(crate) fn untracked(
-    folder: &Path,
-    inputs: impl Iterator<Item = PathBuf>,
-) -> Result<BTreeSet<String>> {
-    let listed = output(git(folder).args(["ls-files", "--others", "--exclude-standard", "-z"]))?;
-    let names = listed.split('\0').filter(|name| !name.is_empty());
-    let untracked: HashMap<PathBuf, &str> = names.map(|name| (folder.join(name), name)).collect();
-    if untracked.is_empty() {
-        return Ok(BTreeSet::new());
+/// What git neither tracks nor ignores, by its path on the host, with git's name for it.
+#[derive(Default)]
+pub(crate) struct Untracked(HashMap<PathBuf, String>);
+
+impl Untracked {
+    pub fn in_folder(folder: &Path) -> Result<Self> {
+        let listed =
+            output(git(folder).args(["ls-files", "--others", "--exclude-standard", "-z"]))?;
+        let names = listed.split('\0').filter(|name| !name.is_empty());
+        Ok(Self(
+            names.map(|name| (folder.join(name), name.into())).collect(),
+        ))
     }
 
-    let mut found = BTreeSet::new();
-    let mut real_parents = HashMap::new();
-    let mut looked_at = HashSet::new();
-    for input in inputs {
-        let (Some(parent), Some(name)) = (input.parent(), input.file_name()) else {
-            continue;
-        };
-        // git knows a file only by its real path, and the input may lie behind a link to a folder.
-        let real_parent = real_parents
-            .entry(parent.to_owned())
-            .or_insert_with(|| parent.canonicalize().unwrap_or_else(|_| parent.into()));
-        let real = real_parent.join(name);
-
-        let mut paths = vec![&*real];
-        if looked_at.insert(parent.to_owned()) {
-            paths.extend(parent.ancestors().chain(real_parent.ancestors()));
+    pub fn require_none_of(&self, inputs: impl Iterator<Item = PathBuf>) -> Result<()> {
+        let untracked = self.among(inputs);
+        if untracked.is_empty() {
+            return Ok(());
         }
-        for path in paths {
-            found.extend(untracked.get(path).map(|name| name.to_string()));
-        }
+        let files = text::listing(untracked);
+        Err(refused!(
+            "the tree is dirty: git does not track these inputs:{files}"
+        ))
     }
-    Ok(found)
+
+    /// Those of the `inputs`, and of the folders above them, that are untracked.
+    pub fn among(&self, inputs: impl Iterator<Item = PathBuf>) -> BTreeSet<&str> {
+        let mut found = BTreeSet::new();
+        if self.0.is_empty() {
+            return found;
+        }
+
+        let mut real_parents = HashMap::new();
+        let mut looked_at = HashSet::new();
+        for input in inputs {
+            let (Some(parent), Some(name)) = (input.parent(), input.file_name()) else {
+                continue;
+            };
+            // git knows a file only by its real path, and the input may lie behind a link.
+            let real_parent = real_parents
+                .entry(parent.to_owned())
+                .or_insert_with(|| parent.canonicalize().unwrap_or_else(|_| parent.into()));
+            let real = real_parent.join(name);
+
+            let mut paths = vec![&*real];
+            if looked_at.insert(parent.to_owned()) {
+                paths.extend(parent.ancestors().chain(real_parent.ancestors()));
+            }
+            for path in paths {
+                found.extend(self.0.get(path).map(String::as_str));
+            }
+        }
+        found
+    }
 }

@@ -104,7 +104,7 @@ impl NewFront {
             files,
             is_built: true,
             part,
-            has_untracked_inputs: plan.has_untracked_inputs()?,
+            has_untracked_inputs: plan.has_untracked_inputs(),
             reused: runner.reused,
         })
     }

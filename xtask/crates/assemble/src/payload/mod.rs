@@ -15,7 +15,7 @@ use dunnage_recipe::{Files, Ignored, Owner, Parsed, PayloadRecipe, digest_of};
 use dunnage_steps::files::{Inputs, Patterns, ProjectFiles, Selector, inputs_of};
 use dunnage_steps::step::{Planner, Step};
 use dunnage_store::disk::{self, HostFile};
-use dunnage_store::{Context, Digest, Result, bad_input, path, progress, text};
+use dunnage_store::{Context, Digest, Error, Result, bad_input, path, progress, text};
 use serde_json::Value;
 
 use crate::BuildRequest;
@@ -84,47 +84,32 @@ impl<'a> Payload<'a> {
         };
         for (number, files) in recipe.files.iter().enumerate() {
             let heading = format!("{} [[files]] to {}", recipe.file, files.to);
-            let origin = payload.origin_of(files, planning);
-            if let Some(origin) = origin.map_err(|error| error.within(&heading))? {
-                payload.rules.push(Rule {
-                    files,
-                    to: path::normalize(&files.to)?,
-                    heading,
-                    origin,
-                    written: &recipe.written["files"][number],
-                });
+            let in_rule = |error: Error| error.within(&heading);
+            validate(files).map_err(in_rule)?;
+            if !files.arch.any_of(payload.targets) {
+                continue;
             }
+
+            let origin = match (&files.step, &files.from) {
+                (None, None) => Ok(Origin::Recipe),
+                (None, Some(from)) => payload
+                    .take_from_project(files, from, planning)
+                    .map(Origin::Project),
+                (Some(step), _) => match planning.planner.step(step)? {
+                    Some(step) => take_from_step(files, step, planning),
+                    // It is for other targets.
+                    None => continue,
+                },
+            };
+            payload.rules.push(Rule {
+                files,
+                to: path::normalize(&files.to)?,
+                origin: origin.map_err(in_rule)?,
+                heading,
+                written: &recipe.written["files"][number],
+            });
         }
         Ok(payload)
-    }
-
-    /// `None` if the rule, or its step, is for other targets.
-    fn origin_of(&self, rule: &Files, planning: &mut Planning) -> Result<Option<Origin>> {
-        rule.validate()?;
-        Patterns::new(rule.exclude.iter().map(String::as_str))?;
-        if !rule.arch.any_of(self.targets) {
-            return Ok(None);
-        }
-
-        match (&rule.step, &rule.from) {
-            (None, None) => Ok(Some(Origin::Recipe)),
-            (None, Some(from)) => {
-                let taken = self.take_from_project(rule, from, planning)?;
-                Ok(Some(Origin::Project(taken)))
-            }
-            (Some(step), _) => {
-                place::selector_in_output(rule)?;
-                let Some(step) = planning.planner.step(step)? else {
-                    return Ok(None);
-                };
-                secrets::require_no_git_inputs(&step, planning.request.project.root())?;
-                let ignored = match rule.ignored {
-                    Some(Ignored::Take) => IgnoredInputs::default(),
-                    _ => IgnoredInputs::of(&step, planning)?,
-                };
-                Ok(Some(Origin::Step(step, ignored)))
-            }
-        }
     }
 
     fn take_from_project(
@@ -248,6 +233,25 @@ impl<'a> Payload<'a> {
         inputs.insert(format!("{} [[files]]", self.recipe.file), digest_of(&rules));
         Ok(inputs)
     }
+}
+
+/// Refuses a rule that is wrong in itself, whatever targets it is for.
+fn validate(rule: &Files) -> Result<()> {
+    rule.validate()?;
+    Patterns::new(rule.exclude.iter().map(String::as_str))?;
+    if rule.step.is_some() {
+        place::selector_in_output(rule)?;
+    }
+    Ok(())
+}
+
+fn take_from_step(rule: &Files, step: Arc<Step>, planning: &Planning) -> Result<Origin> {
+    secrets::require_no_git_inputs(&step, planning.request.project.root())?;
+    let ignored = match rule.ignored {
+        Some(Ignored::Take) => IgnoredInputs::default(),
+        _ => IgnoredInputs::of(&step, planning)?,
+    };
+    Ok(Origin::Step(step, ignored))
 }
 
 impl Rule<'_> {
