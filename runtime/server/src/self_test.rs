@@ -44,10 +44,9 @@ pub fn run(flags: &Flags) -> Result<ExitCode> {
     let mut all_passed = true;
     for gpu in &choice.gpus {
         // GPUs of one architecture run the same code.
-        let target = gpu.target()?;
-        if !targets.contains(&target) {
+        if !targets.contains(&gpu.target) {
             all_passed &= test(gpu, flags)?;
-            targets.push(target);
+            targets.push(gpu.target.clone());
         }
     }
     if !all_passed {

@@ -55,16 +55,10 @@ pub(super) fn survey(survey: &mut Survey) {
     survey.gpus.push(GpuInfo {
         name: NAME.into(),
         description: device.name().to_string(),
+        target: "metal".into(),
         total_bytes,
         free_bytes,
     });
-}
-
-impl GpuInfo {
-    /// The architecture as `--arch` names it.
-    pub fn target(&self) -> Result<String> {
-        Ok("metal".into())
-    }
 }
 
 fn failed(action: &str, cause: impl std::fmt::Display) -> Error {

@@ -26,6 +26,8 @@ pub struct GpuInfo {
     /// As llama.cpp names it: `CUDA0`, `ROCm0`, `MTL0`.
     pub name: String,
     pub description: String,
+    /// The architecture as `--arch` names it: `sm_90`, `gfx1151`, `metal`.
+    pub target: String,
     pub total_bytes: u64,
     pub free_bytes: u64,
 }

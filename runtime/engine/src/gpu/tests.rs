@@ -106,6 +106,7 @@ fn a_model_that_cannot_run_is_refused_before_the_device_is_opened() {
     let gpu = GpuInfo {
         name: "CUDA9".into(),
         description: String::new(),
+        target: "sm_90".into(),
         total_bytes: 8 << 20,
         free_bytes: 8 << 20,
     };

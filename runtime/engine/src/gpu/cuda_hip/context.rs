@@ -49,6 +49,7 @@ impl Context {
         Ok(GpuInfo {
             name: name.into(),
             description: self.device.product_name()?,
+            target: self.device.target()?,
             total_bytes: total as u64,
             free_bytes: free as u64,
         })

@@ -8,7 +8,7 @@ mod module;
 mod session;
 
 use std::ffi::c_int;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use api::{Api, Vendor};
 use context::Context;
@@ -58,27 +58,13 @@ fn examine(api: Api, ordinal: c_int, name: &str, folder: &Path) -> Result<GpuInf
 }
 
 pub(super) fn open(gpu: &GpuInfo) -> Result<Box<dyn Driver>> {
-    let (device, folder) = find(gpu)?;
-    let session = Session::new(Context::open(device)?, &folder)?;
-    Ok(Box::new(session))
-}
-
-impl GpuInfo {
-    /// The architecture as `--arch` names it, such as `sm_90` or `gfx1151`.
-    pub fn target(&self) -> Result<String> {
-        let (device, _) = find(self)?;
-        device.target()
-    }
-}
-
-/// The device, and the folder of its back end.
-fn find(gpu: &GpuInfo) -> Result<(Device, PathBuf)> {
     for vendor in VENDORS {
         if let Some(ordinal) = ordinal_of(gpu, vendor)
             && let Some(folder) = installed(vendor.folder_name())
         {
             let api = Api::open(vendor, &folder)?;
-            return Ok((Device::find(api, ordinal)?, folder));
+            let context = Context::open(Device::find(api, ordinal)?)?;
+            return Ok(Box::new(Session::new(context, &folder)?));
         }
     }
     Err(no_such_device(gpu))
