@@ -1,4 +1,4 @@
-# Usage: sh correct.sh libhsa-runtime64.so.1
+# Usage: sh correct.sh COPY_OF_LIBHSA_RUNTIME64
 #
 # ROCr 6.3.3 makes a queue's save area too small for gfx1151's registers, and Linux 6.18.4 refuses
 # the queue. This adds gfx1151 to the GPUs that get the larger area. It is not needed from ROCm 7.2.

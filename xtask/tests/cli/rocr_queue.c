@@ -1,12 +1,12 @@
-// Usage: rocr_queue LIBRARY MAJOR MINOR STEPPING COMPUTE_UNITS
+// Usage: rocr_queue MAJOR MINOR STEPPING COMPUTE_UNITS [ROCR] HIP
 //
-// Has the real ROCr create a compute queue for such a GPU, and prints the sizes that it sends to
-// Linux: the control stack's and the save area's. The functions that need a GPU are replaced.
-// The library exports none of these, so the compiler is given their offsets as AT_<name>.
+// Loads the libraries in that order, as the runtime does. Then it has the ROCr that HIP got create a
+// compute queue for such a GPU, and prints the sizes that it sends to Linux: the control stack's and
+// the save area's. The functions that need a GPU are replaced.
+// ROCr exports none of these, so the compiler is given their offsets as AT_<name>.
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
-#include <link.h>
 #include <linux/ioctl.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -65,15 +65,20 @@ static void replace(size_t offset, void *replacement) {
 }
 
 int main(int count, char **arguments) {
-    void *library = dlopen(arguments[1], RTLD_NOW);
-    struct link_map *map;
-    if (!library || dlinfo(library, RTLD_DI_LINKMAP, &map) != 0) {
-        fprintf(stderr, "%s\n", dlerror());
-        return 1;
+    version = atoi(arguments[1]) << 16 | atoi(arguments[2]) << 8 | atoi(arguments[3]);
+    compute_units = atoi(arguments[4]);
+
+    void *last_library = NULL;
+    for (int i = 5; i < count; i++) {
+        last_library = dlopen(arguments[i], RTLD_LAZY);
+        if (!last_library) {
+            fprintf(stderr, "%s\n", dlerror());
+            return 1;
+        }
     }
-    base = (char *)map->l_addr;
-    version = atoi(arguments[2]) << 16 | atoi(arguments[3]) << 8 | atoi(arguments[4]);
-    compute_units = atoi(arguments[5]);
+    Dl_info rocr;
+    if (!dladdr(dlsym(last_library, "hsa_init"), &rocr)) abort();
+    base = rocr.dli_fbase;
 
     replace(AT_hsakmt_validate_nodeid, validate_node);
     replace(AT_hsakmt_get_gfxv_by_node_id, node_version);

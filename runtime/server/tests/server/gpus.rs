@@ -13,6 +13,8 @@ use crate::models::save;
 use crate::support::{OURS, assert_contains, output};
 
 const DRIVER_SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/server/driver.cpp");
+const ROCR_SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/server/rocr.cpp");
+const SYSFS_SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/server/sysfs.cpp");
 const KERNELS_SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../kernels/kernels.cu");
 
 static DRIVER: LazyLock<PathBuf> = LazyLock::new(|| compile("driver", DRIVER_SOURCE, &[]));
@@ -20,6 +22,26 @@ static KERNELS: LazyLock<PathBuf> = LazyLock::new(|| {
     let flags = ["-O2", "-march=native", "-fno-strict-aliasing"];
     compile("kernels", KERNELS_SOURCE, &flags)
 });
+
+static SYSFS: LazyLock<PathBuf> = LazyLock::new(|| compile("sysfs", SYSFS_SOURCE, &[]));
+static ORIGINAL_ROCR: LazyLock<PathBuf> = LazyLock::new(|| compile_rocr("original"));
+static CORRECTED_ROCR: LazyLock<PathBuf> = LazyLock::new(|| compile_rocr("corrected"));
+/// Like the real HIP, this needs the ROCr in its own folder.
+static HIP_WITH_ROCR: LazyLock<PathBuf> = LazyLock::new(|| {
+    let rocr = ORIGINAL_ROCR.display();
+    let linking = format!("-Wl,-rpath,$ORIGIN,--no-as-needed,{rocr}");
+    compile("hip-with-rocr", DRIVER_SOURCE, &[&linking])
+});
+
+/// The bytes of the two save areas of a gfx1151 with 40 compute units.
+const SMALLER_AREA: u32 = 13_942_784;
+const LARGER_AREA: u32 = 19_185_664;
+
+fn compile_rocr(name: &str) -> PathBuf {
+    let definition = format!("-DNAME=\"{name}\"");
+    let flags = [&definition, "-Wl,-soname,libhsa-runtime64.so.1"];
+    compile(&format!("{name}-rocr"), ROCR_SOURCE, &flags)
+}
 
 /// Makes a shared library. Tests in other processes may be using the last one, so it is replaced
 /// and not overwritten.
@@ -67,6 +89,27 @@ impl Machine {
         );
         machine.install("rocm/libamdhip64.so.6", &DRIVER);
         machine
+    }
+
+    /// With both ROCrs, on a kernel that describes one GPU of 40 compute units and may publish the
+    /// size of its save area.
+    fn with_kfd(self, gfx_version: u32, save_area: Option<u32>) -> Self {
+        self.install("rocm/libamdhip64.so.6", &HIP_WITH_ROCR);
+        self.install("rocm/libhsa-runtime64.so.1", &ORIGINAL_ROCR);
+        self.install("rocm/libhsa-runtime64-gfx1151.so.1", &CORRECTED_ROCR);
+
+        let nodes = "sys/class/kfd/kfd/topology/nodes";
+        let processor = "simd_count 0\nsimd_per_cu 0\ngfx_target_version 0\n";
+        let mut gpu = format!("simd_count 80\nsimd_per_cu 2\ngfx_target_version {gfx_version}\n");
+        if let Some(bytes) = save_area {
+            gpu += &format!("cwsr_size {bytes}\n");
+        }
+        self.write(&format!("{nodes}/0/properties"), processor);
+        // This node's properties cannot be read.
+        self.write(&format!("{nodes}/1/name"), "");
+        self.write(&format!("{nodes}/2/properties"), gpu);
+
+        self.with("LD_PRELOAD", SYSFS.to_str().unwrap())
     }
 
     fn with(mut self, variable: &'static str, value: &'static str) -> Self {
@@ -210,7 +253,35 @@ fn a_supplied_hip_7_is_taken_before_the_shipped_hip() {
 }
 
 #[test]
-fn a_refused_queue_on_gfx1151_names_the_kernel_needed() {
+fn hip_gets_the_rocr_that_the_kernel_demands() {
+    for (gfx_version, save_area, rocr) in [
+        (110_501, None, "original"),
+        (110_501, Some(LARGER_AREA), "corrected"),
+        // A back-port that publishes the size, and has not raised it.
+        (110_501, Some(SMALLER_AREA), "original"),
+        // The original already gives gfx1100 the larger area.
+        (110_000, Some(LARGER_AREA), "original"),
+    ] {
+        let machine = Machine::amd("gfx1151", "gfx1151").with_kfd(gfx_version, save_area);
+        let log = machine.run_model("-ngl all", 0);
+        assert_contains(&log, &format!("started the {rocr} ROCr"));
+        assert_eq!(log.matches(" ROCr\n").count(), 1, "{log}");
+    }
+}
+
+#[test]
+fn a_supplied_hip_7_keeps_its_own_rocr() {
+    let machine = Machine::amd("gfx1151", "gfx1151").with_kfd(110_501, Some(LARGER_AREA));
+    machine.install("system/libamdhip64.so.7", &HIP_WITH_ROCR);
+    machine.install("system/libhsa-runtime64.so.1", &compile_rocr("supplied"));
+
+    let log = machine.run_model("-ngl all", 0);
+    assert_contains(&log, "started the supplied ROCr");
+    assert_eq!(log.matches(" ROCr\n").count(), 1, "{log}");
+}
+
+#[test]
+fn a_refused_queue_on_gfx1151_names_the_likely_cause() {
     let machine = Machine::amd("gfx1151", "gfx1151").with("NO_QUEUES", "1");
-    assert_contains(&machine.run_model("", 1), "gfx1151 needs Linux 6.18.4");
+    assert_contains(&machine.run_model("", 1), "the queue's save area");
 }

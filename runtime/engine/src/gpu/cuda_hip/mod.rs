@@ -3,6 +3,7 @@
 mod api;
 mod context;
 mod device;
+mod kfd;
 mod library;
 mod module;
 mod session;

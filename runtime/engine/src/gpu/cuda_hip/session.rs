@@ -178,7 +178,8 @@ fn create_stream(context: &Context) -> Result<Handle> {
         Ok(()) => Ok(stream),
         // HIP says "out of memory" when Linux refuses the size of a queue's save area.
         Err(error) if context.device.target()? == "gfx1151" => Err(Error::Device(format!(
-            "{error}; gfx1151 needs Linux 6.18.4 or later, and a supplied HIP must be 7.2 or later"
+            "{error}; Linux may have refused the size of the queue's save area: \
+             see \"Linux and gfx1151\" in docs/runtime.md"
         ))),
         Err(error) => Err(error),
     }
