@@ -22,13 +22,51 @@ pub(crate) enum Format {
     Kernels(GpuCode),
     /// A compiled Metal library, and the macOS that it needs. One for another system has none.
     Metallib(Option<Version>),
-    /// The program on a `#!` line.
+    /// What Linux reads of a `#!` line: a program, and perhaps one argument.
     Script(String),
+    /// What Git leaves in place of a large file that it has not fetched.
+    LfsPointer,
+    /// The lines of `/etc/passwd` or `/etc/group`.
+    Accounts(Vec<Account>),
     /// The names and paths in an `ld.so.cache`.
     LoaderCache(Vec<(String, String)>),
-    /// The text of an `ld-musl-*.path`.
-    MuslPath(String),
+    /// The text of an `ld-musl-*.path`, an `ld.so.conf` or an `ld.so.preload`.
+    #[serde(alias = "musl-path")]
+    LoaderSettings(String),
     Unreadable(Trouble),
+}
+
+/// A user or a group.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Account {
+    pub name: String,
+    pub id: u64,
+    /// The number of a user's group, or the names of a group's members.
+    pub group_or_members: String,
+}
+
+/// Why an ELF file that can be read is refused all the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Flaw {
+    /// The OS ABI in its header is neither System V nor GNU.
+    OtherSystem,
+    /// A version or the padding in its header is not as glibc expects.
+    OddHeader,
+    NoDynamicSection,
+    /// It has no segment to load, or their headers are of the wrong size.
+    BadSegments,
+    /// A segment's offset and address differ within a page.
+    Misaligned,
+}
+
+/// What the strings of ROCr, which is ROCm's lowest library, say of it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Rocr {
+    /// ROCr's own, such as `1.18.0`. Older builds do not say.
+    pub version: Option<String>,
+    /// It asks the kernel how large a queue's save area is, as it has since ROCm 7.2.
+    pub reads_cwsr_size: bool,
 }
 
 /// Why a format that was recognised could not be read.
@@ -77,6 +115,33 @@ pub(crate) struct Elf {
     /// If it is glibc's loader, the folders that are compiled into it.
     #[serde(skip_serializing_if = "is_default")]
     pub default_folders: Vec<String>,
+    /// If it is the loader of glibc 2.33 or later, that release. Earlier ones do not say.
+    #[serde(skip_serializing_if = "is_default")]
+    pub glibc_release: Option<Version>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub flaw: Option<Flaw>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub needs_executable_stack: bool,
+    /// Linked with `-z nodlopen`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub forbids_dlopen: bool,
+    /// The size of its thread-local data, if it uses the initial-exec model.
+    #[serde(skip_serializing_if = "is_default")]
+    pub static_tls: u64,
+    /// It uses another file's thread-local data, which may be all that it uses that model for.
+    #[serde(skip_serializing_if = "is_default")]
+    pub imports_tls: bool,
+    /// The x86-64 level that it is marked as needing, from 2 to 4.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpu_level: Option<u8>,
+    /// The largest page that it is aligned for, if hosts with its processor may have larger ones.
+    #[serde(skip_serializing_if = "is_default")]
+    pub largest_page: Option<u64>,
+    /// The oldest Linux that it is marked as running on.
+    #[serde(skip_serializing_if = "is_default")]
+    pub kernel: Option<Version>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub rocr: Option<Rocr>,
     #[serde(skip_serializing_if = "is_default")]
     pub gpu: Option<GpuCode>,
 }
@@ -96,7 +161,7 @@ pub(crate) struct MachO {
 }
 
 /// Major and minor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Version(pub u32, pub u32);
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -125,9 +190,9 @@ impl Facts {
         let Some(gpu) = self.gpu() else {
             return counts;
         };
-        for (codes, containers) in &gpu.containers {
+        for (codes, fatbins) in gpu.fatbins.iter().chain(&gpu.elsewhere) {
             for code in codes {
-                *counts.entry(code.name()).or_default() += u64::from(*containers);
+                *counts.entry(code.name()).or_default() += u64::from(*fatbins);
             }
         }
         counts
@@ -199,7 +264,12 @@ impl Version {
         if release == "ABI_DT_RELR" {
             return Some(Self(2, 36));
         }
-        let mut numbers = release.split('.');
+        Self::parse(release)
+    }
+
+    /// From text such as `12.4` or `12.4.1`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut numbers = text.split('.');
         let major = numbers.next()?.parse().ok()?;
         let minor = numbers.next()?.parse().ok()?;
         Some(Self(major, minor))
@@ -209,6 +279,25 @@ impl Version {
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.0, self.1)
+    }
+}
+
+impl Flaw {
+    /// Whether Linux and musl refuse the file too. Only glibc looks closely at a header.
+    pub fn stops_any_loader(self) -> bool {
+        matches!(self, Self::BadSegments | Self::Misaligned)
+    }
+}
+
+impl fmt::Display for Flaw {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::OtherSystem => "is for another operating system",
+            Self::OddHeader => "has an ELF header that glibc refuses",
+            Self::NoDynamicSection => "has no dynamic section",
+            Self::BadSegments => "has no segments that can be loaded",
+            Self::Misaligned => "has a segment whose offset and address differ within a page",
+        })
     }
 }
 

@@ -15,8 +15,12 @@ mod options;
 mod scan;
 mod symbols;
 mod target;
+mod user;
 
-pub use check::{Finding, Report, Severity, Status, check};
+pub use check::{
+    CudaCause, CudaFloor, DriverCopy, Finding, Floor, Floors, LayerFault, MachineFloors, Report,
+    RocmRuntime, Severity, Status, check,
+};
 pub use closure::closure;
 pub use diff::{Change, Diff, Side, diff};
 pub use facts::Facts;

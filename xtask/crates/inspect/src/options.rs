@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+use crate::facts::is_default;
 use crate::{Target, lookup};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,6 +14,12 @@ pub struct CheckOptions {
     /// The image's processor as OCI names it, such as `amd64`. The default is the processor that
     /// most of its programs are for.
     pub architecture: Option<String>,
+    /// The variant of that processor, such as `v3`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub variant: Option<String>,
+    /// The image's `User`, such as `app`, `1000` or `app:video`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub user: Option<String>,
     /// The image's `KEY=value` list.
     pub env: Vec<String>,
     /// The program that the image starts, to be found through `PATH`.

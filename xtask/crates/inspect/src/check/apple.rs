@@ -36,7 +36,7 @@ pub(super) fn check(checker: &mut Checker) {
     }
     files.retain(|(_, macho)| macho.runs_on(checker.machine));
     // Programs go first, and the entrypoint first among them.
-    files.sort_by_key(|(path, macho)| (!macho.is_program, checker.entrypoint != Some(path)));
+    files.sort_by_key(|(path, macho)| (!macho.is_program, !checker.started.contains(path)));
     check_libraries(checker, &files);
     check_minimum_os(checker, &files);
 }

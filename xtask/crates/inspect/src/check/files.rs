@@ -49,18 +49,52 @@ fn unreadable(checker: &Checker, path: &str, trouble: &Trouble) -> Finding {
         return Finding::troubled(GPU, path, trouble);
     }
 
-    let name = path::file_name(path);
-    let may_be_loaded = checker.must_load(path)
-        || lookup::is_executable(checker.system.tree, path)
-        || name.contains(".so")
-        || name.contains(".dylib");
     match trouble {
-        // Compilers and debuggers ship damaged files to test themselves on.
-        Trouble::Damaged(_) if !may_be_loaded => {
+        Trouble::Damaged(_) if !may_be_loaded(checker, path) => {
             Finding::warning(LIBRARIES, path, trouble.to_string())
         }
         _ => Finding::troubled(LIBRARIES, path, trouble),
     }
+}
+
+/// Compilers and debuggers ship damaged files to test themselves on, which nothing loads.
+pub(super) fn may_be_loaded(checker: &Checker, path: &str) -> bool {
+    let name = path::file_name(path);
+    checker.must_load(path)
+        || lookup::is_executable(checker.system.tree, path)
+        || name.contains(".so")
+        || name.contains(".dylib")
+}
+
+/// Reports each file that has the name of a library or of GPU code, and is neither.
+pub(super) fn check_lookalikes(checker: &mut Checker) {
+    for (path, facts) in checker.system.tree.files() {
+        let message = match facts.format() {
+            Some(Format::LfsPointer) if is_named_like_code(path) => {
+                "is a Git LFS pointer, and not the file that it stands for"
+            }
+            // Files of debugging information have the names of their libraries.
+            None if has_versioned_name(path) && !path.contains("debug/") => {
+                "has the name of a shared library, but is none"
+            }
+            _ => continue,
+        };
+        let finding = Finding::failure(LIBRARIES, path, message);
+        checker.add(finding.fails_if(checker.must_load(path)));
+    }
+}
+
+fn is_named_like_code(path: &str) -> bool {
+    let mut suffixes = GPU_CODE_SUFFIXES.iter().chain(&[".so", ".dylib"]);
+    has_versioned_name(path) || suffixes.any(|suffix| path.ends_with(suffix))
+}
+
+/// Such as `libz.so.1.3`. Without a version, it may be a script for the linker.
+fn has_versioned_name(path: &str) -> bool {
+    let unversioned = path.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+    unversioned.len() < path.len()
+        && unversioned.ends_with(".so")
+        && path::file_name(path).starts_with("lib")
 }
 
 /// Reports each link that leads nowhere.

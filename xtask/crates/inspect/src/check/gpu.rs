@@ -11,7 +11,8 @@ use crate::{Coverage, Facts, Target, lookup};
 
 pub(super) fn check(checker: &mut Checker) {
     let options = checker.system.options;
-    let folders = Folders::of(checker.system.tree, options);
+    let mut folders = Folders::of(checker.system.tree, options);
+    folders.mark_unloadable(&checker.unloadable);
     let mut asked: BTreeSet<_> = options.targets.iter().copied().collect();
     asked.remove(&Target::Cpu);
 
@@ -76,6 +77,8 @@ fn shortfall(
         // A vendor's library chooses among its kernels by device. A plain build needs every one.
         Coverage::Partial => is_built,
         Coverage::None if serving.iter().any(|it| stands_in(*it, folder, unit)) => return None,
+        // Whether it should have loaded is for the check of libraries to say.
+        Coverage::None if unit.unloadable.is_some() => serving.is_empty(),
         Coverage::None => is_built || serving.is_empty() || !unit.is_optional(),
     };
     Some(Finding::failure(GPU, unit.path, unit.shortfall(target)).fails_if(fails))

@@ -6,11 +6,15 @@ use std::collections::{HashMap, HashSet};
 use dunnage_store::path;
 
 use super::symbols::{self, Binder};
-use super::{Checker, DLOPEN, DRIVER, Finding, LIBRARIES, SYMBOLS, driver};
+use super::unloadable::Attempts;
+use super::{Checker, DLOPEN, DRIVER, Finding, LIBRARIES, SYMBOLS, driver, files, user};
+use crate::Dlopen;
 use crate::document::some_of;
-use crate::facts::{Elf, Format};
-use crate::loader::{self, Binary, GLIBC_SONAME, LoadFailure, Loaded, Process, ROOT, System};
-use crate::{Dlopen, lookup};
+use crate::facts::{Elf, Flaw, Format};
+use crate::loader::{
+    self, Binary, Conditions, GLIBC_SONAME, LoadFailure, Loaded, Process, ROOT, System,
+};
+use crate::user::{Access, User};
 
 /// How much of a real process a trial load holds.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,17 +33,24 @@ struct Linker<'c, 'a> {
     /// For each library name, the first program that has it loaded.
     program_with: HashMap<&'a str, Binary<'a>>,
     has_reported_no_libc: bool,
+    attempts: Attempts<'a>,
 }
 
 pub(super) fn check(checker: &mut Checker) {
     let system = checker.system;
     let mut binaries = Vec::new();
+    let mut attempts = Attempts::default();
     for binary in system.binaries() {
         checker.ran.extend([LIBRARIES, SYMBOLS, DRIVER]);
         // Packages often carry files for other systems, which nothing is meant to load.
         if let Some(why) = why_foreign(checker, binary) {
+            attempts.note_foreign(binary, &why);
             let finding = Finding::failure(LIBRARIES, binary.path, why);
             checker.add(finding.fails_if(checker.must_load(binary.path)));
+        } else if let Some(flaw) = system.objection_to(binary.elf) {
+            attempts.note_failure(binary, format!("it {flaw}"));
+            let finding = Finding::failure(LIBRARIES, binary.path, flaw.to_string());
+            checker.add(finding.fails_if(is_meant_to_load(checker, binary, flaw)));
         } else {
             binaries.push(binary);
         }
@@ -52,12 +63,15 @@ pub(super) fn check(checker: &mut Checker) {
         first_root: HashMap::new(),
         program_with: HashMap::new(),
         has_reported_no_libc: false,
+        attempts,
     };
     for program in binaries.iter().filter(|binary| binary.elf.is_program) {
         linker.try_program(*program);
     }
     for declared in &system.options.dlopen {
-        linker.try_dlopen(declared);
+        for level in system.levels() {
+            linker.try_dlopen(declared, level);
+        }
     }
     for library in binaries.iter().filter(|binary| !binary.elf.is_program) {
         if !linker.first_root.contains_key(library.path) {
@@ -65,10 +79,17 @@ pub(super) fn check(checker: &mut Checker) {
         }
     }
 
-    if let Some(first) = binaries.first() {
-        driver::check_search_path(linker.checker, *first);
-    }
+    driver::check_search_paths(linker.checker, &binaries);
     linker.binder.finish(linker.checker);
+    linker.attempts.finish(linker.checker);
+}
+
+/// Whether a flaw in a file fails the image even if nothing is known to need that file.
+fn is_meant_to_load(checker: &Checker, binary: Binary, flaw: Flaw) -> bool {
+    // Firmware and boot loaders are ELF too, and follow rules of their own.
+    let is_for_linux = !binary.elf.needed.is_empty() || binary.elf.soname.is_some();
+    let is_broken = flaw.stops_any_loader() && is_for_linux;
+    checker.must_load(binary.path) || (is_broken && files::may_be_loaded(checker, binary.path))
 }
 
 /// Why nothing in this image could load a file, if that is so.
@@ -78,7 +99,7 @@ fn why_foreign<'a>(checker: &Checker<'a>, Binary { path, elf }: Binary<'a>) -> O
     let has_loader = system.has_loader(elf, libc);
 
     // An image may hold a second architecture with its own loader, but cannot start in it.
-    let is_entrypoint = checker.entrypoint == Some(path);
+    let is_entrypoint = checker.started.contains(&path);
     if elf.machine != checker.machine && (!has_loader || is_entrypoint) {
         let runs_without_loader =
             elf.machine == "386" && checker.machine == "amd64" && elf.needed.is_empty();
@@ -110,7 +131,7 @@ fn sort_for_trial(checker: &Checker, binaries: &mut [Binary]) {
         let name = elf.soname.as_deref().unwrap_or(path::file_name(path));
         let is_library = !elf.is_program;
         let is_needed = needed.contains(name);
-        let is_entrypoint = checker.entrypoint == Some(path);
+        let is_entrypoint = checker.started.contains(&path);
         let is_in_base = !checker.is_payload(path);
         (is_library, is_needed, !is_entrypoint, is_in_base)
     });
@@ -119,20 +140,50 @@ fn sort_for_trial(checker: &Checker, binaries: &mut [Binary]) {
 impl<'a> Linker<'_, 'a> {
     fn try_program(&mut self, program: Binary<'a>) {
         let system = self.checker.system;
-        if let Some(message) = interpreter_fault(system, program.elf) {
+        let conditions = user::conditions_for(self.checker, program.path);
+        let user = if self.checker.started.contains(&program.path) {
+            &system.user
+        } else {
+            &conditions.user
+        };
+        if let Some(message) = interpreter_fault(system, program.elf, user) {
+            self.attempts.note_failure(program, format!("it {message}"));
             let mut finding = Finding::failure(LIBRARIES, program.path, message);
             finding.hint = hint_if_no_libc(system, program.elf);
             self.checker.add(finding);
             return;
         }
 
-        let process = Process::start(system, program);
+        let process = Process::start_under(system, program, conditions);
+        if self.checker.started.contains(&program.path) {
+            self.note_loaded_at_start(&process);
+        }
         for (name, loaded) in &process.names {
             if matches!(loaded, Loaded::Object(_)) {
                 self.program_with.entry(name).or_insert(program);
             }
         }
         self.report(&process, Trial::Program);
+        self.try_later_processors(&process, Trial::Program);
+    }
+
+    /// Loads the same file again for each level at which `glibc-hwcaps` has other libraries for it.
+    fn try_later_processors(&mut self, process: &Process<'a>, trial: Trial) {
+        for level in process.later_levels() {
+            let conditions = Conditions {
+                level,
+                ..process.conditions.clone()
+            };
+            let later = Process::start_under(process.system, process.root(), conditions);
+            self.report(&later, trial);
+        }
+    }
+
+    fn note_loaded_at_start(&mut self, process: &Process<'a>) {
+        if process.conditions.level == Conditions::default().level {
+            let loaded = process.objects.iter().map(|object| object.path);
+            self.checker.loaded_at_start.extend(loaded);
+        }
     }
 
     /// A library that no program needs is there to be opened by one.
@@ -150,7 +201,42 @@ impl<'a> Linker<'_, 'a> {
             self.report(&hosted, Trial::Plugin);
         } else {
             self.report(&alone, Trial::Plugin);
+            self.try_later_processors(&alone, Trial::Plugin);
         }
+        self.report_if_dlopen_refuses(&alone);
+    }
+
+    /// It is a warning, as the plugin may be meant for `LD_PRELOAD` or for linking against.
+    fn report_if_dlopen_refuses(&mut self, alone: &Process<'a>) {
+        let plugin = alone.root();
+        let has_version = plugin
+            .elf
+            .soname
+            .as_ref()
+            .is_some_and(|it| it.contains(".so."));
+        let is_for_linking = has_version && loader::python_packages(plugin.path).is_none();
+        if is_for_linking && plugin.elf.gpu.is_none() {
+            return;
+        }
+
+        // What some program loads as it starts may be in the process already.
+        let is_in_a_program = |path| {
+            self.first_root
+                .get(path)
+                .is_some_and(|it| it.elf.is_program)
+        };
+        let mut opened: Vec<_> = alone.objects.iter().collect();
+        opened.retain(|object| !is_in_a_program(object.path));
+        let Some(refusal) = alone.dlopen_refusal(&[], &opened) else {
+            return;
+        };
+        let why = format!("{} {}", refusal.subject(plugin.path), refusal.why);
+        if refusal.is_certain {
+            self.attempts.note_never_opened(plugin, why.clone());
+        }
+        let message = format!("cannot be opened at run time: {why}");
+        let finding = Finding::warning(LIBRARIES, plugin.path, message);
+        self.checker.add(finding.hint(refusal.hint));
     }
 
     /// Opens a plugin in a sound program that has `library` loaded, if there is one.
@@ -167,7 +253,7 @@ impl<'a> Linker<'_, 'a> {
         Some(process)
     }
 
-    fn try_dlopen(&mut self, declared: &'a Dlopen) {
+    fn try_dlopen(&mut self, declared: &'a Dlopen, level: u8) {
         let system = self.checker.system;
         let library = &declared.library;
         self.checker.ran.insert(DLOPEN);
@@ -187,14 +273,20 @@ impl<'a> Linker<'_, 'a> {
 
         // The opener inherits search paths from the program that loads it.
         let root = self.first_root.get(opener.path).copied().unwrap_or(opener);
-        let mut process = Process::start(system, root);
+        let conditions = Conditions {
+            level,
+            ..user::conditions_for(self.checker, root.path)
+        };
+        let mut process = Process::start_under(system, root, conditions);
         if process.index_of(opener.path).is_none() {
             process.dlopen(ROOT, opener.path);
         }
         let opener_index = process.index_of(opener.path).unwrap_or(ROOT);
 
+        let loaded_before = process.objects.len();
         match process.dlopen(opener_index, library) {
             Loaded::Object(opened) => {
+                self.report_refused_dlopen(&process, declared, loaded_before);
                 self.report_absent_symbols(&process, opener, opened, &declared.symbols);
             }
             Loaded::Failed => {
@@ -209,11 +301,32 @@ impl<'a> Linker<'_, 'a> {
 
         let loaded = process.objects.iter().map(|object| object.path);
         self.checker.loaded_by_payload.extend(loaded);
+        self.note_loaded_at_start(&process);
         if root.elf.is_program {
             self.report(&process, Trial::Program);
         } else {
             self.report(&process, Trial::Plugin);
         }
+    }
+
+    /// The objects from the index `first_opened` on are those that the `dlopen` brought in.
+    fn report_refused_dlopen(
+        &mut self,
+        process: &Process<'a>,
+        declared: &Dlopen,
+        first_opened: usize,
+    ) {
+        let objects: Vec<_> = process.objects.iter().collect();
+        let (earlier, opened) = objects.split_at(first_opened);
+        let Some(refusal) = process.dlopen_refusal(earlier, opened) else {
+            return;
+        };
+        let message = format!(
+            "opens {}, but {} {}",
+            declared.library, refusal.path, refusal.why
+        );
+        let finding = Finding::failure(DLOPEN, &declared.by, message).hint(refusal.hint);
+        self.checker.add(finding.fails_if(refusal.is_certain));
     }
 
     fn report_absent_symbols(
@@ -258,6 +371,7 @@ impl<'a> Linker<'_, 'a> {
             self.report_failure(process, failure, trial);
         }
         self.binder.check(self.checker, process, trial);
+        self.attempts.note_process(process);
     }
 
     fn note_loaded(&mut self, process: &Process<'a>, index: usize) {
@@ -296,7 +410,7 @@ impl<'a> Linker<'_, 'a> {
 }
 
 /// What is wrong with the loader that a program names, if anything.
-fn interpreter_fault(system: &System, program: &Elf) -> Option<String> {
+fn interpreter_fault(system: &System, program: &Elf, user: &User) -> Option<String> {
     let name = program.interpreter.as_deref()?;
     if system.host_supplies(path::file_name(name)) {
         return None;
@@ -306,8 +420,7 @@ fn interpreter_fault(system: &System, program: &Elf) -> Option<String> {
         Some(_) if !system.is_for_machine(name, &program.machine) => {
             format!("is not a loader for {}", program.machine)
         }
-        Some(file) if !lookup::is_executable(system.tree, file.path) => "is not executable".into(),
-        Some(_) => return None,
+        Some(_) => user.denial(system, name, Access::Execute)?,
     };
     Some(format!("needs the interpreter {name}, which {fault}"))
 }
@@ -321,7 +434,8 @@ fn not_loaded(process: &Process, failure: &LoadFailure, check: &str) -> Finding 
         Some((file, why)) => format!("{verb} {name}, but {file} {why}"),
         None => format!("{verb} {name}, which is not found"),
     };
-    let hint = hint_if_elsewhere(process.system, name, needer.elf)
+    let hint = hint_if_secure(process)
+        .or_else(|| hint_if_elsewhere(process.system, failure, needer.elf))
         .or_else(|| hint_if_no_libc(process.system, needer.elf));
     Finding {
         chain: process.chain(failure.needed_by),
@@ -331,9 +445,20 @@ fn not_loaded(process: &Process, failure: &LoadFailure, check: &str) -> Finding 
     }
 }
 
-fn hint_if_elsewhere(system: &System, library: &str, needer: &Elf) -> Option<String> {
-    let name = path::file_name(library);
-    let found = system.libraries_named(name, &needer.machine).next()?;
+fn hint_if_secure(process: &Process) -> Option<String> {
+    let hint = "the program is setuid or setgid, or has capabilities, so the loader ignores \
+                LD_LIBRARY_PATH and the program's $ORIGIN: use ld.so.cache or an absolute RUNPATH";
+    process.conditions.is_secure.then(|| hint.into())
+}
+
+fn hint_if_elsewhere(system: &System, failure: &LoadFailure, needer: &Elf) -> Option<String> {
+    let name = path::file_name(failure.name);
+    let is_rejected = |path: &str| {
+        let rejected = failure.rejected.as_ref();
+        rejected.is_some_and(|(file, _)| system.leads_to(path, file))
+    };
+    let mut same_name = system.libraries_named(name, &needer.machine);
+    let found = same_name.find(|path| !is_rejected(path))?;
     let folder = path::parent(found);
     Some(format!(
         "it is in {folder}, off the search path: add that to the RUNPATH or ld.so.cache, \

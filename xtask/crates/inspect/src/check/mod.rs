@@ -4,19 +4,23 @@ mod apple;
 mod driver;
 mod entrypoint;
 mod files;
+mod floors;
 mod gpu;
 mod linking;
 mod report;
 mod symbols;
+mod unloadable;
+mod user;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use dunnage_store::Tree;
 
-use self::report::Floor;
-pub use self::report::{Finding, Report, Severity, Status};
+pub use self::floors::{CudaCause, CudaFloor, DriverCopy, Floors, MachineFloors, RocmRuntime};
+pub use self::report::{Finding, Floor, LayerFault, Report, Severity, Status};
 use crate::facts::Format;
+use crate::gpu::Unloadable;
 use crate::loader::System;
 use crate::{CheckOptions, Facts, Target};
 
@@ -25,12 +29,14 @@ const DLOPEN: &str = "dlopen";
 const DRIVER: &str = "driver";
 const ENTRYPOINT: &str = "entrypoint";
 const GPU: &str = "gpu";
+const LAYERS: &str = "layers";
 const LIBRARIES: &str = "libraries";
 const LINKS: &str = "links";
 const MACOS: &str = "macos";
 const SYMBOLS: &str = "symbols";
+const USER: &str = "user";
 
-/// The checks that every report lists. `macos` is listed only where it ran.
+/// The checks that every report lists. The others are listed only where they ran.
 const ALWAYS_LISTED: [&str; 7] = [DLOPEN, DRIVER, ENTRYPOINT, GPU, LIBRARIES, LINKS, SYMBOLS];
 
 /// Every finding about a tree. It reads nothing but the tree.
@@ -39,12 +45,16 @@ pub fn check(tree: &Tree<Facts>, options: &CheckOptions) -> Report {
     let mut checker = Checker::new(&system);
     // This goes first, as the others are stricter with the program that it finds.
     entrypoint::check(&mut checker);
+    user::check(&mut checker);
+    files::check_lookalikes(&mut checker);
     files::check_damage(&mut checker);
     files::check_links(&mut checker);
     files::check_copies(&mut checker);
     linking::check(&mut checker);
     apple::check(&mut checker);
     gpu::check(&mut checker);
+    driver::check_settings(&mut checker);
+    floors::state(&mut checker);
     checker.finish()
 }
 
@@ -53,9 +63,13 @@ struct Checker<'a> {
     system: &'a System<'a>,
     /// The processor that the image is for.
     machine: &'a str,
-    /// The real path of the program that the image starts.
-    entrypoint: Option<&'a str>,
+    /// The real paths of the program that the image starts, and of each interpreter that runs it.
+    started: Vec<&'a str>,
     loaded_by_payload: HashSet<&'a str>,
+    /// What the entrypoint and the declared `dlopen`s load on the oldest processor that will do.
+    loaded_at_start: HashSet<&'a str>,
+    /// The files with GPU code that cannot be loaded.
+    unloadable: HashMap<&'a str, Unloadable>,
     ran: BTreeSet<&'static str>,
     /// By path and message, as many programs can run into one fault.
     findings: BTreeMap<(String, String), Finding>,
@@ -73,7 +87,9 @@ impl<'a> Checker<'a> {
         Self {
             system,
             machine,
-            entrypoint: None,
+            started: Vec::new(),
+            loaded_at_start: HashSet::new(),
+            unloadable: HashMap::new(),
             loaded_by_payload: HashSet::new(),
             ran: BTreeSet::new(),
             findings: BTreeMap::new(),
@@ -96,7 +112,7 @@ impl<'a> Checker<'a> {
 
     /// Whether a file is certainly meant to be loaded, so that a doubt about it is a failure.
     fn must_load(&self, path: &str) -> bool {
-        self.entrypoint == Some(path) || self.system.options.built.contains(path)
+        self.started.contains(&path) || self.system.options.built.contains(path)
     }
 
     /// Whether a file belongs to the payload, and not to the base image.
@@ -111,7 +127,7 @@ impl<'a> Checker<'a> {
     fn concerns_payload(&self, finding: &Finding) -> bool {
         let path = finding.path.as_str();
         let is_about_whole_image =
-            path.is_empty() || [ENTRYPOINT, DLOPEN, DRIVER].contains(&finding.check.as_str());
+            path.is_empty() || [ENTRYPOINT, DLOPEN, DRIVER, USER].contains(&finding.check.as_str());
         if is_about_whole_image || self.is_payload(path) {
             true
         } else if finding.chain.is_empty() {

@@ -6,8 +6,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::{Floors, LAYERS};
 use crate::document::{Document, Item, Style, counted};
-use crate::facts::{Trouble, Version, is_default};
+use crate::facts::{Trouble, is_default};
 use crate::{Coverage, Target};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,6 +22,9 @@ pub struct Report {
     pub binaries: usize,
     pub glibc_floor: Option<Floor>,
     pub macos_floor: Option<Floor>,
+    /// What the image asks of a Linux host.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub floors: Floors,
     /// Coverage by folder and target. The targets are those that were asked for, or else all that
     /// anything was compiled for.
     pub gpu: BTreeMap<String, BTreeMap<Target, Coverage>>,
@@ -73,9 +77,20 @@ pub struct Floor {
     pub set_by: String,
 }
 
+/// A reason for a container engine to refuse an image's layers.
+pub struct LayerFault {
+    /// The entry that it is about. It is empty for the image as a whole.
+    pub path: String,
+    /// The rest of a sentence that begins with the path.
+    pub message: String,
+    pub stops_every_engine: bool,
+}
+
 impl Floor {
     /// The highest of the versions that some files need, and the first file that needs it.
-    pub(super) fn highest<'a>(needs: impl IntoIterator<Item = (&'a str, Version)>) -> Option<Self> {
+    pub(super) fn highest<'a, V: Copy + Ord + ToString>(
+        needs: impl IntoIterator<Item = (&'a str, V)>,
+    ) -> Option<Self> {
         let (path, version) = needs.into_iter().min_by_key(|(_, it)| Reverse(*it))?;
         Some(Self {
             version: version.to_string(),
@@ -181,6 +196,22 @@ impl Report {
     /// No check failed, though some may not have run.
     pub fn passed(&self) -> bool {
         self.checks.values().all(|status| *status != Status::Failed)
+    }
+
+    /// Adds the check of layers, which a tree of files cannot show.
+    pub fn with_layers(mut self, faults: Vec<LayerFault>) -> Self {
+        let mut status = Status::Passed;
+        for fault in faults {
+            if fault.stops_every_engine {
+                status = Status::Failed;
+            }
+            let finding = Finding::failure(LAYERS, &fault.path, fault.message);
+            self.findings
+                .push(finding.fails_if(fault.stops_every_engine));
+        }
+        self.findings.sort_by_key(|finding| finding.severity);
+        self.checks.insert(LAYERS.into(), status);
+        self
     }
 
     pub fn statuses(&self) -> BTreeMap<String, Status> {
@@ -289,6 +320,7 @@ impl Report {
                 lines.push(format!("{system} {version} or later, for {set_by}"));
             }
         }
+        lines.extend(self.floors.lines());
         lines
     }
 

@@ -67,7 +67,8 @@ impl<'a> Binder<'a> {
             if !undefined.is_empty() {
                 let names = some_of(undefined);
                 let message = format!("uses {names}, which nothing that is loaded defines");
-                let finding = Finding::failure(SYMBOLS, object.path, message);
+                let mut finding = Finding::failure(SYMBOLS, object.path, message);
+                finding.hint = hint_if_hwcaps(process);
                 checker.add(finding.loaded_by(process.chain(index)));
             }
             if !left_to_opener.is_empty() {
@@ -129,6 +130,14 @@ impl<'a> Binder<'a> {
             checker.add(finding.loaded_by(chain));
         }
     }
+}
+
+fn hint_if_hwcaps(process: &Process) -> Option<String> {
+    process.objects.iter().find_map(|object| {
+        let level = loader::level_of_copy(&object.opened_as)?;
+        let path = object.path;
+        Some(format!("a processor of level x86-64-v{level} loads {path}"))
+    })
 }
 
 /// Removes each name that some file in the image exports.

@@ -112,6 +112,10 @@ impl Code {
         Vec::from_iter(Target::named(processor))
     }
 
+    pub fn is_ptx(&self) -> bool {
+        self.nvidia().is_some_and(|code| code.is_ptx)
+    }
+
     /// `None` where the target is another vendor's.
     pub fn coverage(&self, target: Target) -> Option<Coverage> {
         match (target, self.nvidia()) {

@@ -1,6 +1,6 @@
 //! The GPU code of a tree, gathered into the units that must each serve a target.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use dunnage_store::{Tree, path};
 
@@ -24,11 +24,20 @@ pub(crate) struct Unit<'a> {
     /// The file that findings name. Of loose files it is the first.
     pub path: &'a str,
     packaging: Packaging<'a>,
+    pub unloadable: Option<Unloadable>,
+}
+
+/// Why a library cannot be loaded, so that its code serves no GPU.
+#[derive(Clone)]
+pub(crate) struct Unloadable {
+    pub why: String,
+    /// The other libraries of its folder are of use without it.
+    pub is_optional: bool,
 }
 
 /// The form in which a unit's code is shipped.
 enum Packaging<'a> {
-    /// Containers in a library or a file of their own.
+    /// Fatbins in a library or a file of their own.
     Embedded(&'a GpuCode),
     /// Files that are each for one GPU, among which a program picks.
     Loose(Vec<&'a GpuCode>),
@@ -72,7 +81,17 @@ impl<'a> Folders<'a> {
 
     fn add(&mut self, path: &'a str, packaging: Packaging<'a>) {
         let units = self.0.entry(path::parent(path)).or_default();
-        units.push(Unit { path, packaging });
+        units.push(Unit {
+            path,
+            packaging,
+            unloadable: None,
+        });
+    }
+
+    pub fn mark_unloadable(&mut self, by_path: &HashMap<&str, Unloadable>) {
+        for unit in self.0.values_mut().flatten() {
+            unit.unloadable = by_path.get(unit.path).cloned();
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Folder<'_>> {
@@ -174,6 +193,7 @@ impl Unit<'_> {
     /// Whether it is among files from which a program picks what suits its GPU.
     pub fn is_optional(&self) -> bool {
         matches!(self.packaging, Packaging::Loose(_) | Packaging::Metal(_))
+            || self.unloadable.as_ref().is_some_and(|it| it.is_optional)
     }
 
     /// The code objects whose headers were read.
@@ -201,6 +221,14 @@ impl Unit<'_> {
 
     /// `None` where the unit has no bearing on the target, or its coverage cannot be told.
     pub fn coverage(&self, target: Target) -> Option<Coverage> {
+        let once_loaded = self.coverage_once_loaded(target)?;
+        match self.unloadable {
+            Some(_) => Some(Coverage::None),
+            None => Some(once_loaded),
+        }
+    }
+
+    fn coverage_once_loaded(&self, target: Target) -> Option<Coverage> {
         match &self.packaging {
             Packaging::Embedded(code) => code.share(target).coverage(),
             Packaging::Loose(files) => files
@@ -238,12 +266,20 @@ impl Unit<'_> {
 
     /// What to say of it where it does not serve `target` natively.
     pub fn shortfall(&self, target: Target) -> String {
+        if let Some(Unloadable { why, .. }) = &self.unloadable {
+            return format!("serves no GPU, as it cannot be loaded: {why}");
+        }
         match (&self.packaging, self.coverage(target)) {
             (Packaging::Embedded(code), Some(Coverage::Partial)) => {
                 let share = code.share(target);
                 let lacking = share.none;
                 let all = share.native + share.jit + share.none;
-                format!("holds nothing for {target} in {lacking} of its {all} containers")
+                let noun = if target.is_amd() {
+                    "bundles"
+                } else {
+                    "fatbins"
+                };
+                format!("holds nothing for {target} in {lacking} of its {all} {noun}")
             }
             (Packaging::Metal(_), Some(Coverage::JitOnly)) => {
                 "is shader source, which is compiled at start".into()

@@ -1,7 +1,9 @@
 //! Models of the loaders of glibc, musl and macOS, which run inside a tree.
 
 mod dyld;
+mod hwcaps;
 mod process;
+mod refusal;
 mod search;
 
 use std::cell::{OnceCell, RefCell};
@@ -12,8 +14,11 @@ use std::fmt;
 use dunnage_store::{Tree, path};
 
 pub(crate) use self::dyld::Dyld;
-pub(crate) use self::process::{LoadFailure, Loaded, Process};
-use crate::facts::{Elf, Format};
+use self::hwcaps::Copies;
+pub(crate) use self::hwcaps::level_of_copy;
+pub(crate) use self::process::{Conditions, LoadFailure, Loaded, Process};
+use crate::facts::{Elf, Format, Version};
+use crate::user::User;
 use crate::{CheckOptions, Dlopen, Facts, lookup};
 
 /// The index of the program or library that a load starts from.
@@ -49,10 +54,15 @@ const GLIBC_LIBRARIES: [&str; 11] = [
 pub(crate) struct System<'a> {
     pub tree: &'a Tree<Facts>,
     pub options: &'a CheckOptions,
+    /// Picked out once, as they are few among the files.
+    binaries: Vec<Binary<'a>>,
     /// The paths that `ld.so.cache` lists for each name.
     loader_cache: HashMap<&'a str, Vec<&'a str>>,
     /// A library names no loader, so it gets the one for its machine and C library.
     default_loaders: HashMap<(&'a str, Libc), &'a str>,
+    copies: Copies<'a>,
+    /// Whom the image runs as. It is root where the image names a user that it lacks.
+    pub user: User,
     /// What [`Self::open`] has answered.
     opened: RefCell<HashMap<String, Option<File<'a>>>>,
     paths_by_name: OnceCell<HashMap<&'a str, Vec<&'a str>>>,
@@ -87,11 +97,18 @@ pub(crate) struct Loader<'a> {
 
 impl<'a> System<'a> {
     pub fn new(tree: &'a Tree<Facts>, options: &'a CheckOptions) -> Self {
+        let binaries = tree.files().filter_map(|(path, facts)| {
+            let elf = facts.elf()?;
+            Some(Binary { path, elf })
+        });
         let mut system = Self {
             tree,
             options,
+            binaries: binaries.collect(),
             loader_cache: HashMap::new(),
             default_loaders: HashMap::new(),
+            copies: Copies::in_tree(tree),
+            user: User::of_image(tree, options).unwrap_or_default(),
             opened: RefCell::default(),
             paths_by_name: OnceCell::new(),
         };
@@ -136,11 +153,8 @@ impl<'a> System<'a> {
         loaders
     }
 
-    pub fn binaries(&self) -> impl Iterator<Item = Binary<'a>> + use<'a> {
-        self.tree.files().filter_map(|(path, facts)| {
-            let elf = facts.elf()?;
-            Some(Binary { path, elf })
-        })
+    pub fn binaries(&self) -> impl Iterator<Item = Binary<'a>> {
+        self.binaries.iter().copied()
     }
 
     /// A relative path starts at the working folder.
@@ -171,6 +185,19 @@ impl<'a> System<'a> {
         self.open(path)?.facts.format()
     }
 
+    /// The text of a file that configures a loader. It is empty if there is none.
+    pub fn settings_at(&self, path: &str) -> &'a str {
+        match self.format_at(path) {
+            Some(Format::LoaderSettings(text)) => text,
+            _ => "",
+        }
+    }
+
+    /// The release of a loader, if it is glibc's and new enough to say.
+    fn glibc_release(&self, loader: Loader) -> Option<Version> {
+        self.open_binary(loader.path?)?.elf.glibc_release
+    }
+
     /// Whether opening `path` gives the file at `real_path`.
     pub fn leads_to(&self, path: &str, real_path: &str) -> bool {
         self.open(path).is_some_and(|file| file.path == real_path)
@@ -193,6 +220,11 @@ impl<'a> System<'a> {
 
     /// The files of this name that are for `machine`, wherever in the tree they are.
     pub fn libraries_named(&self, name: &str, machine: &str) -> impl Iterator<Item = &'a str> {
+        let paths = self.paths_named(name).iter().copied();
+        paths.filter(|path| self.is_for_machine(path, machine))
+    }
+
+    fn paths_named(&self, name: &str) -> &[&'a str] {
         let paths_by_name = self.paths_by_name.get_or_init(|| {
             let mut paths: HashMap<_, Vec<_>> = HashMap::new();
             for (path, _) in self.tree.iter() {
@@ -200,8 +232,7 @@ impl<'a> System<'a> {
             }
             paths
         });
-        let paths = paths_by_name.get(name).into_iter().flatten().copied();
-        paths.filter(|path| self.is_for_machine(path, machine))
+        paths_by_name.get(name).map_or(&[], Vec::as_slice)
     }
 
     pub fn loader_for(&self, elf: &'a Elf) -> Loader<'a> {
@@ -296,4 +327,11 @@ pub(crate) fn is_part_of_glibc(library: &str) -> bool {
     library
         .split_once(".so.")
         .is_some_and(|(stem, _)| GLIBC_LIBRARIES.contains(&stem))
+}
+
+/// The lines of a loader's settings, without comments and blanks.
+pub(crate) fn uncommented_lines(text: &str) -> impl Iterator<Item = &str> {
+    text.lines()
+        .map(|line| line.split('#').next().unwrap_or_default().trim())
+        .filter(|line| !line.is_empty())
 }

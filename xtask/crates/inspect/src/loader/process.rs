@@ -4,21 +4,47 @@ use std::collections::HashMap;
 
 use dunnage_store::path;
 
-use super::{Binary, File, Libc, Loader, ROOT, System};
+use super::hwcaps::{BASELINE, HIGHEST_LEVEL};
+use super::{Binary, File, Libc, Loader, ROOT, System, uncommented_lines};
 use crate::facts::{Elf, Format, Trouble};
 use crate::symbols::Symbol;
+use crate::user::{Access, User};
 
 /// The libraries, without `lib`, for which musl's loader answers with itself.
 const MUSL_LIBRARIES: [&str; 7] = ["c", "pthread", "rt", "m", "dl", "util", "xnet"];
 
+/// What a load depends on besides the files.
+#[derive(Clone)]
+pub(crate) struct Conditions {
+    /// The x86-64 level of the host's processor.
+    pub level: u8,
+    pub user: User,
+    /// The program gains rights as it starts, so the loader distrusts its environment.
+    pub is_secure: bool,
+}
+
+impl Default for Conditions {
+    /// As root, on the oldest processor.
+    fn default() -> Self {
+        Self {
+            level: BASELINE,
+            user: User::default(),
+            is_secure: false,
+        }
+    }
+}
+
 pub(crate) struct Process<'a> {
     pub system: &'a System<'a>,
     pub loader: Loader<'a>,
+    pub conditions: Conditions,
     /// In the order of loading. The first is the root.
     pub objects: Vec<Object<'a>>,
     /// The names that are settled, and are not searched for again.
     pub names: HashMap<&'a str, Loaded>,
     pub failures: Vec<LoadFailure<'a>>,
+    /// The files that were found in place of a library of the host and would not do, and why.
+    pub passed_over: Vec<(&'a str, String)>,
     /// Where chains begin, if the root only stands in for whichever program opens this plugin.
     pub plugin: Option<&'a str>,
     /// The first object whose needs have not been loaded yet.
@@ -56,12 +82,18 @@ pub(crate) struct LoadFailure<'a> {
 
 impl<'a> Process<'a> {
     pub fn start(system: &'a System<'a>, root: Binary<'a>) -> Self {
+        Self::start_under(system, root, Conditions::default())
+    }
+
+    pub fn start_under(system: &'a System<'a>, root: Binary<'a>, conditions: Conditions) -> Self {
         let mut process = Self {
             system,
+            conditions,
             loader: system.loader_for(root.elf),
             objects: Vec::new(),
             names: HashMap::new(),
             failures: Vec::new(),
+            passed_over: Vec::new(),
             plugin: None,
             next_to_link: ROOT,
         };
@@ -79,6 +111,17 @@ impl<'a> Process<'a> {
         let loaded = self.load(opener, name);
         self.load_needs();
         loaded
+    }
+
+    /// Why the process may not read a file that is there, if it may not.
+    pub fn denial(&self, path: &str) -> Option<String> {
+        self.conditions.user.denial(self.system, path, Access::Read)
+    }
+
+    /// The value of a variable that the loader reads, unless it is in its secure mode.
+    pub(super) fn variable(&self, name: &str) -> Option<&'a str> {
+        let value = self.system.options.variable(name);
+        value.filter(|_| !self.conditions.is_secure)
     }
 
     pub fn root(&self) -> Binary<'a> {
@@ -104,11 +147,16 @@ impl<'a> Process<'a> {
     }
 
     fn load_preloads(&mut self) {
-        let Some(preloads) = self.system.options.variable("LD_PRELOAD") else {
-            return;
-        };
-        for name in preloads.split([':', ' ']).filter(|name| !name.is_empty()) {
-            self.load(ROOT, name);
+        let mut lists = Vec::from_iter(self.variable("LD_PRELOAD"));
+        if !self.is_musl() {
+            lists.extend(uncommented_lines(
+                self.system.settings_at("/etc/ld.so.preload"),
+            ));
+        }
+        for list in lists {
+            for name in list.split([':', ' ', '\t']).filter(|name| !name.is_empty()) {
+                self.load(ROOT, name);
+            }
         }
 
         // The loader carries on without a preload that it cannot find.
@@ -156,22 +204,22 @@ impl<'a> Process<'a> {
             searched: Vec::new(),
             rejected: None,
         };
-        for place in self.places(needer, name) {
-            failure.searched.push(place.description);
-            let Some(path) = place.path else { continue };
-            let Some(file) = self.system.open(&path) else {
-                continue;
-            };
-            match self.admit(needer, file, path) {
-                Ok(loaded) => return loaded,
-                Err(why) => failure.rejected = Some((file.path, why)),
+        let mut level = self.conditions.level;
+        loop {
+            if let Some(loaded) = self.search_at(level, &mut failure) {
+                return loaded;
             }
-            if !self.searches_past(file) {
+            // A library that is there only for later processors raises the floor, and is no fault.
+            let may_be_for_later = level < HIGHEST_LEVEL && self.system.copies.has(name);
+            if failure.rejected.is_some() || !may_be_for_later {
                 break;
             }
+            level += 1;
+            failure.searched.clear();
         }
 
         if self.system.host_supplies(name) {
+            self.passed_over.extend(failure.rejected);
             return Loaded::FromHost;
         }
         if let Some(path) = self.opened_earlier(name)
@@ -182,6 +230,29 @@ impl<'a> Process<'a> {
         }
         self.failures.push(failure);
         Loaded::Failed
+    }
+
+    /// Searches as the loader does on a processor of `level`, and notes in `failure` what it tries.
+    fn search_at(&mut self, level: u8, failure: &mut LoadFailure<'a>) -> Option<Loaded> {
+        for place in self.places(failure.needed_by, failure.name, level) {
+            failure.searched.push(place.description);
+            let Some(path) = place.path else { continue };
+            let Some(file) = self.system.open(&path) else {
+                continue;
+            };
+            if let Some(why) = self.denial(&path) {
+                failure.rejected = Some((file.path, why));
+                continue;
+            }
+            match self.admit(failure.needed_by, file, path) {
+                Ok(loaded) => return Some(loaded),
+                Err(why) => failure.rejected = Some((file.path, why)),
+            }
+            if !self.searches_past(file) {
+                break;
+            }
+        }
+        None
     }
 
     /// glibc passes over a library for another machine. Any other file that will not do ends the
@@ -228,7 +299,11 @@ impl<'a> Process<'a> {
             Some(Format::Elf(elf)) if elf.is_program && !self.is_musl() => {
                 Err("is a program".into())
             }
-            Some(Format::Elf(elf)) => Ok(self.add(Binary { path, elf }, opened_as, Some(needer))),
+            Some(Format::Elf(elf)) => match self.loader.libc.objection_to(elf) {
+                Some(flaw) => Err(flaw.to_string()),
+                None => Ok(self.add(Binary { path, elf }, opened_as, Some(needer))),
+            },
+            Some(Format::LfsPointer) => Err("is a Git LFS pointer".into()),
             Some(Format::Unreadable(Trouble::Unsupported(_))) => Ok(Loaded::Unknown),
             Some(Format::Unreadable(trouble)) => Err(trouble.to_string()),
             _ => Err("is not a shared library".into()),

@@ -94,7 +94,12 @@ impl<'a> Dynamic<'a> {
             }
         }
 
+        if self.value(elf::DT_FLAGS).unwrap_or(0) & elf::DF_STATIC_TLS.0 != 0 {
+            facts.static_tls = self.layout.tls_size;
+        }
+
         let flags = self.value(elf::DT_FLAGS_1).unwrap_or(0);
+        facts.forbids_dlopen = flags & elf::DF_1_NOOPEN.0 != 0;
         facts.shuns_default_folders = flags & elf::DF_1_NODEFLIB.0 != 0;
         let is_marked_pie = flags & elf::DF_1_PIE.0 != 0;
         // An interpreter is not enough: libc has one too, so that it can print its version.

@@ -8,10 +8,11 @@ use object::elf;
 
 use super::bytes::{Bytes, c_string, length_of, number};
 use super::dynamic::Dynamic;
-use super::kpack;
+use super::found::Sections;
 use super::layout::{Header, Layout, Section};
 use super::walker::Walker;
-use crate::facts::{Elf, Trouble};
+use super::{kpack, notes};
+use crate::facts::{Elf, Rocr, Trouble, Version};
 use crate::gpu::GpuCode;
 
 /// The offset of `e_machine` in a header of either class.
@@ -22,6 +23,24 @@ const MAX_INTERPRETER: u64 = 4096;
 
 /// Real loaders have up to four.
 const MAX_DEFAULT_FOLDERS: usize = 16;
+
+/// The sections that compilers fill with fatbins and nothing else.
+const FATBIN_SECTIONS: [&str; 2] = [".nv_fatbin", ".hip_fatbin"];
+
+/// How the names begin of the large sections that are not searched for GPU code. Searching them
+/// would mean reading all of every library, and `__nv_relfatbin` holds code only for a linker.
+const ORDINARY_SECTIONS: [&str; 10] = [
+    ".rodata",
+    ".lrodata",
+    ".data",
+    ".ldata",
+    ".eh_frame",
+    ".gcc_except",
+    ".got",
+    ".gopclntab",
+    ".noptrdata",
+    "__nv_relfatbin",
+];
 
 /// Whether it is ELF for a processor, and not for a GPU.
 pub fn recognises(head: &[u8]) -> bool {
@@ -54,17 +73,45 @@ pub fn read(file: &Bytes, walker: Walker) -> Result<Option<Elf>, Trouble> {
         machine: layout.header.machine_name(),
         size,
         is_program: layout.header.kind == elf::ET_EXEC,
+        flaw: layout.flaw(),
+        needs_executable_stack: layout.needs_executable_stack(),
+        largest_page: layout.largest_page(),
         ..Elf::default()
     };
+    notes::describe(&layout, file, &mut facts);
     if let Some(range) = &layout.interpreter {
         facts.interpreter = Some(interpreter(file, range)?);
     }
     Dynamic::read(&layout, file)?.describe(&sections, &mut facts)?;
     if facts.soname.as_deref().is_some_and(names_glibc_loader) {
-        facts.default_folders = default_folders(&file.whole()?);
+        let loader = file.whole()?;
+        facts.default_folders = default_folders(&loader);
+        facts.glibc_release = version_after(&loader, b" release version ").and_then(Version::parse);
     }
     facts.gpu = gpu_code(&layout, &sections, file, walker);
     Ok(Some(facts))
+}
+
+/// [`read`] for ROCr.
+pub fn read_rocr(file: &Bytes, walker: Walker) -> Result<Option<Elf>, Trouble> {
+    let Some(mut facts) = read(file, walker)? else {
+        return Ok(None);
+    };
+    let whole = file.whole()?;
+    facts.rocr = Some(Rocr {
+        version: version_after(&whole, b"ROCR BUILD ID: \"").map(String::from),
+        reads_cwsr_size: memmem::find(&whole, b"cwsr_size\0").is_some(),
+    });
+    Ok(Some(facts))
+}
+
+/// The digits and dots that follow the first `label` in a file.
+fn version_after<'a>(file: &'a [u8], label: &[u8]) -> Option<&'a str> {
+    const LONGEST: usize = 32;
+    let rest = &file[memmem::find(file, label)? + label.len()..];
+    let mut words = rest.split(|byte| !byte.is_ascii_digit() && *byte != b'.');
+    let version = words.next().filter(|it| (1..LONGEST).contains(&it.len()))?;
+    str::from_utf8(version).ok()
 }
 
 /// Such a file has the headers of its program's code sections, but none of their bytes.
@@ -103,13 +150,18 @@ fn gpu_code(
         });
     }
 
-    let mut ranges: Vec<_> = [".nv_fatbin", ".hip_fatbin"]
-        .into_iter()
-        .filter_map(section_named)
-        .map(|section| section.range.clone())
-        .collect();
-    ranges.sort_by_key(|range| range.start);
-    walker.finish(file, Some(&ranges))
+    let mut searched = Sections::default();
+    for section in FATBIN_SECTIONS.into_iter().filter_map(section_named) {
+        searched.of_fatbins.push(section.range.clone());
+    }
+    for section in sections {
+        let is_data = section.kind == elf::SHT_PROGBITS && section.is_loaded && !section.is_code;
+        let mut known = ORDINARY_SECTIONS.iter().chain(&FATBIN_SECTIONS);
+        if is_data && !known.any(|name| section.name_starts_with(name, &names)) {
+            searched.add_other(section.range.clone());
+        }
+    }
+    walker.finish(file, Some(&searched))
 }
 
 fn names_glibc_loader(soname: &str) -> bool {

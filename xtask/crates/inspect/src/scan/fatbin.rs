@@ -4,7 +4,9 @@ use memchr::memmem;
 use object::elf::ELFMAG;
 
 use super::bytes::number;
-use crate::gpu::Code;
+use super::found::CodeObject;
+use crate::facts::Version;
+use crate::gpu::{Code, Encoding};
 
 /// The magic number of four bytes, version 1, and the size of the header.
 pub const MAGIC: &[u8] = b"\x50\xed\x55\xba\x01\x00\x10\x00";
@@ -20,6 +22,8 @@ mod field {
     pub const HEADER_SIZE: usize = 4;
     pub const PAYLOAD_SIZE: usize = 8;
     pub const COMPRESSED_SIZE: usize = 16;
+    pub const MINOR_VERSION: usize = 24;
+    pub const MAJOR_VERSION: usize = 26;
     pub const CAPABILITY: usize = 28;
     pub const FLAGS: usize = 40;
 }
@@ -49,7 +53,7 @@ pub fn size(header: &[u8]) -> u64 {
 
 pub struct Entry {
     /// `None` for an entry that is neither a cubin nor PTX.
-    pub code: Option<Code>,
+    pub object: Option<CodeObject>,
     /// With its header.
     pub size: u64,
     /// It is a cubin, and small enough to have no kernels.
@@ -79,8 +83,14 @@ impl Entry {
             CUBIN => Some(Code::new(format!("sm_{capability}{suffix}"))),
             _ => None,
         };
+        let major = number::<2>(header, field::MAJOR_VERSION)? as u32;
+        let minor = number::<2>(header, field::MINOR_VERSION)? as u32;
+        let encoding = Some(Encoding {
+            version: Version(major, minor),
+            is_zstd: flags & ZSTD != 0,
+        });
         Some(Self {
-            code,
+            object: code.map(|code| CodeObject { code, encoding }),
             size,
             may_be_empty: kind == CUBIN && size <= LARGEST_EMPTY_CUBIN,
         })

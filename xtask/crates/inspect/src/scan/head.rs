@@ -6,7 +6,7 @@ use object::{LittleEndian as LE, pod};
 
 use super::bytes::number;
 use crate::facts::{Format, Trouble, Version};
-use crate::gpu::{AMD_PROCESSOR_BITS, Code, GpuCode};
+use crate::gpu::{AMD_PROCESSOR_BITS, Code, Encoding, GpuCode};
 
 /// From this ABI version on, a cubin has its compute capability in the second byte of its flags.
 const CUBIN_ABI_WITH_MOVED_CAPABILITY: u8 = 8;
@@ -19,34 +19,48 @@ const METALLIB_SIZE: usize = 16;
 
 const METALLIB_FOR_MACOS: u64 = 0x8001;
 
+/// How much of a script Linux reads after the `#!`.
+const SCRIPT_LINE: usize = 253;
+
+const LFS_POINTER: &[u8] = b"version https://git-lfs.github.com/spec/";
+
 /// `size` is that of the whole file. An ELF file that gets here is for a GPU.
 pub fn read(head: &[u8], size: u64) -> Result<Option<Format>, Trouble> {
     let may_be_ptx =
         head.starts_with(b"//\n") || head.starts_with(b"//\r") || head.starts_with(b".v");
     if head.starts_with(&elf::ELFMAG) {
-        Ok(Some(kernels(code_object(head, size)?)))
+        let (code, version) = code_object(head, size)?;
+        Ok(Some(kernels(code, version)))
     } else if head.starts_with(b"MTLB") {
         let format = metallib(head, size).ok_or_else(|| Trouble::cut_short(size))?;
         Ok(Some(format))
     } else if let Some(rest) = head.strip_prefix(b"#!") {
-        Ok(interpreter(rest).map(Format::Script))
+        Ok(script_line(rest).map(Format::Script))
+    } else if head.starts_with(LFS_POINTER) {
+        Ok(Some(Format::LfsPointer))
     } else if may_be_ptx {
-        Ok(ptx(head).map(kernels))
+        Ok(ptx(head).map(|(code, version)| kernels(code, Some(version))))
     } else {
         Ok(None)
     }
 }
 
 /// A file of one code object.
-fn kernels(code: Code) -> Format {
-    Format::Kernels(GpuCode {
-        containers: vec![(vec![code], 1)],
-        ..GpuCode::default()
-    })
+fn kernels(code: Code, version: Option<Version>) -> Format {
+    let mut gpu = GpuCode::default();
+    if let Some(version) = version {
+        let encoding = Encoding {
+            version,
+            is_zstd: false,
+        };
+        gpu.encodings.insert(code.clone(), encoding);
+    }
+    gpu.fatbins.push((vec![code], 1));
+    Format::Kernels(gpu)
 }
 
-/// A cubin or an AMD code object.
-fn code_object(head: &[u8], size: u64) -> Result<Code, Trouble> {
+/// A cubin with its version, as a fatbin would state it, or an AMD code object.
+fn code_object(head: &[u8], size: u64) -> Result<(Code, Option<Version>), Trouble> {
     let Some(header) = whole_header(head, size) else {
         return Err(Trouble::cut_short(size));
     };
@@ -59,13 +73,15 @@ fn code_object(head: &[u8], size: u64) -> Result<Code, Trouble> {
         } else {
             flags & 0xff
         };
-        return Ok(Code::new(format!("sm_{capability}")));
+        let version = Version(1, abi_version.into());
+        return Ok((Code::new(format!("sm_{capability}")), Some(version)));
     }
-    Code::from_amd_flags(flags, abi_version).ok_or_else(|| {
+    let code = Code::from_amd_flags(flags, abi_version).ok_or_else(|| {
         let processor = flags & AMD_PROCESSOR_BITS;
         let why = format!("it is for an unknown AMD processor ({processor:#x})");
         Trouble::unsupported(why)
-    })
+    })?;
+    Ok((code, None))
 }
 
 /// The header of a code object, if the file reaches the end of the section headers, which are last.
@@ -89,22 +105,23 @@ fn metallib(head: &[u8], size: u64) -> Option<Format> {
     Some(Format::Metallib(Some(Version(major, minor))))
 }
 
-/// The first word after `#!`. As in Linux, a carriage return is part of a word.
-fn interpreter(after_mark: &[u8]) -> Option<String> {
-    let line = after_mark.split(|byte| *byte == b'\n').next()?;
-    let mut words = line.split(|byte| matches!(byte, b' ' | b'\t'));
-    words.find(|word| !word.is_empty()).map(path::from_bytes)
+/// The line after `#!`, without the blanks around it. As in Linux, a carriage return is no blank.
+fn script_line(after_mark: &[u8]) -> Option<String> {
+    let read = &after_mark[..after_mark.len().min(SCRIPT_LINE)];
+    let line = read.split(|byte| matches!(byte, b'\n' | 0)).next()?;
+    let line = path::from_bytes(line);
+    let line = line.trim_matches([' ', '\t']);
+    (!line.is_empty()).then(|| line.into())
 }
 
 /// PTX begins with the directives `.version` and `.target`, after any comments.
-fn ptx(head: &[u8]) -> Option<Code> {
+fn ptx(head: &[u8]) -> Option<(Code, Version)> {
     let text = str::from_utf8(head).ok()?;
     let mut directives = text.lines().filter(|line| line.starts_with('.'));
-    if !directives.next()?.starts_with(".version") {
-        return None;
-    }
+    let version = directives.next()?.strip_prefix(".version")?;
+    let version = Version::parse(version.split_whitespace().next()?)?;
     let targets = directives.next()?.strip_prefix(".target")?;
     let first = targets.trim().split([',', ' ']).next()?;
     let capability = first.strip_prefix("sm_")?;
-    Some(Code::new(format!("compute_{capability}")))
+    Some((Code::new(format!("compute_{capability}")), version))
 }

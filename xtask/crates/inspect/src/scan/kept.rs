@@ -190,6 +190,9 @@ impl ElfSelection {
         for range in [&layout.dynamic, &layout.interpreter].into_iter().flatten() {
             self.ranges.push(with_margin(range));
         }
+        for (notes, _) in &layout.notes {
+            self.ranges.push(notes.clone());
+        }
         self.ranges.push(section_headers.clone());
         self.layout = Some(layout);
     }

@@ -7,7 +7,8 @@ use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 use object::{Endianness, elf};
 
 use super::bytes::{Bytes, count_in, length_of};
-use crate::facts::Trouble;
+use super::notes;
+use crate::facts::{Flaw, Trouble};
 
 pub type Elf32 = elf::FileHeader32<Endianness>;
 pub type Elf64 = elf::FileHeader64<Endianness>;
@@ -17,6 +18,16 @@ const CLASS: u64 = 4;
 
 /// Real files have about a dozen.
 const MAX_SEGMENTS: u64 = 1024;
+
+/// Real files have up to three.
+const MAX_NOTE_SEGMENTS: usize = 16;
+
+// The sizes that a page has on Linux.
+const SMALLEST_PAGE: u64 = 4 << 10;
+const LARGEST_PAGE: u64 = 64 << 10;
+
+/// The last ABI version that glibc takes in a file for GNU.
+const LAST_GNU_ABI_VERSION: u8 = 3;
 
 pub struct Header {
     pub is_64: bool,
@@ -28,6 +39,7 @@ pub struct Header {
     pub section_headers: Range<u64>,
     /// The index of the section that holds the names of the sections.
     names_section: usize,
+    flaw: Option<Flaw>,
 }
 
 pub struct Layout {
@@ -36,11 +48,17 @@ pub struct Layout {
     pub segments: Vec<Segment>,
     pub dynamic: Option<Range<u64>>,
     pub interpreter: Option<Range<u64>>,
+    /// Each segment of notes, with its alignment.
+    pub notes: Vec<(Range<u64>, u64)>,
+    /// `None` if no segment says.
+    has_executable_stack: Option<bool>,
+    pub tls_size: u64,
 }
 
 pub struct Segment {
     pub range: Range<u64>,
     address: u64,
+    alignment: u64,
     pub is_writable: bool,
 }
 
@@ -48,6 +66,7 @@ pub struct Section {
     name_offset: usize,
     pub kind: elf::SectionType,
     pub is_code: bool,
+    pub is_loaded: bool,
     pub range: Range<u64>,
 }
 
@@ -83,7 +102,25 @@ impl Header {
             segment_count: header.e_phnum(endian).into(),
             section_headers: span(header.e_shoff(endian), section_headers_size),
             names_section: header.e_shstrndx(endian).0.into(),
+            flaw: Self::flaw_in(&header, endian),
         })
+    }
+
+    /// Follows `open_verify` in glibc's `dl-load.c`.
+    fn flaw_in<E: FileHeader<Endian = Endianness>>(header: &E, endian: Endianness) -> Option<Flaw> {
+        if usize::from(header.e_phentsize(endian)) != size_of::<E::ProgramHeader>() {
+            return Some(Flaw::BadSegments);
+        }
+        let ident = header.e_ident();
+        let last_abi_version = match ident.os_abi {
+            elf::ELFOSABI_SYSV => 0,
+            elf::ELFOSABI_GNU => LAST_GNU_ABI_VERSION,
+            _ => return Some(Flaw::OtherSystem),
+        };
+        let is_odd = ident.abi_version > last_abi_version
+            || ident.padding.iter().any(|byte| *byte != 0)
+            || header.e_version(endian) != 1;
+        is_odd.then_some(Flaw::OddHeader)
     }
 
     /// As OCI names it.
@@ -128,24 +165,66 @@ impl Layout {
             segments: Vec::new(),
             dynamic: None,
             interpreter: None,
+            notes: Vec::new(),
+            has_executable_stack: None,
+            tls_size: 0,
         };
         for segment in segments {
             let range = span(segment.p_offset(endian), segment.p_filesz(endian));
-            if range.is_empty() {
-                continue;
-            }
+            let alignment = segment.p_align(endian).into();
             match segment.p_type(endian) {
+                elf::PT_GNU_STACK => {
+                    layout.has_executable_stack = Some(segment.p_flags(endian).contains(elf::PF_X));
+                }
+                elf::PT_TLS => layout.tls_size = segment.p_memsz(endian).into(),
+                _ if range.is_empty() => {}
+                elf::PT_NOTE if length_of(&range) <= notes::MAX_SIZE => {
+                    layout.notes.push((range, alignment))
+                }
                 elf::PT_DYNAMIC => layout.dynamic = Some(range),
                 elf::PT_INTERP => layout.interpreter = Some(range),
                 elf::PT_LOAD => layout.segments.push(Segment {
                     range,
                     address: segment.p_vaddr(endian).into(),
+                    alignment,
                     is_writable: segment.p_flags(endian).contains(elf::PF_W),
                 }),
                 _ => {}
             }
         }
+        layout.notes.truncate(MAX_NOTE_SEGMENTS);
         Ok(layout)
+    }
+
+    /// The gravest reason for a loader to refuse it.
+    pub fn flaw(&self) -> Option<Flaw> {
+        let is_misaligned = |segment: &Segment| segment.largest_mappable_page() < SMALLEST_PAGE;
+        if self.segments.is_empty() || self.header.flaw == Some(Flaw::BadSegments) {
+            Some(Flaw::BadSegments)
+        } else if self.segments.iter().any(is_misaligned) {
+            Some(Flaw::Misaligned)
+        } else if self.header.kind == elf::ET_DYN && self.dynamic.is_none() {
+            Some(Flaw::NoDynamicSection)
+        } else {
+            self.header.flaw
+        }
+    }
+
+    /// On x86, a file that does not say gets an executable stack.
+    pub fn needs_executable_stack(&self) -> bool {
+        let is_x86 = matches!(self.header.machine, elf::EM_X86_64 | elf::EM_386);
+        self.has_executable_stack.unwrap_or(is_x86)
+    }
+
+    /// The largest page that it is aligned for, if hosts with its processor may have larger ones.
+    pub fn largest_page(&self) -> Option<u64> {
+        if !matches!(self.header.machine, elf::EM_AARCH64 | elf::EM_PPC64) {
+            return None;
+        }
+        let largest_for =
+            |segment: &Segment| segment.largest_mappable_page().min(segment.alignment);
+        let largest = self.segments.iter().map(largest_for).min()?;
+        (largest < LARGEST_PAGE).then_some(largest.max(SMALLEST_PAGE))
     }
 
     pub fn sections(&self, file: &Bytes) -> Result<Vec<Section>, Trouble> {
@@ -168,6 +247,7 @@ impl Layout {
             name_offset: header.sh_name(endian) as usize,
             kind: header.sh_type(endian),
             is_code: header.sh_flags(endian).contains(elf::SHF_EXECINSTR),
+            is_loaded: header.sh_flags(endian).contains(elf::SHF_ALLOC),
             range: span(header.sh_offset(endian), header.sh_size(endian)),
         };
         Ok(headers.iter().map(section).collect())
@@ -195,6 +275,12 @@ impl Layout {
 }
 
 impl Segment {
+    /// A segment is mapped by whole pages, so its offset and address must be alike within one.
+    fn largest_mappable_page(&self) -> u64 {
+        let distance = self.address.wrapping_sub(self.range.start);
+        1 << (distance | LARGEST_PAGE).trailing_zeros()
+    }
+
     fn locate(&self, address: u64) -> Option<Range<u64>> {
         let offset = address.checked_sub(self.address)?;
         if offset >= length_of(&self.range) {
@@ -222,6 +308,11 @@ impl Section {
         // Looking for the end of the name first could mean a long search in a damaged table.
         let text = names.get(self.name_offset..).unwrap_or_default();
         text.starts_with(name.as_bytes()) && text.get(name.len()) == Some(&0)
+    }
+
+    pub fn name_starts_with(&self, prefix: &str, names: &[u8]) -> bool {
+        let text = names.get(self.name_offset..).unwrap_or_default();
+        text.starts_with(prefix.as_bytes())
     }
 
     pub fn contents<'a>(&self, file: &Bytes<'a>) -> Result<Cow<'a, [u8]>, Trouble> {

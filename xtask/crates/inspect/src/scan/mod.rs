@@ -2,16 +2,18 @@
 
 mod bundle;
 mod bytes;
-mod containers;
 mod dynamic;
 mod elf;
 mod fatbin;
+mod found;
 mod head;
 mod kept;
 mod kpack;
 mod layout;
 mod loader_cache;
 mod macho;
+mod named;
+mod notes;
 mod strings;
 mod symbol_table;
 mod walker;
@@ -22,8 +24,10 @@ use std::io::{self, Read};
 use dunnage_store::disk::HostFile;
 use dunnage_store::{Context, FileScanner, Result, path};
 
-use self::bytes::Bytes;
+use self::bytes::{Bytes, MAX_WHOLE};
+use self::found::Sections;
 use self::kept::{KeptBlocks, Selection};
+use self::named::Named;
 use self::walker::Walker;
 use crate::facts::{Facts, Format, Trouble};
 
@@ -33,25 +37,31 @@ const HEAD_SIZE: usize = 512;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum FileKind {
     Elf,
+    RocmRuntime,
     MachO,
     /// A fatbin or an offload bundle on its own.
-    Containers,
+    Fatbins,
     LoaderCache,
-    MuslPath,
+    LoaderSettings,
+    Accounts,
     /// The head holds all there is to know, if anything.
     Other,
 }
 
 impl FileKind {
-    fn of(head: &[u8], is_musl_path: bool) -> Self {
-        if is_musl_path {
-            Self::MuslPath
+    fn of(head: &[u8], named: Named, size: u64) -> Self {
+        if named == Named::LoaderSettings {
+            Self::LoaderSettings
+        } else if named == Named::Accounts {
+            Self::Accounts
+        } else if named == Named::RocmRuntime && size <= MAX_WHOLE && elf::recognises(head) {
+            Self::RocmRuntime
         } else if elf::recognises(head) {
             Self::Elf
         } else if macho::recognises(head) {
             Self::MachO
         } else if walker::recognises(head) {
-            Self::Containers
+            Self::Fatbins
         } else if loader_cache::recognises(head) {
             Self::LoaderCache
         } else {
@@ -65,8 +75,10 @@ impl FileKind {
             Self::Elf => Some(Selection::elf()),
             Self::MachO => Some(Selection::Ranges(macho::header_ranges(head))),
             // The walker reads them as they pass.
-            Self::Containers => Some(Selection::Ranges(Vec::new())),
-            Self::LoaderCache | Self::MuslPath => Some(Selection::whole_file()),
+            Self::Fatbins => Some(Selection::Ranges(Vec::new())),
+            Self::RocmRuntime | Self::LoaderCache | Self::LoaderSettings | Self::Accounts => {
+                Some(Selection::whole_file())
+            }
             Self::Other => None,
         }
     }
@@ -75,30 +87,29 @@ impl FileKind {
     fn read(self, head: &[u8], file: &Bytes, walker: Walker) -> Result<Option<Format>, Trouble> {
         let format = match self {
             Self::Elf => elf::read(file, walker)?.map(|elf| Format::Elf(Box::new(elf))),
+            Self::RocmRuntime => {
+                elf::read_rocr(file, walker)?.map(|elf| Format::Elf(Box::new(elf)))
+            }
             Self::MachO => macho::read(file)?.map(Format::MachO),
-            Self::Containers => {
+            Self::Fatbins => {
                 let whole_file = 0..file.len();
                 walker
-                    .finish(file, Some(&[whole_file]))
+                    .finish(file, Some(&Sections::only(whole_file)))
                     .map(Format::Kernels)
             }
             Self::LoaderCache => Some(loader_cache::read(&file.whole()?)?),
-            Self::MuslPath => Some(Format::MuslPath(path::from_bytes(&file.whole()?))),
+            Self::LoaderSettings => Some(Format::LoaderSettings(path::from_bytes(&file.whole()?))),
+            Self::Accounts => Some(named::accounts(&file.whole()?)),
             Self::Other => head::read(head, file.len())?,
         };
         Ok(format)
     }
 }
 
-/// musl's list of library folders is plain text, so only its name tells.
-fn is_musl_path(path: &str) -> bool {
-    path.ends_with(".path") && path::file_name(path).starts_with("ld-musl-")
-}
-
 /// Learns the [`Facts`] of a file that passes once, and keeps only the blocks that they can be in.
 pub struct Scanner {
     size: u64,
-    is_musl_path: bool,
+    named: Named,
     head: Vec<u8>,
     /// Set once the head is whole, if the rest of the file matters.
     body: Option<Box<Body>>,
@@ -113,7 +124,7 @@ struct Body {
 
 impl Scanner {
     fn start_body(&mut self) {
-        let kind = FileKind::of(&self.head, self.is_musl_path);
+        let kind = FileKind::of(&self.head, self.named, self.size);
         let Some(selection) = kind.blocks_to_keep(&self.head) else {
             return;
         };
@@ -129,12 +140,15 @@ impl Scanner {
 
 impl Body {
     fn feed(&mut self, mut bytes: &[u8]) {
-        let may_hold_gpu_code = matches!(self.kind, FileKind::Elf | FileKind::Containers);
+        let may_hold_gpu_code = matches!(
+            self.kind,
+            FileKind::Elf | FileKind::RocmRuntime | FileKind::Fatbins
+        );
         while !bytes.is_empty() {
             // Whatever the size of the pieces, what to keep is decided at the same offsets.
             let length = bytes.len().min(self.kept.left_in_block());
             let (piece, rest) = bytes.split_at(length);
-            self.kept.feed(piece, self.walker.is_in_container());
+            self.kept.feed(piece, self.walker.is_in_fatbin());
             if may_hold_gpu_code {
                 self.walker.feed(piece);
             }
@@ -145,12 +159,12 @@ impl Body {
 
 impl FileScanner for Scanner {
     type Facts = Facts;
-    const VERSION: &'static str = "facts-2";
+    const VERSION: &'static str = "facts-3";
 
     fn begin(path: &str, size: u64) -> Self {
         Self {
             size,
-            is_musl_path: is_musl_path(path),
+            named: Named::of(path),
             head: Vec::new(),
             body: None,
         }
@@ -204,7 +218,7 @@ pub fn scan_file(path_in_tree: &str, file: &HostFile) -> Result<Facts> {
     let mut start = (&opened).take(HEAD_SIZE as u64);
     start.read_to_end(&mut head).or_bad_input(&name)?;
 
-    let kind = FileKind::of(&head, is_musl_path(path_in_tree));
+    let kind = FileKind::of(&head, Named::of(path_in_tree), file.stat.size);
     if kind == FileKind::Other {
         return Ok(Facts::new(head::read(&head, file.stat.size)));
     }

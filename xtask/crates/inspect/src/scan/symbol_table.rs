@@ -184,6 +184,7 @@ impl SymbolTable<'_> {
             // A program's copy of a library's variable is defined, but at a version it requires.
             let is_import =
                 entry.is_undefined(endian) || version.is_some_and(|version| version.is_required);
+            facts.imports_tls |= is_import && entry.st_type() == elf::STT_TLS;
             if !is_import {
                 symbol.is_default = !versym.is_some_and(|versym| versym.is_hidden());
                 exports.push(symbol);

@@ -1,7 +1,8 @@
-//! Finds NVIDIA fatbins and AMD offload bundles in a stream, and reads their headers.
+//! Finds NVIDIA fatbins and AMD offload bundles in a stream, and reads their headers. Both are
+//! called fatbins here, as AMD's own `.hip_fatbin` does.
 //!
 //! The section headers, which say where GPU code belongs, come last in a file. So everything that
-//! looks like a container is noted, and those outside the sections are forgotten at the end.
+//! looks like a fatbin is noted, and those outside the sections are forgotten at the end.
 //!
 //! The walker is a state machine. Each state asks for some bytes at some offset, and
 //! [`Walker::step`] acts once they have been gathered, however the stream is cut into pieces.
@@ -14,15 +15,15 @@ use memchr::memmem::Finder;
 
 use super::bundle::{self, Parsed};
 use super::bytes::Bytes;
-use super::containers::{Containers, MAX_CODES};
 use super::fatbin;
+use super::found::{CodeObject, Fatbins, MAX_CODES, Sections};
 use crate::facts::Trouble;
-use crate::gpu::{Code, GpuCode};
+use crate::gpu::GpuCode;
 
-/// A container begins at a multiple of this offset.
+/// A fatbin begins at a multiple of this offset.
 const ALIGNMENT: usize = 8;
 
-/// This many bytes tell whether a container begins.
+/// This many bytes tell whether a fatbin begins.
 const MAGIC_SIZE: usize = 8;
 
 /// How much is searched at a time: little enough to stay in a core's first cache for all three
@@ -32,7 +33,7 @@ const WINDOW: u64 = 16 << 10;
 static MAGIC_FINDERS: LazyLock<[Finder; 3]> =
     LazyLock::new(|| [fatbin::MAGIC, bundle::PLAIN_START, bundle::COMPRESSED].map(Finder::new));
 
-/// Whether a file begins with a container.
+/// Whether a file begins with a fatbin.
 pub fn recognises(head: &[u8]) -> bool {
     fatbin::recognises(head) || bundle::recognises(head)
 }
@@ -48,19 +49,19 @@ pub struct Walker {
     wanted_at: u64,
     gathered: Vec<u8>,
 
-    /// Where the container that is being read begins, and what it holds so far.
+    /// Where the fatbin that is being read begins, and what it holds so far.
     start: u64,
-    codes: Vec<Code>,
+    codes: Vec<CodeObject>,
     /// Only a stream has one, as all its bytes pass anyway.
     checksum: Option<Crc>,
 
-    containers: Containers,
+    fatbins: Fatbins,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     Searching,
-    /// Reading bytes that may begin a container.
+    /// Reading bytes that may begin a fatbin.
     Magic,
     FatbinHeader,
     FatbinEntry {
@@ -69,7 +70,7 @@ enum State {
     /// Reading the whole of a small cubin that has a fatbin to itself.
     LoneCubin,
     BundleHeader,
-    /// Passing over the rest of a container.
+    /// Passing over the rest of a fatbin.
     Skipping,
     PastLimits,
 }
@@ -95,11 +96,11 @@ impl Walker {
             start: 0,
             codes: Vec::new(),
             checksum: None,
-            containers: Containers::default(),
+            fatbins: Fatbins::default(),
         }
     }
 
-    pub fn is_in_container(&self) -> bool {
+    pub fn is_in_fatbin(&self) -> bool {
         !matches!(
             self.state,
             State::Searching | State::Magic | State::PastLimits
@@ -121,17 +122,16 @@ impl Walker {
         }
     }
 
-    /// The GPU code in `sections`, which must be sorted. Without them, whatever in the file reads
-    /// as GPU code.
-    pub fn finish(mut self, file: &Bytes, sections: Option<&[Range<u64>]>) -> Option<GpuCode> {
+    /// The GPU code in `sections`. Without them, whatever in the file reads as GPU code.
+    pub fn finish(mut self, file: &Bytes, sections: Option<&Sections>) -> Option<GpuCode> {
         if let Bytes::Mapped(map) = file {
-            let whole_file = 0..file.len();
-            for range in sections.unwrap_or(&[whole_file]) {
+            let whole_file = Sections::only(0..file.len());
+            for range in sections.unwrap_or(&whole_file).in_order() {
                 self.walk_mapped(map, range);
             }
         }
         let has_checksums = self.checksum.is_some();
-        self.containers.into_gpu_code(sections, has_checksums)
+        self.fatbins.into_gpu_code(sections, has_checksums)
     }
 
     fn walk_mapped(&mut self, map: &[u8], range: &Range<u64>) {
@@ -145,7 +145,7 @@ impl Walker {
         self.feed(&map[range.start as usize..end as usize]);
     }
 
-    /// Asks for the next bytes that could begin a container. If the window has no magic number,
+    /// Asks for the next bytes that could begin a fatbin. If the window has no magic number,
     /// they are the bytes after it, which `bytes` may hold only in part.
     fn search(&mut self, bytes: &[u8]) {
         let alignment = ALIGNMENT as u64;
@@ -173,7 +173,7 @@ impl Walker {
         let missing = self.wanted - self.gathered.len();
         let (used, rest) = bytes.split_at(bytes.len().min(skipped + missing));
 
-        if self.is_in_container()
+        if self.is_in_fatbin()
             && let Some(checksum) = &mut self.checksum
         {
             checksum.update(used);
@@ -206,13 +206,13 @@ impl Walker {
                 self.open(State::BundleHeader, bundle::SMALLEST_HEADER);
             }
             State::FatbinHeader => {
-                let end = self.end_of_container(fatbin::size(&self.gathered))?;
+                let end = self.end_of_fatbin(fatbin::size(&self.gathered))?;
                 self.ask_for_entry(self.position, end)?;
             }
             State::FatbinEntry { fatbin_end } => self.read_entry(fatbin_end)?,
             State::LoneCubin => {
                 if fatbin::has_no_kernels(&self.gathered) {
-                    self.containers.mark_empty(self.start);
+                    self.fatbins.mark_empty(self.start);
                 }
                 self.close(Some(self.position), Ok(()));
             }
@@ -243,11 +243,11 @@ impl Walker {
         let start = self.wanted_at;
         let is_first = start == self.start + fatbin::HEADER_SIZE as u64;
         let is_last = entry.size == fatbin_end - start;
-        if let Some(code) = entry.code {
-            self.codes.push(code);
+        if let Some(object) = entry.object {
+            self.codes.push(object);
         }
 
-        if is_first && is_last && entry.may_be_empty && self.containers.may_all_be_empty() {
+        if is_first && is_last && entry.may_be_empty && self.fatbins.may_all_be_empty() {
             self.ask_for_more(State::LoneCubin, entry.size as usize);
             return Ok(());
         }
@@ -257,13 +257,17 @@ impl Walker {
     fn read_bundle_header(&mut self) -> Result<(), Trouble> {
         match bundle::parse(&self.gathered)? {
             Parsed::Needs(length) => {
-                self.end_of_container(length as u64)?;
+                self.end_of_fatbin(length as u64)?;
                 self.ask_for_more(State::BundleHeader, length);
             }
             Parsed::Bundle { codes, size } => {
-                self.codes = codes;
+                let plain = |code| CodeObject {
+                    code,
+                    encoding: None,
+                };
+                self.codes = codes.into_iter().map(plain).collect();
                 if let Some(size) = size {
-                    let end = self.end_of_container(size)?;
+                    let end = self.end_of_fatbin(size)?;
                     self.ask(State::Skipping, end.max(self.position), 0);
                 } else {
                     self.close(None, Ok(()));
@@ -273,7 +277,7 @@ impl Walker {
         Ok(())
     }
 
-    /// Begins a container at the magic number that has been gathered.
+    /// Begins a fatbin at the magic number that has been gathered.
     fn open(&mut self, state: State, header_size: usize) {
         self.start = self.wanted_at;
         if let Some(checksum) = &mut self.checksum {
@@ -282,8 +286,8 @@ impl Walker {
         self.ask_for_more(state, header_size);
     }
 
-    /// Where the container ends if it has `size` bytes, which must be inside the file.
-    fn end_of_container(&self, size: u64) -> Result<u64, Trouble> {
+    /// Where the fatbin ends if it has `size` bytes, which must be inside the file.
+    fn end_of_fatbin(&self, size: u64) -> Result<u64, Trouble> {
         match self.start.checked_add(size) {
             Some(end) if end <= self.file_size => Ok(end),
             _ => Err(Trouble::damaged("is cut short")),
@@ -294,9 +298,9 @@ impl Walker {
         let codes = std::mem::take(&mut self.codes);
         let codes = outcome.map(|()| codes);
         let checksum = self.checksum.as_ref().map_or(0, Crc::sum);
-        self.containers.add(self.start, end, checksum, codes);
+        self.fatbins.add(self.start, end, checksum, codes);
 
-        self.state = if self.containers.is_past_limits() {
+        self.state = if self.fatbins.is_past_limits() {
             State::PastLimits
         } else {
             State::Searching

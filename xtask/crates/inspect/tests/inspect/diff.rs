@@ -120,7 +120,7 @@ fn a_library_shows_what_changed_for_those_who_load_it() {
 fn gpu_code_is_compared_apart_from_host_code() {
     let root = Root::empty();
     let build = |section: &[u8], host_code: &str| {
-        root.library_with_section_and_code("/gpu/libk.so", ".nv_fatbin", section, host_code);
+        root.library_with_section_and_code("/gpu/libk.so", ".nv_fatbin", section, host_code, &[]);
         root.scanned()
     };
     let mut section = fatbins(&["sm_75 sm_90"]);

@@ -108,7 +108,8 @@ pub fn hsaco(processor: u32) -> Vec<u8> {
     code_object(ELFOSABI_AMDGPU_HSA, 3, EM_AMDGPU, processor)
 }
 
-/// One fatbin for each list of names, such as `sm_90a compute_80`.
+/// One fatbin for each list of names, such as `sm_90a compute_80`. A name may end in the version of
+/// its format, as `compute_80@9.0` does.
 pub fn fatbins(lists: &[&str]) -> Vec<u8> {
     lists.iter().flat_map(|names| fatbin(names)).collect()
 }
@@ -129,6 +130,9 @@ fn fatbin_entry(name: &str) -> Vec<u8> {
     const CUBIN: u16 = 2;
     const FOR_64_BIT_LINUX: u64 = 0x11;
 
+    let usual_version = if name.starts_with("sm") { "1.7" } else { "8.0" };
+    let (name, version) = name.split_once('@').unwrap_or((name, usual_version));
+    let (major, minor) = version.split_once('.').unwrap();
     let (prefix, architecture) = name.split_once('_').unwrap();
     let capability = architecture.trim_end_matches(['a', 'f']).parse().unwrap();
     let suffix_flag = match architecture.chars().last() {
@@ -148,7 +152,8 @@ fn fatbin_entry(name: &str) -> Vec<u8> {
         .u64(payload.len() as u64)
         .u32(0) // compressed size
         .u32(64) // where the options are described
-        .u32(0x8_0000) // version of the code
+        .u16(minor.parse().unwrap())
+        .u16(major.parse().unwrap())
         .u32(capability)
         .zeros(8) // no file name
         .u64(FOR_64_BIT_LINUX | suffix_flag)

@@ -13,8 +13,8 @@ use crate::support::*;
 /// Each library is given as its path, and what each of its fatbins holds.
 fn with_cuda(libraries: &[(&str, &[&str])]) -> Root {
     let root = Root::with_glibc();
-    for (path, containers) in libraries {
-        root.library_with_section(path, ".nv_fatbin", &fatbins(containers));
+    for (path, contents) in libraries {
+        root.library_with_section(path, ".nv_fatbin", &fatbins(contents));
     }
     root
 }
@@ -29,8 +29,8 @@ fn row(root: &Root, folder: &str, options: &CheckOptions) -> Vec<String> {
 
 #[test]
 fn without_targets_the_table_shows_what_was_compiled() {
-    let containers = ["sm_80 sm_90a compute_100", "sm_75 sm_80 compute_100"];
-    let root = with_cuda(&[("/gpu/libk.so", &containers)]);
+    let contents = ["sm_80 sm_90a compute_100", "sm_75 sm_80 compute_100"];
+    let root = with_cuda(&[("/gpu/libk.so", &contents)]);
     assert_eq!(
         row(&root, "/gpu", &plain()),
         [
@@ -63,7 +63,7 @@ fn code_for_one_capability_alone_does_not_serve_a_later_one() {
 #[test]
 fn partial_coverage_fails_what_a_step_built_and_is_a_warning_for_a_vendor() {
     let root = with_cuda(&[("/gpu/libk.so", &["sm_90 sm_120", "sm_90"])]);
-    let shortfall = ["/gpu/libk.so holds nothing for sm_120 in 1 of its 2 containers"];
+    let shortfall = ["/gpu/libk.so holds nothing for sm_120 in 1 of its 2 fatbins"];
     assert_eq!(root.warnings(&targets("sm_120")), shortfall);
 
     let built = CheckOptions {
@@ -329,12 +329,12 @@ fn the_code_objects_are_those_that_cuobjdump_lists() {
     if !can_run(&["cuobjdump", "--version"]) {
         return;
     }
-    let containers = [
+    let contents = [
         "sm_75 sm_90 compute_80",
         "sm_90 sm_120",
         "compute_120 compute_90a sm_120",
     ];
-    let root = with_cuda(&[("/libk.so", &containers)]);
+    let root = with_cuda(&[("/libk.so", &contents)]);
     let listing = run(Command::new("cuobjdump")
         .args(["--list-elf", "--list-ptx"])
         .arg(root.on_host("/libk.so")));
@@ -355,4 +355,50 @@ fn the_code_objects_are_those_that_cuobjdump_lists() {
     let facts = stream("/libk.so", &root.read("/libk.so"), 4096);
     let listed = listed.iter().map(|(name, count)| (name.as_str(), *count));
     assert_eq!(facts.gpu_objects(), listed.collect());
+}
+
+#[test]
+fn code_in_another_section_serves_and_its_gaps_are_no_fault() {
+    let root = Root::with_glibc();
+    let mut resources = b"a table of other things ".to_vec();
+    resources.extend(fatbins(&["sm_100", "sm_120"]));
+    root.library_with_section("/gpu/libk.so", ".cask_resource", &resources);
+    assert_eq!(
+        row(&root, "/gpu", &plain()),
+        ["sm_100 native", "sm_120 native"]
+    );
+    assert_eq!(root.warnings(&targets("sm_120")), NONE);
+    assert_eq!(root.status("gpu", &targets("sm_90")), Status::Failed);
+
+    // Only a linker reads this one.
+    root.library_with_section("/gpu/libk.so", "__nv_relfatbin", &resources);
+    assert!(root.check(&plain()).gpu.is_empty());
+}
+
+#[test]
+fn a_library_that_cannot_load_serves_no_gpu() {
+    const PACKAGE: &str = "/site-packages/onnx";
+    const PROVIDER: &str = "/site-packages/onnx/libprovider.so";
+    const BLAS: &str = "/usr/lib/libblas.so.12";
+
+    let root = Root::with_glibc();
+    root.library(BLAS, "", &[]);
+    root.library_with_section_and_code(PROVIDER, ".nv_fatbin", &fatbins(&["sm_90"]), "", &[BLAS]);
+    let report = root.check(&targets("sm_90"));
+    assert_eq!(report.served_by[&Target::Sm(90)], [PACKAGE]);
+
+    root.remove(BLAS);
+    assert_eq!(root.failures(&plain()), NONE);
+    assert_eq!(
+        root.failures(&targets("sm_90")),
+        [
+            "the image has no folder that serves sm_90".into(),
+            format!("{PROVIDER} serves no GPU, as it cannot be loaded: it lacks libblas.so.12")
+        ]
+    );
+
+    // An extension that nobody asks for does not spoil the rest of its package.
+    let core = format!("{PACKAGE}/libcore.so");
+    root.library_with_section(&core, ".nv_fatbin", &fatbins(&["sm_90"]));
+    assert_eq!(root.failures(&targets("sm_90")), NONE);
 }

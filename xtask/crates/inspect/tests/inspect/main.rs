@@ -4,11 +4,15 @@
 mod apple;
 mod closure;
 mod diff;
+mod driver;
 mod files;
+mod floors;
 mod formats;
 mod gpu;
 mod linking;
 mod real_loaders;
+mod refusals;
 mod scanning;
+mod starting;
 mod support;
 mod symbols;

@@ -292,10 +292,6 @@ fn generated_libraries<'a>(
         .collect()
 }
 
-fn can_change_root() -> bool {
-    can_run(&["unshare", "--map-root-user", "--root", "/", "true"])
-}
-
 #[test]
 fn the_model_agrees_with_glibc() {
     if !can_change_root() {
@@ -303,9 +299,7 @@ fn the_model_agrees_with_glibc() {
     }
     let configure = |root: &Root, folders: &[&str]| {
         root.write("/etc/ld.so.conf", folders.join("\n"));
-        run(Command::new("unshare")
-            .args(["--map-root-user", "/sbin/ldconfig", "-X", "-r"])
-            .arg(root.path()));
+        root.ldconfig();
     };
     compare("cc", glibc_loader(), Root::with_glibc, configure);
 }

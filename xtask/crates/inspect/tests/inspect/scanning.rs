@@ -146,7 +146,13 @@ fn with_large_library() -> Root {
         source += &format!(r#"__asm__("{assembly}");"#);
     }
     let root = Root::empty();
-    root.library_with_section_and_code("/large.so", ".nv_fatbin", &fatbins(&["sm_90"]), &source);
+    root.library_with_section_and_code(
+        "/large.so",
+        ".nv_fatbin",
+        &fatbins(&["sm_90"]),
+        &source,
+        &[],
+    );
     root
 }
 
@@ -154,7 +160,7 @@ fn assert_one_pass_finds_everything(bytes: &[u8]) {
     let facts = comparable(&stream("/file", bytes, 100_003));
     assert_eq!(facts, comparable(&mapped(bytes)));
     assert_eq!(facts["elf"]["exports"], "f ");
-    assert_eq!(facts["elf"]["gpu"]["containers"], json!([[["sm_90"], 1]]));
+    assert_eq!(facts["elf"]["gpu"]["fatbins"], json!([[["sm_90"], 1]]));
 }
 
 #[test]
@@ -217,11 +223,22 @@ fn a_bundle_that_inflates_to_a_gigabyte_costs_only_its_header() {
 }
 
 #[test]
-fn past_the_limit_on_containers_a_file_is_not_checked() {
+fn past_the_limit_on_fatbins_a_file_is_not_checked() {
     let empty_fatbins = fatbins(&[""]).repeat(200_001);
     let facts = comparable(&stream("/file", &empty_fatbins, 1 << 16));
     assert_eq!(
         facts["kernels"]["trouble"]["unsupported"],
         "it holds more GPU code objects than the limit"
     );
+}
+
+#[test]
+fn facts_that_the_first_release_stored_still_parse() {
+    let old = json!([
+        {"script": "/bin/sh"},
+        {"musl-path": "/lib"},
+        {"elf": {"machine": "amd64", "size": 9, "gpu": {"containers": [[["sm_90"], 2]]}}},
+    ]);
+    let facts: Vec<Facts> = serde_json::from_value(old).unwrap();
+    assert_eq!(facts[2].gpu_objects(), [("sm_90", 2)].into());
 }

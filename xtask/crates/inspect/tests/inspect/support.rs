@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Output};
 
 use dunnage_inspect::{
     CheckOptions, Dlopen, Facts, Report, Scanner, Severity, Status, Target, check, scan_file,
@@ -138,7 +138,7 @@ impl Root {
 
     /// A library with `bytes` in a section.
     pub fn library_with_section(&self, path: &str, section: &str, bytes: &[u8]) {
-        self.library_with_section_and_code(path, section, bytes, "");
+        self.library_with_section_and_code(path, section, bytes, "", &[]);
     }
 
     pub fn library_with_section_and_code(
@@ -147,6 +147,7 @@ impl Root {
         section: &str,
         bytes: &[u8],
         host_code: &str,
+        flags: &[&str],
     ) {
         let blob = NamedTempFile::new().unwrap();
         fs::write(&blob, bytes).unwrap();
@@ -159,7 +160,33 @@ impl Root {
                        ".popsection");
             {host_code}"#
         );
-        self.library(path, &source, &[]);
+        self.library(path, &source, flags);
+    }
+
+    /// Writes `ld.so.cache`, with the real `ldconfig`.
+    pub fn ldconfig(&self) {
+        run(Command::new("unshare")
+            .args(["--map-root-user", "/sbin/ldconfig", "-X", "-r"])
+            .arg(self.path()));
+    }
+
+    /// Runs a program in the root, with only the variables `env`, each given as `KEY=value`.
+    pub fn start(&self, program: &str, env: &[String]) -> Output {
+        Command::new("env")
+            .arg("-i")
+            .args(env)
+            .args(["/usr/bin/unshare", "--map-root-user", "--root"])
+            .arg(self.path())
+            .arg(program)
+            .output()
+            .unwrap()
+    }
+
+    /// Changes the bytes of a file.
+    pub fn edit(&self, path: &str, change: impl FnOnce(&mut Vec<u8>)) {
+        let mut bytes = self.read(path);
+        change(&mut bytes);
+        self.write(path, bytes);
     }
 
     fn files(&self) -> Tree<HostFile> {
@@ -300,6 +327,22 @@ pub fn can_run(command: &[&str]) -> bool {
         .output()
         .is_ok_and(|output| output.status.success());
     dunnage_testkit::require(&command.join(" "), works)
+}
+
+pub fn can_change_root() -> bool {
+    can_run(&["unshare", "--map-root-user", "--root", "/", "true"])
+}
+
+/// Asserts that a report passes if, and only if, the real start succeeded.
+#[track_caller]
+pub fn assert_agrees(case: &str, report: &Report, real: &Output) {
+    let stderr = String::from_utf8_lossy(&real.stderr);
+    let text = report.to_text();
+    assert_eq!(
+        report.passed(),
+        real.status.success(),
+        "{case}\n{stderr}\n{text}"
+    );
 }
 
 /// The same cases on every run. `PROPTEST_CASES` asks for more.
