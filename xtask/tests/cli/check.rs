@@ -1,7 +1,8 @@
 //! `check` on folders, and on images that another tool built.
 
+use dunnage_store::Digest;
 use dunnage_testkit::have;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::Project;
 
@@ -117,5 +118,132 @@ fn a_name_cannot_write_to_the_terminal() {
             printed.contains("fake") && !printed.contains('\x1b') && !printed.contains("\nfake"),
             "{printed}"
         );
+    }
+}
+
+#[test]
+fn a_user_that_does_not_exist_fails_check_and_image() {
+    let project = Project::demo();
+    project.append("images/demo.toml", "user = \"nonroot\"\n");
+    project
+        .try_sh("dunnage image --arch cpu")
+        .expect(2, &["there is no `nonroot`"]);
+
+    project.replace("images/demo.toml", "nonroot", "1000:1000");
+    project.sh("dunnage image --arch cpu --to oci:layout:v1");
+    if have("umoci") {
+        project.sh("umoci config --image layout:v1 --config.user nonroot");
+        project.try_sh("dunnage check oci:layout:v1").expect(
+            1,
+            &["runs as `nonroot`, but there is no `nonroot` in /etc/passwd"],
+        );
+    }
+}
+
+#[test]
+fn a_path_that_is_twice_in_a_layer_is_reported() {
+    if !have("umoci") {
+        return;
+    }
+    let project = Project::new();
+    project.sh("echo a > a; tar -cf twice.tar a; tar -rf twice.tar a
+        umoci init --layout layout; umoci new --image layout:v1
+        umoci raw add-layer --image layout:v1 twice.tar");
+    project
+        .try_sh("dunnage check oci:layout:v1")
+        .expect(0, &["/a is listed twice in layer"]);
+}
+
+#[test]
+fn a_layer_that_the_store_knows_must_still_be_in_the_layout_or_archive() {
+    let project = Project::demo();
+    project.sh("dunnage image --arch cpu --to oci:sound:v1
+        dunnage gate oci:sound:v1 --exec true
+        cp -r sound copy
+        sleep 0.1
+        dunnage check oci:copy:v1");
+    let manifest = project.sh("cat $(grep -l image.layer.v1 sound/blobs/sha256/* | head -1)");
+    let manifest: Value = serde_json::from_str(&manifest).unwrap();
+    let digest = manifest["layers"][0]["digest"].as_str().unwrap();
+    let blob = format!("blobs/{}", digest.replace(':', "/"));
+
+    // The damage keeps the size and the modification time.
+    let damage = format!(
+        "chmod u+w copy/{blob}; touch -r copy/{blob} time
+        printf x | dd of=copy/{blob} bs=1 seek=20 conv=notrunc; touch -r time copy/{blob}"
+    );
+    for (change, cause) in [
+        (damage, "digest mismatch"),
+        (format!("rm -f copy/{blob}"), "is missing"),
+    ] {
+        project.sh(&format!("{change}; tar -C copy -cf copy.tar ."));
+        for image in ["oci:copy:v1", "oci-archive:copy.tar"] {
+            for (command, status) in [
+                (format!("check {image}"), 2),
+                (format!("diff oci:sound:v1 {image}"), 2),
+                (format!("diff {image} oci:sound:v1"), 2),
+                (format!("gate {image} --exec true"), 2),
+                (format!("deploy {image} --dir installed"), 1),
+            ] {
+                for cache in ["", "DUNNAGE_CACHE=$(mktemp -dp .)"] {
+                    project
+                        .try_sh(&format!("{cache} dunnage {command}"))
+                        .expect(status, &[cause]);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_variant_is_taken_from_an_index_as_skopeo_takes_it() {
+    if !have("umoci") || !have("skopeo") {
+        return;
+    }
+    let project = Project::new();
+    project.sh("umoci init --layout layout
+        for name in plain v2 v3; do
+            mkdir $name; ln -s $name $name/link; umoci new --image layout:$name
+            umoci insert --rootless --image layout:$name $name /
+            umoci config --image layout:$name --architecture amd64
+        done");
+    let listed: Value = serde_json::from_str(&project.read("layout/index.json")).unwrap();
+
+    for offered in [["plain", "v3", "v2"].as_slice(), &["v3", "plain"]] {
+        let mut manifests = Vec::new();
+        for name in offered {
+            let mut entries = listed["manifests"].as_array().unwrap().iter();
+            let is_it =
+                |it: &&Value| it["annotations"]["org.opencontainers.image.ref.name"] == *name;
+            let mut entry = entries.find(is_it).unwrap().clone();
+            entry["platform"] = json!({"os": "linux", "architecture": "amd64"});
+            if *name != "plain" {
+                entry["platform"]["variant"] = json!(name);
+            }
+            manifests.push(entry);
+        }
+        let media_type = "application/vnd.oci.image.index.v1+json";
+        let index = json!({"schemaVersion": 2, "mediaType": media_type, "manifests": manifests});
+        let index = index.to_string();
+        let digest = Digest::of(&index);
+        project.write(&format!("layout/blobs/sha256/{}", digest.hex()), &index);
+        let entry = json!({"mediaType": media_type, "digest": digest, "size": index.len()});
+        let outer = json!({"schemaVersion": 2, "manifests": [entry]});
+        project.write("layout/index.json", outer.to_string());
+
+        project.sh("rm -rf chosen
+            skopeo --insecure-policy --override-arch amd64 --override-variant v2 \\
+                copy -q oci:layout oci:chosen");
+        let taken = if offered.contains(&"v2") {
+            "v2"
+        } else {
+            "plain"
+        };
+        for image in ["oci:chosen", "oci:layout --platform linux/amd64/v2"] {
+            let link = format!("/link is a link to {taken},");
+            project
+                .try_sh(&format!("dunnage check {image}"))
+                .expect(0, &[&link]);
+        }
     }
 }

@@ -50,14 +50,16 @@ fn the_run_configuration_is_a_difference_unless_a_path_is_given() {
 }
 
 #[test]
-fn a_layer_that_both_have_is_read_from_one() {
+fn a_layer_that_both_name_must_be_in_both() {
     if !have("umoci") {
         return;
     }
     let project = with_two_layerings();
     project.sh("cp -R layout hollow
         for blob in hollow/blobs/sha256/*; do if gzip -t < $blob 2>/dev/null; then rm $blob; fi; done");
-    project.sh("dunnage diff oci:hollow:two oci:layout:two");
+    project
+        .try_sh("dunnage diff oci:hollow:two oci:layout:two")
+        .expect(2, &["is missing from", "hollow"]);
 }
 
 #[test]

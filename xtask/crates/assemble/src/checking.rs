@@ -1,21 +1,42 @@
 //! Asks `dunnage_inspect` about an image, with what its config says.
 
-use dunnage_inspect::{CheckOptions, Report, check, find_program};
-use dunnage_oci::Image;
+use dunnage_inspect::{CheckOptions, LayerFault, Report, check, find_program};
+use dunnage_oci::{Image, layer};
 use dunnage_store::{Result, Tree, bad_input};
 
-use crate::FileSystem;
+use crate::{FileSystem, LayerChanges};
 
 /// Checks an image as a container would start it.
 pub fn check_image(image: &Image, files: &FileSystem, declared: &CheckOptions) -> Report {
     let options = CheckOptions {
         architecture: Some(image.platform().architecture.clone()),
+        variant: image.platform().variant.clone(),
+        user: setting(image, "User").map(str::to_owned),
         env: image.strings("Env"),
         entrypoint: image.program(),
-        working_dir: working_dir(image).map(str::to_owned),
+        working_dir: setting(image, "WorkingDir").map(str::to_owned),
         ..declared.clone()
     };
     check(&files.map(|file| file.facts.clone()), &options)
+}
+
+/// [`check_image`], and whether an engine will take the layers that `files` come from.
+pub fn check_image_and_layers(
+    image: &Image,
+    layers: &[LayerChanges],
+    files: &FileSystem,
+    declared: &CheckOptions,
+) -> Report {
+    let (report, refusals) = rayon::join(
+        || check_image(image, files, declared),
+        || layer::refusals(image, layers),
+    );
+    let faults = refusals.into_iter().map(|refusal| LayerFault {
+        path: refusal.path,
+        message: refusal.message,
+        stops_every_engine: refusal.by_every_engine,
+    });
+    report.with_layers(faults.collect())
 }
 
 /// `options`, with the libraries and search folders of `more` added. Its targets are left alone.
@@ -40,13 +61,19 @@ pub fn find_front<F>(image: &Image, files: &Tree<F>, given: Option<&str>) -> Res
     let Some(program) = given.map(str::to_owned).or_else(|| image.program()) else {
         return Err(bad_input!("the image has no entrypoint").hint(HINT));
     };
-    match find_program(files, &program, &image.strings("Env"), working_dir(image)) {
+    match find_program(
+        files,
+        &program,
+        &image.strings("Env"),
+        setting(image, "WorkingDir"),
+    ) {
         Some(path) => Ok(path.into()),
         None => Err(bad_input!("`{program}` is not a file in the image").hint(HINT)),
     }
 }
 
-fn working_dir(image: &Image) -> Option<&str> {
-    let folder = image.run_config()["WorkingDir"].as_str();
-    folder.filter(|folder| !folder.is_empty())
+/// A string of the run configuration. An empty one counts as none.
+fn setting<'a>(image: &'a Image, key: &str) -> Option<&'a str> {
+    let value = image.run_config()[key].as_str();
+    value.filter(|value| !value.is_empty())
 }

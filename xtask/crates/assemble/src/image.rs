@@ -20,7 +20,7 @@ use crate::payload::{Gathered, OutwardLink, Payload};
 use crate::plan::{BuildPlan, Side};
 use crate::preflight::{self, Outline};
 use crate::stack::{LAYER_FORMAT, LayerWriter, Stack, Stacked};
-use crate::{BuildRequest, Delivery, GroupedInputs, check_image, find_front};
+use crate::{BuildRequest, Delivery, GroupedInputs, check_image_and_layers, find_front};
 
 /// An image in the store, with its evidence. It gets a tag only if `report` passes.
 pub struct Built {
@@ -190,7 +190,14 @@ impl<'a> Build<'a> {
         }
 
         let (report, inputs) = rayon::join(
-            || check_image(&stacked.image, &stacked.files, &description.check),
+            || {
+                check_image_and_layers(
+                    &stacked.image,
+                    &stacked.changes,
+                    &stacked.files,
+                    &description.check,
+                )
+            },
             || {
                 let (inputs, saved) = rayon::join(|| self.inputs(), || self.files.save());
                 saved.and(inputs)

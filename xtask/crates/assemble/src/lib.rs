@@ -19,7 +19,7 @@ mod swap;
 use dunnage_inspect::Facts;
 use dunnage_store::{Scanned, Tree};
 
-pub use checking::{check_image, find_front, with_declared};
+pub use checking::{check_image, check_image_and_layers, find_front, with_declared};
 pub use dunnage_steps::Mode;
 pub use image::{Built, build};
 pub use init::{Started, init};

@@ -195,15 +195,19 @@ impl Index {
         }
 
         let wanted = wanted.cloned().unwrap_or_else(Platform::host);
+        let mut fitting = Vec::new();
         let mut offered = Vec::new();
         for image in images {
             let Some(platform) = image.platform() else {
                 continue;
             };
-            if platform.serves(&wanted) {
-                return Ok(image);
+            match platform.distance_from(&wanted) {
+                Some(distance) => fitting.push((distance, image)),
+                None => offered.push(platform.to_string()),
             }
-            offered.push(platform.to_string());
+        }
+        if let Some((_, nearest)) = fitting.into_iter().min_by_key(|(distance, _)| *distance) {
+            return Ok(nearest);
         }
         let hint = format!("--platform {}", offered.join(" or "));
         Err(bad_input!("the index has no image for {wanted}").hint(hint))

@@ -27,11 +27,46 @@ impl Platform {
         Self::new("linux", &oci_spec::image::Arch::default().to_string())
     }
 
-    /// Whether an image for this platform will do for `wanted`. A missing variant fits any.
+    /// Whether an image for this platform will do for `wanted`. A missing variant fits any, and an
+    /// earlier one fits a later one.
     pub fn serves(&self, wanted: &Self) -> bool {
-        let variant_fits =
-            wanted.variant.is_none() || self.variant.is_none() || self.variant == wanted.variant;
-        self.os == wanted.os && self.architecture == wanted.architecture && variant_fits
+        self.distance_from(wanted).is_some()
+    }
+
+    /// How far it is from the best image for `wanted`, or `None` if it will not do.
+    ///
+    /// For a variant, the best is that variant, then each earlier one, and then an image that names
+    /// none. Otherwise it is one that names none, and then the one that asks least of a processor.
+    /// On 32-bit Arm, engines take no variant to mean `v7`.
+    pub(crate) fn distance_from(&self, wanted: &Self) -> Option<u32> {
+        const ARM_DEFAULT: u32 = 7;
+
+        if self.os != wanted.os || self.architecture != wanted.architecture {
+            return None;
+        }
+        if self.variant == wanted.variant {
+            return Some(0);
+        }
+        if self.variant.is_none() {
+            return Some(u32::MAX);
+        }
+        if wanted.variant.is_some() {
+            let steps_back = wanted.generation()?.checked_sub(self.generation()?)?;
+            return (steps_back > 0).then_some(steps_back);
+        }
+
+        let usual = if self.architecture == "arm" {
+            ARM_DEFAULT
+        } else {
+            0
+        };
+        let steps = self.generation().map_or(u32::MAX, |it| it.abs_diff(usual));
+        Some(steps.saturating_add(1))
+    }
+
+    /// 3 for the variant `v3`.
+    fn generation(&self) -> Option<u32> {
+        self.variant.as_ref()?.strip_prefix('v')?.parse().ok()
     }
 }
 

@@ -4,6 +4,7 @@ use std::io::{self, Read};
 
 use dunnage_store::{Content, Context, Digest, Error, Hashing, Result, bad_input};
 
+use crate::layer::LooseFile;
 use crate::{Descriptor, Layer, Manifest, Reference};
 
 pub type BlobReader = Box<dyn Read + Send>;
@@ -31,6 +32,12 @@ pub trait Source: Send + Sync {
     /// reader checks.
     fn layer(&self, layer: &Layer) -> Result<BlobReader> {
         self.blob(layer.blob.content())
+    }
+
+    /// The file that holds a layer, where this is a layout or an archive. It fails if there is none.
+    /// A registry, an engine and the store look after their own blobs.
+    fn loose_file(&self, _layer: &Layer) -> Result<Option<LooseFile>> {
+        Ok(None)
     }
 
     /// A small blob.

@@ -6,7 +6,9 @@ mod compression;
 mod entries;
 mod flatten;
 mod header;
+mod intact;
 mod read;
+mod refusals;
 mod split;
 mod unpack;
 mod write;
@@ -18,6 +20,8 @@ pub(crate) use ahead::decompress_ahead;
 pub use compression::{Compression, decompress};
 pub(crate) use entries::padding;
 pub use flatten::{apply, flatten};
+pub use intact::{LooseFile, require_intact};
+pub use refusals::{Refusal, refusals};
 pub use split::split;
 pub use unpack::{store_files, unpack};
 pub use write::{tar_size, write};
@@ -55,7 +59,8 @@ pub fn remember<S: FileScanner>(
     store.remember(MEMO_KIND, memo_key::<S>(layer), changes, &[])
 }
 
-/// What a layer does to the file system. It is read unless that is known already.
+/// What a layer does to the file system. It is read unless that is known already, and even then a
+/// layout or archive must hold it.
 pub fn changes<S: FileScanner>(
     source: &dyn Source,
     layer: &Layer,
@@ -65,9 +70,10 @@ pub fn changes<S: FileScanner>(
         return read::read::<S>(source, layer);
     };
     if let Some(known) = store.recall(MEMO_KIND, memo_key::<S>(layer)) {
+        require_intact(source, layer, store)?;
         return Ok(known);
     }
-    let changes = read::read::<S>(source, layer)?;
+    let changes = intact::noting_intact(source, layer, store, || read::read::<S>(source, layer))?;
     remember::<S>(store, layer, &changes)?;
     Ok(changes)
 }

@@ -10,7 +10,7 @@ use dunnage_store::{Context, Entry, Result, Store, Tree, disk, path, progress};
 use tar::EntryType;
 
 use crate::BlobReader;
-use crate::layer::{Compression, decompress};
+use crate::layer::{Compression, LooseFile, decompress};
 
 #[derive(Clone)]
 pub(super) enum Member {
@@ -58,6 +58,14 @@ impl Archive {
     pub(super) fn member(&self, name: &str) -> Option<&Member> {
         let (_, entry) = self.members.resolve(name)?;
         entry.as_file()
+    }
+
+    pub(super) fn loose_file(&self, name: &str) -> Option<LooseFile> {
+        let &Member::InTar { offset, .. } = self.member(name)? else {
+            return None;
+        };
+        let stat = disk::Stat::from(&self.file.metadata().ok()?);
+        Some(LooseFile { stat, offset })
     }
 
     pub(super) fn add(&mut self, name: &str, member: Member) {

@@ -4,12 +4,13 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use dunnage_store::{Content, Context, Digest, Result, bad_input, damaged};
+use dunnage_store::{Content, Context, Digest, Error, Result, bad_input, damaged, disk};
 
 use super::{Archive, docker_save};
+use crate::layer::LooseFile;
 use crate::media::{ANNOTATION_REF_NAME, CONTAINERD_NAME_ANNOTATION};
 use crate::{
-    BlobReader, Descriptor, Index, MAX_DOCUMENT, Manifest, Reference, Source, Verified,
+    BlobReader, Descriptor, Index, Layer, MAX_DOCUMENT, Manifest, Reference, Source, Verified,
     canonical_json,
 };
 
@@ -40,6 +41,16 @@ impl Files {
         }
         let file = File::open(path).or_bad_input(name)?;
         Ok(Some(Box::new(file)))
+    }
+
+    fn loose_file(&self, name: &str) -> Option<LooseFile> {
+        match self {
+            Self::Archive(archive) => archive.loose_file(name),
+            Self::Folder(folder) => {
+                let stat = disk::HostFile::at(folder.join(name)).ok()?.stat;
+                Some(LooseFile { stat, offset: 0 })
+            }
+        }
     }
 
     fn document(&self, name: &str) -> Result<Option<Vec<u8>>> {
@@ -124,6 +135,10 @@ impl Layout {
         }
     }
 
+    fn missing(&self, blob: Digest) -> Error {
+        bad_input!("blob {blob} is missing from {}", self.origin)
+    }
+
     fn listed_manifest(&self, entry: &Descriptor) -> Result<Vec<u8>> {
         self.manifest(entry.digest)?
             .ok_or_else(|| bad_input!("manifest {} is missing", entry.digest))
@@ -162,9 +177,16 @@ fn is_named(entry: &Descriptor, name: &str) -> bool {
 impl Source for Layout {
     fn blob(&self, blob: Content) -> Result<BlobReader> {
         let file = self.files.open(&blob_name(blob.digest))?;
-        let file =
-            file.ok_or_else(|| bad_input!("blob {} is missing from {}", blob.digest, self.origin))?;
+        let file = file.ok_or_else(|| self.missing(blob.digest))?;
         Ok(Box::new(Verified::new(file, blob)))
+    }
+
+    fn loose_file(&self, layer: &Layer) -> Result<Option<LooseFile>> {
+        let digest = layer.blob.digest;
+        match self.files.loose_file(&blob_name(digest)) {
+            Some(file) => Ok(Some(file)),
+            None => Err(self.missing(digest)),
+        }
     }
 
     fn manifest(&self, digest: Digest) -> Result<Option<Vec<u8>>> {

@@ -3,6 +3,7 @@
 mod against_umoci;
 mod destinations;
 mod reading;
+mod refusals;
 mod writing;
 
 use std::io::Write;

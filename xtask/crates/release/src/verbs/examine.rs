@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use dunnage_assemble::{FileSystem, LayerChanges, check_image, with_declared};
+use dunnage_assemble::{FileSystem, LayerChanges, check_image_and_layers, with_declared};
 use dunnage_inspect::{self as inspect, CheckOptions, Diff, Report, Scanner, Side, scan_file};
 use dunnage_oci::{Cache, Layer, Opened, Reference, layer};
 use dunnage_store::{
@@ -25,12 +25,18 @@ pub fn check_folder(root: &Path, declared: &CheckOptions) -> Result<Report> {
 /// `declared` adds to what the image's provenance says, but its targets are the only ones demanded.
 pub fn check(machine: &Machine, image: &Reference, declared: &CheckOptions) -> Result<Report> {
     let opened = machine.places.open(image)?;
-    let files = opened.tree::<Scanner>(Cache::Use(machine.store()))?;
+    let layers = opened.all_changes::<Scanner>(Cache::Use(machine.store()))?;
+    let files = layer::flatten(&layers)?;
     let built = description(&opened, &Trust::Anyone)?;
 
     let mut options = with_declared(&built.unwrap_or_default().check, declared);
     options.targets = declared.targets.clone();
-    Ok(check_image(&opened.image, &files, &options))
+    Ok(check_image_and_layers(
+        &opened.image,
+        &layers,
+        &files,
+        &options,
+    ))
 }
 
 enum Input<'a> {
@@ -104,7 +110,13 @@ impl Input<'_> {
     fn read(&self, layers: &Layers) -> Result<Contents> {
         match self {
             Self::Folder(root) => Contents::of_folder(root),
-            Self::Image(opened, _) => Contents::of_image(opened, layers),
+            Self::Image(opened, machine) => {
+                // A layer that both images have was read from only one of them.
+                opened.image.layers().par_iter().try_for_each(|layer| {
+                    layer::require_intact(&*opened.source, layer, machine.store())
+                })?;
+                Contents::of_image(opened, layers)
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 use dunnage_assemble::evidence::store_json;
-use dunnage_assemble::{check_image, find_front};
+use dunnage_assemble::{check_image_and_layers, find_front};
 use dunnage_inspect::{CheckOptions, Scanner, Status};
 use dunnage_oci::{Cache, Evidence, Opened, Reference, Sink, Statement, layer, media};
 use dunnage_recipe::Project;
@@ -86,7 +86,7 @@ impl Gating<'_> {
 
         let changes = opened.all_changes::<Scanner>(Cache::Use(machine.store()))?;
         let files = layer::flatten(&changes)?;
-        let report = check_image(&opened.image, &files, &background.options);
+        let report = check_image_and_layers(&opened.image, &changes, &files, &background.options);
         if !report.passed() {
             return Ok(Err(report.into()));
         }
