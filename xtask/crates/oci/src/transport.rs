@@ -34,7 +34,7 @@ pub trait Source: Send + Sync {
         self.blob(layer.blob.content())
     }
 
-    /// The file that holds a layer, where this is a layout or an archive. It fails if there is none.
+    /// The file that holds a layer, if this is a layout or an archive. It fails if there is none.
     /// A registry, an engine and the store look after their own blobs.
     fn loose_file(&self, _layer: &Layer) -> Result<Option<LooseFile>> {
         Ok(None)

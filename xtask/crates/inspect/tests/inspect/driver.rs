@@ -97,8 +97,7 @@ fn a_variable_that_keeps_the_driver_out_is_reported() {
     assert_eq!(warnings("NVIDIA_DRIVER_CAPABILITIES=compute,utility"), NONE);
     assert_eq!(
         warnings("NVIDIA_DRIVER_CAPABILITIES=utility"),
-        [
-            "the image sets NVIDIA_DRIVER_CAPABILITIES to `utility`, so the host's libcuda.so.1 is not mounted"
-        ]
+        ["the image sets NVIDIA_DRIVER_CAPABILITIES to `utility`, \
+             so the host's libcuda.so.1 is not mounted"]
     );
 }

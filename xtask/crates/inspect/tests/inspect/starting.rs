@@ -11,7 +11,7 @@ use proptest::test_runner::TestRunner;
 
 use crate::support::*;
 
-/// Adds `/exec`, which starts `program`. Unlike a shell or `chroot`, it tries nothing if that fails.
+/// Adds `/exec`, which starts `program`. Unlike a shell, it tries nothing else if that fails.
 fn add_starter(root: &Root, program: &str) {
     let source = format!(
         "#include <unistd.h>

@@ -31,8 +31,8 @@ impl LooseFile {
     }
 }
 
-/// Fails if `source` is a layout or archive that lacks the layer, or holds other bytes for it. Those
-/// are hashed once for each state of their file.
+/// Fails if `source` is a layout or archive that lacks the layer, or holds other bytes for it.
+/// Those are hashed once for each state of their file.
 pub fn require_intact(source: &dyn Source, layer: &Layer, store: &Store) -> Result<()> {
     let Some(file) = source.loose_file(layer)? else {
         return Ok(());
