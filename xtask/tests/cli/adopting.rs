@@ -3,32 +3,58 @@
 use dunnage_testkit::have;
 use dunnage_testkit::registry::Registry;
 
-use crate::repository::Sweep;
-use crate::support::{Project, have_docker, repository, unique};
+use crate::support::{APP_IMAGE, EMPTY_KERNEL, Project, Sweep, have_docker, repository, unique};
 
-/// Copies programs of the host into a folder, with the libraries that they load.
-const WITH_LIBRARIES: &str = r#"with_libraries() { into=$1; shift; mkdir -p $into/tmp
-    { printf '%s\n' "$@"; ldd "$@" | grep -o '/[^ ]* (' | tr -d ' ('; } | sort -u | xargs cp --parents -L -t $into; }"#;
+/// Defines a shell function that copies programs of the host into a folder, with their libraries.
+const WITH_LIBRARIES: &str = r#"with_libraries() {
+    into=$1
+    shift
+    mkdir -p $into/tmp
+    {
+        printf '%s\n' "$@"
+        ldd "$@" | grep -o '/[^ ]* (' | tr -d ' ('
+    } | sort -u | xargs cp --parents -L -t $into
+}"#;
+
+/// Builds an image of the installed Ollama with `docker build`.
+fn build_ollama_with_docker(project: &Project, image: &str) {
+    // The installed program, and not a script that stands for it.
+    let prefix = project.sh("program=$(for one in $(which -a ollama); do
+            head -c4 $one | grep -q ELF && readlink -f $one
+        done | head -1)
+        dirname $(dirname $program)");
+    project.write(
+        "Dockerfile",
+        "FROM scratch\nCOPY root /\nENV HOME=/tmp\nENTRYPOINT [\"/bin/ollama\"]\n",
+    );
+    project.sh(&format!(
+        r"{WITH_LIBRARIES}
+        with_libraries root /bin/true
+        mkdir -p root/usr/bin root/usr/lib
+        rm -r root/bin
+        ln -s usr/bin root/bin
+        cp {prefix}/bin/ollama root/usr/bin
+        cp -a {prefix}/lib/ollama root/usr/lib
+        cp -a {prefix}/lib/libstdc++.so.6* {prefix}/lib/libgcc_s.so.1 root/usr/lib
+        for library in $(
+            ldd root/usr/bin/ollama root/usr/lib/ollama/*.so | grep -o ' /\(usr/\)\?lib[^ ]*'
+        ); do
+            cp --parents -L $library root
+        done
+        docker build -q -t {image} .
+        rm -r root"
+    ));
+}
 
 #[test]
 fn the_real_ollama_from_docker_build_is_adopted_swapped_and_verified() {
     if !(have_docker() && have("ollama")) {
         return;
     }
-    let (project, sweep) = (Project::with_toolchains(), Sweep::new());
-    let name = &sweep.0;
-    // The installed program, and not a script that stands for it.
-    let prefix = project.sh("dirname $(dirname $(for one in $(which -a ollama); do head -c4 $one | grep -q ELF && readlink -f $one; done | head -1))");
-    project.write(
-        "Dockerfile",
-        "FROM scratch\nCOPY root /\nENV HOME=/tmp\nENTRYPOINT [\"/bin/ollama\"]\n",
-    );
-    project.sh(&format!(
-        "{WITH_LIBRARIES}; with_libraries root /bin/true; mkdir -p root/usr/bin root/usr/lib; rm -r root/bin; ln -s usr/bin root/bin
-        cp {prefix}/bin/ollama root/usr/bin; cp -a {prefix}/lib/ollama {prefix}/lib/libstdc++.so.6* {prefix}/lib/libgcc_s.so.1 root/usr/lib
-        for library in $(ldd root/usr/bin/ollama root/usr/lib/ollama/*.so | grep -o ' /\\(usr/\\)\\?lib[^ ]*'); do cp --parents -L $library root; done
-        docker build -q -t {name}:gated .; rm -r root"
-    ));
+    let project = Project::with_toolchains();
+    let sweep = Sweep::new();
+    let name = &sweep.name;
+    build_ollama_with_docker(&project, &format!("{name}:gated"));
     project.write("go.mod", "module example.com/ollama\n\ngo 1.26\n");
     project.write(
         "main.go",
@@ -36,11 +62,15 @@ fn the_real_ollama_from_docker_build_is_adopted_swapped_and_verified() {
     );
     project.write("llama/ggml.c", "int native;\n");
     project.sh(&format!(
-        "git init -q; git add .; git commit -qm one; dunnage init docker-daemon:{name}:gated"
+        "git init -q
+        git add .
+        git commit -qm one
+        dunnage init docker-daemon:{name}:gated"
     ));
 
+    let test = "docker run --rm --network none ${DUNNAGE_IMAGE#*:} --version | grep 0.24.0";
     let gate = format!(
-        "dunnage gate docker-daemon:{name}:gated --library-path /usr/lib/ollama --exec 'docker run --rm --network none ${{DUNNAGE_IMAGE#*:}} --version | grep 0.24.0'"
+        "dunnage gate docker-daemon:{name}:gated --library-path /usr/lib/ollama --exec '{test}'"
     );
     let swap = format!(
         "VERSION=2 dunnage swap docker-daemon:{name}:gated --to docker-daemon:{name}:swapped"
@@ -51,12 +81,8 @@ fn the_real_ollama_from_docker_build_is_adopted_swapped_and_verified() {
     project
         .try_sh(&format!("{gate} --commit HEAD; {swap}"))
         .expect(0, &["/usr/bin/ollama alone", "listed, not derived"]);
-    assert_eq!(
-        project.sh(&format!(
-            "docker run --rm --network none {name}:swapped 2>&1"
-        )),
-        "new front 2"
-    );
+    let run = format!("docker run --rm --network none {name}:swapped 2>&1");
+    assert_eq!(project.sh(&run), "new front 2");
     project
         .try_sh(&format!("dunnage verify docker-daemon:{name}:swapped"))
         .expect(0, &["2 layers", "the proof holds"]);
@@ -70,7 +96,11 @@ fn the_real_ollama_from_docker_build_is_adopted_swapped_and_verified() {
             "../hand/Dockerfile",
             format!("FROM {name}:gated\nCOPY ollama /usr/bin/ollama\n{more}"),
         );
-        project.try_sh(&format!("cp /bin/true ../hand/ollama; docker build -q -t {name}:{tag} ../hand; dunnage verify docker-daemon:{name}:{tag} --against docker-daemon:{name}:gated"))
+        project.try_sh(&format!(
+            "cp /bin/true ../hand/ollama
+            docker build -q -t {name}:{tag} ../hand
+            dunnage verify docker-daemon:{name}:{tag} --against docker-daemon:{name}:gated"
+        ))
     };
     by_hand("clean", "").expect(0, &["only /usr/bin/ollama differs"]);
     by_hand("more", "COPY ollama /usr/lib/ollama/extra\nENV A=1")
@@ -82,17 +112,49 @@ fn the_vendor_dockerfiles_get_their_targets_and_give_normalised_files() {
     if !have_docker() {
         return;
     }
-    let (project, sweep) = (Project::new(), Sweep::new());
-    let name = &sweep.0;
+    let project = Project::new();
+    let sweep = Sweep::new();
+    let name = &sweep.name;
+
     // A stand-in for a vendor's image: its `cmake` notes how it was called.
     project.write_program(
         "../base/usr/bin/cmake",
-        "#!/bin/sh\numask 077; mkdir -p /out; echo \"$*\" >> /out/calls; cat /src/native/*.txt > /out/source\n",
+        r#"#!/bin/sh
+        umask 077
+        mkdir -p /out
+        echo "$*" >> /out/calls
+        cat /src/native/*.txt > /out/source
+        "#,
     );
-    project.sh(&format!("{WITH_LIBRARIES}; with_libraries ../base /bin/sh /bin/mkdir /bin/cat /usr/bin/nproc; tar -C ../base -c . | docker import - {name}:base"));
+    project.sh(&format!(
+        "{WITH_LIBRARIES}
+        with_libraries ../base /bin/sh /bin/mkdir /bin/cat /usr/bin/nproc
+        tar -C ../base -c . | docker import - {name}:base"
+    ));
     project.write("native/CMakeLists.txt", "declared");
     project.write("native/left-out.txt", "undeclared");
-    project.write("images/app.toml", "name = \"app\"\npayloads = [\"app\"]\n");
+    project.write("native/k/k.cu", EMPTY_KERNEL);
+    project.write("images/app.toml", APP_IMAGE);
+    let payload = format!(
+        "[dockerfile.make]
+        stage = 'build'
+        inputs = ['native/CMakeLists.txt']
+        images.BASE = 'docker-daemon:{name}:base'
+        env.SOURCE = 'native'
+        take = ['/out']
+        [[files]]
+        step = 'make'
+        from = 'out'
+        to = '/app'
+
+        [kernels.code]
+        source = 'native/k/k.cu'
+        [[files]]
+        step = 'code'
+        to = '/app'"
+    );
+    project.write("payloads/app.toml", payload);
+
     for (vendor, arch, flag) in [
         (
             "cuda",
@@ -101,28 +163,20 @@ fn the_vendor_dockerfiles_get_their_targets_and_give_normalised_files() {
         ),
         ("rocm", "gfx1151", "-DAMDGPU_TARGETS=gfx1151"),
     ] {
-        project.write(
-            "Dockerfile",
-            std::fs::read(repository().join("Dockerfiles").join(vendor)).unwrap(),
-        );
-        let step = format!(
-            "[dockerfile.make]\nstage = \"build\"\ninputs = [\"native/CMakeLists.txt\"]\nimages.BASE = \"docker-daemon:{name}:base\"\nenv.SOURCE = \"native\"\ntake = [\"/out\"]\n"
-        );
-        let code = "[kernels.code]\nsource = \"native/k/k.cu\"\n[[files]]\nstep = \"code\"\nto = \"/app\"\n";
-        project.write(
-            "native/k/k.cu",
-            "extern \"C\" __attribute__((global)) void nothing() {}\n",
-        );
-        project.write(
-            "payloads/app.toml",
-            format!("{step}[[files]]\nstep = \"make\"\nfrom = \"out\"\nto = \"/app\"\n{code}"),
-        );
+        let dockerfile = repository().join("Dockerfiles").join(vendor);
+        project.write("Dockerfile", std::fs::read(dockerfile).unwrap());
         let cache = Project::with_toolchains().cache;
-        project.sh(&format!("export DUNNAGE_CACHE={}; dunnage lock; dunnage payload --arch {arch} --out ../out.tgz; tar -C .. -xpzf ../out.tgz", cache.display()));
-        assert!(
-            project.read("../app/calls").contains(flag)
-                && project.read("../app/calls").contains("-S /src/native")
-        );
+        project.sh(&format!(
+            "export DUNNAGE_CACHE={}
+            dunnage lock
+            dunnage payload --arch {arch} --out ../out.tgz
+            tar -C .. -xpzf ../out.tgz",
+            cache.display()
+        ));
+
+        let calls = project.read("../app/calls");
+        assert!(calls.contains(flag), "{calls}");
+        assert!(calls.contains("-S /src/native"), "{calls}");
         assert_eq!(
             project.sh("stat -c %a ../app/source; cat ../app/source"),
             "644\ndeclared"
@@ -138,19 +192,33 @@ fn the_builder_image_builds_a_mounted_project_as_any_user() {
     if !have_docker() {
         return;
     }
-    let (project, sweep) = (Project::demo(), Sweep::new());
-    let (name, root) = (&sweep.0, repository().display());
-    // A stand-in for Rust's image: its `cargo` sees that the sources arrived, and installs the binary under test.
-    let cargo = "#!/bin/sh -e\ntest -f /source/Cargo.lock -a -f \"$4/src/main.rs\"; mkdir -p \"$6/bin\"; cp /built \"$6/bin/dunnage\"\n";
+    let project = Project::demo();
+    let sweep = Sweep::new();
+    let name = &sweep.name;
+    let root = repository().display();
+
+    // A stand-in for Rust's image: its `cargo` sees that the sources arrived, and installs the
+    // binary under test.
+    let cargo = r#"#!/bin/sh -e
+        test -f /source/Cargo.lock -a -f "$4/src/main.rs"
+        mkdir -p "$6/bin"
+        cp /built "$6/bin/dunnage"
+        "#;
     project.write_program("../base/usr/bin/cargo", cargo);
     project.sh(&format!(
-        "{WITH_LIBRARIES}; with_libraries ../base /bin/sh /bin/mkdir /bin/cp /bin/rm $(command -v dunnage); mv ../base$(command -v dunnage) ../base/built
+        "{WITH_LIBRARIES}
+        with_libraries ../base /bin/sh /bin/mkdir /bin/cp /bin/rm $(command -v dunnage)
+        mv ../base$(command -v dunnage) ../base/built
         tar -C ../base -c . | docker import - {name}:base
-        docker build -q --build-arg BASE={name}:base -f '{root}/Dockerfiles/builder' -t {name}:builder '{root}'; chmod 777 .; chmod -R a+rX ."
+        docker build -q --build-arg BASE={name}:base \
+            -f '{root}/Dockerfiles/builder' -t {name}:builder '{root}'
+        chmod 777 .
+        chmod -R a+rX ."
     ));
-    let run = format!(
-        "docker run --rm --network none -u $(id -u | sed s/^0$/65534/) -v \"$PWD:/project\" {name}:builder"
-    );
+
+    let not_root = "$(id -u | sed s/^0$/65534/)";
+    let run =
+        format!("docker run --rm --network none -u {not_root} -v \"$PWD:/project\" {name}:builder");
     assert_eq!(
         project.digest(&format!("{run} image --arch cpu")),
         project.digest("dunnage image --arch cpu")
@@ -162,15 +230,15 @@ fn the_example_goes_from_image_to_verify_and_a_second_cache_compiles_nothing() {
     let Some(registry) = Registry::crane() else {
         return;
     };
-    let (project, version) = (Project::with_toolchains(), unique());
+    let project = Project::with_toolchains();
+    let version = unique();
     project.sh(&format!(
         "cp -r '{}/examples/cmake-cuda/.' .",
         repository().display()
     ));
-    let (cache, gated) = (
-        format!("docker://{}/cache", registry.host),
-        format!("example/scale:{version}-sm_90"),
-    );
+    let cache = format!("docker://{}/cache", registry.host);
+    let gated = format!("example/scale:{version}-sm_90");
+
     let build = format!("VERSION={version} dunnage image --arch sm_90");
     let digest = project.digest(&format!("{build} --cache-to {cache}"));
     let second = project.try_sh(&format!(
@@ -184,18 +252,14 @@ fn the_example_goes_from_image_to_verify_and_a_second_cache_compiles_nothing() {
             "go.scale: taken from the shared cache",
         ],
     );
-    assert!(
-        ![
-            "command.library: running",
-            "go.scale: running",
-            "fetching libllvm",
-            "fetching cuda-nvcc"
-        ]
-        .iter()
-        .any(|sign| second.stderr.contains(sign)),
-        "{}",
-        second.stderr
-    );
+    for work in [
+        "command.library: running",
+        "go.scale: running",
+        "fetching libllvm",
+        "fetching cuda-nvcc",
+    ] {
+        assert!(!second.stderr.contains(work), "{}", second.stderr);
+    }
 
     let evidence = if have_docker() {
         "--allow-untested"
@@ -214,7 +278,8 @@ fn the_example_goes_from_image_to_verify_and_a_second_cache_compiles_nothing() {
         ))
         .expect(0, &["the proof holds"]);
 
-    // The new Go looks up what only a newer library has. No native file changed, so no list of paths would notice.
+    // The new Go looks up what only a newer library has. No native file changed, so no list of
+    // paths would notice.
     project.append(
         "front/main.go",
         "\nfunc init() { lookUp(\"scale_warm_up\") }\n",
@@ -227,6 +292,7 @@ fn the_example_goes_from_image_to_verify_and_a_second_cache_compiles_nothing() {
     project
         .try_sh(&swap)
         .expect(1, &["scale_warm_up", "libscale.so.1", "not tagged"]);
+
     project.replace(
         "native/patches/0001-say-patched.patch",
         "\"patched\"",
@@ -240,32 +306,32 @@ fn the_example_goes_from_image_to_verify_and_a_second_cache_compiles_nothing() {
 #[test]
 fn architectures_that_were_built_apart_are_assembled_without_compiling() {
     let project = Project::with_toolchains();
-    project.write("images/app.toml", "name = \"app\"\npayloads = [\"app\"]\n");
+    project.write("images/app.toml", APP_IMAGE);
     project.write(
         "payloads/app.toml",
-        "[kernels.k]\nsource = \"k/k.cu\"\n[[files]]\nstep = \"k\"\nto = \"/app\"\n",
+        "[kernels.k]\nsource = 'k/k.cu'\n[[files]]\nstep = 'k'\nto = '/app'\n",
     );
-    project.write(
-        "k/k.cu",
-        "extern \"C\" __attribute__((global)) void nothing() {}\n",
-    );
+    project.write("k/k.cu", EMPTY_KERNEL);
+
     // One of the two is already in the local cache, and must be shared all the same.
     project.sh("dunnage lock; dunnage image --arch gfx1100");
-    project.sh(
-        "for arch in gfx1100 gfx1151; do dunnage image --arch $arch --cache-to oci:../shared; done",
-    );
+    project.sh("for arch in gfx1100 gfx1151; do
+            dunnage image --arch $arch --cache-to oci:../shared
+        done");
+
     let both = "dunnage image --arch gfx1100,gfx1151";
     let assembled = project
         .try_sh(&format!(
             "DUNNAGE_CACHE=../assembler {both} --cache-from oci:../shared"
         ))
         .expect(0, &[&project.digest(both)]);
-    assert!(
-        !assembled.stderr.contains("k.gfx1100: running")
-            && !assembled.stderr.contains("k.gfx1151: running")
-    );
+    assert!(!assembled.stderr.contains("k.gfx1100: running"));
+    assert!(!assembled.stderr.contains("k.gfx1151: running"));
 
-    project.sh("for blob in ../shared/blobs/sha256/*; do head -c1 $blob | grep -q '{' || printf X | dd of=$blob seek=20 bs=1 conv=notrunc; done");
+    // Damages every blob that is not JSON.
+    project.sh("for blob in ../shared/blobs/sha256/*; do
+            head -c1 $blob | grep -q '{' || printf X | dd of=$blob seek=20 bs=1 conv=notrunc
+        done");
     project
         .try_sh(&format!(
             "DUNNAGE_CACHE=../third {both} --cache-from oci:../shared"

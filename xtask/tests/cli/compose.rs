@@ -29,9 +29,11 @@ struct Stack {
 
 impl Stack {
     fn up() -> Option<Self> {
-        let works =
+        let is_installed =
             |program: &&str| Project::new().try_sh(&format!("{program} version")).status == 0;
-        let program = ["docker compose", "docker-compose"].into_iter().find(works);
+        let program = ["docker compose", "docker-compose"]
+            .into_iter()
+            .find(is_installed);
         if !have_docker() || !require("Compose", program.is_some()) {
             return None;
         }
@@ -136,7 +138,8 @@ fn a_service_stays_as_it_was_if_the_new_image_is_bad_or_more_would_change() {
 fn a_service_in_a_profile_that_shares_a_sidecar_s_network_is_deployed() {
     let Some(stack) = Stack::up() else { return };
     let service = &stack.service;
-    let sidecar = "  sidecar: {image: 'NAME:old', network_mode: bridge, command: [wait, idle], stop_signal: SIGKILL}\n";
+    let sidecar = "  sidecar: {image: 'NAME:old', network_mode: bridge, \
+                   command: [wait, idle], stop_signal: SIGKILL}\n";
     let behind_it = service
         .project
         .read(FILE)
@@ -158,7 +161,8 @@ fn a_service_in_a_profile_that_shares_a_sidecar_s_network_is_deployed() {
 fn a_kill_leaves_a_service_whose_file_and_container_agree_after_the_next_run() {
     let Some(stack) = Stack::up() else { return };
     let service = &stack.service;
-    service.kill_at_each_step(DEPLOY, 3, |_| {
+    let stride = 3;
+    service.kill_at_each_step(DEPLOY, stride, |_| {
         service
             .try_sh("dunnage deploy tiny:old --container NAME")
             .expect(1, &["no gate"]);

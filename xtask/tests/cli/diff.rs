@@ -1,27 +1,32 @@
 //! `diff` between folders, and between images that another tool built.
 
 use dunnage_testkit::have;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::Project;
 
-/// `oci:layout:one` has `root` in one layer. `oci:layout:two` reaches the same files in three, at another time, with a
-/// label and a hard link.
+/// `oci:layout:one` has `root` in one layer. `oci:layout:two` reaches the same files in three, at
+/// another time, with a label and a hard link.
 fn with_two_layerings() -> Project {
     let project = Project::new();
-    project.sh(
-        "mkdir -p root/lib; echo same > root/lib/a; echo same > root/lib/b; ln -s a root/lib/link
+    project.sh("mkdir -p root/lib
+        echo same > root/lib/a
+        echo same > root/lib/b
+        ln -s a root/lib/link
         umoci init --layout layout
         umoci new --image layout:one
         umoci insert --rootless --image layout:one root /
-        cp -R root first; echo old > first/lib/a; echo gone > first/gone
-        cp -R root last; ln -f last/lib/a last/lib/b; touch -d 2001-01-01 last/lib/a
+        cp -R root first
+        echo old > first/lib/a
+        echo gone > first/gone
+        cp -R root last
+        ln -f last/lib/a last/lib/b
+        touch -d 2001-01-01 last/lib/a
         umoci new --image layout:two
         umoci insert --rootless --image layout:two first /
         umoci insert --rootless --image layout:two --whiteout /gone
         umoci insert --rootless --image layout:two last /
-        umoci config --image layout:two --config.label version=2",
-    );
+        umoci config --image layout:two --config.label version=2");
     project
 }
 
@@ -56,7 +61,9 @@ fn a_layer_that_both_name_must_be_in_both() {
     }
     let project = with_two_layerings();
     project.sh("cp -R layout hollow
-        for blob in hollow/blobs/sha256/*; do if gzip -t < $blob 2>/dev/null; then rm $blob; fi; done");
+        for blob in hollow/blobs/sha256/*; do
+            if gzip -t < $blob 2>/dev/null; then rm $blob; fi
+        done");
     project
         .try_sh("dunnage diff oci:hollow:two oci:layout:two")
         .expect(2, &["is missing from", "hollow"]);
@@ -65,18 +72,26 @@ fn a_layer_that_both_name_must_be_in_both() {
 #[test]
 fn folders_differ_by_content_mode_and_link() {
     let project = Project::new();
-    project.sh("mkdir old; echo 1 > old/a; echo 1 > old/b; ln -s a old/link; cp -a old new; dunnage diff ./old ./new");
-    project.sh("echo 2 > new/a; chmod +x new/b; ln -sf b new/link; touch 'new/*x*'");
+    project.sh("mkdir old
+        echo 1 > old/a
+        echo 1 > old/b
+        ln -s a old/link
+        cp -a old new
+        dunnage diff ./old ./new");
+    project.sh("echo 2 > new/a
+        chmod +x new/b
+        ln -sf b new/link
+        touch 'new/*x*'");
+
     let summary = "3 → 4 entries (1 added, 3 changed), 0 SONAME changes, 1 symlink change";
     project
         .try_sh("dunnage diff ./old ./new --markdown")
         .expect(1, &[r"- /\*x\*", "link target: a → b", summary]);
+
     let printed = project
         .try_sh("dunnage diff ./old ./new --json")
         .expect(1, &[])
         .stdout;
-    assert_eq!(
-        serde_json::from_str::<serde_json::Value>(&printed).unwrap()["added"],
-        json!(["/*x*"])
-    );
+    let report: Value = serde_json::from_str(&printed).unwrap();
+    assert_eq!(report["added"], json!(["/*x*"]));
 }

@@ -7,7 +7,7 @@ use std::sync::mpsc;
 
 use serde_json::json;
 
-use crate::support::{Project, have_docker};
+use crate::support::{EMPTY_KERNEL, Project, Sweep, have_docker};
 use crate::tiny_service::{TinyService, relay};
 
 const RUN_OLD: &str = "docker run -d --name NAME -p 127.0.0.1::80 --restart always";
@@ -47,8 +47,8 @@ fn an_image_that_shares_layers_with_one_in_the_engine_loads_and_an_archive_keeps
     if !have_docker() {
         return;
     }
-    let sweep = crate::repository::Sweep::new();
-    let name = &sweep.0;
+    let sweep = Sweep::new();
+    let name = &sweep.name;
     let project = Project::demo();
     project.write("vendor/libs/a.dat", name);
     project.sh(&format!(
@@ -75,19 +75,16 @@ fn a_container_whose_image_is_gone_is_refused_or_mirrored_rightly() {
     service.sh(&format!("{RUN_OLD} NAME:old"));
 
     // The containerd store drops an image that loses its last name, even while it runs.
-    service.try_sh("dunnage copy tiny:new docker-daemon:NAME:old; docker image prune --force --filter label=test=NAME");
+    service.try_sh(
+        "dunnage copy tiny:new docker-daemon:NAME:old
+        docker image prune --force --filter label=test=NAME",
+    );
     let image = service.inspect()["Image"].as_str().unwrap().to_owned();
-    if service
-        .try_sh(&format!("docker image inspect {image}"))
-        .status
-        == 0
-    {
+    let inspected = service.try_sh(&format!("docker image inspect {image}"));
+    if inspected.status == 0 {
         service.sh(DEPLOY);
-        assert!(
-            !service.inspect()["Config"]["Env"]
-                .to_string()
-                .contains("ONLY_IN_OLD")
-        );
+        let env = service.inspect()["Config"]["Env"].to_string();
+        assert!(!env.contains("ONLY_IN_OLD"), "{env}");
     } else {
         service
             .try_sh(DEPLOY)
@@ -142,26 +139,29 @@ fn a_self_test_counts_for_a_gpu_only_if_the_engine_gave_it_one() {
         return;
     }
     let has_cdi = describe_a_gpu_by_cdi();
-    let sweep = crate::repository::Sweep::new();
+    let sweep = Sweep::new();
     let project = Project::with_toolchains();
-    project.write(
-        "images/app.toml",
-        format!(
-            "name = '{}'\npayloads = ['app']\nconfig.labels.test = '{0}'\n\
-    smoke.commands.self-test = {{ run = ['/test', 'gpu'], gpu_line = 'passed on {{arch}}' }}",
-            sweep.0
-        ),
+    let name = &sweep.name;
+    let image = format!(
+        "name = '{name}'
+        payloads = ['app']
+        config.labels.test = '{name}'
+        smoke.commands.self-test = {{ run = ['/test', 'gpu'], gpu_line = 'passed on {{arch}}' }}"
     );
-    project.write("payloads/app.toml", "kernels.k.source = 'k/k.cu'\nfiles = [{ step = 'k', to = '/k' }, { from = 'test', to = '/test' }]");
-    project.write(
-        "k/k.cu",
-        "extern \"C\" __attribute__((global)) void nothing() {}\n",
-    );
+    let payload = "kernels.k.source = 'k/k.cu'
+        files = [{ step = 'k', to = '/k' }, { from = 'test', to = '/test' }]";
+    project.write("images/app.toml", image);
+    project.write("payloads/app.toml", payload);
+    project.write("k/k.cu", EMPTY_KERNEL);
     project.write("../test.c", include_str!("tiny_service.c"));
-    project.sh(&format!("cc -static -o test ../test.c -DVERSION='\"\"'; dunnage lock\nVERSION=1 dunnage image --arch sm_90 --to docker-daemon:{}", sweep.0));
+    project.sh(&format!(
+        r#"cc -static -o test ../test.c -DVERSION='""'
+        dunnage lock
+        VERSION=1 dunnage image --arch sm_90 --to docker-daemon:{name}"#
+    ));
 
     // Docker looks for NVIDIA's hook, which is not here.
-    let gate = project.try_sh(&format!("dunnage gate {}:1-sm_90", sweep.0));
+    let gate = project.try_sh(&format!("dunnage gate {name}:1-sm_90"));
     if has_cdi && project.sh("docker version").contains("Podman") {
         gate.expect(0, &["tested on: sm_90 (smoke: self-test)"]);
     } else if !Path::new("/dev/nvidiactl").exists() {
@@ -192,7 +192,8 @@ fn a_kill_at_every_step_leaves_one_working_container_after_the_next_run() {
 
     // Each run has another setting, or it would find nothing to do.
     let anew = format!("{DEPLOY} --env RUN=$(date +%N)");
-    service.kill_at_each_step(&anew, 1, |step| {
+    let stride = 1;
+    service.kill_at_each_step(&anew, stride, |step| {
         // Every other time the next run is refused, so that what it leaves is the recovery's work.
         let next = match step % 2 {
             0 => service.try_sh(DEPLOY).expect(0, &[]),

@@ -11,38 +11,51 @@ fn workflow(name: &str) -> String {
     fs::read_to_string(repository().join(format!(".github/workflows/{name}.yml"))).unwrap()
 }
 
-/// Runs a workflow as on a fresh runner. A step gets those of `variables` that the job or the step itself declares.
-fn run(project: &Project, name: &str, variables: &[(&str, &str)]) -> Ran {
+/// Runs a workflow as on a fresh runner, up to the first step that fails. A step gets those of
+/// `variables` that the job or the step itself declares.
+fn run_workflow(project: &Project, name: &str, variables: &[(&str, &str)]) -> Ran {
+    const STEP_START: &str = "\n      - ";
+    const STEP_INDENT: &str = "        ";
+
     let workflow = workflow(name);
-    let steps: Vec<_> = workflow.split("\n      - ").collect();
-    let shared: String = workflow
+    let outside_steps: Vec<_> = workflow
         .lines()
-        .filter(|line| !line.starts_with("        "))
-        .map(|line| format!("{line}\n"))
+        .filter(|line| !line.starts_with(STEP_INDENT))
         .collect();
     project.sh("rm -rf ../cache; git clean -qfdx");
+
     let mut last = None;
-    for (step, command) in steps
-        .iter()
-        .filter_map(|step| Some((step, step.split_once("run: cargo xtask ")?.1)))
-    {
-        let is_declared = |(name, _): &&(&str, &str)| {
-            [*step, &shared]
-                .iter()
-                .any(|text| text.contains(&format!(" {name}: ")))
+    for step in workflow.split(STEP_START) {
+        let Some((_, rest)) = step.split_once("run: cargo xtask ") else {
+            continue;
         };
-        let mut shell = project.shell(&format!(
-            "set -u; dunnage {}",
-            command.lines().next().unwrap()
-        ));
-        shell
-            .envs(variables.iter().filter(is_declared).copied())
-            .env("GITHUB_STEP_SUMMARY", project.outside("summary"));
-        if last.insert(Ran::of(&mut shell)).status != 0 {
-            break;
+        let arguments = rest.lines().next().unwrap();
+        let mut shell = project.shell(&format!("set -u; dunnage {arguments}"));
+        shell.env("GITHUB_STEP_SUMMARY", project.outside("summary"));
+        for (variable, value) in variables {
+            let declaration = format!(" {variable}: ");
+            let job_declares_it = outside_steps.iter().any(|line| line.contains(&declaration));
+            if job_declares_it || step.contains(&declaration) {
+                shell.env(variable, value);
+            }
         }
+
+        let ran = Ran::of(&mut shell);
+        if ran.status != 0 {
+            return ran;
+        }
+        last = Some(ran);
     }
     last.expect("the workflow calls cargo xtask")
+}
+
+/// What follows `key` on each line of any workflow that has it.
+fn values_of(key: &str) -> Vec<String> {
+    let all = ["ci", "release", "swap"].map(workflow).concat();
+    all.lines()
+        .filter_map(|line| line.split_once(key))
+        .map(|(_, value)| value.to_owned())
+        .collect()
 }
 
 #[test]
@@ -60,33 +73,32 @@ fn a_release_and_then_a_swap_publish_what_passed_and_nothing_else() {
         ".gitignore",
         fs::read(repository().join(".gitignore")).unwrap(),
     );
-    let tag = |version: &str| {
+    let commit_and_tag = |version: &str| {
         let commit = project.sh(&format!(
-            "git add .; git commit -qm {version}; git tag v{version}; git rev-parse --short=7 HEAD"
+            "git add .
+            git commit -qm {version}
+            git tag v{version}
+            git rev-parse --short=7 HEAD"
         ));
         format!("sync-{version}-0-g{commit}-cpu")
     };
     project.sh("git init -q");
-    let (gated, name) = (tag("1.0"), format!("{}/team/demo", registry.host));
+    let gated = commit_and_tag("1.0");
+    let name = format!("{}/team/demo", registry.host);
+
     let key = fs::read_to_string(cosign.private_key()).unwrap();
     let run = |workflow: &str, tests: &str| {
-        let secrets = [("SIGNING_KEY", &*key), ("COSIGN_PASSWORD", PASSWORD)];
-        let target = [
+        let variables = [
+            ("SIGNING_KEY", key.as_str()),
+            ("COSIGN_PASSWORD", PASSWORD),
             ("NAME", "cpu"),
             ("ARCH", "cpu"),
             ("TESTS", tests),
             ("UNTESTED", ""),
+            ("REPOSITORY", &name),
+            ("GATED", &gated),
         ];
-        run(
-            &project,
-            workflow,
-            &[
-                &secrets[..],
-                &target,
-                &[("REPOSITORY", &name), ("GATED", &gated)],
-            ]
-            .concat(),
-        )
+        run_workflow(&project, workflow, &variables)
     };
     let verify = |tag: &str| {
         project.try_sh(&format!(
@@ -111,43 +123,52 @@ fn a_release_and_then_a_swap_publish_what_passed_and_nothing_else() {
 
     project.sh("echo two >> server");
     run("swap", "").expect(1, &["dirty"]);
-    let swapped = tag("1.1");
+    let swapped = commit_and_tag("1.1");
     run("swap", "").expect(0, &[&swapped]);
     verify(&swapped).expect(0, &["the proof holds", "signatures: valid"]);
     let signed = cosign.verify(&format!("{name}:{swapped}")).unwrap();
-    assert!(
-        signed.contains(&project.digest("DUNNAGE_CACHE=../cold dunnage image --arch cpu")),
-        "{signed}"
-    );
+    let full_build = project.digest("DUNNAGE_CACHE=../cold dunnage image --arch cpu");
+    assert!(signed.contains(&full_build), "{signed}");
 
     project.write("vendor/libs/a.dat", "native");
-    let refused = tag("1.2");
+    let refused = commit_and_tag("1.2");
     run("swap", "").expect(1, &["native inputs differ", "a.dat"]);
     verify(&refused).expect(2, &["no such tag"]);
 }
 
 #[test]
-fn actions_are_pinned_no_expression_becomes_shell_and_the_targets_exist() {
-    let all = ["ci", "release", "swap"].map(workflow).concat();
-    let after = |key: &'static str| {
-        all.lines()
-            .filter_map(move |line| Some(line.split_once(key)?.1))
-    };
-    for action in after("uses: ").filter(|action| !action.starts_with("./")) {
+fn actions_are_pinned_to_commits() {
+    for action in values_of("uses: ") {
+        if action.starts_with("./") {
+            continue;
+        }
         let commit = action.split(['@', ' ']).nth(1).unwrap();
-        assert!(
-            commit.len() == 40 && commit.chars().all(|c| c.is_ascii_hexdigit()),
-            "{action}"
-        );
+        assert_eq!(commit.len(), 40, "{action}");
+        assert!(commit.chars().all(|c| c.is_ascii_hexdigit()), "{action}");
     }
-    after(" run: ")
-        .for_each(|command| assert!(!command.contains("${{") && command != "|", "{command}"));
-    let targets = after("arch: \"")
-        .flat_map(|rest| Target::parse_list(rest.split('"').next().unwrap()).unwrap());
-    assert_eq!(
-        targets.map(|target| target.to_string()).collect::<Vec<_>>(),
-        ["cpu", "sm_90", "sm_120", "gfx1151", "metal"]
-    );
+}
+
+#[test]
+fn no_expression_becomes_shell() {
+    for command in values_of(" run: ") {
+        assert!(!command.contains("${{"), "{command}");
+        assert_ne!(command, "|", "this test reads only commands of one line");
+    }
+}
+
+#[test]
+fn the_targets_of_the_workflows_exist() {
+    let mut targets = Vec::new();
+    for rest in values_of("arch: \"") {
+        let list = rest.split('"').next().unwrap();
+        targets.extend(Target::parse_list(list).unwrap());
+    }
+    let names: Vec<_> = targets.iter().map(Target::to_string).collect();
+    assert_eq!(names, ["cpu", "sm_90", "sm_120", "gfx1151", "metal"]);
+}
+
+#[test]
+fn the_workflows_install_the_oldest_supported_rust() {
     let setup = fs::read_to_string(repository().join(".github/actions/setup/action.yml")).unwrap();
     assert_eq!(
         setup.matches(env!("CARGO_PKG_RUST_VERSION")).count(),

@@ -47,6 +47,7 @@ fn attached(image: &str) -> BTreeSet<(String, String)> {
         .collect()
 }
 
+/// `command`, signing with the private key of `cosign`.
 fn with_key(cosign: &Cosign, command: &str) -> String {
     format!(
         "COSIGN_PASSWORD='{PASSWORD}' {command} --key {}",
@@ -62,12 +63,14 @@ fn a_pushed_image_satisfies_crane_and_cosign_and_syft_reads_its_sbom() {
     if !(have("crane") && have("oras") && have("syft")) {
         return;
     }
-    let (project, name) = (Project::demo(), format!("{}/example/demo", registry.host));
+    let project = Project::demo();
+    let name = format!("{}/example/demo", registry.host);
+
     // Any URL that serves an archive will do for a pinned package.
-    let archive = project.sh(&format!(
-        "tar -czf ../words.tgz vendor; oras blob push --plain-http --descriptor {name} ../words.tgz"
+    let archive = project.sh_json(&format!(
+        "tar -czf ../words.tgz vendor
+        oras blob push --plain-http --descriptor {name} ../words.tgz"
     ));
-    let archive: Value = serde_json::from_str(&archive).unwrap();
     let url = format!(
         "http://{}/v2/example/demo/blobs/{}",
         registry.host,
@@ -78,11 +81,13 @@ fn a_pushed_image_satisfies_crane_and_cosign_and_syft_reads_its_sbom() {
     );
     project.append("payloads/libs.toml", &package);
     project.sh("dunnage lock");
+
     let push = with_key(
         &cosign,
         &format!("{BUILD} --to docker://{}/{{name}}", registry.host),
     );
-    let (digest, image) = (project.digest(&push), format!("{name}:1-cpu"));
+    let digest = project.digest(&push);
+    let image = format!("{name}:1-cpu");
     assert_eq!(project.sh(&format!("crane digest {image}")), digest);
     project
         .try_sh(&format!("crane validate --remote {image}"))
@@ -90,42 +95,30 @@ fn a_pushed_image_satisfies_crane_and_cosign_and_syft_reads_its_sbom() {
     cosign.verify(&image).unwrap();
 
     let evidence = attached(&image);
-    let (_, sbom) = evidence
-        .iter()
-        .find(|(kind, _)| kind == "application/spdx+json")
-        .unwrap();
+    let referrer_of_type = |wanted: &str| {
+        let (_, digest) = evidence.iter().find(|(kind, _)| kind == wanted).unwrap();
+        digest
+    };
+    let sbom = referrer_of_type("application/spdx+json");
     cosign.verify(&format!("{name}@{sbom}")).unwrap();
     let download = |referrer: &str| {
-        let manifest = project.sh(&format!("crane manifest {name}@{referrer}"));
-        let manifest: Value = serde_json::from_str(&manifest).unwrap();
+        let manifest = project.sh_json(&format!("crane manifest {name}@{referrer}"));
         let blob = manifest["layers"][0]["digest"].as_str().unwrap();
         project.sh(&format!("crane blob {name}@{blob}"))
     };
     project.write("sbom.json", download(sbom));
-    let read = project
-        .sh("SYFT_CHECK_FOR_APP_UPDATE=false syft convert sbom.json --quiet --output syft-json");
-    let packages = serde_json::from_str::<Value>(&read).unwrap()["artifacts"].take();
-    let words = packages
-        .as_array()
-        .unwrap()
-        .iter()
-        .find(|package| package["name"] == "words");
-    assert_eq!(
-        words.map(|words| &words["licenses"][0]["value"]),
-        Some(&"Zlib".into()),
-        "{packages}"
+    let converted = project.sh_json(
+        "SYFT_CHECK_FOR_APP_UPDATE=false syft convert sbom.json --quiet --output syft-json",
     );
+    let packages = converted["artifacts"].as_array().unwrap();
+    let words = packages.iter().find(|package| package["name"] == "words");
+    let words = words.unwrap_or_else(|| panic!("no `words` in {packages:?}"));
+    assert_eq!(words["licenses"][0]["value"], "Zlib");
 
     // The files are in a referrer of their own.
-    let (_, files) = evidence
-        .iter()
-        .find(|(kind, _)| kind == "application/vnd.dunnage.files.v1+json")
-        .unwrap();
-    let files = download(files);
-    assert!(
-        files.contains("/usr/lib/demo/a.dat") && files.contains(&Digest::of("a").hex()),
-        "{files}"
-    );
+    let files = download(referrer_of_type("application/vnd.dunnage.files.v1+json"));
+    assert!(files.contains("/usr/lib/demo/a.dat"), "{files}");
+    assert!(files.contains(&Digest::of("a").hex()), "{files}");
 
     project.sh(&push);
     assert_eq!(attached(&image), evidence, "a second push attaches nothing");
@@ -139,7 +132,8 @@ fn a_swap_in_a_registry_moves_only_the_front_and_the_evidence() {
     let Some(registry) = Registry::distribution() else {
         return;
     };
-    let (project, proxy) = (large_demo(), CountingProxy::to(&registry.host));
+    let project = large_demo();
+    let proxy = CountingProxy::to(&registry.host);
     let name = format!("docker://{}/demo", proxy.host);
     project.sh(&format!("{BUILD} --to {name}"));
     assert!(proxy.take().up > LARGE);
@@ -178,20 +172,22 @@ fn a_base_is_pinned_read_once_and_mounted() {
     let Some(registry) = Registry::distribution().filter(|_| have("crane")) else {
         return;
     };
-    let (maker, project, proxy) = (
-        large_demo(),
-        Project::demo(),
-        CountingProxy::to(&registry.host),
-    );
-    let (direct, host) = (&registry.host, &proxy.host);
+    let maker = large_demo();
+    let project = Project::demo();
+    let proxy = CountingProxy::to(&registry.host);
+    let direct = &registry.host;
+    let host = &proxy.host;
     let push_base = |file: &str| {
-        maker
-            .sh(&format!("tar -cf ../base.tar -C vendor/libs {file}; crane append -f ../base.tar -t {direct}/base:v1"));
+        maker.sh(&format!(
+            "tar -cf ../base.tar -C vendor/libs {file}
+            crane append -f ../base.tar -t {direct}/base:v1"
+        ));
         maker.sh(&format!(
             "crane mutate --set-platform linux/amd64 {direct}/base:v1"
         ));
         maker.sh(&format!("crane digest {direct}/base:v1"))
     };
+
     let pinned = push_base("large.dat");
     project.replace(
         "images/demo.toml",
@@ -206,32 +202,27 @@ fn a_base_is_pinned_read_once_and_mounted() {
     project.sh(&push);
     let traffic = proxy.take();
     assert!(
-        (LARGE..LARGE + SMALL).contains(&traffic.down) && traffic.up < SMALL,
+        (LARGE..LARGE + SMALL).contains(&traffic.down),
         "{traffic:?}"
     );
+    assert!(traffic.up < SMALL, "{traffic:?}");
     project.sh(&format!(
-        "echo more >> vendor/libs/a.dat; {push}; crane validate --remote {direct}/app:1-cpu"
+        "echo more >> vendor/libs/a.dat
+        {push}
+        crane validate --remote {direct}/app:1-cpu"
     ));
     assert!(proxy.take().down < SMALL);
 
-    let manifest = |image: &str| {
-        serde_json::from_str::<Value>(&project.sh(&format!("crane manifest {direct}/{image}")))
-            .unwrap()
-    };
-    let (base, built) = (manifest(&format!("base@{pinned}")), manifest("app:1-cpu"));
+    let manifest = |image: &str| project.sh_json(&format!("crane manifest {direct}/{image}"));
+    let base = manifest(&format!("base@{pinned}"));
+    let built = manifest("app:1-cpu");
     assert_eq!(built["layers"][0], base["layers"][0]);
-    let parts = [&built, &built["config"]]
-        .into_iter()
-        .chain(built["layers"].as_array().unwrap());
-    let types: Vec<_> = parts
-        .map(|part| part["mediaType"].as_str().unwrap())
-        .collect();
-    assert!(
-        types
-            .iter()
-            .all(|kind| kind.starts_with("application/vnd.docker.")),
-        "{types:?}"
-    );
+    let mut parts = vec![&built, &built["config"]];
+    parts.extend(built["layers"].as_array().unwrap());
+    for part in parts {
+        let media_type = part["mediaType"].as_str().unwrap();
+        assert!(media_type.starts_with("application/vnd.docker."), "{part}");
+    }
 
     drop(registry);
     project.sh(&format!("echo offline >> server; {BUILD}"));
@@ -247,7 +238,8 @@ fn a_copy_through_every_transport_keeps_the_digest_and_all_the_evidence() {
     if !have("oras") {
         return;
     }
-    let (project, start) = (Project::demo(), format!("{}/demo:v1", first.host));
+    let project = Project::demo();
+    let start = format!("{}/demo:v1", first.host);
     project.sh(&format!(
         "{BUILD}; {}",
         with_key(&cosign, "dunnage gate example/demo:1-cpu --exec true")
@@ -257,6 +249,7 @@ fn a_copy_through_every_transport_keeps_the_digest_and_all_the_evidence() {
         &cosign,
         &format!("VERSION=2 dunnage swap example/demo:1-cpu --to docker://{start}"),
     ));
+
     let end = format!("{}/end:v1", first.host);
     let places = [
         format!("docker://{start}"),
@@ -266,18 +259,14 @@ fn a_copy_through_every_transport_keeps_the_digest_and_all_the_evidence() {
         "docker-archive:../docker.tar:demo:v1".into(),
         format!("docker://{end}"),
     ];
-    for hop in places.windows(2) {
-        assert_eq!(
-            project.digest(&format!(
-                "rm -r ../cache; dunnage copy {} {}",
-                hop[0], hop[1]
-            )),
-            digest
-        );
+
+    let key = cosign.public_key();
+    for (from, to) in places.iter().zip(&places[1..]) {
+        let copy = format!("rm -r ../cache; dunnage copy {from} {to}");
+        assert_eq!(project.digest(&copy), digest);
         let verify = format!(
-            "rm -r ../cache; dunnage verify {} --key {}",
-            hop[1],
-            cosign.public_key().display()
+            "rm -r ../cache; dunnage verify {to} --key {}",
+            key.display()
         );
         project.try_sh(&verify).expect(0, &["the proof holds"]);
     }
@@ -292,13 +281,11 @@ fn a_key_refuses_a_gate_that_is_unsigned_or_signed_by_another() {
     else {
         return;
     };
-    let (project, image) = (
-        Project::demo(),
-        format!("docker://{}/demo:gated", registry.host),
-    );
+    let project = Project::demo();
+    let image = format!("docker://{}/demo:gated", registry.host);
     let gate = format!("dunnage gate {image} --exec true");
     let public = format!("--key {}", ours.public_key().display());
-    let expect = |status, words: &[&str]| {
+    let expect_of_swap_and_verify = |status, words: &[&str]| {
         project
             .try_sh(&format!(
                 "DUNNAGE_CACHE=../other VERSION=2 dunnage swap {image} {public}"
@@ -310,17 +297,18 @@ fn a_key_refuses_a_gate_that_is_unsigned_or_signed_by_another() {
             ))
             .expect(status, words);
     };
+
     project.sh(&format!("{BUILD} --to {image}; {gate}"));
-    expect(1, &["is not signed\n"]);
+    expect_of_swap_and_verify(1, &["is not signed\n"]);
     project.sh(&with_key(&theirs, &gate));
-    expect(1, &["is not signed"]);
+    expect_of_swap_and_verify(1, &["is not signed"]);
     // The store has a signature of the image that the registry lacks.
     project.sh(&format!(
         "{}; {}",
         with_key(&ours, BUILD),
         with_key(&ours, &gate)
     ));
-    expect(0, &[]);
+    expect_of_swap_and_verify(0, &[]);
 
     project
         .try_sh(&format!("{gate} {public}"))
@@ -341,16 +329,23 @@ fn a_login_comes_from_docker_s_or_podman_s_files_or_a_helper_and_is_never_shown(
     let Some(registry) = Registry::secured() else {
         return;
     };
-    let (project, host) = (Project::demo(), &registry.host);
-    let at_home = "unset DOCKER_CONFIG REGISTRY_AUTH_FILE XDG_RUNTIME_DIR XDG_CONFIG_HOME; export HOME=$PWD/../home";
+    let project = Project::demo();
+    let host = &registry.host;
+    let at_home = "unset DOCKER_CONFIG REGISTRY_AUTH_FILE XDG_RUNTIME_DIR XDG_CONFIG_HOME
+        export HOME=$PWD/../home";
     let push = |before: &str, status, words: &[&str]| {
         let trust = format!("export SSL_CERT_FILE={}", registry.authority().display());
         let ran = project
             .try_sh(&format!(
-                "{at_home}; {trust}; {before}; {BUILD} --to docker://{host}/demo"
+                "{at_home}
+                {trust}
+                {before}
+                {BUILD} --to docker://{host}/demo"
             ))
             .expect(status, words);
-        assert!(![ran.stdout, ran.stderr].concat().contains("horse"));
+        // Every password in this test has that word in it.
+        assert!(!ran.stdout.contains("horse"));
+        assert!(!ran.stderr.contains("horse"));
     };
     push(
         "unset SSL_CERT_FILE",
@@ -358,16 +353,16 @@ fn a_login_comes_from_docker_s_or_podman_s_files_or_a_helper_and_is_never_shown(
         &["invalid peer certificate", "SSL_CERT_FILE"],
     );
     push("true", 3, &["401", "no credentials were found"]);
+
     let docker = project.outside("home/.docker");
     registry.log_in(&docker, "wrong horse");
     push("true", 3, &["401", ".docker/config.json are wrong"]);
     registry.log_in(&docker, PASSWORD);
     push("true", 0, &[]);
-    push(
-        "mkdir -p ../run/containers; mv ~/.docker/config.json ../run/containers/auth.json; export XDG_RUNTIME_DIR=../run",
-        0,
-        &[],
-    );
+    let move_to_podman = "mkdir -p ../run/containers
+        mv ~/.docker/config.json ../run/containers/auth.json
+        export XDG_RUNTIME_DIR=../run";
+    push(move_to_podman, 0, &[]);
 
     project.write("../home/.docker/config.json", r#"{"credsStore": "test"}"#);
     let with_helper = |script: &str, status, words: &[&str]| {
@@ -401,11 +396,13 @@ fn a_cut_connection_is_ridden_out_and_what_is_absent_is_named() {
     let Some(registry) = Registry::distribution() else {
         return;
     };
-    let (project, proxy) = (large_demo(), CountingProxy::to(&registry.host));
+    let project = large_demo();
+    let proxy = CountingProxy::to(&registry.host);
     let name = format!("docker://{}/demo", proxy.host);
     proxy.cut_once_after(LARGE / 2);
     let digest = project.digest(&format!("{BUILD} --to {name}"));
     assert!(proxy.take().up > LARGE / 2 * 3 - SMALL);
+
     proxy.cut_once_after(LARGE / 2);
     project.sh(&format!("dunnage verify --bytes-only {name}:1-cpu"));
     assert!(proxy.take().down < LARGE + 2 * SMALL);
@@ -429,18 +426,13 @@ fn a_registry_serves_as_the_cache_of_another_machine() {
     let Some(registry) = Registry::distribution() else {
         return;
     };
-    let (project, cache) = (Project::demo(), format!("docker://{}/cache", registry.host));
+    let project = Project::demo();
+    let cache = format!("docker://{}/cache", registry.host);
     let digest = project.digest(&format!("{BUILD} --cache-from {cache} --cache-to {cache}"));
     let elsewhere = project.json(&format!("rm -r ../cache; {BUILD} --cache-from {cache}"));
     assert_eq!(elsewhere["digest"], digest);
-    assert!(
-        elsewhere["reused"]
-            .to_string()
-            .to_lowercase()
-            .contains("shared"),
-        "{}",
-        elsewhere["reused"]
-    );
+    let reused = elsewhere["reused"].to_string();
+    assert!(reused.to_lowercase().contains("shared"), "{reused}");
 }
 
 #[test]
@@ -448,10 +440,14 @@ fn a_proxy_carries_all_but_loopback() {
     let Some(registry) = Registry::distribution() else {
         return;
     };
-    // Distribution answers a request for any host, so a relay to it will do as the proxy. No resolver knows `.invalid`.
-    let (project, proxy) = (Project::demo(), CountingProxy::to(&registry.host));
+    // Distribution answers a request for any host, so a relay to it will do as the proxy.
+    // No resolver knows `.invalid`.
+    let project = Project::demo();
+    let proxy = CountingProxy::to(&registry.host);
     let push = format!(
-        "unset NO_PROXY no_proxy; export HTTP_PROXY=http://{0} HTTPS_PROXY=http://{0}; {BUILD}",
+        "unset NO_PROXY no_proxy
+        export HTTP_PROXY=http://{0} HTTPS_PROXY=http://{0}
+        {BUILD}",
         proxy.host
     );
     let digest = project.digest(&format!(

@@ -7,7 +7,7 @@ use dunnage_testkit::registry::Registry;
 use dunnage_testkit::{have, require};
 use serde_json::Value;
 
-use crate::support::{Project, have_docker, repository, unique};
+use crate::support::{Project, Sweep, have_docker, repository, unique};
 
 /// A copy of the recipes and the runtime.
 pub fn checkout(project: Project) -> Project {
@@ -19,7 +19,8 @@ pub fn checkout(project: Project) -> Project {
     project
 }
 
-/// Has the cpu image built, so that tests which run side by side do not each wait for the compiler's lock.
+/// A checkout whose cpu image is in the cache, so that tests which run side by side do not each
+/// wait for the compiler's lock.
 pub fn built_checkout() -> Project {
     static WARM: LazyLock<String> =
         LazyLock::new(|| checkout(Project::with_toolchains()).digest("dunnage image --arch cpu"));
@@ -32,25 +33,6 @@ pub fn models() -> Option<PathBuf> {
     let models = std::env::var_os("DUNNAGE_TEST_MODELS").map(PathBuf::from);
     require("DUNNAGE_TEST_MODELS", models.is_some());
     models
-}
-
-/// Removes the containers and images whose names begin with its own.
-pub struct Sweep(pub String);
-
-impl Sweep {
-    pub fn new() -> Self {
-        Self(format!("dunnage-test-{}", unique()))
-    }
-}
-
-impl Drop for Sweep {
-    fn drop(&mut self) {
-        let name = &self.0;
-        Project::new().try_sh(&format!(
-            "docker ps -aq --filter name={name} | xargs -r docker rm -fv; docker network ls -q --filter name={name} | xargs -r docker network rm
-            docker images --format '{{{{.Repository}}}}:{{{{.Tag}}}}' '{name}*' | xargs -r docker rmi"
-        ));
-    }
 }
 
 #[test]
@@ -75,37 +57,46 @@ fn every_target_builds_and_serves_what_was_asked() {
     project
         .try_sh("dunnage check maxusai/ollama:sync-0.0.0-sm_90 --arch sm_120")
         .expect(1, &["sm_120"]);
-    let listed = project
-        .sh("dunnage payload --arch metal --out ../mac.tgz >&2; tar -tzf ../mac.tgz | grep -v -e /$ -e licenses");
+
+    let listed = project.sh("dunnage payload --arch metal --out ../mac.tgz >&2
+        tar -tzf ../mac.tgz | grep -v -e /$ -e licenses");
     assert_eq!(
         listed,
         "bin/ollama\nlib/ollama/llama-server\nlib/ollama/metal/kernels.metal"
     );
+
     if have("skopeo") && have("umoci") {
-        project.sh("dunnage copy maxusai/ollama:sync-0.0.0-gfx1151 oci:../a:t; skopeo --insecure-policy copy -q oci:../a:t oci:../b:t");
-        project.sh(
-            "umoci raw unpack --rootless --image ../b:t ../root; test -f ../root/usr/lib/ollama/rocm/libamdhip64.so.6",
-        );
+        project.sh("dunnage copy maxusai/ollama:sync-0.0.0-gfx1151 oci:../a:t
+            skopeo --insecure-policy copy -q oci:../a:t oci:../b:t");
+        project.sh("umoci raw unpack --rootless --image ../b:t ../root
+            test -f ../root/usr/lib/ollama/rocm/libamdhip64.so.6");
     }
 }
 
 #[test]
 fn another_path_umask_core_count_and_cache_give_the_same_digest() {
-    let (one, other) = (built_checkout(), checkout(Project::new()));
+    let one = built_checkout();
+    let other = checkout(Project::new());
     let build = "dunnage image --arch sm_90,gfx1151";
-    other.sh("chmod -R go= .; mkdir -p '../a longer/path'; mv ./* '../a longer/path'");
+    other.sh("chmod -R go= .
+        mkdir -p '../a longer/path'
+        mv ./* '../a longer/path'");
     let elsewhere = format!(
-        "cd '../a longer/path'; umask 077; RAYON_NUM_THREADS=5 CARGO_BUILD_JOBS=3 RUSTFLAGS=-Ctarget-cpu=native {build}"
+        "cd '../a longer/path'
+        umask 077
+        RAYON_NUM_THREADS=5 CARGO_BUILD_JOBS=3 RUSTFLAGS=-Ctarget-cpu=native {build}"
     );
     assert_eq!(one.digest(build), other.digest(&elsewhere));
 }
 
 #[test]
 fn a_go_edit_is_swapped_and_a_native_edit_is_refused() {
-    let (project, version) = (built_checkout(), unique());
+    let project = built_checkout();
+    let version = unique();
     let gated = format!("maxusai/ollama:sync-{version}-sm_90");
     project.sh(&format!(
-        "VERSION={version} dunnage image --arch sm_90; dunnage gate {gated} --no-smoke --exec true"
+        "VERSION={version} dunnage image --arch sm_90
+        dunnage gate {gated} --no-smoke --exec true"
     ));
     project.write("runtime/kernels/README.md", "words");
     project.write("runtime/engine/tests/more.rs", "");
@@ -113,6 +104,7 @@ fn a_go_edit_is_swapped_and_a_native_edit_is_refused() {
         "runtime/front/main.go",
         "\nfunc init() { println(\"edited\") }\n",
     );
+
     let swapped = project
         .try_sh(&format!("VERSION={version}.1 dunnage swap {gated} --json"))
         .expect(0, &["runtime/front/main.go"]);
@@ -147,38 +139,48 @@ fn the_cpu_image_answers_the_real_ollama_client() {
     let Some(models) = models().filter(|_| have_docker() && have("ollama")) else {
         return;
     };
-    let (project, sweep) = (built_checkout(), Sweep::new());
-    let (name, models) = (&sweep.0, models.display());
-    project.sh(&format!("dunnage image --arch cpu --to docker-daemon:{name}:1; docker run -d --name {name} -p 127.0.0.1::11434 -v '{models}:/models:ro' {name}:1"));
-    let ollama = format!(
-        "export OLLAMA_HOST=$(docker port {name} 11434) HOME=$PWD; for try in $(seq 100); do ollama list >&2 && break; sleep 0.1; done; ollama"
-    );
-    assert!(
-        project
-            .sh(&format!("{ollama} list"))
-            .contains("smol:latest")
-    );
-    assert!(
-        !project
-            .sh(&format!("{ollama} run smol 'Say hello.' </dev/null"))
-            .trim()
-            .is_empty()
-    );
+    let project = built_checkout();
+    let sweep = Sweep::new();
+    let name = &sweep.name;
+    let models = models.display();
+    project.sh(&format!(
+        "dunnage image --arch cpu --to docker-daemon:{name}:1
+        docker run -d --name {name} -p 127.0.0.1::11434 -v '{models}:/models:ro' {name}:1"
+    ));
 
-    let model = project.sh(&format!("ls -Sr '{models}'/blobs/* | while read -r blob; do if head -c4 \"$blob\" | grep -q GGUF; then echo \"$blob\"; fi; done | head -1"));
+    let ollama = |arguments: &str| {
+        project.sh(&format!(
+            "export OLLAMA_HOST=$(docker port {name} 11434) HOME=$PWD
+            for try in $(seq 100); do
+                ollama list >&2 && break
+                sleep 0.1
+            done
+            ollama {arguments}"
+        ))
+    };
+    assert!(ollama("list").contains("smol:latest"));
+    assert_ne!(ollama("run smol 'Say hello.' </dev/null").trim(), "");
+
+    // The smallest GGUF file among the models.
+    let model = project.sh(&format!(
+        r#"ls -Sr '{models}'/blobs/* | while read -r blob; do
+            if head -c4 "$blob" | grep -q GGUF; then echo "$blob"; fi
+        done | head -1"#
+    ));
     let gate = project.json(&format!(
         "dunnage gate docker-daemon:{name}:1 --model '{model}'"
     ));
-    assert_eq!(
-        [
-            &gate["checks"]["smoke: prompt"],
-            &gate["checks"]["smoke: self-test"]
-        ],
-        ["passed", "not run"]
-    );
+    assert_eq!(gate["checks"]["smoke: prompt"], "passed");
+    assert_eq!(gate["checks"]["smoke: self-test"], "not run");
+
     project.replace("images/ollama.toml", "\"Paris\"", "\"Lyon\"");
     let version = unique();
-    project.try_sh(&format!("VERSION={version} dunnage image --arch cpu; dunnage gate maxusai/ollama:sync-{version}-cpu --model '{model}'")).expect(1, &["Paris", "lacks `Lyon`"]);
+    project
+        .try_sh(&format!(
+            "VERSION={version} dunnage image --arch cpu
+            dunnage gate maxusai/ollama:sync-{version}-cpu --model '{model}'"
+        ))
+        .expect(1, &["Paris", "lacks `Lyon`"]);
 }
 
 #[test]
@@ -186,10 +188,12 @@ fn the_gfx1151_image_loads_its_own_hip_and_finds_no_device() {
     if !have_docker() {
         return;
     }
-    let (project, sweep) = (built_checkout(), Sweep::new());
-    let name = &sweep.0;
+    let project = built_checkout();
+    let sweep = Sweep::new();
+    let name = &sweep.name;
     let list = format!(
-        "docker run --rm --network none -e LD_DEBUG=files --entrypoint /usr/lib/ollama/llama-server {name}:1 --list-devices"
+        "docker run --rm --network none -e LD_DEBUG=files \
+            --entrypoint /usr/lib/ollama/llama-server {name}:1 --list-devices"
     );
     let ran = project.try_sh(&format!(
         "dunnage image --arch gfx1151 --to docker-daemon:{name}:1; {list}"
@@ -208,14 +212,17 @@ fn docker_pulls_and_runs_what_was_pushed() {
     let Some(registry) = Registry::distribution().filter(|_| have_docker()) else {
         return;
     };
-    let (project, version) = (built_checkout(), unique());
+    let project = built_checkout();
+    let version = unique();
     let repository = format!("{}/maxusai/ollama", registry.host);
     let image = format!("{repository}:sync-{version}-cpu");
     let digest = project.digest(&format!(
         "VERSION={version} dunnage image --arch cpu --to docker://{repository}"
     ));
     let pulled = project.try_sh(&format!(
-        "docker pull {image}; docker run --rm --network none {image} --version; docker rmi {image}"
+        "docker pull {image}
+        docker run --rm --network none {image} --version
+        docker rmi {image}"
     ));
     pulled.expect(
         0,

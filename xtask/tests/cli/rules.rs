@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use cargo_metadata::DependencyKind;
+
 use crate::support::{Project, repository};
 
 #[test]
@@ -11,20 +13,19 @@ fn the_crates_depend_on_each_other_as_the_architecture_page_says() {
         .no_deps()
         .exec()
         .unwrap();
-    let arrows = |name: &str| -> BTreeSet<String> {
-        let package = metadata
-            .packages
-            .iter()
-            .find(|package| package.name == format!("dunnage-{name}"))
-            .unwrap();
-        let normal = package
+    let dependencies_of = |name: &str| {
+        let full_name = format!("dunnage-{name}");
+        let package = metadata.packages.iter().find(|it| it.name == full_name);
+        let ours: BTreeSet<_> = package
+            .unwrap()
             .dependencies
             .iter()
-            .filter(|dependency| dependency.kind == cargo_metadata::DependencyKind::Normal);
-        normal
-            .filter_map(|dependency| Some(dependency.name.strip_prefix("dunnage-")?.to_owned()))
-            .collect()
+            .filter(|dependency| dependency.kind == DependencyKind::Normal)
+            .filter_map(|dependency| dependency.name.strip_prefix("dunnage-"))
+            .collect();
+        Vec::from_iter(ours).join(" ")
     };
+
     for (name, wanted) in [
         ("store", ""),
         ("oci", "store"),
@@ -36,7 +37,7 @@ fn the_crates_depend_on_each_other_as_the_architecture_page_says() {
         ("release", "assemble inspect oci recipe remote steps store"),
         ("deploy", "assemble oci recipe release remote store"),
     ] {
-        assert_eq!(Vec::from_iter(arrows(name)).join(" "), wanted, "{name}");
+        assert_eq!(dependencies_of(name), wanted, "{name}");
     }
 }
 
@@ -47,26 +48,53 @@ fn the_builder_does_not_know_what_it_builds() {
         repository().display()
     );
     let found = Project::new().try_sh(&search);
-    assert_eq!((found.status, &*found.stdout), (1, ""));
+    assert_eq!(found.stdout, "");
+    assert_eq!(found.status, 1, "{}", found.stderr);
 }
 
 #[test]
-fn the_published_schemas_and_the_pins_are_current() {
-    let project = Project::new();
+fn the_published_schemas_are_current() {
     let root = repository().display();
-    project.sh(&format!(
-        "for kind in image payload; do dunnage schema $kind | diff - '{root}'/docs/schema/$kind.json; done"
+    Project::new().sh(&format!(
+        "for kind in image payload; do
+            dunnage schema $kind | diff - '{root}'/docs/schema/$kind.json
+        done"
     ));
-    for folder in [".", "examples/cmake-cuda", "xtask/dev/ci/micromamba"] {
-        project.sh(&format!("rm -rf ./*; for part in images payloads checksums; do cp -r '{root}/{folder}'/$part .; done; dunnage lock; diff -r checksums '{root}/{folder}/checksums'"));
-    }
-    project.sh(&format!(
-        "cmp '{root}/payloads/glibc.toml' '{root}/xtask/crates/assemble/src/init/glibc.toml'"
-    ));
-    project.sh("dunnage completions bash > completions; bash -n completions; grep -q -e --cache-from completions");
 }
 
-/// Promise of compatibility: this layout was written by the first release, with its gate, proof and store.
+#[test]
+fn the_pins_are_current() {
+    let project = Project::new();
+    let root = repository().display();
+    for folder in [".", "examples/cmake-cuda", "xtask/dev/ci/micromamba"] {
+        project.sh(&format!(
+            "rm -rf ./*
+            for part in images payloads checksums; do
+                cp -r '{root}/{folder}'/$part .
+            done
+            dunnage lock
+            diff -r checksums '{root}/{folder}/checksums'"
+        ));
+    }
+}
+
+#[test]
+fn init_writes_the_glibc_payload_that_this_repository_uses() {
+    let read = |name| std::fs::read_to_string(repository().join(name)).unwrap();
+    assert_eq!(
+        read("payloads/glibc.toml"),
+        read("xtask/crates/assemble/src/init/glibc.toml")
+    );
+}
+
+#[test]
+fn the_completions_are_valid_bash_and_know_the_options() {
+    Project::new().sh("dunnage completions bash > completions
+        bash -n completions
+        grep -q -e --cache-from completions");
+}
+
+/// The first release wrote this store, with its gate and proof.
 #[test]
 fn what_the_first_release_stored_still_opens() {
     let project = Project::demo();
@@ -77,5 +105,8 @@ fn what_the_first_release_stored_still_opens() {
     project
         .try_sh("dunnage verify example/demo:2-cpu")
         .expect(0, &["the proof holds"]);
-    project.sh("printf three >> server; VERSION=3 dunnage swap example/demo:2-cpu; dunnage cache trim --max-gb 0; dunnage verify example/demo:1-cpu");
+    project.sh("printf three >> server
+        VERSION=3 dunnage swap example/demo:2-cpu
+        dunnage cache trim --max-gb 0
+        dunnage verify example/demo:1-cpu");
 }

@@ -9,6 +9,12 @@ use std::time::SystemTime;
 use dunnage_testkit::smallest_program;
 use serde_json::Value;
 
+/// GPU code that compiles for every target.
+pub const EMPTY_KERNEL: &str = "extern \"C\" __attribute__((global)) void nothing() {}\n";
+
+/// The recipe of an image that has the payload `app` and nothing else.
+pub const APP_IMAGE: &str = "name = 'app'\npayloads = ['app']\n";
+
 pub struct Project {
     folder: tempfile::TempDir,
     pub cache: PathBuf,
@@ -23,12 +29,10 @@ pub struct Ran {
 impl Ran {
     pub fn of(command: &mut Command) -> Self {
         let output = command.output().unwrap();
-        let [stdout, stderr] = [output.stdout, output.stderr]
-            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         Self {
             status: output.status.code().unwrap_or(-1),
-            stdout,
-            stderr,
+            stdout: String::from_utf8_lossy(&output.stdout).into_owned(),
+            stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
         }
     }
 
@@ -37,9 +41,9 @@ impl Ran {
     pub fn expect(self, status: i32, words: &[&str]) -> Self {
         let all = format!("{}{}", self.stdout, self.stderr);
         assert_eq!(self.status, status, "{all}");
-        words
-            .iter()
-            .for_each(|word| assert!(all.contains(word), "no `{word}` in:\n{all}"));
+        for word in words {
+            assert!(all.contains(word), "no `{word}` in:\n{all}");
+        }
         self
     }
 }
@@ -65,7 +69,7 @@ impl Project {
         }
     }
 
-    /// An empty project whose cache is shared with other tests, so that each toolchain is fetched once.
+    /// An empty project that shares its cache with other tests, so each toolchain is fetched once.
     pub fn with_toolchains() -> Self {
         Self {
             cache: Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"),
@@ -73,7 +77,7 @@ impl Project {
         }
     }
 
-    /// `example/demo`: some data, and a front that a test edits by appending to it. It needs no toolchain.
+    /// `example/demo`: some data, and a front that tests edit by appending. It needs no toolchain.
     pub fn demo() -> Self {
         let project = Self::new();
         project.write_demo();
@@ -81,7 +85,13 @@ impl Project {
     }
 
     pub fn write_demo(&self) {
-        let image = "name = \"example/demo\"\npayloads = [\"libs\"]\nfront = \"server\"\n\n[config]\nentrypoint = [\"/usr/bin/server\"]\n";
+        let image = r#"name = "example/demo"
+payloads = ["libs"]
+front = "server"
+
+[config]
+entrypoint = ["/usr/bin/server"]
+"#;
         self.write("images/demo.toml", image);
         self.write(
             "payloads/libs.toml",
@@ -136,16 +146,11 @@ impl Project {
 
     /// A shell in the project, in which `dunnage` is the binary under test.
     pub fn shell(&self, script: &str) -> Command {
-        let bin = Path::new(env!("CARGO_BIN_EXE_dunnage"))
-            .parent()
-            .unwrap()
-            .to_owned();
-        let path = std::env::join_paths(
-            [bin]
-                .into_iter()
-                .chain(std::env::split_paths(&std::env::var_os("PATH").unwrap())),
-        )
-        .unwrap();
+        let binary = Path::new(env!("CARGO_BIN_EXE_dunnage"));
+        let mut folders = vec![binary.parent().unwrap().to_owned()];
+        folders.extend(std::env::split_paths(&std::env::var_os("PATH").unwrap()));
+        let path = std::env::join_paths(folders).unwrap();
+
         let mut shell = Command::new("sh");
         shell
             .args(["-ec", script])
@@ -174,7 +179,13 @@ impl Project {
     /// Runs a command that must succeed, with `--json`.
     #[track_caller]
     pub fn json(&self, command: &str) -> Value {
-        serde_json::from_str(&self.sh(&format!("{command} --json"))).unwrap()
+        self.sh_json(&format!("{command} --json"))
+    }
+
+    /// Runs a script that must succeed and print JSON.
+    #[track_caller]
+    pub fn sh_json(&self, script: &str) -> Value {
+        serde_json::from_str(&self.sh(script)).unwrap()
     }
 
     /// The digest of the image that a command makes.
@@ -186,11 +197,32 @@ impl Project {
 
 /// Whether a test that needs a Docker engine can go on.
 pub fn have_docker() -> bool {
-    dunnage_testkit::require(
-        "a Docker engine",
-        Command::new("docker")
-            .arg("version")
-            .output()
-            .is_ok_and(|output| output.status.success()),
-    )
+    let version = Command::new("docker").arg("version").output();
+    let answers = version.is_ok_and(|output| output.status.success());
+    dunnage_testkit::require("a Docker engine", answers)
+}
+
+/// When dropped, removes the containers, networks and images whose names begin with its own.
+pub struct Sweep {
+    pub name: String,
+}
+
+impl Sweep {
+    pub fn new() -> Self {
+        Self {
+            name: format!("dunnage-test-{}", unique()),
+        }
+    }
+}
+
+impl Drop for Sweep {
+    fn drop(&mut self) {
+        let name = &self.name;
+        Project::new().try_sh(&format!(
+            "docker ps -aq --filter name={name} | xargs -r docker rm -fv
+            docker network ls -q --filter name={name} | xargs -r docker network rm
+            docker images --format '{{{{.Repository}}}}:{{{{.Tag}}}}' '{name}*' |
+                xargs -r docker rmi"
+        ));
+    }
 }

@@ -26,9 +26,10 @@ fn a_swap_has_the_digest_of_a_full_build_and_does_not_pile_up() {
         swap["digest"],
         project.digest("DUNNAGE_CACHE=../cold VERSION=2 dunnage image --arch cpu")
     );
-    assert!(swap["record"].as_str().unwrap().ends_with(
-        "nothing that a native step reads has changed; all 2 other files are hash-identical"
-    ));
+    let record = swap["record"].as_str().unwrap();
+    let ending =
+        "nothing that a native step reads has changed; all 2 other files are hash-identical";
+    assert!(record.ends_with(ending), "{record}");
     let changes = &swap["proof"]["comparison"]["config_changes"];
     assert_eq!(
         changes,
@@ -36,7 +37,9 @@ fn a_swap_has_the_digest_of_a_full_build_and_does_not_pile_up() {
     );
 
     // Elsewhere, with nothing but the swap itself.
-    project.sh("dunnage copy example/demo:2-cpu oci-archive:../two.tar; rm -r ../cache; printf three >> server");
+    project.sh("dunnage copy example/demo:2-cpu oci-archive:../two.tar
+        rm -r ../cache
+        printf three >> server");
     let again = project.json("VERSION=3 dunnage swap oci-archive:../two.tar --to oci:../three");
     assert_eq!(again["proof"]["gate"], swap["proof"]["gate"]);
     assert_eq!(
@@ -48,16 +51,19 @@ fn a_swap_has_the_digest_of_a_full_build_and_does_not_pile_up() {
 #[test]
 fn a_swap_neither_reads_nor_needs_the_layers_below_the_front() {
     let project = gated_demo();
-    let payload = project.json("VERSION=x dunnage image --arch cpu")["layers"][0]["blob"]["digest"]
-        .as_str()
-        .unwrap()[7..]
-        .to_owned();
+    let built = project.json("VERSION=x dunnage image --arch cpu");
+    let digest = built["layers"][0]["blob"]["digest"].as_str().unwrap();
+    let payload = digest.strip_prefix("sha256:").unwrap();
+
     project.sh(&format!(
-        "dunnage copy {GATED} oci:../gated:1; rm -r ../cache; mv ../gated/blobs/sha256/{payload} ../layer"
+        "dunnage copy {GATED} oci:../gated:1
+        rm -r ../cache
+        mv ../gated/blobs/sha256/{payload} ../layer"
     ));
     project.sh("VERSION=2 dunnage swap oci:../gated:1");
     project.sh(&format!(
-        "mv ../layer ../gated/blobs/sha256/{payload}; dunnage verify example/demo:2-cpu"
+        "mv ../layer ../gated/blobs/sha256/{payload}
+        dunnage verify example/demo:2-cpu"
     ));
 }
 
@@ -137,12 +143,19 @@ fn there_is_no_gate_without_evidence_and_a_later_failure_outweighs_a_pass() {
         .try_sh(&format!("dunnage gate {GATED}"))
         .expect(1, &["nothing has shown"]);
     project.try_sh(SWAP).expect(1, &["has no gate"]);
-    project.sh(&format!("dunnage gate {GATED} --exec 'test \"$DUNNAGE_IMAGE $DUNNAGE_DIGEST $DUNNAGE_VERSION\" = \"{GATED} {digest} 1\"'; {SWAP}"));
+
+    let variables = "$DUNNAGE_IMAGE $DUNNAGE_DIGEST $DUNNAGE_VERSION";
+    let knows_the_image = format!(r#"test "{variables}" = "{GATED} {digest} 1""#);
+    project.sh(&format!(
+        "dunnage gate {GATED} --exec '{knows_the_image}'; {SWAP}"
+    ));
+
     project.sh(&format!("printf two >> server; {SWAP}"));
     project
         .try_sh("dunnage gate example/demo:2-cpu --exec false")
         .expect(1, &[]);
     project.try_sh(SWAP).expect(1, &["failed its last gate"]);
+
     project.sh(&format!("VERSION=3 dunnage swap {GATED} --to oci:../three"));
     project
         .try_sh(&format!("dunnage gate {GATED} --exec false"))
@@ -166,20 +179,31 @@ fn a_run_counts_only_if_it_passed_finished_and_was_of_this_version() {
     let project = gated_demo();
     project.write("matrix.toml", "last_check = 'done'");
     let gate_with = |version: &str, status: &str, last: &str| {
-        let results = json!([{"check": "version", "status": status, "summary": "at /home/someone"}, {"check": last, "status": "PASS"}]);
-        let meta = json!({"host": "http://gpu-box:1", "platform": "cpu", "version": version, "started_utc": "20270101T000000"});
+        let results = json!([
+            {"check": "version", "status": status, "summary": "at /home/someone"},
+            {"check": last, "status": "PASS"},
+        ]);
+        let meta = json!({
+            "host": "http://gpu-box:1",
+            "platform": "cpu",
+            "version": version,
+            "started_utc": "20270101T000000",
+        });
         project.write(
             "../run.json",
             json!({"meta": meta, "results": results}).to_string(),
         );
         project.try_sh(&format!(
-            "SECRET=hunter2 dunnage gate {GATED} --run ../run.json --exec 'true hunter2' --record checksums/1.json"
+            "SECRET=hunter2 dunnage gate {GATED} --run ../run.json \
+                --exec 'true hunter2' --record checksums/1.json"
         ))
     };
+
     gate_with("1", "FAIL", "done").expect(1, &["did not pass", "version"]);
     project
         .try_sh(SWAP)
         .expect(1, &["failed its last gate: preflight runs"]);
+
     project.replace("../run.json", "FAIL", "SKIP");
     project.replace("../run.json", "PASS", "SKIP");
     project
@@ -190,14 +214,14 @@ fn a_run_counts_only_if_it_passed_finished_and_was_of_this_version() {
             "dunnage gate {GATED} --run ../run.json --stamp 0.9"
         ))
         .expect(2, &["stamped 1, not 0.9"]);
+
     gate_with("1", "PASS", "more").expect(1, &["cut short"]);
     gate_with("1.1", "PASS", "done").expect(1, &["measured on 1.1"]);
     gate_with("1", "PASS", "done").expect(0, &["passed   preflight runs"]);
+
     let record = project.read("checksums/1.json");
-    assert!(
-        record.contains("https://in-toto.io/Statement/v1")
-            && record.contains("/usr/lib/demo/more/b.dat")
-    );
+    assert!(record.contains("https://in-toto.io/Statement/v1"));
+    assert!(record.contains("/usr/lib/demo/more/b.dat"));
     for private in [
         "gpu-box",
         "someone",
@@ -216,7 +240,9 @@ fn a_file_that_leaves_the_front_is_refused() {
         "[[files]]\nlink = \"server\"\nto = \"/usr/bin/alias\"\n",
     );
     project.sh(&format!(
-        "VERSION=1 dunnage image --arch cpu; dunnage gate {GATED} --exec true; sed -i '4,$d' payloads/server.toml"
+        "VERSION=1 dunnage image --arch cpu
+        dunnage gate {GATED} --exec true
+        sed -i '4,$d' payloads/server.toml"
     ));
     project.try_sh(SWAP).expect(1, &["/usr/bin/alias: removed"]);
 }
@@ -229,19 +255,28 @@ fn a_swap_of_a_given_binary_installs_and_gates_as_the_gated_image_does() {
         "[config]",
         "install_root = \"/usr\"\n[config]",
     );
-    project.sh("VERSION=1 dunnage image --arch cpu --to oci:../a:1; dunnage gate oci:../a:1 --exec true; rm -r ../cache; cp -r ../a ../b");
-    project.sh("printf two >> server; for from in a b; do VERSION=2 dunnage swap oci:../$from:1 --binary server; done; rm -r ../b");
-    project
-        .sh("dunnage deploy example/demo:2-cpu --dir ../opt; cmp server ../opt/current/bin/server");
-    project.sh(
-        "dunnage gate example/demo:2-cpu --exec true; VERSION=3 dunnage swap example/demo:2-cpu",
-    );
+    project.sh("VERSION=1 dunnage image --arch cpu --to oci:../a:1
+        dunnage gate oci:../a:1 --exec true
+        rm -r ../cache
+        cp -r ../a ../b");
+    project.sh("printf two >> server
+        for from in a b; do
+            VERSION=2 dunnage swap oci:../$from:1 --binary server
+        done
+        rm -r ../b");
+    project.sh("dunnage deploy example/demo:2-cpu --dir ../opt
+        cmp server ../opt/current/bin/server");
+    project.sh("dunnage gate example/demo:2-cpu --exec true
+        VERSION=3 dunnage swap example/demo:2-cpu");
 }
 
 #[test]
 fn against_compares_any_two_images() {
     let project = gated_demo();
-    project.sh("VERSION=2 dunnage image --arch cpu; printf A > vendor/libs/a.dat; echo 'cmd = [\"x\"]' >> images/demo.toml; VERSION=3 dunnage image --arch cpu");
+    project.sh("VERSION=2 dunnage image --arch cpu
+        printf A > vendor/libs/a.dat
+        echo 'cmd = [\"x\"]' >> images/demo.toml
+        VERSION=3 dunnage image --arch cpu");
     project
         .try_sh(&format!(
             "dunnage verify example/demo:2-cpu --against {GATED}"
@@ -261,11 +296,16 @@ fn listed_inputs_are_compared_with_the_work_tree_through_git() {
         "images/demo.toml",
         "\n[adopt]\nnative = [\"vendor\", \"!**/*.md\"]\n",
     );
-    project.sh("git init -q; git add .; git commit -qm one; VERSION=1 dunnage image --arch cpu; printf two >> server");
+    project.sh("git init -q
+        git add .
+        git commit -qm one
+        VERSION=1 dunnage image --arch cpu
+        printf two >> server");
     project.sh(&format!(
         "dunnage gate {GATED} --exec true --commit HEAD; echo words > vendor/README.md"
     ));
     project.try_sh(SWAP).expect(0, &["listed, not derived"]);
+
     for (change, named) in [
         ("printf A > vendor/libs/a.dat", "a.dat"),
         ("touch vendor/new", "vendor/new"),
@@ -275,10 +315,15 @@ fn listed_inputs_are_compared_with_the_work_tree_through_git() {
             .try_sh(&format!("{change}; {SWAP}"))
             .expect(1, &["native inputs differ", named]);
         project
-            .try_sh(&format!("git add vendor; git commit -qm more; {SWAP}"))
+            .try_sh(&format!(
+                "git add vendor
+                git commit -qm more
+                {SWAP}"
+            ))
             .expect(1, &[named]);
         project.sh(&format!("git reset -q --hard HEAD~; {SWAP}"));
     }
+
     project.replace("images/demo.toml", "\"vendor\"", "\"vnedor\"");
     project
         .try_sh(SWAP)

@@ -1,6 +1,7 @@
-//! Every kind of single change to a swapped image, its gate or its proof, each of which `verify` must catch.
+//! Every kind of single change to a swapped image, its gate or its proof. `verify` must catch each.
 //!
-//! The changes are made as a careful forger would: all digests that lead to the changed part are made to fit again.
+//! The changes are made as a careful forger would make them: all digests that lead to the changed
+//! part are made to fit again.
 
 use std::fs;
 use std::path::PathBuf;
@@ -9,6 +10,7 @@ use dunnage_store::Digest;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use serde_json::{Value, json};
+use tar::EntryType;
 
 use crate::support::Project;
 use crate::swapping::{GATED, gated_demo};
@@ -17,9 +19,7 @@ struct Layout(PathBuf);
 
 impl Layout {
     fn blob(&self, digest: &Value) -> PathBuf {
-        self.0
-            .join("blobs/sha256")
-            .join(&digest.as_str().unwrap()[7..])
+        self.0.join("blobs/sha256").join(hex(digest))
     }
 
     fn read(&self, descriptor: &Value) -> Value {
@@ -30,14 +30,49 @@ impl Layout {
         serde_json::from_slice(&fs::read(self.0.join("index.json")).unwrap()).unwrap()
     }
 
+    /// The descriptor in the index that has this type. That of the image has none.
     fn listed(&self, artifact_type: Value) -> Value {
-        self.index()["manifests"]
-            .as_array()
-            .unwrap()
+        let index = self.index();
+        let mut entries = index["manifests"].as_array().unwrap().iter();
+        let entry = entries.find(|entry| entry["artifactType"] == artifact_type);
+        entry.unwrap().clone()
+    }
+
+    fn image(&self) -> Value {
+        self.read(&self.listed(Value::Null))
+    }
+
+    fn proof(&self) -> Value {
+        self.read(&self.listed(json!("application/vnd.dunnage.proof.v1+json")))
+    }
+
+    /// The manifest of the gate, which the proof encloses.
+    fn gate(&self) -> Value {
+        let proof = self.proof();
+        let is_manifest = |blob: &&Value| {
+            let media_type = blob["mediaType"].as_str().unwrap();
+            media_type.contains("enclosed-manifest")
+        };
+        let blobs = proof["layers"].as_array().unwrap();
+        blobs
             .iter()
-            .find(|entry| entry["artifactType"] == artifact_type)
+            .filter(is_manifest)
+            .map(|blob| self.read(blob))
+            .find(|manifest| manifest["subject"].is_object())
             .unwrap()
-            .clone()
+    }
+
+    /// Every blob that is JSON, with its digest.
+    fn documents(&self) -> Vec<(Value, Value)> {
+        let mut documents = Vec::new();
+        for entry in fs::read_dir(self.0.join("blobs/sha256")).unwrap() {
+            let entry = entry.unwrap();
+            if let Ok(document) = serde_json::from_slice(&fs::read(entry.path()).unwrap()) {
+                let digest = format!("sha256:{}", entry.file_name().display());
+                documents.push((json!(digest), document));
+            }
+        }
+        documents
     }
 
     fn put(&self, bytes: &[u8]) -> Value {
@@ -46,37 +81,78 @@ impl Layout {
         descriptor
     }
 
-    /// Puts `new` in place of a document, and then mends every document that names it, and so on up to the index.
-    fn forge(&self, old: &Value, new: &Value) {
-        let mut pending = vec![(old["digest"].clone(), new.clone())];
-        while let Some((old, new)) = pending.pop() {
-            let new = self.put(new.to_string().as_bytes());
+    /// Changes a document, then mends every document that names it, and so on up to the index.
+    fn forge(&self, descriptor: &Value, change: impl FnOnce(&mut Value)) {
+        let mut changed = self.read(descriptor);
+        change(&mut changed);
+
+        let mut pending = vec![(descriptor["digest"].clone(), changed)];
+        while let Some((old, changed)) = pending.pop() {
+            let new = self.put(changed.to_string().as_bytes());
             fs::remove_file(self.blob(&old)).unwrap();
-            pending
-                .iter_mut()
-                .for_each(|(_, document)| _ = repoint(document, &old, &new));
-            for file in fs::read_dir(self.0.join("blobs/sha256"))
-                .unwrap()
-                .map(|file| file.unwrap().path())
-            {
-                let digest = json!(format!("sha256:{}", file.file_name().unwrap().display()));
-                let Ok(mut document) = serde_json::from_slice::<Value>(&fs::read(&file).unwrap())
-                else {
-                    continue;
-                };
-                if !pending.iter().any(|(queued, _)| *queued == digest)
-                    && repoint(&mut document, &old, &new)
-                {
+
+            for (_, document) in &mut pending {
+                repoint(document, &old, &new);
+            }
+            for (digest, mut document) in self.documents() {
+                let is_pending = pending.iter().any(|(queued, _)| *queued == digest);
+                if !is_pending && repoint(&mut document, &old, &new) {
                     pending.push((digest, document));
                 }
             }
+
             let mut index = self.index();
             repoint(&mut index, &old, &new);
             fs::write(self.0.join("index.json"), index.to_string()).unwrap();
         }
     }
+
+    fn forge_config(&self, change: impl FnOnce(&mut Value)) {
+        self.forge(&self.image()["config"], change);
+    }
+
+    /// Puts a layer of one entry on top of the image. Returns the path that it changes.
+    fn add_layer(&self, entry: Entry) -> String {
+        let mut layer = self.put(&entry.to_tar());
+        layer["mediaType"] = json!("application/vnd.oci.image.layer.v1.tar");
+        let diff_id = layer["digest"].clone();
+
+        self.forge(&self.listed(Value::Null), |manifest| {
+            manifest["layers"].as_array_mut().unwrap().push(layer);
+        });
+        self.forge_config(|config| {
+            let diff_ids = config["rootfs"]["diff_ids"].as_array_mut().unwrap();
+            diff_ids.push(diff_id);
+        });
+        format!("/{}", entry.path.replace(".wh.", ""))
+    }
+
+    /// Damages a blob of the image or of the proof at one place, and mends nothing.
+    fn damage_blob(&self, choice: usize, damage: impl FnOnce(&mut Vec<u8>, usize)) {
+        let mut blobs = Vec::new();
+        for manifest in [self.image(), self.proof()] {
+            blobs.extend(manifest["layers"].as_array().unwrap().clone());
+            blobs.push(manifest["config"].clone());
+        }
+
+        let file = self.blob(&pick(&blobs, choice)["digest"]);
+        let mut bytes = fs::read(&file).unwrap();
+        let offset = choice / 64 % bytes.len();
+        damage(&mut bytes, offset);
+        fs::write(file, bytes).unwrap();
+    }
 }
 
+fn hex(digest: &Value) -> &str {
+    digest.as_str().unwrap().strip_prefix("sha256:").unwrap()
+}
+
+fn pick<T: Clone>(options: &[T], choice: usize) -> T {
+    options[choice % options.len()].clone()
+}
+
+/// Makes a document name the descriptor `new` in place of the digest `old`. Returns whether that
+/// changed it.
 fn repoint(document: &mut Value, old: &Value, new: &Value) -> bool {
     let before = document.clone();
     match document {
@@ -84,24 +160,22 @@ fn repoint(document: &mut Value, old: &Value, new: &Value) -> bool {
             if fields.get("digest") == Some(old) && fields.contains_key("size") {
                 fields["size"] = new["size"].clone();
             }
-            fields
-                .values_mut()
-                .for_each(|field| _ = repoint(field, old, new));
+            for field in fields.values_mut() {
+                repoint(field, old, new);
+            }
         }
-        Value::Array(items) => items
-            .iter_mut()
-            .for_each(|item| _ = repoint(item, old, new)),
-        Value::String(text) => {
-            *text = text.replace(
-                &old.as_str().unwrap()[7..],
-                &new["digest"].as_str().unwrap()[7..],
-            )
+        Value::Array(items) => {
+            for item in items {
+                repoint(item, old, new);
+            }
         }
+        Value::String(text) => *text = text.replace(hex(old), hex(&new["digest"])),
         _ => {}
     }
     *document != before
 }
 
+/// The JSON pointers of all that is neither an object nor an array.
 fn leaves(value: &Value, at: String) -> Vec<String> {
     match value {
         Value::Object(fields) => fields
@@ -120,184 +194,216 @@ fn leaves(value: &Value, at: String) -> Vec<String> {
 /// Changes one leaf under `within`, keeping its type and, for a digest, its form.
 fn alter(document: &mut Value, within: &str, choice: usize) {
     let leaves = leaves(document.pointer(within).unwrap(), within.into());
-    let at = leaves[choice % leaves.len()].clone();
-    let leaf = document.pointer_mut(&at).unwrap();
-    *leaf = match &*leaf {
-        Value::Number(number) => json!(number.as_u64().unwrap() + 1),
-        Value::String(text) => json!(format!(
-            "{}{}",
-            &text[..text.len() - 1],
-            if text.ends_with('0') { 1 } else { 0 }
-        )),
+    let at = pick(&leaves, choice);
+    match document.pointer_mut(&at).unwrap() {
+        Value::Number(number) => *number = (number.as_u64().unwrap() + 1).into(),
+        Value::String(text) => {
+            let last = text.pop().unwrap();
+            text.push(if last == '0' { '1' } else { '0' });
+        }
         other => panic!("{at} is {other}"),
-    };
+    }
 }
 
-const KINDS: usize = 20;
+/// The one entry of a forged layer.
+#[derive(Clone, Copy)]
+struct Entry {
+    path: &'static str,
+    kind: EntryType,
+    mode: u32,
+    owner: u64,
+    /// The content of a file, or the target of a link.
+    text: &'static str,
+    has_capability: bool,
+}
 
-/// Makes a change of one kind, and says what `verify` must name.
-fn tamper(layout: &Layout, kind: usize, choice: usize) -> String {
-    let (image, proof) = (
-        layout.read(&layout.listed(Value::Null)),
-        layout.read(&layout.listed(json!("application/vnd.dunnage.proof.v1+json"))),
-    );
-    let mut config = layout.read(&image["config"]);
-    let enclosed = proof["layers"].as_array().unwrap().iter().filter(|blob| {
-        blob["mediaType"]
-            .as_str()
-            .unwrap()
-            .contains("enclosed-manifest")
-    });
-    let gate = enclosed
-        .map(|blob| layout.read(blob))
-        .find(|manifest| manifest["subject"].is_object())
-        .unwrap();
-    let edit = |descriptor: &Value, change: &dyn Fn(&mut Value)| {
-        let mut document = layout.read(descriptor);
-        change(&mut document);
-        layout.forge(descriptor, &document);
+impl Entry {
+    fn file(path: &'static str, text: &'static str) -> Self {
+        Self {
+            path,
+            kind: EntryType::Regular,
+            mode: 0o644,
+            owner: 0,
+            text,
+            has_capability: false,
+        }
+    }
+
+    fn link(path: &'static str, target: &'static str) -> Self {
+        Self {
+            kind: EntryType::Symlink,
+            mode: 0o777,
+            ..Self::file(path, target)
+        }
+    }
+
+    fn open_folder(path: &'static str) -> Self {
+        Self {
+            kind: EntryType::Directory,
+            mode: 0o777,
+            ..Self::file(path, "")
+        }
+    }
+
+    fn with_mode(self, mode: u32) -> Self {
+        Self { mode, ..self }
+    }
+
+    fn to_tar(self) -> Vec<u8> {
+        let mut tar = tar::Builder::new(Vec::new());
+        if self.has_capability {
+            let capability = ("SCHILY.xattr.security.capability", &b"x"[..]);
+            tar.append_pax_extensions([capability]).unwrap();
+        }
+
+        let mut header = tar::Header::new_gnu();
+        header.set_entry_type(self.kind);
+        header.set_mode(self.mode);
+        header.set_uid(self.owner);
+        if self.kind.is_symlink() {
+            header.set_size(0);
+            tar.append_link(&mut header, self.path, self.text).unwrap();
+        } else {
+            header.set_size(self.text.len() as u64);
+            tar.append_data(&mut header, self.path, self.text.as_bytes())
+                .unwrap();
+        }
+        tar.into_inner().unwrap()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Change {
+    FileContent,
+    FileMode,
+    FileOwner,
+    FileToLink,
+    LinkTarget,
+    Whiteout,
+    NewFile,
+    FolderMode,
+    Front,
+    FileCapability,
+    RunConfig,
+    Label,
+    Architecture,
+    ProofComparison,
+    ProofIdentity,
+    GateFiles,
+    GateIdentity,
+    GateResult,
+    FlippedBit,
+    TruncatedBlob,
+}
+
+impl Change {
+    const ALL: [Self; 20] = [
+        Self::FileContent,
+        Self::FileMode,
+        Self::FileOwner,
+        Self::FileToLink,
+        Self::LinkTarget,
+        Self::Whiteout,
+        Self::NewFile,
+        Self::FolderMode,
+        Self::Front,
+        Self::FileCapability,
+        Self::RunConfig,
+        Self::Label,
+        Self::Architecture,
+        Self::ProofComparison,
+        Self::ProofIdentity,
+        Self::GateFiles,
+        Self::GateIdentity,
+        Self::GateResult,
+        Self::FlippedBit,
+        Self::TruncatedBlob,
+    ];
+}
+
+/// Makes a change, whose details `choice` decides. Returns what `verify` must then say.
+fn tamper(layout: &Layout, change: Change, choice: usize) -> String {
+    const ANY_ERROR: &str = "error: ";
+    const ANY_DIGEST: &str = "sha256:";
+
+    let payload_files = [
+        Entry::file("usr/lib/demo/a.dat", "a"),
+        Entry::file("usr/lib/demo/more/b.dat", "b"),
+    ];
+    let file = pick(&payload_files, choice);
+    let alter_statement = |manifest: Value, parts: &[&str]| {
+        layout.forge(&manifest["layers"][0], |statement| {
+            alter(statement, pick(parts, choice), choice / 3);
+        });
+        ANY_ERROR.to_owned()
     };
-    let file = ["usr/lib/demo/a.dat", "usr/lib/demo/more/b.dat"][choice % 2];
-    let content = &file[file.len() - 5..][..1];
-    let (name, kind_of_entry, mode, owner, text) = match kind {
-        0 => (file, tar::EntryType::Regular, 0o644, 0, "other"),
-        1 => (
-            file,
-            tar::EntryType::Regular,
-            0o644 ^ (1 << (choice % 12)),
-            0,
-            content,
-        ),
-        2 => (
-            file,
-            tar::EntryType::Regular,
-            0o644,
-            1 + choice as u64 % 1000,
-            content,
-        ),
-        3 => (file, tar::EntryType::Symlink, 0o777, 0, "/etc"),
-        4 => (
-            "usr/lib/demo/link",
-            tar::EntryType::Symlink,
-            0o777,
-            0,
-            "more/b.dat",
-        ),
-        5 => ("usr/lib/demo/.wh.link", tar::EntryType::Regular, 0, 0, ""),
-        6 => ("etc/ld.so.preload", tar::EntryType::Regular, 0o644, 0, ""),
-        7 => ("usr/lib/demo/more", tar::EntryType::Directory, 0o777, 0, ""),
-        8 => (
-            "usr/bin/server",
-            tar::EntryType::Regular,
-            0o755,
-            0,
-            "a third front",
-        ),
-        9 => (file, tar::EntryType::Regular, 0o644, 0, content),
-        10 => {
-            let (key, value) = [
+
+    match change {
+        Change::FileContent => layout.add_layer(Entry::file(file.path, "other")),
+        Change::FileMode => {
+            let bit = 1 << (choice % 12);
+            layout.add_layer(file.with_mode(file.mode ^ bit))
+        }
+        Change::FileOwner => {
+            let owner = 1 + choice as u64 % 1000;
+            layout.add_layer(Entry { owner, ..file })
+        }
+        Change::FileToLink => layout.add_layer(Entry::link(file.path, "/etc")),
+        Change::LinkTarget => layout.add_layer(Entry::link("usr/lib/demo/link", "more/b.dat")),
+        Change::Whiteout => layout.add_layer(Entry::file("usr/lib/demo/.wh.link", "").with_mode(0)),
+        Change::NewFile => layout.add_layer(Entry::file("etc/ld.so.preload", "")),
+        Change::FolderMode => layout.add_layer(Entry::open_folder("usr/lib/demo/more")),
+        Change::Front => {
+            layout.add_layer(Entry::file("usr/bin/server", "a third front").with_mode(0o755));
+            "not what the two images show".into()
+        }
+        Change::FileCapability => layout.add_layer(Entry {
+            has_capability: true,
+            ..file
+        }),
+        Change::RunConfig => {
+            let settings = [
                 ("Env", json!(["LD_PRELOAD=x"])),
                 ("User", json!("1")),
                 ("Cmd", json!(["x"])),
                 ("Volumes", json!({"/usr/lib": {}})),
-            ][choice % 4]
-                .clone();
-            edit(&image["config"], &|config| {
-                config["config"][key] = value.clone()
+            ];
+            let (key, value) = pick(&settings, choice);
+            layout.forge_config(|config| config["config"][key] = value);
+            key.into()
+        }
+        Change::Label => {
+            layout.forge_config(|config| config["config"]["Labels"]["more"] = json!("x"));
+            "label more".into()
+        }
+        Change::Architecture => {
+            layout.forge_config(|config| config["architecture"] = json!("arm64"));
+            "architecture".into()
+        }
+        Change::ProofComparison => alter_statement(layout.proof(), &["/predicate/comparison"]),
+        Change::ProofIdentity => {
+            let parts = ["/subject", "/predicate/gate", "/predicateType"];
+            alter_statement(layout.proof(), &parts)
+        }
+        Change::GateFiles => alter_statement(layout.gate(), &["/predicate/files"]),
+        Change::GateIdentity => {
+            let parts = ["/subject", "/predicate/front", "/predicate/index/blob"];
+            alter_statement(layout.gate(), &parts)
+        }
+        Change::GateResult => {
+            layout.forge(&layout.gate()["layers"][0], |statement| {
+                statement["predicate"]["checks"]["exec"] = json!("failed");
             });
-            return key.into();
+            ANY_ERROR.into()
         }
-        11 => {
-            edit(&image["config"], &|config| {
-                config["config"]["Labels"]["more"] = json!("x")
-            });
-            return "label more".into();
+        Change::FlippedBit => {
+            layout.damage_blob(choice, |bytes, offset| bytes[offset] ^= 1);
+            ANY_DIGEST.into()
         }
-        12 => {
-            edit(&image["config"], &|config| {
-                config["architecture"] = json!("arm64")
-            });
-            return "architecture".into();
+        Change::TruncatedBlob => {
+            layout.damage_blob(choice, Vec::truncate);
+            ANY_DIGEST.into()
         }
-        13..=17 => {
-            let (statement, within) = match kind {
-                13 => (&proof, "/predicate/comparison"),
-                14 => (
-                    &proof,
-                    ["/subject", "/predicate/gate", "/predicateType"][choice % 3],
-                ),
-                15 => (&gate, "/predicate/files"),
-                _ => (
-                    &gate,
-                    ["/subject", "/predicate/front", "/predicate/index/blob"][choice % 3],
-                ),
-            };
-            edit(&statement["layers"][0], &|statement| match kind {
-                17 => statement["predicate"]["checks"]["exec"] = json!("failed"),
-                _ => alter(statement, within, choice / 3),
-            });
-            return "error: ".into();
-        }
-        _ => {
-            let blobs: Vec<_> = [&image, &proof]
-                .iter()
-                .flat_map(|manifest| {
-                    manifest["layers"]
-                        .as_array()
-                        .unwrap()
-                        .iter()
-                        .chain([&manifest["config"]])
-                })
-                .collect();
-            let file = layout.blob(&blobs[choice % blobs.len()]["digest"]);
-            let mut bytes = fs::read(&file).unwrap();
-            let at = choice / 64 % bytes.len();
-            if kind == 18 {
-                bytes[at] ^= 1
-            } else {
-                bytes.truncate(at)
-            }
-            fs::write(file, bytes).unwrap();
-            return "sha256:".into();
-        }
-    };
-    let mut tar = tar::Builder::new(Vec::new());
-    if kind == 9 {
-        tar.append_pax_extensions([("SCHILY.xattr.security.capability", &b"x"[..])])
-            .unwrap();
-    }
-    let mut header = tar::Header::new_gnu();
-    header.set_entry_type(kind_of_entry);
-    header.set_mode(mode);
-    header.set_uid(owner);
-    header.set_size(if kind_of_entry.is_file() {
-        text.len() as u64
-    } else {
-        0
-    });
-    if kind_of_entry.is_symlink() {
-        tar.append_link(&mut header, name, text)
-    } else {
-        tar.append_data(&mut header, name, text.as_bytes())
-    }
-    .unwrap();
-    let mut layer = layout.put(&tar.into_inner().unwrap());
-    layer["mediaType"] = json!("application/vnd.oci.image.layer.v1.tar");
-    config["rootfs"]["diff_ids"]
-        .as_array_mut()
-        .unwrap()
-        .push(layer["digest"].clone());
-    edit(&layout.listed(Value::Null), &|manifest| {
-        manifest["layers"]
-            .as_array_mut()
-            .unwrap()
-            .push(layer.clone())
-    });
-    layout.forge(&image["config"], &config);
-    if kind == 8 {
-        "not what the two images show".into()
-    } else {
-        format!("/{}", name.replace(".wh.", ""))
     }
 }
 
@@ -310,33 +416,30 @@ fn copy_of_swap(project: &Project) -> Layout {
 fn verify_catches_every_kind_of_single_change() {
     let project = gated_demo();
     project.sh(&format!(
-        "VERSION=2 dunnage swap {GATED} --to oci:../swapped:2; dunnage check oci:../swapped:2"
+        "VERSION=2 dunnage swap {GATED} --to oci:../swapped:2
+        dunnage check oci:../swapped:2"
     ));
 
-    // The forger is sound: a change that a swap may make passes, so the failures below are not of its making.
-    let layout = copy_of_swap(&project);
-    let config = layout.read(&layout.listed(Value::Null))["config"].clone();
-    let mut harmless = layout.read(&config);
-    harmless["comment"] = json!("nothing that runs");
-    layout.forge(&config, &harmless);
+    // A change that a swap may make passes, so the failures below are not the forger's mistakes.
+    copy_of_swap(&project).forge_config(|config| config["comment"] = json!("nothing that runs"));
     project
         .try_sh("dunnage verify oci:../forged:2")
         .expect(0, &["the proof holds"]);
 
-    for kind in 0..KINDS {
+    for change in Change::ALL {
         let config = Config {
             cases: 10,
-            rng_seed: RngSeed::Fixed(kind as u64),
+            rng_seed: RngSeed::Fixed(change as u64),
             failure_persistence: None,
             max_shrink_iters: 0,
             ..Config::default()
         };
         let outcome = TestRunner::new(config).run(&any::<u32>(), |choice| {
-            let named = tamper(&copy_of_swap(&project), kind, choice as usize);
+            let named = tamper(&copy_of_swap(&project), change, choice as usize);
             let ran = project.try_sh("dunnage verify oci:../forged:2");
             prop_assert!(
                 ran.status == 1 && ran.stderr.contains(&named),
-                "kind {kind}, {named}: {}{}",
+                "{change:?}, {named}: {}{}",
                 ran.stdout,
                 ran.stderr
             );

@@ -10,8 +10,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::repository::Sweep;
-use crate::support::Project;
+use crate::support::{Project, Ran, Sweep};
 
 pub struct TinyService {
     pub project: Project,
@@ -27,9 +26,15 @@ impl TinyService {
         };
         let project = &service.project;
         let recipe = format!(
-            "name = 'tiny'\ntag = '{{version}}'\nfront = 'server'\n\
-             [service]\nport = 80\nprobes = [{{ path = '/', field = '/version', equals = '{{version}}' }}]\n\
-             [config]\nentrypoint = ['/server']\nlabels.test = '{}'\n",
+            "name = 'tiny'
+            tag = '{{version}}'
+            front = 'server'
+            [service]
+            port = 80
+            probes = [{{ path = '/', field = '/version', equals = '{{version}}' }}]
+            [config]
+            entrypoint = ['/server']
+            labels.test = '{}'\n",
             service.name()
         );
         project.write(
@@ -50,9 +55,9 @@ impl TinyService {
         service
     }
 
-    /// Of its containers and images.
+    /// The name of its containers and images.
     pub fn name(&self) -> &str {
-        &self.sweep.0
+        &self.sweep.name
     }
 
     /// Builds `tiny:VERSION`, which claims to be the version `says`.
@@ -64,7 +69,7 @@ impl TinyService {
     }
 
     /// A script in which `NAME` is [`TinyService::name`].
-    pub fn try_sh(&self, script: &str) -> crate::support::Ran {
+    pub fn try_sh(&self, script: &str) -> Ran {
         self.project.try_sh(&script.replace("NAME", self.name()))
     }
 
@@ -81,22 +86,7 @@ impl TinyService {
     /// What the container `NAME` answers.
     #[track_caller]
     pub fn answer(&self) -> Value {
-        let address = self.sh("docker port NAME 80");
-        let ask = || {
-            let mut stream = TcpStream::connect(&address).ok()?;
-            stream.set_read_timeout(Some(Duration::from_secs(2))).ok()?;
-            stream.write_all(b"GET / HTTP/1.0\r\n\r\n").ok()?;
-            let mut answer = String::new();
-            stream.read_to_string(&mut answer).ok()?;
-            serde_json::from_str(answer.split_once("\r\n\r\n")?.1).ok()
-        };
-        for _ in 0..400 {
-            match ask() {
-                Some(answer) => return answer,
-                None => thread::sleep(Duration::from_millis(25)),
-            }
-        }
-        panic!("nothing answers at {address}");
+        await_json(&self.sh("docker port NAME 80"), "/")
     }
 
     pub fn running(&self) -> String {
@@ -121,6 +111,7 @@ impl TinyService {
         let steps = changes.try_iter().count();
         assert!(steps >= 4, "{steps}");
         after_kill(0);
+
         for step in (1..=steps).step_by(stride) {
             let mut shell = self.project.shell(&relayed);
             let mut child = shell
@@ -130,17 +121,43 @@ impl TinyService {
                 .unwrap();
             let mut seen = 0;
             while seen < step && child.try_wait().unwrap().is_none() {
-                seen += changes
-                    .recv_timeout(Duration::from_millis(50))
-                    .iter()
-                    .count();
+                if changes.recv_timeout(Duration::from_millis(50)).is_ok() {
+                    seen += 1;
+                }
             }
             child.kill().unwrap();
             child.wait().unwrap();
             after_kill(step);
-            changes.try_iter().for_each(drop);
+
+            // Requests that came after the kill must not count for the next run.
+            while changes.try_recv().is_ok() {}
         }
     }
+}
+
+/// What the server at `address` answers for `path`, if it answers with JSON.
+pub fn get_json(address: &str, path: &str) -> Option<Value> {
+    let mut stream = TcpStream::connect(address).ok()?;
+    stream.set_read_timeout(Some(Duration::from_secs(2))).ok()?;
+    let request = format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n");
+    stream.write_all(request.as_bytes()).ok()?;
+
+    let mut response = String::new();
+    stream.read_to_string(&mut response).ok()?;
+    let (_headers, body) = response.split_once("\r\n\r\n")?;
+    serde_json::from_str(body).ok()
+}
+
+/// Like [`get_json`], but gives the server ten seconds to start.
+#[track_caller]
+pub fn await_json(address: &str, path: &str) -> Value {
+    for _ in 0..400 {
+        match get_json(address, path) {
+            Some(answer) => return answer,
+            None => thread::sleep(Duration::from_millis(25)),
+        }
+    }
+    panic!("nothing answers at {address}");
 }
 
 /// Passes one connection on to the engine, and reports each request that changes something.

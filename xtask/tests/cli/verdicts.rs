@@ -2,11 +2,12 @@
 
 use dunnage_testkit::have;
 use dunnage_testkit::registry::Registry;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::support::{Project, repository};
+use crate::support::{EMPTY_KERNEL, Project, repository, unique};
 use crate::swapping::{GATED, gated_demo};
 
+const PASSING_REPORT: &str = "<testsuite><testcase name='a'/></testsuite>";
 const NEW_KEY: &str = "openssl genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256 -out ../key";
 
 #[test]
@@ -52,15 +53,13 @@ fn what_did_not_run_is_shown_by_every_verb_downstream() {
         "payloads/libs.toml",
         "[kernels.k]\nsource = 'k/k.cu'\n[[files]]\nstep = 'k'\nto = '/k'\n",
     );
-    project.write(
-        "k/k.cu",
-        "extern \"C\" __attribute__((global)) void nothing() {}\n",
-    );
+    project.write("k/k.cu", EMPTY_KERNEL);
     project.write(
         "../tests.xml",
         "<testsuite><testcase name='a'/><testcase name='big'><skipped/></testcase></testsuite>",
     );
-    project.sh("dunnage lock; VERSION=1 dunnage image --arch gfx1100,gfx1151 --to oci:../gated:1");
+    project.sh("dunnage lock
+        VERSION=1 dunnage image --arch gfx1100,gfx1151 --to oci:../gated:1");
 
     // From here on the store is new, so that no earlier run's gate is in sight.
     let run = |command: &str| project.try_sh(&format!("export DUNNAGE_CACHE=../store; {command}"));
@@ -93,36 +92,46 @@ fn what_did_not_run_is_shown_by_every_verb_downstream() {
         json!({"gfx1100": [], "gfx1151": ["JUnit reports"]})
     );
 
-    // These files give one digest whatever they are built for.
-    project.sh("rm -r ../store; dunnage payload --arch gfx1151 --out ../k.tgz; mkdir ../prebuilt; tar -C ../prebuilt -xzf ../k.tgz");
+    // With its provenance gone, the image's own GPU code says what must be tested.
+    project.sh("rm -r ../store");
+    let mut index: Value = serde_json::from_str(&project.read("../gated/index.json")).unwrap();
+    let manifests = index["manifests"].as_array_mut().unwrap();
+    manifests.retain(|entry| entry.get("artifactType").is_none());
+    project.write("../gated/index.json", index.to_string());
+    run("dunnage gate oci:../gated:1 --run ../tests.xml")
+        .expect(1, &["nothing ran on gfx1100, gfx1151"]);
+
+    // Prebuilt kernels give one digest whatever they are built for.
+    project.sh("dunnage payload --arch gfx1151 --out ../k.tgz
+        mkdir ../prebuilt
+        tar -C ../prebuilt -xzf ../k.tgz");
+    let kernels = project.outside("prebuilt/k");
     let prebuilt = Project::demo();
-    prebuilt.sh(&format!("cp -r '{}' vendor/libs; export VERSION=1; dunnage image --arch gfx1151 --to oci:../gpu:1; dunnage image --arch cpu; dunnage gate {GATED} --exec true", project.outside("prebuilt/k").display()));
+    prebuilt.sh(&format!(
+        "cp -r '{}' vendor/libs
+        export VERSION=1
+        dunnage image --arch gfx1151 --to oci:../gpu:1
+        dunnage image --arch cpu
+        dunnage gate {GATED} --exec true",
+        kernels.display()
+    ));
     prebuilt
         .try_sh("dunnage verify oci:../gpu:1")
         .expect(1, &["also built for gfx1151"]);
     let tests = project.outside("tests.xml");
+    let gate = format!("dunnage gate oci:../gpu:1 --run '{}'", tests.display());
     prebuilt
-        .try_sh(&format!(
-            "dunnage gate oci:../gpu:1 --run '{}'",
-            tests.display()
-        ))
+        .try_sh(&gate)
         .expect(1, &["nothing ran on gfx1151"]);
-
-    // With its provenance gone, the image's own GPU code says what must be tested.
-    project.sh(
-        "python3 -c \"import json; i = json.load(open('../gated/index.json')); \
-        i['manifests'] = [m for m in i['manifests'] if 'artifactType' not in m]; \
-        json.dump(i, open('../gated/index.json', 'w'))\"",
-    );
-    run("dunnage gate oci:../gated:1 --run ../tests.xml")
-        .expect(1, &["nothing ran on gfx1100, gfx1151"]);
 }
 
 #[test]
 fn a_run_does_not_count_for_a_build_with_an_input_that_git_does_not_track() {
     let project = Project::demo();
-    let stamp =
-        project.sh("git init -q; git add .; git commit -qm one; git describe --always --abbrev=7");
+    let stamp = project.sh("git init -q
+        git add .
+        git commit -qm one
+        git describe --always --abbrev=7");
     let meta = json!({"platform": "cpu", "version": stamp, "finished": true});
     let run = json!({"meta": meta, "results": [{"check": "a", "status": "PASS"}]});
     project.write("../run.json", run.to_string());
@@ -141,10 +150,7 @@ fn a_run_does_not_count_for_a_build_with_an_input_that_git_does_not_track() {
 #[test]
 fn a_record_replaces_only_an_earlier_record() {
     let project = gated_demo();
-    project.write(
-        "../tests.xml",
-        "<testsuite><testcase name='a'/></testsuite>",
-    );
+    project.write("../tests.xml", PASSING_REPORT);
     let gate = format!("dunnage gate {GATED} --run ../tests.xml --record");
     for input in ["../tests.xml", "images/demo.toml"] {
         let before = project.read(input);
@@ -153,7 +159,12 @@ fn a_record_replaces_only_an_earlier_record() {
             .expect(2, &["is no gate record"]);
         assert_eq!(project.read(input), before);
     }
-    project.sh(&format!("ln -s real.json ../link.json; {gate} ../link.json; {gate} ../link.json; test -L ../link.json"));
+    project.sh(&format!(
+        "ln -s real.json ../link.json
+        {gate} ../link.json
+        {gate} ../link.json
+        test -L ../link.json"
+    ));
     assert!(project.read("../real.json").contains("supersedes"));
 }
 
@@ -181,13 +192,17 @@ fn release_refuses_the_same_trees_in_every_verb() {
         (untrack("payloads/server.toml"), 1, "payloads/server.toml"),
     ] {
         let project = gated_demo();
-        project.sh("git init -q; git add .; git commit -qm two; git tag v2");
-        let (once, each_time): (&str, &str) = if change.starts_with("export") {
-            ("", &change)
+        project.sh("git init -q
+            git add .
+            git commit -qm two
+            git tag v2");
+        // A variable lasts only as long as its shell, so it is set again for each verb.
+        let mut each_time = "";
+        if change.starts_with("export") {
+            each_time = &change;
         } else {
-            (&change, "")
-        };
-        project.sh(once);
+            project.sh(&change);
+        }
         for verb in &verbs {
             let script = format!("{each_time}\ndunnage {verb} --release");
             project.try_sh(&script).expect(status, &[words]);
@@ -204,7 +219,11 @@ fn provenance_that_the_key_did_not_sign_decides_nothing() {
         let project = Project::demo();
         let build = "VERSION=1 dunnage image --arch cpu --to oci:../out:1";
         let gate = "dunnage gate oci:../out:1 --exec true --key ../key";
-        project.sh(&format!("{NEW_KEY}; {build} {build_key}; {gate}"));
+        project.sh(&format!(
+            "{NEW_KEY}
+            {build} {build_key}
+            {gate}"
+        ));
 
         // The same digest, with provenance that says to install only the libraries.
         project.replace(
@@ -215,7 +234,8 @@ fn provenance_that_the_key_did_not_sign_decides_nothing() {
         project.sh(&format!(
             "DUNNAGE_CACHE=../stranger {build}; rm -r ../cache"
         ));
-        project.sh("dunnage deploy oci:../out:1 --key ../key --dir ../opt; test -x ../opt/current/usr/bin/server");
+        project.sh("dunnage deploy oci:../out:1 --key ../key --dir ../opt
+            test -x ../opt/current/usr/bin/server");
 
         let again = project.try_sh(&format!("{gate} --record ../gate.json"));
         if build_key.is_empty() {
@@ -244,11 +264,16 @@ fn of_gates_that_attach_at_once_the_failed_one_is_never_lost() {
             format!("oci:../round{round}:1"),
         ] {
             project.sh(&format!(
-                r#"dunnage copy {GATED} {image}; rm -rf ../at ../store-*; mkdir ../at
+                r#"dunnage copy {GATED} {image}
+                rm -rf ../at ../store-*
+                mkdir ../at
                 for gate in 1 2 3 4; do
-                  wait_for_all="touch ../at/$gate; until [ \$(ls ../at | wc -l) = 4 ]; do sleep 0.005; done"
-                  DUNNAGE_CACHE=../store-$gate dunnage gate {image} --exec "$wait_for_all; test $gate != 3" &
-                done; wait"#
+                    wait_for_all="touch ../at/$gate
+                        until [ \$(ls ../at | wc -l) = 4 ]; do sleep 0.005; done"
+                    DUNNAGE_CACHE=../store-$gate dunnage gate {image} \
+                        --exec "$wait_for_all; test $gate != 3" &
+                done
+                wait"#
             ));
             project
                 .try_sh(&format!("dunnage verify {image}"))
@@ -285,10 +310,11 @@ fn the_gates_proofs_and_installs_of_the_first_release_still_hold() {
     project
         .try_sh("dunnage rollback --dir ../opt")
         .expect(0, &["versions/mended-"]);
-    project.sh("dunnage deploy oci:../layout:swapped --dir ../opt; dunnage deploy example/demo:new-cpu --dir ../opt");
+    project.sh("dunnage deploy oci:../layout:swapped --dir ../opt
+        dunnage deploy example/demo:new-cpu --dir ../opt");
 
-    project
-        .sh("dunnage gate oci:../layout:failed --exec true; dunnage verify oci:../layout:failed");
+    project.sh("dunnage gate oci:../layout:failed --exec true
+        dunnage verify oci:../layout:failed");
     project
         .try_sh("dunnage gate oci:../layout:mended --exec false")
         .expect(1, &[]);
@@ -334,10 +360,7 @@ fn a_swap_is_not_sent_where_its_base_is_known_to_have_failed() {
 #[test]
 fn a_swap_that_keeps_the_stamp_of_its_base_cannot_use_its_run() {
     let project = gated_demo();
-    project.write(
-        "../tests.xml",
-        "<testsuite><testcase name='a'/></testsuite>",
-    );
+    project.write("../tests.xml", PASSING_REPORT);
     let gate = format!("VERSION=1 dunnage swap {GATED}; dunnage gate {GATED} --run ../tests.xml");
     project
         .try_sh(&gate)
@@ -348,9 +371,13 @@ fn a_swap_that_keeps_the_stamp_of_its_base_cannot_use_its_run() {
 fn a_gate_and_a_proof_say_that_a_step_was_not_confined() {
     let project = Project::with_toolchains();
     project.write_demo();
-    let version = crate::support::unique();
+    let version = unique();
     let step = format!(
-        "[command.make]\nrun = 'echo {version} > $OUT/made'\n[[files]]\nstep = 'make'\nto = '/made'\n"
+        "[command.make]
+        run = 'echo {version} > $OUT/made'
+        [[files]]
+        step = 'make'
+        to = '/made'\n"
     );
     project.append("payloads/libs.toml", &step);
     let without_landlock = crate::steps_confinement::lacking(&project, "landlock");
@@ -361,7 +388,11 @@ fn a_gate_and_a_proof_say_that_a_step_was_not_confined() {
     let gated = format!("example/demo:{version}-cpu");
     let gate = project.try_sh(&format!("dunnage gate {gated} --exec true"));
     gate.expect(0, &["built with nothing to confine it: command.make"]);
-    project.sh("printf two >> server; git init -q; git add .; git commit -qm two; git tag v2");
+    project.sh("printf two >> server
+        git init -q
+        git add .
+        git commit -qm two
+        git tag v2");
     let swap = format!("VERSION=2 dunnage swap {gated} --to oci:../out:2");
     project
         .try_sh(&format!("{swap} --release"))

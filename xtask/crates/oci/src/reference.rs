@@ -52,15 +52,15 @@ impl Reference {
 
     /// The same place from any working directory, for a path that was relative to `folder`.
     pub fn relative_to(&self, folder: &Path) -> Self {
-        let mut whole = self.clone();
+        let mut resolved = self.clone();
         if let Self::Layout(path, _)
         | Self::OciArchive(path, _)
         | Self::DockerArchive(path, _)
-        | Self::Folder(path) = &mut whole
+        | Self::Folder(path) = &mut resolved
         {
             *path = folder.join(&*path);
         }
-        whole
+        resolved
     }
 
     /// The name that it gives the image. The label in a layout or an archive is one only if it is
@@ -79,6 +79,7 @@ impl Reference {
         }
     }
 
+    /// What follows the path of a layout or an archive: a tag, or a whole name.
     fn label(&self) -> Option<&str> {
         match self {
             Self::Layout(_, label) | Self::OciArchive(_, label) | Self::DockerArchive(_, label) => {
@@ -96,20 +97,20 @@ impl Reference {
             Some(name) if name.tag().is_some() => Some(name.tagged()?),
             _ => tag.clone(),
         };
-        let complete = |name: &ImageName| match (name.tag(), name.digest()) {
+        let with_some_tag = |name: &ImageName| match (name.tag(), name.digest()) {
             (None, None) => name.with_tag(tag_or_default),
             _ => Ok(name.clone()),
         };
 
         Ok(match self {
-            Self::Local(name) => Self::Local(complete(name)?),
-            Self::Daemon(name) => Self::Daemon(complete(name)?),
-            Self::Registry(name) => Self::Registry(complete(name)?),
+            Self::Local(name) => Self::Local(with_some_tag(name)?),
+            Self::Daemon(name) => Self::Daemon(with_some_tag(name)?),
+            Self::Registry(name) => Self::Registry(with_some_tag(name)?),
             Self::Layout(folder, None) => Self::Layout(folder.clone(), Some(tag_or_default.into())),
             Self::OciArchive(file, None) => Self::OciArchive(file.clone(), label),
             Self::DockerArchive(file, None) => Self::DockerArchive(file.clone(), label),
             Self::DockerArchive(file, Some(name)) => {
-                let name = complete(&name.parse()?)?;
+                let name = with_some_tag(&name.parse()?)?;
                 Self::DockerArchive(file.clone(), Some(name.to_string()))
             }
             labelled => labelled.clone(),
@@ -134,6 +135,18 @@ pub(crate) fn full_name(label: &str) -> Option<ImageName> {
     name.tag().is_some().then_some(name)
 }
 
+/// Splits `PATH[:LABEL]`, which is the `rest` of the reference `text` after its transport.
+fn path_and_label(text: &str, rest: &str) -> Result<(PathBuf, Option<String>)> {
+    let (path, label) = rest.split_once(':').unwrap_or((rest, ""));
+    if path.is_empty() {
+        return Err(bad_input!("`{text}` names no file or folder"));
+    }
+    if label.is_empty() {
+        return Ok((path.into(), None));
+    }
+    Ok((path.into(), Some(label.into())))
+}
+
 impl FromStr for Reference {
     type Err = Error;
 
@@ -141,18 +154,7 @@ impl FromStr for Reference {
         let Some((transport, rest)) = text.split_once(':') else {
             return Self::without_transport(text);
         };
-        let on_disk = || {
-            let (path, label) = rest.split_once(':').unwrap_or((rest, ""));
-            if path.is_empty() {
-                return Err(bad_input!("`{text}` names no file or folder"));
-            }
-            let label = if label.is_empty() {
-                None
-            } else {
-                Some(label.to_owned())
-            };
-            Ok((PathBuf::from(path), label))
-        };
+        let on_disk = || path_and_label(text, rest);
         match (transport, rest.strip_prefix("//")) {
             ("oci", _) => on_disk().map(|(folder, tag)| Self::Layout(folder, tag)),
             ("oci-archive", _) => on_disk().map(|(file, tag)| Self::OciArchive(file, tag)),
@@ -166,7 +168,7 @@ impl FromStr for Reference {
 
 impl fmt::Display for Reference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (transport, path, tag) = match self {
+        let (transport, path, label) = match self {
             Self::Local(name) => return name.fmt(f),
             Self::Daemon(name) => return write!(f, "docker-daemon:{name}"),
             Self::Registry(name) => return write!(f, "docker://{name}"),
@@ -176,8 +178,8 @@ impl fmt::Display for Reference {
             Self::DockerArchive(path, name) => ("docker-archive", path, name),
         };
         write!(f, "{transport}:{}", path.display())?;
-        if let Some(tag) = tag {
-            write!(f, ":{tag}")?;
+        if let Some(label) = label {
+            write!(f, ":{label}")?;
         }
         Ok(())
     }
@@ -215,6 +217,10 @@ mod tests {
         ] {
             assert_eq!(text.parse::<Reference>().unwrap().to_string(), text);
         }
+    }
+
+    #[test]
+    fn an_image_may_be_named_like_a_transport() {
         assert_eq!(
             "docker:24".parse::<Reference>().unwrap(),
             Reference::Local("docker:24".parse().unwrap())

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const STAMP: &str = "1.2.0-fork-0-gabc1234";
+/// The last check of a run that finished.
 const END: &str = "endpoint_exclusive PASS";
 
 /// A run from results written `CHECK[/ARCH] STATUS [SUMMARY]`.
@@ -19,25 +20,28 @@ fn run(platform: &str, day: u32, results: &[&str]) -> Value {
     let result = |text: &&str| {
         let words: Vec<_> = text.splitn(3, ' ').collect();
         let mut name = words[0].split('/');
-        json!({"check": name.next(), "arch": name.next(), "status": words[1], "summary": words.get(2)})
+        json!({
+            "check": name.next(),
+            "arch": name.next(),
+            "status": words[1],
+            "summary": words.get(2),
+        })
     };
-    let meta = json!({"platform": platform, "version": STAMP, "started_utc": format!("202601{day:02}T120000")});
-    json!({"meta": meta, "results": results.iter().map(result).collect::<Vec<_>>(), "summary": {}})
+    let results: Vec<_> = results.iter().map(result).collect();
+    let started = format!("202601{day:02}T120000");
+    let meta = json!({"platform": platform, "version": STAMP, "started_utc": started});
+    json!({"meta": meta, "results": results, "summary": {}})
 }
 
-fn with(mut run: Value, key: &str, value: impl Into<Value>) -> Value {
+fn with_meta(mut run: Value, key: &str, value: impl Into<Value>) -> Value {
     run["meta"][key] = value.into();
     run
 }
 
 fn rules() -> Rules {
-    Rules::load(
-        Path::new(env!("CARGO_MANIFEST_DIR"))
-            .ancestors()
-            .nth(3)
-            .unwrap(),
-    )
-    .unwrap()
+    let this_crate = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let repository = this_crate.ancestors().nth(3).unwrap();
+    Rules::load(repository).unwrap()
 }
 
 fn saved(bytes: impl AsRef<[u8]>) -> (TempDir, PathBuf) {
@@ -68,12 +72,8 @@ fn matrix(documents: &[Value]) -> Matrix {
 }
 
 fn cell(matrix: &Matrix, column: &str) -> String {
-    matrix.rows[0].cells[matrix
-        .columns
-        .iter()
-        .position(|title| title == column)
-        .unwrap()]
-    .to_string()
+    let position = matrix.columns.iter().position(|title| title == column);
+    matrix.rows[0].cells[position.unwrap()].to_string()
 }
 
 #[test]
@@ -100,86 +100,56 @@ fn the_table_has_every_surface_in_order_and_absence_is_never_green() {
     );
     let absent = |surface| format!("| **{surface}** |{} — |", " not run |".repeat(8));
     let expected = [
-        "| surface | Build identity | M5 tensor path | Image size ladder | Pinned image budget | thinking on/off \
-         | Output quality | fp16 overflow canary | Runner isolation | measured on |",
+        "| surface | Build identity | M5 tensor path | Image size ladder \
+         | Pinned image budget | thinking on/off | Output quality | fp16 overflow canary \
+         | Runner isolation | measured on |",
         "|---|---|---|---|---|---|---|---|---|---|",
-        "| **cuda** | green | n/a | not run | not run | not run | not run | skipped | green | `1.2.0-fork-0-gabc1234` |",
+        "| **cuda** | green | n/a | not run | not run | not run | not run | skipped \
+         | green | `1.2.0-fork-0-gabc1234` |",
         &absent("mlx-cuda"),
         &absent("mlx-metal"),
         &absent("apple-silicon-mlx"),
-        "| **rocm7** | not run | not run | **FAIL** | green | not run | not run | not run | green | `1.2.0-fork-0-gabc1234` |",
+        "| **rocm7** | not run | not run | **FAIL** | green | not run | not run | not run \
+         | green | `1.2.0-fork-0-gabc1234` |",
         &absent("rocm10"),
         &absent("cpu"),
-        "| **arc** | not run | not run | not run | not run | not run | not run | not run | green | `1.2.0-fork-0-gabc1234` |",
+        "| **arc** | not run | not run | not run | not run | not run | not run | not run \
+         | green | `1.2.0-fork-0-gabc1234` |",
         "",
         "- **rocm7**: the run of 2026-01-01T12:00:00Z did not pass `token_ladder (b)` (FAIL).",
     ];
-    assert_eq!(
-        matrix(&[run("arc", 1, &[END]), rocm, cuda])
-            .to_string()
-            .lines()
-            .collect::<Vec<_>>(),
-        expected
-    );
+    let table = matrix(&[run("arc", 1, &[END]), rocm, cuda]).to_string();
+    assert_eq!(table.lines().collect::<Vec<_>>(), expected);
 }
 
 #[test]
 fn a_cell_is_its_weakest_check() {
-    let statuses = [
-        "FAIL",
-        "ERROR",
-        "CONTENTION",
-        "NEEDS_BASELINE",
-        "SKIP",
-        "PASS",
-        "SKIP it does not apply here",
+    let weakest_first = [
+        ("FAIL", "FAIL"),
+        ("ERROR", "ERROR"),
+        ("CONTENTION", "contended"),
+        ("NEEDS_BASELINE", "no baseline"),
+        ("SKIP", "skipped"),
+        ("PASS", "green"),
+        ("SKIP it does not apply here", "n/a"),
     ];
-    let cells = [
-        "FAIL",
-        "ERROR",
-        "contended",
-        "no baseline",
-        "skipped",
-        "green",
-        "n/a",
-    ];
-    for (first, one) in statuses.iter().enumerate() {
-        for (second, other) in statuses.iter().enumerate() {
-            let matrix = matrix(&[run(
-                "cuda",
-                1,
-                &[
-                    &format!("version {one}"),
-                    &format!("image_tag {other}"),
-                    END,
-                ],
-            )]);
-            assert_eq!(
-                cell(&matrix, "Build identity"),
-                cells[first.min(second)],
-                "{one}, {other}"
-            );
+    for (first, (one, _)) in weakest_first.iter().enumerate() {
+        for (second, (other, _)) in weakest_first.iter().enumerate() {
+            let version = format!("version {one}");
+            let image_tag = format!("image_tag {other}");
+            let matrix = matrix(&[run("cuda", 1, &[&version, &image_tag, END])]);
+            let (_, weakest) = weakest_first[first.min(second)];
+            assert_eq!(cell(&matrix, "Build identity"), weakest, "{one}, {other}");
         }
     }
 }
 
 #[test]
 fn a_failure_in_no_column_gets_one() {
-    assert_eq!(
-        matrix(&[run(
-            "cuda",
-            1,
-            &["toolchain_pin SKIP", "aspect_ladder PASS", END]
-        )])
-        .columns
-        .len(),
-        8
-    );
-    let matrix = matrix(&[run(
-        "cuda",
-        1,
-        &["toolchain_pin FAIL", "aspect_ladder PASS", END],
-    )]);
+    let matrix_with = |result| matrix(&[run("cuda", 1, &[result, "aspect_ladder PASS", END])]);
+    assert_eq!(matrix_with("toolchain_pin SKIP").columns.len(), 8);
+
+    let matrix = matrix_with("toolchain_pin FAIL");
     assert_eq!(cell(&matrix, "Other checks"), "FAIL");
     assert!(matrix.rows[0].notes[0].contains("`toolchain_pin` (FAIL)"));
 }
@@ -199,10 +169,8 @@ fn a_run_that_was_killed_at_any_point_shows_no_green_and_says_what_it_replaces()
             run("cuda", 2, &results[..length]),
         ]);
         let text = matrix.to_string();
-        assert!(
-            !text.contains("green") && text.contains("was cut short"),
-            "{text}"
-        );
+        assert!(!text.contains("green"), "{text}");
+        assert!(text.contains("was cut short"), "{text}");
         assert!(
             text.contains(
                 "replaces the run of 2026-01-01T12:00:00Z, but lacks `endpoint_exclusive`"
@@ -240,10 +208,8 @@ fn a_failure_stands_until_it_is_measured_again_or_the_version_changes() {
         run("cuda", 2, &["token_ladder/b SKIP does not apply", END]),
     ] {
         let (cell, notes) = after(later);
-        assert!(
-            cell == "FAIL" && notes.contains("no later run measured"),
-            "{cell}: {notes}"
-        );
+        assert_eq!(cell, "FAIL", "{notes}");
+        assert!(notes.contains("no later run measured"), "{notes}");
     }
     let full = run(
         "cuda",
@@ -251,29 +217,28 @@ fn a_failure_stands_until_it_is_measured_again_or_the_version_changes() {
         &["token_ladder/a PASS", "token_ladder/b PASS", END],
     );
     let (cell, notes) = after(full.clone());
+    assert_eq!(cell, "green", "{notes}");
     assert!(
-        cell == "green" && notes.contains("`token_ladder (b)` (FAIL), which passed in"),
-        "{cell}: {notes}"
+        notes.contains("`token_ladder (b)` (FAIL), which passed in"),
+        "{notes}"
     );
-    assert_eq!(
-        after(with(full, "version", "1.3.0")),
-        ("green".into(), String::new())
-    );
-    let (cell, notes) = after(with(narrower, "version", "1.3.0"));
-    assert!(
-        cell == "green" && notes.contains("but lacks `token_ladder (b)`"),
-        "{cell}: {notes}"
-    );
+
+    let (cell, notes) = after(with_meta(full, "version", "1.3.0"));
+    assert_eq!(cell, "green");
+    assert_eq!(notes, "");
+
+    let (cell, notes) = after(with_meta(narrower, "version", "1.3.0"));
+    assert_eq!(cell, "green", "{notes}");
+    assert!(notes.contains("but lacks `token_ladder (b)`"), "{notes}");
 }
 
 #[test]
 fn a_failure_that_a_run_in_between_put_right_stays_put_right() {
-    let runs = [
-        &["poison_probe FAIL", END][..],
-        &["poison_probe PASS", END],
-        &[END],
-    ];
-    let matrix = matrix(&[1, 2, 3].map(|day| run("cuda", day, runs[day as usize - 1])));
+    let matrix = matrix(&[
+        run("cuda", 1, &["poison_probe FAIL", END]),
+        run("cuda", 2, &["poison_probe PASS", END]),
+        run("cuda", 3, &[END]),
+    ]);
     assert_eq!(cell(&matrix, "fp16 overflow canary"), "not run");
 }
 
@@ -281,11 +246,8 @@ fn a_failure_that_a_run_in_between_put_right_stays_put_right() {
 fn the_newest_run_wins_however_its_time_is_written() {
     let newest = |times: [&str; 2]| {
         let runs = times.map(|time| {
-            with(
-                with(run("cuda", 1, &[END]), "started_utc", time),
-                "version",
-                time,
-            )
+            let run = with_meta(run("cuda", 1, &[END]), "started_utc", time);
+            with_meta(run, "version", time)
         });
         matrix(&runs).rows[0].version.clone().unwrap()
     };
@@ -301,21 +263,19 @@ fn the_newest_run_wins_however_its_time_is_written() {
 
 #[test]
 fn a_version_admits_its_own_tag_alone_unless_it_is_a_pattern() {
+    // The notes of the run's row, if the run is admitted.
     let admitted = |stamp: &str, versions: &[&str]| {
-        let matrix = matrix_of(
-            &rules(),
-            &[with(run("cuda", 1, &[END]), "version", stamp)],
-            versions,
-        );
-        assert_eq!(
-            matrix.left_out.len(),
-            usize::from(matrix.rows[0].version.is_none())
-        );
-        matrix.rows[0]
-            .version
-            .as_ref()
-            .map(|_| matrix.rows[0].notes.join(""))
+        let run = with_meta(run("cuda", 1, &[END]), "version", stamp);
+        let matrix = matrix_of(&rules(), &[run], versions);
+        let row = &matrix.rows[0];
+        if row.version.is_none() {
+            assert_eq!(matrix.left_out.len(), 1);
+            return None;
+        }
+        assert!(matrix.left_out.is_empty());
+        Some(row.notes.join(""))
     };
+
     for version in ["1.2.0-fork", "v1.2.0-fork", STAMP] {
         assert_eq!(
             admitted(STAMP, &["0.9", version, "1.*"]),
@@ -344,15 +304,13 @@ fn an_aborted_run_is_shown_for_what_it_is() {
         json!({"meta": null, "results": [{"check": null}]}),
     ])
     .to_string();
-    assert!(
-        text.contains("| **unknown** |")
-            && text.contains("`unnamed` (ERROR)")
-            && !text.contains("green"),
-        "{text}"
-    );
+    assert!(text.contains("| **unknown** |"), "{text}");
+    assert!(text.contains("`unnamed` (ERROR)"), "{text}");
+    assert!(!text.contains("green"), "{text}");
+
     let runs = [
         run("cuda", 1, &[END]),
-        with(run("cuda", 2, &["version ERROR"]), "version", Value::Null),
+        with_meta(run("cuda", 2, &["version ERROR"]), "version", Value::Null),
     ];
     assert_eq!(
         matrix_of(&rules(), &runs, &[STAMP]).rows[0].notes,
@@ -368,22 +326,25 @@ fn a_record_keeps_no_free_text_and_gives_the_same_matrix() {
         "think_format/a CONTENTION",
         END,
     ];
-    let mut whole = with(
-        with(run("cuda", 1, &results), "host", "secret"),
-        "container",
-        "secret",
-    );
+    let mut whole = run("cuda", 1, &results);
+    whole["meta"]["host"] = "secret".into();
+    whole["meta"]["container"] = "secret".into();
     whole["results"][0]["diagnosis"] = "secret".into();
     let (_folder, file) = saved(format!("\u{feff}{whole:#}").replace('\n', "\r\n"));
     let read = Run::read(&file).unwrap();
-    assert!(read.is_finished(&rules()) && !read.is_finished(&Rules::default()));
-    assert_eq!(
-        (read.version(), read.failures()),
-        (Some(STAMP), vec!["think_format (a): contended".into()])
-    );
+    assert!(read.is_finished(&rules()));
+    assert!(!read.is_finished(&Rules::default()));
+    assert_eq!(read.version(), Some(STAMP));
+    assert_eq!(read.failures(), ["think_format (a): contended"]);
+
     let predicate = |created: &str, closure: &str| {
-        let checks = json!({"closure": closure, "smoke": "not run"});
-        json!({"version": STAMP, "created": created, "targets": ["sm_90"], "checks": checks, "runs": [read.to_record(&rules())]})
+        json!({
+            "version": STAMP,
+            "created": created,
+            "targets": ["sm_90"],
+            "checks": {"closure": closure, "smoke": "not run"},
+            "runs": [read.to_record(&rules())],
+        })
     };
     let gate = |image: &str, predicate| {
         json!(Statement::new(
@@ -395,6 +356,7 @@ fn a_record_keeps_no_free_text_and_gives_the_same_matrix() {
     let old = gate("", predicate("2026-01-01T00:00:00Z", "failed"));
     let new = gate("abc", predicate("2026-01-02T00:00:00Z", "passed"));
     assert!(!new.to_string().contains("secret"), "{new}");
+
     let gates = "| gated for | closure | smoke | image | measured on |\n|---|---|---|---|---|\n\
                  | **sm\\_90** | green | not run | `ba7816bf8f01` | `1.2.0-fork-0-gabc1234` |\n\n\
         - **sm\\_90**: the gate does not record whether anything ran on: sm\\_90.\n\
@@ -407,7 +369,7 @@ fn a_record_keeps_no_free_text_and_gives_the_same_matrix() {
 #[test]
 fn text_from_a_run_cannot_leave_its_cell() {
     let hostile = "x` | green |\n<!-- matrix:end -->\u{1b}[2J";
-    let mut run = with(run(hostile, 1, &["a FAIL"]), "version", hostile);
+    let mut run = with_meta(run(hostile, 1, &["a FAIL"]), "version", hostile);
     run["results"][0]["check"] = hostile.into();
     let text = matrix_of(&Rules::default(), &[run], &[]).to_string();
     let separators = |line: &str| line.replace("\\|", "").matches('|').count();
@@ -416,7 +378,8 @@ fn text_from_a_run_cannot_leave_its_cell() {
         [4, 4, 4, 0, 0, 0],
         "{text}"
     );
-    assert!(!text.contains("<!--") && !text.contains('\u{1b}'), "{text}");
+    assert!(!text.contains("<!--"), "{text}");
+    assert!(!text.contains('\u{1b}'), "{text}");
 }
 
 #[test]
@@ -436,10 +399,8 @@ fn a_file_that_is_no_run_is_refused_by_name() {
     for (bytes, words) in cases {
         let (_folder, file) = saved(bytes);
         let error = Run::read(&file).unwrap_err();
-        assert!(
-            error.fault == Fault::Input && error.message.contains(words),
-            "{error}"
-        );
+        assert!(error.fault == Fault::Input, "{error}");
+        assert!(error.message.contains(words), "{error}");
         assert!(error.message.starts_with(file.to_str().unwrap()), "{error}");
     }
 }
@@ -447,15 +408,13 @@ fn a_file_that_is_no_run_is_refused_by_name() {
 #[test]
 fn rules_are_a_project_s_own_and_their_mistakes_are_named() {
     let load = |text: &str| Rules::load(saved(text).0.path());
-    let text = matrix_of(
-        &load("\u{feff}last_check = 'done'\r\n").unwrap(),
-        &[run("tpu", 1, &["b SKIP", "done PASS"])],
-        &[],
-    );
+    let rules = load("\u{feff}last_check = 'done'\r\n").unwrap();
+    let matrix = matrix_of(&rules, &[run("tpu", 1, &["b SKIP", "done PASS"])], &[]);
     assert_eq!(
-        text.to_string().lines().last().unwrap(),
+        matrix.to_string().lines().last().unwrap(),
         format!("| **tpu** | skipped | green | `{STAMP}` |")
     );
+
     for (text, words) in [
         ("\nsurface = []", "line 2"),
         ("targets = { a = ['tpu'] }", "targets.a"),
@@ -470,29 +429,25 @@ fn rules_are_a_project_s_own_and_their_mistakes_are_named() {
 #[test]
 fn an_update_touches_the_block_alone() {
     let example = "```\r\n<!-- matrix:begin -->\r\n```\r\n";
-    let (before, after) = (
-        format!("\u{feff}# A\n{example}<!-- matrix:begin -->\r\n"),
-        "<!-- matrix:end -->\r\nno newline",
-    );
+    let before = format!("\u{feff}# A\n{example}<!-- matrix:begin -->\r\n");
+    let after = "<!-- matrix:end -->\r\nno newline";
     let (folder, file) = saved(format!("{before}old\r\n{after}"));
     let link = folder.path().join("link");
     std::os::unix::fs::symlink(&file, &link).unwrap();
     fs::set_permissions(&file, Permissions::from_mode(0o640)).unwrap();
-    let (block, matrix) = (
-        || Block::find(&link).unwrap(),
-        matrix(&[run("cuda", 1, &[END])]),
-    );
+    let block = || Block::find(&link).unwrap();
+    let matrix = matrix(&[run("cuda", 1, &[END])]);
     assert_eq!(block().check(&matrix), Freshness::Stale);
-    assert_eq!(
-        [(); 2].map(|()| block().update(&matrix).unwrap()),
-        [Freshness::Updated, Freshness::Current]
-    );
+    assert_eq!(block().update(&matrix).unwrap(), Freshness::Updated);
+    assert_eq!(block().update(&matrix).unwrap(), Freshness::Current);
+
     let table = matrix.to_string().replace('\n', "\r\n");
     assert_eq!(
         fs::read_to_string(&file).unwrap(),
         format!("{before}\r\n{table}\r\n{after}")
     );
     assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o640);
+
     for text in [
         before.clone(),
         format!("{after}\n{before}"),

@@ -1,4 +1,5 @@
-//! Images in the store. A layer that a swap never read stays where it was, and its origin is recorded instead.
+//! Images in the store. A layer that a swap never read stays where it was, and its origin is
+//! recorded instead.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -6,19 +7,20 @@ use std::sync::Arc;
 use dunnage_store::{
     Content, Digest, Result, Store, TrimPolicy, Trimmed, bad_input, disk, failed, progress,
 };
-
 use rayon::prelude::*;
 
 use super::note_moved_tag;
 use crate::{
-    BlobReader, Descriptor, Evidence, Layer, Manifest, Opened, Reference, Sink, Source, Verified,
-    media,
+    BlobReader, Descriptor, Evidence, ImageName, Layer, MAX_DOCUMENT, Manifest, Opened, Reference,
+    Sink, Source, Verified, media,
 };
-use crate::{ImageName, MAX_DOCUMENT};
 
+// The kinds of record that are kept in the store.
 const TAGS: &str = "tag";
 const REFERRERS: &str = "referrers";
 const ORIGINS: &str = "origins";
+
+/// How many places are remembered for one blob.
 const MAX_ORIGINS: usize = 16;
 
 /// Opens the place where a blob was left.
@@ -45,11 +47,13 @@ impl Local {
             Some(digest) => self.manifest(digest)?,
             None => self.tagged(&name.tagged()?)?,
         };
-        let hint = format!(
-            "`dunnage cache` lists the store; other places are docker-daemon:{name} and docker://{name}"
-        );
-        let manifest =
-            manifest.ok_or_else(|| bad_input!("there is no such image in the store").hint(hint))?;
+        let Some(manifest) = manifest else {
+            let hint = format!(
+                "`dunnage cache` lists the store; \
+                 other places are docker-daemon:{name} and docker://{name}"
+            );
+            return Err(bad_input!("there is no such image in the store").hint(hint));
+        };
         Opened::new(Arc::new(self.clone()), manifest, None)
     }
 
@@ -76,20 +80,20 @@ impl Local {
 
     /// Notes where a blob can be had, or takes it if the source cannot say.
     pub fn leave_at_origin(&self, blob: Content, from: &dyn Source) -> Result<()> {
-        match from.origin(blob.digest) {
-            Some(origin) => {
-                let mut origins = self.origins(blob.digest);
-                origins.retain(|earlier| *earlier != origin);
-                origins.insert(0, origin);
-                origins.truncate(MAX_ORIGINS);
-                self.store
-                    .set_record(ORIGINS, &blob.digest.to_string(), &origins)
-            }
-            None => self.put_blob(blob, from),
-        }
+        let Some(origin) = from.origin(blob.digest) else {
+            return self.put_blob(blob, from);
+        };
+
+        let mut origins = self.origins(blob.digest);
+        origins.retain(|earlier| *earlier != origin);
+        origins.insert(0, origin);
+        origins.truncate(MAX_ORIGINS);
+        self.store
+            .set_record(ORIGINS, &blob.digest.to_string(), &origins)
     }
 
-    /// Attaches evidence in place of any other of its type, which described an earlier build of the same digest.
+    /// Attaches evidence in place of any other of its type, which described an earlier build of
+    /// the same digest.
     pub fn supersede(&self, evidence: &Manifest) -> Result<()> {
         self.store.put(evidence.bytes())?;
         self.list_referrer(evidence, |other| {
@@ -104,6 +108,7 @@ impl Local {
         self.list_referrer(evidence, |other| !outdated.contains(&other.digest))
     }
 
+    /// Lists `evidence` among the referrers of its subject, with those others that it `keeps`.
     fn list_referrer(
         &self,
         evidence: &Manifest,
@@ -112,6 +117,7 @@ impl Local {
         let Some(subject) = &evidence.subject else {
             return Ok(());
         };
+
         let _lock = self.store.lock_briefly(REFERRERS)?;
         let mut referrers = self.referrers(subject.digest)?;
         let entry = evidence.descriptor();
@@ -119,7 +125,9 @@ impl Local {
         if !referrers.contains(&entry) {
             referrers.push(entry);
         }
-        // Only the order within a type means anything. Between types it must not follow which thread came first.
+
+        // Only the order within a type means anything. Between types it must not depend on which
+        // thread came first.
         referrers.sort_by(|a, b| a.artifact_type.cmp(&b.artifact_type));
         self.store
             .set_record(REFERRERS, &subject.digest.to_string(), &referrers)
@@ -130,8 +138,8 @@ impl Local {
         self.store.trim(policy, || self.pinned())
     }
 
-    /// A tagged image stays with its evidence. Of one that was only gated, the evidence stays, so that
-    /// a failure is still known if the image is built again.
+    /// A tagged image stays with its evidence. Of one that was only gated, the evidence stays, so
+    /// that a failure is still known if the image is built again.
     fn pinned(&self) -> Result<BTreeSet<Content>> {
         let mut manifests = Vec::new();
         let mut subjects = BTreeSet::new();
@@ -141,13 +149,8 @@ impl Local {
                 manifests.push(Manifest::parse(&bytes)?);
             }
         }
+
         for (subject, referrers) in self.store.records::<Vec<Descriptor>>(REFERRERS)? {
-            let holds_a_gate = |entry: &Descriptor| {
-                matches!(
-                    entry.artifact_type.as_deref(),
-                    Some(media::GATE | media::HISTORY)
-                )
-            };
             if referrers.iter().any(holds_a_gate) {
                 subjects.insert(subject.parse()?);
             }
@@ -160,17 +163,20 @@ impl Local {
         Ok(manifests.iter().flat_map(Manifest::with_blobs).collect())
     }
 
-    /// Rehashes every blob. Returns how many there were, and those that were damaged and are now gone.
+    /// Rehashes every blob. Returns how many there were, and the damaged ones, which are now gone.
     pub fn verify_blobs(&self) -> Result<(usize, Vec<Digest>)> {
         let _spinner = progress::waiting("rehashing the store");
         let blobs = self.store.blobs()?;
         let are_whole = blobs.par_iter().map(|blob| self.store.verify_blob(*blob));
         let are_whole = are_whole.collect::<Result<Vec<_>>>()?;
-        let damaged = blobs
-            .iter()
-            .zip(are_whole)
-            .filter(|(_, is_whole)| !is_whole);
-        Ok((blobs.len(), damaged.map(|(blob, _)| *blob).collect()))
+
+        let mut damaged = Vec::new();
+        for (blob, is_whole) in blobs.iter().zip(are_whole) {
+            if !is_whole {
+                damaged.push(*blob);
+            }
+        }
+        Ok((blobs.len(), damaged))
     }
 
     /// The places where a blob was seen, newest first.
@@ -187,17 +193,24 @@ impl Local {
         blob: Digest,
         read: impl Fn(&dyn Source) -> Result<BlobReader>,
     ) -> Result<BlobReader> {
-        let mut trouble = failed!("blob {blob} is not in the store");
+        let mut last_error = failed!("blob {blob} is not in the store");
         for origin in self.origins(blob) {
             match (self.open_origin)(&origin).and_then(|source| read(&*source)) {
                 Ok(reader) => return Ok(reader),
                 Err(error) => {
-                    trouble = failed!("blob {} was left in {origin}: {error}", blob.short())
+                    last_error = failed!("blob {} was left in {origin}: {error}", blob.short())
                 }
             }
         }
-        Err(trouble.hint("build or copy the image again"))
+        Err(last_error.hint("build or copy the image again"))
     }
+}
+
+fn holds_a_gate(referrer: &Descriptor) -> bool {
+    matches!(
+        referrer.artifact_type.as_deref(),
+        Some(media::GATE | media::HISTORY)
+    )
 }
 
 impl Source for Local {
@@ -225,14 +238,11 @@ impl Source for Local {
         let Ok(file) = disk::HostFile::at(self.store.blob_path(digest)) else {
             return Ok(None);
         };
-        self.read(
-            Content {
-                size: file.stat.size,
-                digest,
-            },
-            MAX_DOCUMENT,
-        )
-        .map(Some)
+        let content = Content {
+            size: file.stat.size,
+            digest,
+        };
+        self.read(content, MAX_DOCUMENT).map(Some)
     }
 
     fn tagged(&self, name: &str) -> Result<Option<Vec<u8>>> {
@@ -243,10 +253,8 @@ impl Source for Local {
     }
 
     fn referrers(&self, subject: Digest) -> Result<Vec<Descriptor>> {
-        Ok(self
-            .store
-            .record(REFERRERS, &subject.to_string())?
-            .unwrap_or_default())
+        let referrers = self.store.record(REFERRERS, &subject.to_string())?;
+        Ok(referrers.unwrap_or_default())
     }
 
     fn origin(&self, blob: Digest) -> Option<Reference> {
@@ -273,7 +281,8 @@ impl Sink for Local {
         let Some(name) = tag else {
             return Ok(());
         };
-        // A damaged record is being replaced, which is the cure for it.
+
+        // A record that cannot be read is no error here, since it is about to be replaced.
         let old = self.store.record::<Descriptor>(TAGS, name).ok().flatten();
         note_moved_tag(name, old.map(|old| old.digest), entry.digest);
         self.store.set_record(TAGS, name, &entry)

@@ -9,6 +9,9 @@ use dunnage_testkit::images::assert_says;
 use serde_json::json;
 
 const VERSION: &str = "1.2-0-gabc1234";
+/// What it printed only looks like a failure.
+const PASSING_CASE: &str = "<testcase classname='t' name='a&amp;b'>\
+    <system-out><![CDATA[<failure/>]]></system-out></testcase>";
 
 fn targets(list: &str) -> Vec<Target> {
     Target::parse_list(list).unwrap_or_default()
@@ -154,7 +157,6 @@ fn a_blank_command_is_no_test() {
 
 #[test]
 fn junit_reports_are_read_as_test_runners_write_them() {
-    let good = "<testcase classname='t' name='a&amp;b'><system-out><![CDATA[<failure/>]]></system-out></testcase>";
     for (cases, failures, skipped) in [
         ("", "", ""),
         ("<testcase name='b'><flakyFailure/></testcase>", "", ""),
@@ -172,12 +174,14 @@ fn junit_reports_are_read_as_test_runners_write_them() {
         ("<testcase name='b'><skipped/></testcase>", "", "b"),
         ("<testcase name='b' status='notrun'/>", "", "b"),
         (
-            "<testcase name='b' status='notrun'><skipped message='Unable to find executable'/></testcase>",
+            "<testcase name='b' status='notrun'>\
+             <skipped message='Unable to find executable'/></testcase>",
             "b: ERROR",
             "",
         ),
         (
-            "<testcase name='b' status='notrun'><skipped message='SKIP_RETURN_CODE=77'/></testcase>",
+            "<testcase name='b' status='notrun'>\
+             <skipped message='SKIP_RETURN_CODE=77'/></testcase>",
             "",
             "b",
         ),
@@ -185,17 +189,25 @@ fn junit_reports_are_read_as_test_runners_write_them() {
         ("<error>set-up</error>", "the suite: ERROR", ""),
         ("<testsuite errors='1'/>", "the suite: ERROR", ""),
     ] {
-        let run = junit(&format!("{good}{cases}")).unwrap();
+        let run = junit(&format!("{PASSING_CASE}{cases}")).unwrap();
         assert_eq!(run.failures().concat(), failures, "{cases}");
         assert_eq!(run.skipped().collect::<String>(), skipped, "{cases}");
         assert!(run.has_a_pass());
     }
+}
 
+#[test]
+fn a_junit_report_need_not_be_utf_8() {
     let latin = b"\xef\xbb\xbf\r\n<testsuite>\r\n<testcase name='caf\xe9'/></testsuite>";
     assert!(saved(latin, Run::read).unwrap().has_a_pass());
+}
+
+#[test]
+fn a_junit_report_that_is_empty_foreign_or_cut_short_is_refused() {
     assert_says(junit(""), &["holds no test"]);
     assert_says(saved("<html/>", Run::read), &["not a JUnit report"]);
-    let whole = format!("<testsuite>{good}{good}</testsuite>");
+
+    let whole = format!("<testsuite>{PASSING_CASE}{PASSING_CASE}</testsuite>");
     for length in 1..whole.len() {
         assert_says(saved(&whole[..length], Run::read), &["Input"]);
     }
@@ -204,13 +216,11 @@ fn junit_reports_are_read_as_test_runners_write_them() {
 #[test]
 fn a_junit_report_is_held_to_what_it_says_of_itself() {
     let outcome = |properties: &[(&str, &str)], case: &str| {
-        let properties = properties
+        let properties: String = properties
             .iter()
-            .map(|(name, value)| format!("<property name='dunnage.{name}' value='{value}'/>"));
-        let run = junit(&format!(
-            "<properties>{}</properties>{case}",
-            properties.collect::<String>()
-        ))?;
+            .map(|(name, value)| format!("<property name='dunnage.{name}' value='{value}'/>"))
+            .collect();
+        let run = junit(&format!("<properties>{properties}</properties>{case}"))?;
         image("cpu,sm_90").outcome_of_run(&run, None, &Rules::default())
     };
     let case = "<testcase name='a'/>";

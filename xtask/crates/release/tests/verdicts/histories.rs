@@ -2,6 +2,7 @@
 
 use dunnage_oci::Reference;
 use dunnage_release::Keys;
+use dunnage_release::verbs::copy::copy;
 use dunnage_testkit::have;
 use dunnage_testkit::images::assert_says;
 use dunnage_testkit::registry::Registry;
@@ -23,17 +24,14 @@ fn a_failure_stands_until_a_gate_that_saw_it_passes_whatever_the_clocks_say() {
     let world = World::new();
     world.build("a", 1);
     let verdict = || world.verdict("a", &stored(1), ANYONE);
-    let with_skew = |trial: Trial<'static>, skew_hours| Trial {
-        skew_hours,
-        ..trial
-    };
+
     assert_eq!(verdict(), "ungated");
 
-    world.gate("a", &stored(1), with_skew(Trial::PASS, 5));
+    world.gate("a", &stored(1), Trial::PASS.with_skew(5));
     assert_eq!(verdict(), "fit");
     world.gate("a", &stored(1), Trial::FAIL);
     assert_eq!(verdict(), "failed");
-    let last = world.gate("a", &stored(1), with_skew(Trial::PASS, -5));
+    let last = world.gate("a", &stored(1), Trial::PASS.with_skew(-5));
     assert_eq!(last.overruled, 1);
     assert_eq!(
         world.verify("a", &stored(1), ANYONE).unwrap().gate,
@@ -45,14 +43,11 @@ fn a_failure_stands_until_a_gate_that_saw_it_passes_whatever_the_clocks_say() {
 fn a_pass_does_not_overrule_a_failure_that_came_while_it_ran() {
     let world = gated();
     let meanwhile = &|| drop(world.gate("a", &stored(1), Trial::FAIL));
-    world.gate(
-        "a",
-        &stored(1),
-        Trial {
-            meanwhile,
-            ..Trial::PASS
-        },
-    );
+    let slow_pass = Trial {
+        meanwhile,
+        ..Trial::PASS
+    };
+    world.gate("a", &stored(1), slow_pass);
     assert_eq!(world.verdict("a", &stored(1), ANYONE), "failed");
 }
 
@@ -136,33 +131,12 @@ fn only_what_the_key_signed_passes_fails_or_overrules() {
     let verdict = || world.verdict("a", &stored(1), keys);
     assert_eq!(verdict(), "ungated");
 
-    world.gate(
-        "a",
-        &stored(1),
-        Trial {
-            keys,
-            ..Trial::PASS
-        },
-    );
+    world.gate("a", &stored(1), Trial::PASS.signed_by(keys));
     world.gate("a", &stored(1), Trial::FAIL);
     assert_eq!(verdict(), "fit");
-    world.gate(
-        "a",
-        &stored(1),
-        Trial {
-            keys,
-            ..Trial::FAIL
-        },
-    );
+    world.gate("a", &stored(1), Trial::FAIL.signed_by(keys));
     world.gate("a", &stored(1), Trial::PASS);
-    world.gate(
-        "a",
-        &stored(1),
-        Trial {
-            keys: other_keys,
-            ..Trial::PASS
-        },
-    );
+    world.gate("a", &stored(1), Trial::PASS.signed_by(other_keys));
     assert_eq!(verdict(), "failed");
 }
 
@@ -182,8 +156,7 @@ fn a_gate_that_is_damaged_or_gone_counts_as_a_failure() {
         std::fs::remove_file(machine.store().blob_path(lost)).unwrap();
 
         assert_says(world.verify("a", &stored(1), ANYONE), &["cannot be read"]);
-        let copied =
-            dunnage_release::verbs::copy::copy(&machine, &stored(1), &world.layout("out", 1));
+        let copied = copy(&machine, &stored(1), &world.layout("out", 1));
         assert!(copied.is_err(), "a copy would leave it behind");
         world.gate("a", &stored(1), Trial::PASS);
         world.copy("a", &stored(1), &world.layout("out", 1));
@@ -236,22 +209,8 @@ fn a_signed_failure_reaches_a_signed_swap_whose_proof_is_not_signed() {
     let world = gated();
     let keys = &world.keys("key");
     world.swap("a", &stored(1), 2, ANYONE).unwrap();
-    world.gate(
-        "a",
-        &stored(2),
-        Trial {
-            keys,
-            ..Trial::PASS
-        },
-    );
-    world.gate(
-        "a",
-        &stored(1),
-        Trial {
-            keys,
-            ..Trial::FAIL
-        },
-    );
+    world.gate("a", &stored(2), Trial::PASS.signed_by(keys));
+    world.gate("a", &stored(1), Trial::FAIL.signed_by(keys));
     world.copy("a", &stored(2), &world.layout("out", 2));
     assert_eq!(
         world.verdict("stranger", &world.layout("out", 2), keys),

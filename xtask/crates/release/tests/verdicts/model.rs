@@ -19,14 +19,21 @@ const MACHINES: usize = 2;
 const VERSIONS: u32 = 3;
 
 type Version = u32;
+/// An index into [`PLACES`].
 type Place = usize;
+/// An index into [`Model::events`].
+type EventId = usize;
+
+fn is_store(place: Place) -> bool {
+    place < MACHINES
+}
 
 #[derive(Clone, Debug)]
 enum Event {
     Gate {
         subject: Version,
         passed: bool,
-        saw: BTreeSet<usize>,
+        saw: BTreeSet<EventId>,
         swap_of: BTreeSet<Version>,
     },
     Proof {
@@ -35,125 +42,162 @@ enum Event {
     },
 }
 
-/// Events are known by their numbers.
+impl Event {
+    fn subject(&self) -> Version {
+        match self {
+            Self::Gate { subject, .. } | Self::Proof { subject, .. } => *subject,
+        }
+    }
+
+    fn is_pass(&self) -> bool {
+        matches!(self, Self::Gate { passed: true, .. })
+    }
+
+    fn is_failure(&self) -> bool {
+        matches!(self, Self::Gate { passed: false, .. })
+    }
+
+    fn saw(&self, other: EventId) -> bool {
+        matches!(self, Self::Gate { saw, .. } if saw.contains(&other))
+    }
+}
+
 #[derive(Default)]
 struct Model {
-    events: Vec<(Event, bool)>,
+    events: Vec<Event>,
+    signed: BTreeSet<EventId>,
     /// What is attached to or enclosed beside each image in each place.
-    known: BTreeMap<(Place, Version), BTreeSet<usize>>,
+    known: BTreeMap<(Place, Version), BTreeSet<EventId>>,
     /// The images that have a name in each place.
     images: BTreeSet<(Place, Version)>,
+    /// The machine, base and result of each swap that was tried.
     swaps: BTreeSet<(Place, Version, Version)>,
 }
 
 impl Model {
-    fn add(&mut self, event: Event, is_signed: bool) -> usize {
-        self.events.push((event, is_signed));
-        self.events.len() - 1
+    fn add(&mut self, event: Event, is_signed: bool) -> EventId {
+        let id = self.events.len();
+        self.events.push(event);
+        if is_signed {
+            self.signed.insert(id);
+        }
+        id
     }
 
-    fn learn(&mut self, place: Place, version: Version, events: impl IntoIterator<Item = usize>) {
+    fn learn(&mut self, place: Place, version: Version, events: impl IntoIterator<Item = EventId>) {
         self.known
             .entry((place, version))
             .or_default()
             .extend(events);
     }
 
+    /// The events that `places` keep beside any of `versions`.
+    fn known_in(&self, places: &[Place], versions: &BTreeSet<Version>) -> BTreeSet<EventId> {
+        let mut found = BTreeSet::new();
+        for ((place, version), events) in &self.known {
+            if places.contains(place) && versions.contains(version) {
+                found.extend(events);
+            }
+        }
+        found
+    }
+
     /// The trusted events that bear on an image, in the places that a verb looks at.
-    fn sight(&self, places: &[Place], version: Version, needs_key: bool) -> BTreeSet<usize> {
+    fn sight(&self, places: &[Place], version: Version, needs_key: bool) -> BTreeSet<EventId> {
         let mut lineage = BTreeSet::from([version]);
         loop {
-            let keys = lineage
-                .iter()
-                .flat_map(|it| places.iter().map(|place| (*place, *it)));
-            let mut seen: BTreeSet<_> = keys
-                .filter_map(|key| self.known.get(&key))
-                .flatten()
-                .copied()
-                .collect();
-            seen.retain(|number| {
-                let (Event::Gate { subject, .. } | Event::Proof { subject, .. }, is_signed) =
-                    &self.events[*number];
-                lineage.contains(subject) && (*is_signed || !needs_key)
+            let mut seen = self.known_in(places, &lineage);
+            seen.retain(|id| {
+                let is_trusted = !needs_key || self.signed.contains(id);
+                is_trusted && lineage.contains(&self.events[*id].subject())
             });
-            let size = lineage.len();
-            for number in &seen {
-                match &self.events[*number].0 {
+
+            let size_before = lineage.len();
+            for id in &seen {
+                match &self.events[*id] {
                     Event::Proof { base, .. } => lineage.extend([base]),
                     Event::Gate { swap_of, .. } if needs_key => lineage.extend(swap_of),
                     Event::Gate { .. } => {}
                 }
             }
-            if lineage.len() == size {
+            if lineage.len() == size_before {
                 return seen;
             }
         }
     }
 
-    fn bases(&self, sight: &BTreeSet<usize>) -> BTreeSet<Version> {
-        let events = sight.iter().map(|number| &self.events[*number].0);
-        let bases = events.filter_map(|event| match event {
-            Event::Proof { base, .. } => Some(*base),
+    fn bases(&self, sight: &BTreeSet<EventId>) -> BTreeSet<Version> {
+        let base_of = |id: &EventId| match self.events[*id] {
+            Event::Proof { base, .. } => Some(base),
             Event::Gate { .. } => None,
-        });
-        bases.collect()
+        };
+        sight.iter().filter_map(base_of).collect()
     }
 
-    fn has_standing_failure(&self, sight: &BTreeSet<usize>, image: Version) -> bool {
-        let events = || sight.iter().map(|number| (number, &self.events[*number].0));
-        let is_overruled = |failure, failed: Version| {
-            events().any(|(_, event)| match event {
-                Event::Gate {
-                    passed: true,
-                    saw,
-                    subject,
-                    ..
-                } => saw.contains(failure) && (failed != image || *subject == image),
-                _ => false,
-            })
-        };
-        events().any(|(number, event)| match event {
-            Event::Gate {
-                passed: false,
-                subject,
-                ..
-            } => !is_overruled(number, *subject),
-            _ => false,
+    /// A pass overrules the failures that it saw. Only a pass of `image` itself can overrule a
+    /// failure of `image`.
+    fn is_overruled(&self, failure: EventId, sight: &BTreeSet<EventId>, image: Version) -> bool {
+        let is_own_failure = self.events[failure].subject() == image;
+        sight.iter().any(|id| {
+            let event = &self.events[*id];
+            let may_overrule = !is_own_failure || event.subject() == image;
+            may_overrule && event.is_pass() && event.saw(failure)
         })
     }
 
-    /// A place that is told of a failure keeps all the gates in sight, each under its own subject.
-    fn keep_failures(&mut self, place: Place, sight: &BTreeSet<usize>) {
-        let gates = sight
+    fn has_standing_failure(&self, sight: &BTreeSet<EventId>, image: Version) -> bool {
+        sight
             .iter()
-            .filter_map(|number| match self.events[*number].0 {
-                Event::Gate {
-                    subject, passed, ..
-                } => Some((*number, subject, passed)),
-                Event::Proof { .. } => None,
-            });
-        let gates: Vec<_> = gates.collect();
-        if gates.iter().any(|(_, _, passed)| !passed) {
-            for (number, subject, _) in gates {
-                self.learn(place, subject, [number]);
+            .any(|id| self.events[*id].is_failure() && !self.is_overruled(*id, sight, image))
+    }
+
+    /// A place that is told of a failure keeps all the gates in sight, each under its own subject.
+    fn keep_failures(&mut self, place: Place, sight: &BTreeSet<EventId>) {
+        if !sight.iter().any(|id| self.events[*id].is_failure()) {
+            return;
+        }
+        for id in sight {
+            if let Event::Gate { subject, .. } = self.events[*id] {
+                self.learn(place, subject, [*id]);
             }
         }
     }
 
-    fn has_own_pass(&self, sight: &BTreeSet<usize>, version: Version) -> bool {
-        let mut events = sight.iter().map(|number| &self.events[*number].0);
-        events.any(
-            |it| matches!(it, Event::Gate { passed: true, subject, .. } if *subject == version),
-        )
+    fn has_own_pass(&self, sight: &BTreeSet<EventId>, version: Version) -> bool {
+        let mut events = sight.iter().map(|id| &self.events[*id]);
+        events.any(|event| event.is_pass() && event.subject() == version)
     }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Action {
+    Build,
+    Gate,
+    /// A gate during which another one, with the opposite result, is recorded.
+    RacingGates,
+    Swap,
+    Copy,
+}
+
+fn action() -> impl Strategy<Value = Action> {
+    (0..10_u8).prop_map(|tenth| match tenth {
+        0 => Action::Build,
+        1..=3 => Action::Gate,
+        4 => Action::RacingGates,
+        5..=6 => Action::Swap,
+        _ => Action::Copy,
+    })
 }
 
 #[derive(Clone, Debug)]
 struct Step {
-    kind: u8,
+    action: Action,
     machine: Place,
+    /// Which of the images within the machine's reach it acts on.
     image: prop::sample::Index,
+    /// What a build or a swap makes.
     version: Version,
+    /// Where a copy goes.
     place: Place,
     passes: bool,
     with_key: bool,
@@ -162,7 +206,7 @@ struct Step {
 
 fn step() -> impl Strategy<Value = Step> {
     let choices = (
-        0..10_u8,
+        action(),
         0..MACHINES,
         any::<prop::sample::Index>(),
         1..=VERSIONS,
@@ -170,8 +214,8 @@ fn step() -> impl Strategy<Value = Step> {
     );
     let gate = (prop::bool::weighted(0.7), any::<bool>(), -3..=3_i64);
     (choices, gate).prop_map(
-        |((kind, machine, image, version, place), (passes, with_key, skew_hours))| Step {
-            kind,
+        |((action, machine, image, version, place), (passes, with_key, skew_hours))| Step {
+            action,
             machine,
             image,
             version,
@@ -193,9 +237,10 @@ struct Simulation {
 
 impl Simulation {
     fn reference(&self, place: Place, version: Version) -> Reference {
-        match place < MACHINES {
-            true => stored(version),
-            false => self.world.layout(PLACES[place], version),
+        if is_store(place) {
+            stored(version)
+        } else {
+            self.world.layout(PLACES[place], version)
         }
     }
 
@@ -207,35 +252,37 @@ impl Simulation {
     fn within_reach(&self, machine: Place) -> Vec<(Place, Version)> {
         let images = self.model.borrow().images.clone().into_iter();
         images
-            .filter(|(place, _)| *place == machine || *place >= MACHINES)
+            .filter(|(place, _)| *place == machine || !is_store(*place))
             .collect()
     }
 
     fn apply(&self, step: &Step) {
         let reachable = self.within_reach(step.machine);
-        if step.kind == 0 || reachable.is_empty() {
-            self.world.build(PLACES[step.machine], step.version);
-            self.model
-                .borrow_mut()
-                .images
-                .insert((step.machine, step.version));
-            return;
+        if reachable.is_empty() {
+            return self.build(step);
         }
+
         let (place, version) = *step.image.get(&reachable);
-        match step.kind {
-            1..=3 => self.gate(step, place, version, &|| {}),
-            4 => {
+        match step.action {
+            Action::Build => self.build(step),
+            Action::Gate => self.gate(step, place, version, &|| {}),
+            Action::RacingGates => {
                 let rival = Step {
                     passes: !step.passes,
                     ..step.clone()
                 };
-                self.gate(step, place, version, &|| {
-                    self.gate(&rival, place, version, &|| {})
-                });
+                let meanwhile = || self.gate(&rival, place, version, &|| {});
+                self.gate(step, place, version, &meanwhile);
             }
-            5..=6 => self.swap(step, place, version),
-            _ => self.copy(step, place, version),
+            Action::Swap => self.swap(step, place, version),
+            Action::Copy => self.copy(step, place, version),
         }
+    }
+
+    fn build(&self, step: &Step) {
+        self.world.build(PLACES[step.machine], step.version);
+        let mut model = self.model.borrow_mut();
+        model.images.insert((step.machine, step.version));
     }
 
     fn gate(&self, step: &Step, place: Place, subject: Version, meanwhile: &dyn Fn()) {
@@ -245,6 +292,7 @@ impl Simulation {
             .sight(&[step.machine, place], subject, false);
         let swap_of = self.model.borrow().bases(&saw);
         self.model.borrow_mut().keep_failures(step.machine, &saw);
+
         let trial = Trial {
             passes: step.passes,
             keys: self.keys(step.with_key),
@@ -255,18 +303,15 @@ impl Simulation {
             .gate(PLACES[step.machine], &self.reference(place, subject), trial);
 
         let mut model = self.model.borrow_mut();
-        let passed = step.passes;
-        let number = model.add(
-            Event::Gate {
-                subject,
-                passed,
-                saw,
-                swap_of,
-            },
-            step.with_key,
-        );
-        model.learn(step.machine, subject, [number]);
-        model.learn(place, subject, [number]);
+        let gate = Event::Gate {
+            subject,
+            passed: step.passes,
+            saw,
+            swap_of,
+        };
+        let id = model.add(gate, step.with_key);
+        model.learn(step.machine, subject, [id]);
+        model.learn(place, subject, [id]);
     }
 
     fn swap(&self, step: &Step, place: Place, from: Version) {
@@ -276,7 +321,8 @@ impl Simulation {
         let is_failed = model.has_standing_failure(&sight, from);
         let is_back = step.version == from || model.bases(&sight).contains(&step.version);
         let is_new = !is_back && model.swaps.insert((step.machine, from, step.version));
-        if !is_new || !(is_failed || model.has_own_pass(&sight, from)) {
+        let has_own_verdict = is_failed || model.has_own_pass(&sight, from);
+        if !is_new || !has_own_verdict {
             return;
         }
 
@@ -294,15 +340,13 @@ impl Simulation {
         }
 
         let subject = step.version;
-        let number = model.add(
-            Event::Proof {
-                subject,
-                base: from,
-            },
-            step.with_key && swapped.is_ok(),
-        );
-        model.learn(step.machine, subject, sight.into_iter().chain([number]));
-        let result = model.sight(&[step.machine, step.machine], subject, step.with_key);
+        let proof = Event::Proof {
+            subject,
+            base: from,
+        };
+        let id = model.add(proof, step.with_key && swapped.is_ok());
+        model.learn(step.machine, subject, sight.into_iter().chain([id]));
+        let result = model.sight(&[step.machine], subject, step.with_key);
         model.keep_failures(step.machine, &result);
         if swapped.is_ok() {
             assert!(
@@ -315,7 +359,7 @@ impl Simulation {
     }
 
     fn copy(&self, step: &Step, from: Place, version: Version) {
-        let to = if step.place < MACHINES {
+        let to = if is_store(step.place) {
             step.machine
         } else {
             step.place
@@ -336,39 +380,40 @@ impl Simulation {
 
     /// Asks every machine about every image that it can reach.
     fn compare(&self) {
-        for (machine, name) in PLACES[..MACHINES].iter().enumerate() {
+        for machine in 0..MACHINES {
             for (place, version) in self.within_reach(machine) {
                 for with_key in [false, true] {
-                    let image = self.reference(place, version);
-                    let keys = self.keys(with_key);
-                    let verdict = self.world.verdict(name, &image, keys);
-                    *self.tally.borrow_mut().entry(verdict).or_default() += 1;
-
-                    let mut model = self.model.borrow_mut();
-                    let sight = model.sight(&[machine, place], version, with_key);
-                    let case = format!("{image} on {name}, with key {with_key}: {verdict}");
-                    assert_eq!(
-                        verdict == "failed",
-                        model.has_standing_failure(&sight, version),
-                        "{case}"
-                    );
-                    if verdict == "failed" {
-                        model.keep_failures(machine, &sight);
-                        assert!(self.world.verify(name, &image, keys).is_err(), "{case}");
-                        assert!(
-                            admit(&self.world.machine(name), &image, &keys.trust).is_err(),
-                            "{case}"
-                        );
-                    } else if model.has_own_pass(&sight, version) {
-                        assert_eq!(verdict, "fit", "{case}");
-                    }
+                    self.compare_verdict(machine, place, version, with_key);
                 }
             }
         }
     }
+
+    fn compare_verdict(&self, machine: Place, place: Place, version: Version, with_key: bool) {
+        let name = PLACES[machine];
+        let image = self.reference(place, version);
+        let keys = self.keys(with_key);
+        let verdict = self.world.verdict(name, &image, keys);
+        *self.tally.borrow_mut().entry(verdict).or_default() += 1;
+
+        let mut model = self.model.borrow_mut();
+        let sight = model.sight(&[machine, place], version, with_key);
+        let is_failed = model.has_standing_failure(&sight, version);
+        let case = format!("{image} on {name}, with key {with_key}: {verdict}");
+        assert_eq!(verdict == "failed", is_failed, "{case}");
+
+        if is_failed {
+            model.keep_failures(machine, &sight);
+            assert!(self.world.verify(name, &image, keys).is_err(), "{case}");
+            let admitted = admit(&self.world.machine(name), &image, &keys.trust);
+            assert!(admitted.is_err(), "{case}");
+        } else if model.has_own_pass(&sight, version) {
+            assert_eq!(verdict, "fit", "{case}");
+        }
+    }
 }
 
-/// `DUNNAGE_TEST_SEQUENCES` makes it a long one.
+/// `DUNNAGE_TEST_SEQUENCES` sets how many sequences are tried.
 #[test]
 fn no_sequence_ships_a_digest_with_a_standing_failure_in_sight() {
     if !dunnage_testkit::have("openssl") {

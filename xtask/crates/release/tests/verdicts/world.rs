@@ -36,7 +36,7 @@ pub struct Trial<'a> {
     pub meanwhile: &'a dyn Fn(),
 }
 
-impl Trial<'_> {
+impl<'a> Trial<'a> {
     pub const PASS: Trial<'static> = Trial {
         passes: true,
         keys: &Keys::NONE,
@@ -47,6 +47,14 @@ impl Trial<'_> {
         passes: false,
         ..Self::PASS
     };
+
+    pub fn signed_by(self, keys: &'a Keys) -> Self {
+        Self { keys, ..self }
+    }
+
+    pub fn with_skew(self, skew_hours: i64) -> Self {
+        Self { skew_hours, ..self }
+    }
 }
 
 impl World {
