@@ -49,6 +49,20 @@ fn init_gives_a_running_image_of_cargo_new() {
 }
 
 #[test]
+fn a_build_script_can_run_the_compiler() {
+    let project = with_step(&format!("{HOST_LIBRARIES}\n[cargo.make]"));
+    project.write("Cargo.toml", manifest("hello"));
+    project.write("src/main.rs", format!("fn main() {{}} // {}", unique()));
+    let script = r#"fn main() {
+        let mut rustc = std::process::Command::new(std::env::var("RUSTC").unwrap());
+        assert!(rustc.arg("--version").status().unwrap().success());
+    }"#;
+    project.write("build.rs", script);
+    project.sh("cargo generate-lockfile --quiet");
+    project.try_sh(BUILD).expect(0, &["cargo.make"]);
+}
+
+#[test]
 fn a_path_dependency_outside_the_workspace_is_reproducible() {
     let project = Project::with_toolchains();
     project.sh("cargo init --quiet --name hello --vcs none

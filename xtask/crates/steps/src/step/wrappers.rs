@@ -85,7 +85,11 @@ fn clang_wrappers(clang: &str) -> [(&'static str, String); 3] {
 /// Cargo hashes the absolute path of a crate outside the workspace into that crate's symbols and
 /// `OUT_DIR`, and into those of all that depend on it. In a `cargo` step, which sets `CARGO_STEP`,
 /// the wrapper replaces that hash with the crate's folder.
-const RUSTC: &str = r#"if [ -n "$CARGO_STEP" ]; then
+///
+/// Cargo's library path for a build script leads to a copy of LLVM that cannot find the toolchain's
+/// zlib. So the toolchain's libraries go first, as they do under rustup.
+const RUSTC: &str = r#"export LD_LIBRARY_PATH="$TOOLCHAIN/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+if [ -n "$CARGO_STEP" ]; then
     for argument; do
         shift
         case $argument in metadata=*) argument="metadata=$CARGO_STEP${CARGO_MANIFEST_DIR#"$WORK"}" ;; esac
