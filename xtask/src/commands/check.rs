@@ -1,4 +1,7 @@
+use std::path::PathBuf;
+
 use dunnage_oci::Reference;
+use dunnage_release::host;
 use dunnage_release::verbs::examine::{check, check_folder};
 use dunnage_store::Result;
 
@@ -13,6 +16,9 @@ pub struct Args {
     image: Reference,
     #[command(flatten)]
     declared: Declared,
+    /// Will it run on the machine with this profile, which `dunnage host` prints?
+    #[arg(long = "host", value_name = "FILE")]
+    hosts: Vec<PathBuf>,
     /// Print Markdown
     #[arg(long, conflicts_with = "json")]
     markdown: bool,
@@ -21,14 +27,24 @@ pub struct Args {
 impl Args {
     pub fn run(&self, context: &Context) -> Result<Output> {
         let declared = self.declared.options();
-        let report = match &self.image {
-            Reference::Folder(root) => check_folder(root, &declared)?,
-            image => check(context.machine()?, image, &declared)?,
+        let hosts = self.hosts.iter().map(|file| host::read(file));
+        let hosts = hosts.collect::<Result<Vec<_>>>()?;
+        let examined = match &self.image {
+            Reference::Folder(root) => check_folder(root, &declared, &hosts)?,
+            image => check(context.machine()?, image, &declared, &hosts)?,
         };
-        let text = match self.markdown {
-            true => report.to_markdown(),
-            false => report.to_text(),
-        };
-        Ok(Output::new(text, &report).passed_if(report.passed()))
+
+        let mut parts = vec![match self.markdown {
+            true => examined.report.to_markdown(),
+            false => examined.report.to_text(),
+        }];
+        for (file, verdict) in self.hosts.iter().zip(&examined.hosts) {
+            let name = file.display().to_string();
+            parts.push(match self.markdown {
+                true => verdict.to_markdown(&name),
+                false => verdict.to_text(&name),
+            });
+        }
+        Ok(Output::lines(parts, &examined).passed_if(examined.passed()))
     }
 }

@@ -3,8 +3,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use dunnage_deploy::{ContainerDeployment, Deployed, NativeChange, NativeInstall};
+use dunnage_inspect::Host;
 use dunnage_oci::Reference;
-use dunnage_release::{Keys, Trust};
+use dunnage_release::{Keys, Trust, host};
 use dunnage_store::{Result, bad_input};
 use serde_json::{Value, json};
 
@@ -28,6 +29,9 @@ pub struct Args {
     /// Wait up to this long for the recipe's idle probe to pass
     #[arg(long, value_name = "SECONDS", conflicts_with = "dir")]
     wait_idle: Option<u64>,
+    /// Check the image against this profile, and not the one that is measured
+    #[arg(long, value_name = "FILE")]
+    host: Option<PathBuf>,
     /// Print the plan, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -87,7 +91,8 @@ impl Args {
     }
 
     fn in_folder(&self, context: &Context, trust: &Trust, folder: &Path) -> Result<Output> {
-        let install = NativeInstall::new(folder, self.place.restart.as_deref())?;
+        let mut install = NativeInstall::new(folder, self.place.restart.as_deref())?;
+        install.host = self.host()?;
         let root = self.root.as_deref();
         let deployed = install.deploy(
             context.machine()?,
@@ -122,6 +127,7 @@ impl Args {
             project: project.as_ref(),
             no_recipe: self.place.no_recipe,
             variables: self.variables()?,
+            host: self.host()?,
             start_limit: self.place.start_limit(),
             idle_limit: self.wait_idle.map(Duration::from_secs),
             dry_run: self.dry_run,
@@ -162,6 +168,10 @@ impl Args {
             ],
         };
         Ok(output(&deployed, lines, json))
+    }
+
+    fn host(&self) -> Result<Option<Host>> {
+        self.host.as_deref().map(host::read).transpose()
     }
 
     fn variables(&self) -> Result<BTreeMap<String, Option<String>>> {

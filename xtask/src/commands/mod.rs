@@ -7,6 +7,7 @@ mod copy;
 mod deploy;
 mod diff;
 mod gate;
+mod host;
 mod image;
 mod init;
 mod lock;
@@ -30,6 +31,8 @@ pub enum Verb {
     Payload(payload::Args),
     /// Will it load, and on which GPUs?
     Check(check::Args),
+    /// Print this machine's profile, for `check --host`
+    Host,
     /// What differs between two images or folders?
     Diff(diff::Args),
     /// Run the checks and the tests, and bind the result to the digest
@@ -64,6 +67,7 @@ impl Verb {
             Self::Image(args) => args.run(context),
             Self::Payload(args) => args.run(context),
             Self::Check(args) => args.run(context),
+            Self::Host => Ok(host::run()),
             Self::Diff(args) => args.run(context),
             Self::Gate(args) => args.run(context),
             Self::Swap(args) => args.run(context),

@@ -8,6 +8,7 @@ mod deploying;
 mod diff;
 mod endurance;
 mod engines;
+mod hosts;
 mod init;
 mod kernels;
 mod listed_links;

@@ -58,6 +58,15 @@ fn every_target_builds_and_serves_what_was_asked() {
         .try_sh("dunnage check maxusai/ollama:sync-0.0.0-sm_90 --arch sm_120")
         .expect(1, &["sm_120"]);
 
+    // The first kernel refuses the original ROCr, and the second the corrected one.
+    for kernel in ["6.18.4", "6.14.0"] {
+        let profile = serde_json::json!({"gpus": [{"arch": "gfx1151"}], "kernel": kernel});
+        project.write("../host.json", profile.to_string());
+        project
+            .try_sh("dunnage check maxusai/ollama:sync-0.0.0-gfx1151 --host ../host.json")
+            .expect(0, &["host.json: will run"]);
+    }
+
     let listed = project.sh("dunnage payload --arch metal --out ../mac.tgz >&2
         tar -tzf ../mac.tgz | grep -v -e /$ -e licenses");
     assert_eq!(

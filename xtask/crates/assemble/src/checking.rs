@@ -1,6 +1,8 @@
 //! Asks `dunnage_inspect` about an image, with what its config says.
 
-use dunnage_inspect::{CheckOptions, LayerFault, Report, check, find_program};
+use dunnage_inspect::{
+    CheckOptions, Host, HostVerdict, LayerFault, Report, check, check_host, find_program,
+};
 use dunnage_oci::{Image, layer};
 use dunnage_store::{Result, Tree, bad_input};
 
@@ -8,7 +10,27 @@ use crate::{FileSystem, LayerChanges};
 
 /// Checks an image as a container would start it.
 pub fn check_image(image: &Image, files: &FileSystem, declared: &CheckOptions) -> Report {
-    let options = CheckOptions {
+    check(
+        &files.map(|file| file.facts.clone()),
+        &as_started(image, declared),
+    )
+}
+
+/// Whether an image will run on `host`, in a container that adds `env` to its environment.
+pub fn check_image_on_host(
+    image: &Image,
+    files: &FileSystem,
+    declared: &CheckOptions,
+    host: &Host,
+    env: &[String],
+) -> HostVerdict {
+    let mut options = as_started(image, declared);
+    options.env.extend_from_slice(env);
+    check_host(&files.map(|file| file.facts.clone()), &options, host)
+}
+
+fn as_started(image: &Image, declared: &CheckOptions) -> CheckOptions {
+    CheckOptions {
         architecture: Some(image.platform().architecture.clone()),
         variant: image.platform().variant.clone(),
         user: setting(image, "User").map(str::to_owned),
@@ -16,8 +38,7 @@ pub fn check_image(image: &Image, files: &FileSystem, declared: &CheckOptions) -
         entrypoint: image.program(),
         working_dir: setting(image, "WorkingDir").map(str::to_owned),
         ..declared.clone()
-    };
-    check(&files.map(|file| file.facts.clone()), &options)
+    }
 }
 
 /// [`check_image`], and whether an engine will take the layers that `files` come from.

@@ -19,7 +19,9 @@ mod swap;
 use dunnage_inspect::Facts;
 use dunnage_store::{Scanned, Tree};
 
-pub use checking::{check_image, check_image_and_layers, find_front, with_declared};
+pub use checking::{
+    check_image, check_image_and_layers, check_image_on_host, find_front, with_declared,
+};
 pub use dunnage_steps::Mode;
 pub use image::{Built, build};
 pub use init::{Started, init};

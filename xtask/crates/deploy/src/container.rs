@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use dunnage_inspect::Host;
 use dunnage_oci::{Image, Opened, Reference};
 use dunnage_recipe::{Project, Recipe, Service};
 use dunnage_release::gate::Gate;
-use dunnage_release::verbs::verify::admit;
+use dunnage_release::verbs::verify::{Admitted, admit};
 use dunnage_release::{Failure, Gated, History, Machine, Trust, Verdict, verdict};
 use dunnage_store::{Result, bad_input, progress, refused};
 use serde_json::{Value, json};
@@ -15,7 +16,7 @@ use crate::compose::{self, ComposeService, NamedImage};
 use crate::health::Health;
 use crate::mirror::podman;
 use crate::switch::Slot;
-use crate::{Deployed, Mirror, Settings, release_name, version_of};
+use crate::{Deployed, Mirror, Settings, host, release_name, version_of};
 
 pub struct ContainerDeployment<'a> {
     pub container: &'a str,
@@ -26,6 +27,8 @@ pub struct ContainerDeployment<'a> {
     pub no_recipe: bool,
     /// Variables to set, or with `None` to drop.
     pub variables: BTreeMap<String, Option<String>>,
+    /// Takes the place of the profile that would be measured.
+    pub host: Option<Host>,
     pub start_limit: Duration,
     pub idle_limit: Option<Duration>,
     pub dry_run: bool,
@@ -71,6 +74,7 @@ impl ContainerDeployment<'_> {
             service.require_replaceable(&slot, &live)?;
             mirror.require_no_new_variable()?;
         }
+        self.require_suitable_host(machine, &image, &mirror.body)?;
 
         let mut change = ContainerChange {
             mirror,
@@ -103,6 +107,24 @@ impl ContainerDeployment<'_> {
             }
         }
         Ok(Deployed::new(&image, change))
+    }
+
+    /// `container` is the request that will create the new container.
+    fn require_suitable_host(
+        &self,
+        machine: &Machine,
+        image: &Admitted,
+        container: &Value,
+    ) -> Result<()> {
+        let own_env = host::vendors_variables(container);
+        let profile = match &self.host {
+            Some(given) => given.clone(),
+            None => {
+                let measured = dunnage_release::host::of_engine(machine.places.engine()?)?;
+                host::as_seen_by(container, &image.opened.image.strings("Env"), measured)
+            }
+        };
+        host::require_suitable(image, &profile, &own_env)
     }
 }
 

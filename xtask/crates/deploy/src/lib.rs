@@ -5,6 +5,7 @@ mod compose;
 mod container;
 mod folder;
 mod health;
+mod host;
 mod mirror;
 mod native;
 mod switch;

@@ -4,18 +4,22 @@ use std::path::{Path, PathBuf};
 
 use dunnage_assemble::evidence::Description;
 use dunnage_assemble::{Install, InstallScope};
+use dunnage_inspect::Host;
 use dunnage_oci::Reference;
 use dunnage_release::gate::criteria::require_a_command;
+use dunnage_release::host::this_machine;
 use dunnage_release::verbs::verify::{Admitted, admit};
 use dunnage_release::{Machine, Trust, description};
 use dunnage_store::{Result, disk};
 
 use crate::folder::{Folder, VERSIONS};
-use crate::{Deployed, release_name};
+use crate::{Deployed, host, release_name};
 
 pub struct NativeInstall<'a> {
     folder: &'a Path,
     restart: Option<&'a str>,
+    /// Takes the place of this machine's profile.
+    pub host: Option<Host>,
 }
 
 pub enum NativeChange {
@@ -31,7 +35,11 @@ impl<'a> NativeInstall<'a> {
         if let Some(script) = restart {
             require_a_command("--restart", script)?;
         }
-        Ok(Self { folder, restart })
+        Ok(Self {
+            folder,
+            restart,
+            host: None,
+        })
     }
 
     /// `root` is the folder of the image to install, in place of the recipe's `install_root`, and
@@ -46,6 +54,10 @@ impl<'a> NativeInstall<'a> {
         dry_run: bool,
     ) -> Result<Deployed<NativeChange>> {
         let image = admit(machine, image, trust)?;
+        let profile = self.host.clone().unwrap_or_else(this_machine);
+        // No container toolkit starts a native install.
+        host::require_suitable(&image, &profile, &["NVIDIA_DISABLE_REQUIRE=1".into()])?;
+
         let built = trusted_description(&image, trust)?;
         let scope = InstallScope::of_image(built.as_ref(), root, omits)?;
         let install = Install::of(&image.opened, built.as_ref(), &scope, machine.store())?;

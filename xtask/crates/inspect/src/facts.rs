@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use dunnage_store::Digest;
 use serde::{Deserialize, Serialize};
 
 use crate::gpu::GpuCode;
@@ -67,6 +68,8 @@ pub(crate) struct Rocr {
     pub version: Option<String>,
     /// It asks the kernel how large a queue's save area is, as it has since ROCm 7.2.
     pub reads_cwsr_size: bool,
+    /// Nothing else tells a corrected copy from its original.
+    pub digest: Digest,
 }
 
 /// Why a format that was recognised could not be read.

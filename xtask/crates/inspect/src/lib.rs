@@ -1,7 +1,8 @@
 //! Will it load, on which GPUs, and what changed.
 //!
-//! [`Scanner`] and [`scan_file`] reduce a file to its [`Facts`]. [`check`], [`closure`] and
-//! [`diff`] are pure functions of trees of facts: they read nothing, and never look at the host.
+//! [`Scanner`] and [`scan_file`] reduce a file to its [`Facts`]. [`check`], [`check_host`],
+//! [`closure`] and [`diff`] are pure functions of trees of facts: they read nothing, and never
+//! look at this machine.
 
 mod check;
 mod closure;
@@ -9,6 +10,7 @@ mod diff;
 mod document;
 mod facts;
 mod gpu;
+mod host;
 mod loader;
 mod lookup;
 mod options;
@@ -18,14 +20,15 @@ mod target;
 mod user;
 
 pub use check::{
-    CudaCause, CudaFloor, DriverCopy, Finding, Floor, Floors, LayerFault, MachineFloors, Report,
-    RocmRuntime, Severity, Status, check,
+    CudaCause, CudaFloor, DriverCopy, Finding, Floor, Floors, HostVerdict, LayerFault,
+    MachineFloors, Report, RocmRuntime, SaveArea, Severity, Status, check, check_host,
 };
 pub use closure::closure;
 pub use diff::{Change, Diff, Side, diff};
 pub use facts::Facts;
 pub use gpu::{Coverage, serves_other_targets_only};
-pub use lookup::find_program;
+pub use host::{CpuLevel, Gpu, Host, Release};
+pub use lookup::{find_program, variable};
 pub use options::{CheckOptions, Dlopen};
 pub use scan::{Scanner, scan_file};
 pub use target::Target;

@@ -40,7 +40,7 @@ pub(crate) fn program_folders(env: &[String]) -> impl Iterator<Item = &str> {
 }
 
 /// The value of a variable in a `KEY=value` list. The last setting wins.
-pub(crate) fn variable<'a>(env: &'a [String], name: &str) -> Option<&'a str> {
+pub fn variable<'a>(env: &'a [String], name: &str) -> Option<&'a str> {
     env.iter()
         .rev()
         .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))

@@ -41,6 +41,11 @@ impl Target {
         }
     }
 
+    /// An AMD processor by the parts of its version: 9, 0 and 10 make `gfx90a`.
+    pub fn amd(major: u32, minor: u32, stepping: u32) -> Option<Self> {
+        Self::named(&format!("gfx{major}{minor:x}{stepping:x}"))
+    }
+
     pub(crate) fn same_vendor(self, other: Self) -> bool {
         std::mem::discriminant(&self) == std::mem::discriminant(&other)
     }

@@ -4,6 +4,7 @@
 
 mod evidence;
 pub mod gate;
+pub mod host;
 mod machine;
 pub mod matrix;
 pub mod probes;

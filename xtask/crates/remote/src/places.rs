@@ -51,6 +51,11 @@ impl Places {
             .map_err(Clone::clone)
     }
 
+    /// The engine, if something has needed it and it answered.
+    pub fn engine_in_use(&self) -> Option<&Arc<Engine>> {
+        self.engine.get()?.as_ref().ok()
+    }
+
     fn daemon(&self, name: &ImageName) -> Result<Daemon> {
         Daemon::new(
             self.engine()?.clone(),
@@ -85,11 +90,16 @@ impl Places {
     }
 
     pub fn open(&self, reference: &Reference) -> Result<Opened> {
-        self.open_unnamed(reference)
+        self.open_for(reference, self.platform.as_ref())
+    }
+
+    /// [`Places::open`], with another choice among the images of an index.
+    pub fn open_for(&self, reference: &Reference, platform: Option<&Platform>) -> Result<Opened> {
+        self.open_unnamed(reference, platform)
             .map_err(|error| error.within(reference))
     }
 
-    fn open_unnamed(&self, reference: &Reference) -> Result<Opened> {
+    fn open_unnamed(&self, reference: &Reference, platform: Option<&Platform>) -> Result<Opened> {
         let (source, document): (Arc<dyn Source>, _) = match reference {
             Reference::Local(name) => return self.local.open(name),
             Reference::Daemon(name) => return self.daemon(name)?.open(),
@@ -113,7 +123,7 @@ impl Places {
             }
             Reference::Folder(_) => return Err(no_image(reference)),
         };
-        Opened::new(source, document, self.platform.as_ref())
+        Opened::new(source, document, platform)
     }
 
     /// A registry's repository or a layout, to be written a blob at a time.

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use dunnage_store::path;
 use serde::{Deserialize, Serialize};
 
-use super::{Checker, Floor};
-use crate::facts::{Version, is_default};
+use super::{Checker, Floor, host};
+use crate::facts::{Rocr, Version, is_default};
 use crate::gpu::cuda;
+use crate::host::{known, requirement};
 use crate::loader::{self, Binary};
 use crate::{Coverage, Target};
 
@@ -18,18 +19,13 @@ const REQUIREMENT: &str = "NVIDIA_REQUIRE_CUDA";
 pub struct Floors {
     /// Of every file of the payload, and of what those load.
     #[serde(skip_serializing_if = "is_default")]
-    pub all_files: MachineFloors,
-    /// Of only what the entrypoint and the declared `dlopen`s load.
-    #[serde(skip_serializing_if = "is_default")]
-    pub at_start: MachineFloors,
+    pub machine: MachineFloors,
     /// The highest for each folder and cause.
     #[serde(skip_serializing_if = "is_default")]
     pub cuda: Vec<CudaFloor>,
-    /// All of `NVIDIA_REQUIRE_CUDA`, which may admit older drivers for some brands of GPU.
-    #[serde(skip_serializing_if = "is_default")]
-    pub nvidia_require_cuda: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub driver_copies: Vec<DriverCopy>,
+    /// Only in an image that serves gfx1151, where the kernel must suit them.
     #[serde(skip_serializing_if = "is_default")]
     pub rocm: Vec<RocmRuntime>,
 }
@@ -83,8 +79,16 @@ pub struct RocmRuntime {
     pub path: String,
     /// ROCr's own version: 1.14 is that of ROCm 6.3, and 1.18 that of ROCm 7.2.
     pub rocr_version: Option<String>,
-    /// Whether it asks the kernel how large a queue's save area is. `None` if it was not read.
-    pub reads_cwsr_size: Option<bool>,
+    pub save_area: SaveArea,
+}
+
+/// The room that a ROCr gives a queue of gfx1151 for its registers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum SaveArea {
+    Smaller,
+    Larger,
+    AsTheKernelSays,
 }
 
 pub(super) fn state(checker: &mut Checker) {
@@ -101,14 +105,16 @@ pub(super) fn state(checker: &mut Checker) {
         .filter(|it| it.elf.machine == checker.machine)
         .collect();
     let used: Vec<_> = native.iter().copied().filter(is_used).collect();
-    let started: Vec<_> = native.iter().copied().filter(at_start).collect();
 
+    let mut folders = checker.report.gpu.values();
+    let serves_gfx1151 = folders.any(|it| it.get(&known::GFX1151) > Some(&Coverage::None));
     checker.report.floors = Floors {
-        all_files: MachineFloors::of(checker, &used),
-        at_start: MachineFloors::of(checker, &started),
+        machine: MachineFloors::of(checker, &used),
         cuda: cuda_floors(checker, &native),
-        nvidia_require_cuda: system.options.variable(REQUIREMENT).map(String::from),
-        rocm: native.iter().filter_map(RocmRuntime::of).collect(),
+        rocm: match serves_gfx1151 {
+            true => RocmRuntime::all(checker),
+            false => Vec::new(),
+        },
         driver_copies: std::mem::take(&mut checker.report.floors.driver_copies),
     };
 }
@@ -182,7 +188,7 @@ fn cuda_floors(checker: &Checker, binaries: &[Binary]) -> Vec<CudaFloor> {
     }
     let required = options
         .variable(REQUIREMENT)
-        .and_then(cuda::needed_by_requirement);
+        .and_then(requirement::lowest_cuda);
     needs.push((REQUIREMENT, CudaCause::Environment, required));
 
     let mut highest: BTreeMap<_, CudaFloor> = BTreeMap::new();
@@ -208,15 +214,31 @@ fn cuda_floors(checker: &Checker, binaries: &[Binary]) -> Vec<CudaFloor> {
 }
 
 impl RocmRuntime {
-    fn of(Binary { path, elf }: &Binary) -> Option<Self> {
+    pub(super) fn all(checker: &Checker) -> Vec<Self> {
+        checker.system.binaries().filter_map(Self::of).collect()
+    }
+
+    fn of(Binary { path, elf }: Binary) -> Option<Self> {
         let rest = path::file_name(path).strip_prefix("libhsa-runtime64")?;
         let in_name = rest.split_once(".so.").map(|(_, version)| version);
         let in_name = in_name.filter(|it| it.contains('.')).map(String::from);
         let rocr = elf.rocr.as_ref();
+        let rocr_version = rocr.and_then(|it| it.version.clone()).or(in_name);
+
+        let version = rocr_version.as_deref().and_then(Version::parse);
+        let is_corrected = |it: &Rocr| known::CORRECTED_ROCRS.contains(&&*it.digest.to_string());
+        let save_area =
+            if version >= Some(known::FIXED_ROCR) || rocr.is_some_and(|it| it.reads_cwsr_size) {
+                SaveArea::AsTheKernelSays
+            } else if rocr.is_some_and(is_corrected) {
+                SaveArea::Larger
+            } else {
+                SaveArea::Smaller
+            };
         Some(Self {
-            path: (*path).into(),
-            rocr_version: rocr.and_then(|it| it.version.clone()).or(in_name),
-            reads_cwsr_size: rocr.map(|it| it.reads_cwsr_size),
+            path: path.into(),
+            rocr_version,
+            save_area,
         })
     }
 }
@@ -225,28 +247,19 @@ impl Floors {
     /// For the list "Runs on".
     pub(super) fn lines(&self) -> Vec<String> {
         let mut lines = Vec::new();
-        if let Some(Floor { version, set_by }) = &self.all_files.kernel {
+        if let Some(Floor { version, set_by }) = &self.machine.kernel {
             lines.push(format!("Linux {version} or later, for {set_by}"));
         }
-        if let Some(Floor { version, set_by }) = &self.all_files.cpu_level {
+        if let Some(Floor { version, set_by }) = &self.machine.cpu_level {
             lines.push(format!(
                 "a processor of level {version} or later, for {set_by}"
             ));
         }
-        if let Some(Floor { version, set_by }) = &self.all_files.largest_page {
+        if let Some(Floor { version, set_by }) = &self.machine.largest_page {
             lines.push(format!("pages of at most {version} bytes, for {set_by}"));
         }
         lines.extend(self.cuda_lines());
-        for runtime in &self.rocm {
-            let version = runtime
-                .rocr_version
-                .as_deref()
-                .unwrap_or("of an unknown version");
-            lines.push(format!(
-                "a kernel that suits ROCr {version}, for {}",
-                runtime.path
-            ));
-        }
+        lines.extend(host::kernel_line(&self.rocm));
         lines
     }
 
@@ -265,10 +278,7 @@ impl Floors {
 impl CudaFloor {
     fn line(&self) -> String {
         let (major, minor) = self.cuda;
-        let driver = match self.driver {
-            Some(branch) => format!("NVIDIA driver {branch} (CUDA {major}.{minor})"),
-            None => format!("an NVIDIA driver of CUDA {major}.{minor}"),
-        };
+        let driver = cuda::name_of_driver_for(Version(major, minor));
         let set_by = &self.set_by;
         match self.cause {
             CudaCause::Runtime | CudaCause::Environment => {

@@ -78,7 +78,7 @@ fn shortfall(
         Coverage::Partial => is_built,
         Coverage::None if serving.iter().any(|it| stands_in(*it, folder, unit)) => return None,
         // Whether it should have loaded is for the check of libraries to say.
-        Coverage::None if unit.unloadable.is_some() => serving.is_empty(),
+        Coverage::None if unit.loads_on_no_host() => serving.is_empty(),
         Coverage::None => is_built || serving.is_empty() || !unit.is_optional(),
     };
     Some(Finding::failure(GPU, unit.path, unit.shortfall(target)).fails_if(fails))

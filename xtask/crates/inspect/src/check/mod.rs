@@ -6,6 +6,7 @@ mod entrypoint;
 mod files;
 mod floors;
 mod gpu;
+mod host;
 mod linking;
 mod report;
 mod symbols;
@@ -17,18 +18,22 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use dunnage_store::Tree;
 
-pub use self::floors::{CudaCause, CudaFloor, DriverCopy, Floors, MachineFloors, RocmRuntime};
+pub use self::floors::{
+    CudaCause, CudaFloor, DriverCopy, Floors, MachineFloors, RocmRuntime, SaveArea,
+};
+pub use self::host::{HostVerdict, check_host};
 pub use self::report::{Finding, Floor, LayerFault, Report, Severity, Status};
 use crate::facts::Format;
 use crate::gpu::Unloadable;
 use crate::loader::System;
-use crate::{CheckOptions, Facts, Target};
+use crate::{CheckOptions, Facts, Host, Target};
 
 // The names of the checks.
 const DLOPEN: &str = "dlopen";
 const DRIVER: &str = "driver";
 const ENTRYPOINT: &str = "entrypoint";
 const GPU: &str = "gpu";
+const HOST: &str = "host";
 const LAYERS: &str = "layers";
 const LIBRARIES: &str = "libraries";
 const LINKS: &str = "links";
@@ -43,24 +48,15 @@ const ALWAYS_LISTED: [&str; 7] = [DLOPEN, DRIVER, ENTRYPOINT, GPU, LIBRARIES, LI
 pub fn check(tree: &Tree<Facts>, options: &CheckOptions) -> Report {
     let system = System::new(tree, options);
     let mut checker = Checker::new(&system);
-    // This goes first, as the others are stricter with the program that it finds.
-    entrypoint::check(&mut checker);
-    user::check(&mut checker);
-    files::check_lookalikes(&mut checker);
-    files::check_damage(&mut checker);
-    files::check_links(&mut checker);
-    files::check_copies(&mut checker);
-    linking::check(&mut checker);
-    apple::check(&mut checker);
-    gpu::check(&mut checker);
-    driver::check_settings(&mut checker);
-    floors::state(&mut checker);
+    checker.run();
     checker.finish()
 }
 
 /// What the checks share, and what they have found.
 struct Checker<'a> {
     system: &'a System<'a>,
+    /// The machine that it is to run on, if one was named.
+    host: Option<&'a Host>,
     /// The processor that the image is for.
     machine: &'a str,
     /// The real paths of the program that the image starts, and of each interpreter that runs it.
@@ -86,6 +82,7 @@ impl<'a> Checker<'a> {
         };
         Self {
             system,
+            host: None,
             machine,
             started: Vec::new(),
             loaded_at_start: HashSet::new(),
@@ -95,6 +92,24 @@ impl<'a> Checker<'a> {
             findings: BTreeMap::new(),
             report: Report::default(),
         }
+    }
+
+    fn run(&mut self) {
+        // This goes first, as the others are stricter with the program that it finds.
+        entrypoint::check(self);
+        user::check(self);
+        files::check_lookalikes(self);
+        files::check_damage(self);
+        files::check_links(self);
+        files::check_copies(self);
+        linking::check(self);
+        apple::check(self);
+        if let Some(host) = self.host {
+            host::mark_too_new(self, host);
+        }
+        gpu::check(self);
+        driver::check_settings(self);
+        floors::state(self);
     }
 
     /// Of two findings about one fault, it keeps the one that concerns the payload, or else the
@@ -126,8 +141,8 @@ impl<'a> Checker<'a> {
     /// A fault in the base image concerns the payload too where the payload runs into it.
     fn concerns_payload(&self, finding: &Finding) -> bool {
         let path = finding.path.as_str();
-        let is_about_whole_image =
-            path.is_empty() || [ENTRYPOINT, DLOPEN, DRIVER, USER].contains(&finding.check.as_str());
+        let is_about_whole_image = path.is_empty()
+            || [ENTRYPOINT, DLOPEN, DRIVER, HOST, USER].contains(&finding.check.as_str());
         if is_about_whole_image || self.is_payload(path) {
             true
         } else if finding.chain.is_empty() {

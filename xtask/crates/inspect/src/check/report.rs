@@ -154,7 +154,7 @@ impl Finding {
         Self { chain, ..self }
     }
 
-    fn item(&self) -> Item {
+    pub(super) fn item(&self) -> Item {
         let mut details = Vec::new();
         if self.chain.len() > 1 {
             details.push(format!("loaded by: {}", self.chain.join(" → ")));

@@ -36,9 +36,11 @@ impl<'a> Attempts<'a> {
     pub fn note_failure(&mut self, binary: Binary<'a>, why: String) {
         // Python loads each extension of a package on its own, and only on request.
         let is_optional = loader::python_packages(binary.path).is_some();
-        self.failed
-            .entry(binary.path)
-            .or_insert(Unloadable { why, is_optional });
+        self.failed.entry(binary.path).or_insert(Unloadable {
+            why,
+            is_optional,
+            is_for_this_host: false,
+        });
     }
 
     /// For a file that was never meant for this image's processor or C library.
@@ -49,6 +51,7 @@ impl<'a> Attempts<'a> {
             Unloadable {
                 why,
                 is_optional: true,
+                is_for_this_host: false,
             },
         );
     }

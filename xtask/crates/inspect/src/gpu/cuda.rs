@@ -1,66 +1,61 @@
 //! Which release of CUDA a driver must know to take some code, and which driver that is.
 
+use std::cmp::Ordering;
+
 use super::{Code, Coverage, Encoding, GpuCode};
-use crate::Target;
 use crate::facts::Version;
+use crate::host::known;
+use crate::{Release, Target};
 
-/// The branch of the Linux driver that came with each release, from the CUDA release notes.
-const DRIVERS: [(Version, u32); 24] = [
-    (Version(10, 0), 410),
-    (Version(10, 1), 418),
-    (Version(10, 2), 440),
-    (Version(11, 0), 450),
-    (Version(11, 1), 455),
-    (Version(11, 2), 460),
-    (Version(11, 3), 465),
-    (Version(11, 4), 470),
-    (Version(11, 5), 495),
-    (Version(11, 6), 510),
-    (Version(11, 7), 515),
-    (Version(11, 8), 520),
-    (Version(12, 0), 525),
-    (Version(12, 1), 530),
-    (Version(12, 2), 535),
-    (Version(12, 3), 545),
-    (Version(12, 4), 550),
-    (Version(12, 5), 555),
-    (Version(12, 6), 560),
-    (Version(12, 7), 565),
-    (Version(12, 8), 570),
-    (Version(12, 9), 575),
-    (Version(13, 0), 580),
-    (Version(13, 1), 590),
-];
+/// A version of NVIDIA's driver.
+pub(crate) struct Driver {
+    pub release: Release,
+}
 
-/// CUDA 13 writes every cubin in this version. CUDA 12 does so only from [`BLACKWELL`] on.
-const NEW_CUBIN: Version = Version(1, 8);
-const BLACKWELL: Target = Target::Sm(100);
+impl Driver {
+    /// How the newest CUDA that it knows compares with `cuda`. `None` if both are too new to tell.
+    pub fn compare_cuda(&self, cuda: Version) -> Option<Ordering> {
+        let branch = self.release.numbers().first().copied().unwrap_or_default();
+        let [.., (newest_cuda, newest_branch)] = known::DRIVERS;
+        if branch > newest_branch && cuda > newest_cuda {
+            return None;
+        }
+        let own = known::DRIVERS.iter().rfind(|(_, first)| *first <= branch);
+        Some(own.map_or(Ordering::Less, |(own, _)| own.cmp(&cuda)))
+    }
+
+    pub fn is_too_old_for(&self, cuda: Version) -> bool {
+        self.compare_cuda(cuda) == Some(Ordering::Less)
+    }
+}
 
 /// `None` for a release that is not in the table.
 pub(crate) fn driver_for(cuda: Version) -> Option<u32> {
-    let (_, branch) = DRIVERS.iter().find(|(release, _)| *release == cuda)?;
+    let (_, branch) = known::DRIVERS.iter().find(|(it, _)| *it == cuda)?;
     Some(*branch)
 }
 
-/// A runtime works with any driver of its own major release or a later one.
+/// Such as `NVIDIA driver 580 (CUDA 13.0)`.
+pub(crate) fn name_of_driver_for(cuda: Version) -> String {
+    match driver_for(cuda) {
+        Some(branch) => format!("NVIDIA driver {branch} (CUDA {cuda})"),
+        None => format!("an NVIDIA driver of CUDA {cuda}"),
+    }
+}
+
+/// `None` for the SONAME of anything but CUDA's runtime.
 pub(crate) fn needed_by_runtime(soname: &str) -> Option<Version> {
     let (name, version) = soname.split_once(".so.")?;
     // A wheel may add a hash to the name.
     if name != "libcudart" && !name.starts_with("libcudart-") {
         return None;
     }
-    Version::parse(version).filter(|it| it.0 < 11).or_else(|| {
-        let major = version.split('.').next()?.parse().ok()?;
+    let major = version.split('.').next()?.parse().ok()?;
+    if major < known::FIRST_MINOR_COMPATIBLE {
+        Version::parse(version)
+    } else {
         Some(Version(major, 0))
-    })
-}
-
-/// The lowest release that `NVIDIA_REQUIRE_CUDA` admits by `cuda>=`. Its words are alternatives.
-pub(crate) fn needed_by_requirement(requirement: &str) -> Option<Version> {
-    let terms = requirement.split([' ', ',']);
-    terms
-        .filter_map(|term| Version::parse(term.strip_prefix("cuda>=")?))
-        .min()
+    }
 }
 
 impl GpuCode {
@@ -77,11 +72,28 @@ impl GpuCode {
                 if code.is_ptx() == (wanted == Coverage::JitOnly)
                     && let Some(encoding) = self.encodings.get(code)
                 {
-                    needed = needed.max(needed_by_code(code, *encoding));
+                    needed = needed.max(self.needed_by_code(code, *encoding));
                 }
             }
         }
         needed
+    }
+
+    fn needed_by_code(&self, code: &Code, encoding: Encoding) -> Option<Version> {
+        let by_format = if code.is_ptx() || is_before_blackwell(code) {
+            release_of_format(code, encoding)
+        } else {
+            self.major_release()
+        };
+        let by_compression = encoding.is_zstd.then_some(known::ZSTD_FATBINS);
+        by_format.max(by_compression)
+    }
+
+    /// A cubin for Blackwell does not show which major release made it. The code beside it may.
+    fn major_release(&self) -> Option<Version> {
+        let others = self.encodings.iter();
+        let releases = others.filter_map(|(code, encoding)| release_of_format(code, *encoding));
+        releases.max().map(|Version(major, _)| Version(major, 0))
     }
 }
 
@@ -94,21 +106,14 @@ fn chosen(codes: &[Code], target: Target) -> Option<&Code> {
         .max_by_key(|code| (code.coverage(target), code.targets()))
 }
 
-fn needed_by_code(code: &Code, encoding: Encoding) -> Option<Version> {
-    if code.is_ptx() {
-        return release_of_ptx(encoding.version);
-    }
-    let is_before_blackwell = code.targets().iter().all(|target| *target < BLACKWELL);
-    (encoding.version >= NEW_CUBIN && is_before_blackwell).then_some(Version(13, 0))
+fn is_before_blackwell(code: &Code) -> bool {
+    code.targets().iter().all(|it| *it < known::BLACKWELL)
 }
 
-/// The release that brought a version of PTX, from the history in NVIDIA's guide to PTX.
-fn release_of_ptx(Version(major, minor): Version) -> Option<Version> {
-    match (major, minor) {
-        (6, 3..) => Some(Version(10, minor - 3)),
-        // CUDA 12.6 brought none.
-        (8, 6..) => Some(Version(12, minor.saturating_add(1))),
-        (7.., _) => Some(Version(major.saturating_add(4), minor)),
-        _ => None,
+fn release_of_format(code: &Code, encoding: Encoding) -> Option<Version> {
+    if code.is_ptx() {
+        return known::release_of_ptx(encoding.version);
     }
+    let is_telling = encoding.version >= known::NEW_CUBIN && is_before_blackwell(code);
+    is_telling.then_some(known::NEW_CUBIN_EVERYWHERE)
 }

@@ -33,6 +33,8 @@ pub(crate) struct Unloadable {
     pub why: String,
     /// The other libraries of its folder are of use without it.
     pub is_optional: bool,
+    /// It would load on a host with a newer driver.
+    pub is_for_this_host: bool,
 }
 
 /// The form in which a unit's code is shipped.
@@ -136,6 +138,11 @@ impl Folder<'_> {
         weakest_required.or_else(|| optional.filter_map(|unit| unit.coverage(target)).max())
     }
 
+    /// Whether it has more than files from which a program picks.
+    pub fn has_library(self) -> bool {
+        self.units.iter().any(|unit| !unit.is_optional())
+    }
+
     /// Whether at least some of its kernels run on `target`.
     pub fn serves(self, target: Target) -> bool {
         !matches!(self.coverage(target), None | Some(Coverage::None))
@@ -196,13 +203,22 @@ impl Unit<'_> {
             || self.unloadable.as_ref().is_some_and(|it| it.is_optional)
     }
 
-    /// The code objects whose headers were read.
-    fn codes(&self) -> Vec<&Code> {
+    pub fn loads_on_no_host(&self) -> bool {
+        let unloadable = self.unloadable.as_ref();
+        unloadable.is_some_and(|it| !it.is_for_this_host)
+    }
+
+    /// That of each of its files whose headers were read.
+    pub fn gpu_code(&self) -> &[&GpuCode] {
         match &self.packaging {
-            Packaging::Embedded(code) => code.codes().collect(),
-            Packaging::Loose(files) => files.iter().flat_map(|code| code.codes()).collect(),
-            _ => Vec::new(),
+            Packaging::Embedded(code) => std::slice::from_ref(code),
+            Packaging::Loose(files) => files,
+            _ => &[],
         }
+    }
+
+    fn codes(&self) -> Vec<&Code> {
+        self.gpu_code().iter().flat_map(|it| it.codes()).collect()
     }
 
     fn targets(&self) -> BTreeSet<Target> {

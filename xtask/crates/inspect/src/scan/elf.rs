@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use dunnage_store::Content;
 use dunnage_store::path;
 use memchr::{memchr, memmem};
 use object::elf;
@@ -101,6 +102,7 @@ pub fn read_rocr(file: &Bytes, walker: Walker) -> Result<Option<Elf>, Trouble> {
     facts.rocr = Some(Rocr {
         version: version_after(&whole, b"ROCR BUILD ID: \"").map(String::from),
         reads_cwsr_size: memmem::find(&whole, b"cwsr_size\0").is_some(),
+        digest: Content::of(&whole).digest,
     });
     Ok(Some(facts))
 }

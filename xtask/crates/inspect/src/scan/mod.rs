@@ -159,7 +159,7 @@ impl Body {
 
 impl FileScanner for Scanner {
     type Facts = Facts;
-    const VERSION: &'static str = "facts-3";
+    const VERSION: &'static str = "facts-4";
 
     fn begin(path: &str, size: u64) -> Self {
         Self {

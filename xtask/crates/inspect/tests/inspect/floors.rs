@@ -67,7 +67,7 @@ fn each_folder_has_the_floors_of_its_runtime_and_cubins() {
 
 #[test]
 #[cfg(target_arch = "x86_64")]
-fn a_processor_level_is_stated_and_a_plugins_is_told_from_the_programs() {
+fn the_highest_processor_level_is_stated() {
     let root = Root::with_glibc();
     root.program("/main", &["-Wl,-z,x86-64-v3"]);
     root.library("/libq.so", "", &["-Wl,-z,x86-64-v4"]);
@@ -77,8 +77,6 @@ fn a_processor_level_is_stated_and_a_plugins_is_told_from_the_programs() {
         &options,
         "a processor of level x86-64-v4 or later, for /libq.so",
     );
-    let at_start = root.check(&options).floors.at_start;
-    assert_eq!(at_start.cpu_level.unwrap().version, "x86-64-v3");
 }
 
 #[test]
@@ -101,7 +99,7 @@ fn arm64_code_for_small_pages_is_stated() {
         "pages of at most 4096 bytes, for /libq.so",
     );
     let floors = with_pages_of(65_536).check(&plain()).floors;
-    assert_eq!(floors.all_files.largest_page, None);
+    assert_eq!(floors.machine.largest_page, None);
 }
 
 #[test]
@@ -111,21 +109,4 @@ fn the_kernel_of_an_abi_tag_is_stated() {
     let root = Root::with_glibc();
     root.library("/libq.so", source, &[]);
     assert_states(&root, &plain(), "Linux 5.15 or later, for /libq.so");
-}
-
-#[test]
-fn rocms_runtime_is_known_by_its_strings_or_its_name() {
-    let strings = r#"char id[] = "ROCR BUILD ID: \"1.18.0-local\"", key[] = "cwsr_size";"#;
-    let root = Root::with_glibc();
-    root.library("/new/libhsa-runtime64.so", strings, &[]);
-    root.library("/old/libhsa-runtime64.so.1.14.0", "", &[]);
-    let found = root.check(&plain()).floors.rocm;
-    let found: Vec<_> = found
-        .iter()
-        .map(|it| (it.rocr_version.as_deref(), it.reads_cwsr_size))
-        .collect();
-    assert_eq!(
-        found,
-        [(Some("1.18.0"), Some(true)), (Some("1.14.0"), Some(false))]
-    );
 }

@@ -9,6 +9,7 @@ mod files;
 mod floors;
 mod formats;
 mod gpu;
+mod hosts;
 mod linking;
 mod real_loaders;
 mod refusals;

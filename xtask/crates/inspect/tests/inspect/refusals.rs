@@ -288,7 +288,7 @@ fn a_copy_raises_the_level_only_where_there_is_no_other() {
     let level = || {
         root.check(&entrypoint("/app/main"))
             .floors
-            .at_start
+            .machine
             .cpu_level
     };
     root.library(COPY, "", &[]);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use dunnage_assemble::FileSystem;
 use dunnage_assemble::evidence::{Description, FileRecord};
-use dunnage_inspect::{CheckOptions, Status, Target};
+use dunnage_inspect::{CheckOptions, Host, Status, Target};
 use dunnage_oci::Statement;
 use dunnage_store::{Context, Digest, Result};
 use serde::{Deserialize, Serialize};
@@ -29,6 +29,9 @@ pub struct Gate {
     pub targets: Vec<Target>,
     /// For each target, the checks that ran on it.
     pub tested_by: Option<BTreeMap<Target, Vec<String>>>,
+    /// The machine of the engine, if the gate used one, and otherwise the one that made the gate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<Host>,
     /// The recipe that says how to probe and deploy the image.
     pub recipe: Option<String>,
     pub checks: BTreeMap<String, Status>,

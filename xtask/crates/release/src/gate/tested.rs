@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use dunnage_inspect::{Status, Target};
+use dunnage_inspect::{Host, Status, Target};
 use serde::Serialize;
 
 use super::Gate;
@@ -15,6 +15,8 @@ const SKIPS_SHOWN: usize = 6;
 pub struct Tested {
     /// For each target, the checks that ran on it. `None` if the gate does not say.
     pub targets: BTreeMap<Target, Option<Vec<String>>>,
+    /// The machine that the gate ran on.
+    pub host: Option<Host>,
     /// The gate's own checks that did not run.
     pub not_run: Vec<String>,
     /// The checks that its runs skipped.
@@ -36,6 +38,7 @@ impl Gate {
         };
         Tested {
             targets,
+            host: self.host.clone(),
             not_run: self.checks_that(Status::NotRun).map(Into::into).collect(),
             unconfined: self.unconfined_steps().into(),
             skipped: self.runs.iter().flat_map(|run| run.skipped()).collect(),
@@ -69,10 +72,12 @@ impl Tested {
             skipped.push(format!("and {} more", self.skipped.len() - SKIPS_SHOWN));
         }
 
+        let host = Vec::from_iter(self.host.as_ref().map(Host::to_string));
         let lists = [
             ("tested on", &tested),
             ("NOT tested on", &untested),
             ("the gate does not record whether anything ran on", &unknown),
+            ("gated on", &host),
             ("not run", &self.not_run),
             ("skipped by its runs", &skipped),
             ("built with nothing to confine it", &self.unconfined),

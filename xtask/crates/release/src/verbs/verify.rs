@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::io;
 
 use dunnage_assemble::evidence::{FileRecord, PayloadManifests};
-use dunnage_assemble::{LayerChanges, check_image, find_front};
+use dunnage_assemble::{FileSystem, LayerChanges, check_image, find_front};
 use dunnage_inspect::Scanner;
 use dunnage_oci::{Cache, Evidence, Layer, Opened, Reference, layer, media};
 use dunnage_store::{Content, Context, DiffId, Digest, Error, Fault, Result, disk, refused, text};
@@ -50,6 +50,7 @@ pub struct Verified {
 pub struct Admitted {
     pub opened: Opened,
     pub gated: Gated,
+    pub files: FileSystem,
 }
 
 impl Verify<'_> {
@@ -135,12 +136,16 @@ pub fn admit(machine: &Machine, image: &Reference, trust: &Trust) -> Result<Admi
         history.note_untrusted();
 
         let mut auditor = Auditor::new(&history, trust, Cache::Use(machine.store()));
-        auditor.audit(Some(&gated))?;
+        let (_, files) = auditor.audit(Some(&gated))?;
         auditor.rehash_evidence()?;
-        Ok(gated)
+        Ok((gated, files))
     };
-    let gated = audit().map_err(as_finding)?;
-    Ok(Admitted { opened, gated })
+    let (gated, files) = audit().map_err(as_finding)?;
+    Ok(Admitted {
+        opened,
+        gated,
+        files,
+    })
 }
 
 /// Damage is the very thing that is looked for here, so it is a failed check and not bad input.
@@ -170,7 +175,7 @@ impl<'a> Auditor<'a> {
         }
     }
 
-    fn audit(&mut self, gated: Option<&Gated>) -> Result<(Verified, dunnage_assemble::FileSystem)> {
+    fn audit(&mut self, gated: Option<&Gated>) -> Result<(Verified, FileSystem)> {
         let history = self.history;
         let opened = &history.image;
         let changes = self.layers_of(opened)?;

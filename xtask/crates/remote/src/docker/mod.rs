@@ -85,7 +85,7 @@ impl Engine {
         &self.address
     }
 
-    fn version(&self) -> Result<&SystemVersion> {
+    pub fn version(&self) -> Result<&SystemVersion> {
         let ask = || self.wait("say its version", self.docker.version());
         self.version.get_or_init(ask).as_ref().map_err(Clone::clone)
     }

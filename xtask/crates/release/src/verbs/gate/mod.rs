@@ -8,7 +8,7 @@ use std::process::Command;
 
 use dunnage_assemble::evidence::store_json;
 use dunnage_assemble::{check_image_and_layers, find_front};
-use dunnage_inspect::{CheckOptions, Scanner, Status};
+use dunnage_inspect::{CheckOptions, Host, Scanner, Status};
 use dunnage_oci::{Cache, Evidence, Opened, Reference, Sink, Statement, layer, media};
 use dunnage_recipe::Project;
 use dunnage_store::disk::Output;
@@ -19,7 +19,7 @@ use crate::gate::criteria::{self, Candidate, Outcome};
 use crate::gate::smoke::SmokeTest;
 use crate::gate::{Gate, GateFile, LayerIndex};
 use crate::runs::{Recorded, Rules, Run, RunFile};
-use crate::{History, Keys, Machine, Trust};
+use crate::{History, Keys, Machine, Trust, host};
 use background::Background;
 
 pub struct Gating<'a> {
@@ -115,6 +115,7 @@ impl Gating<'_> {
             version: background.version.clone(),
             targets: background.options.targets.clone(),
             tested_by: Some(judgement.tested_by),
+            host: host_of_tests(machine),
             recipe: background.recipe_name,
             checks,
             runs,
@@ -269,6 +270,14 @@ impl Gating<'_> {
                 0
             },
         })
+    }
+}
+
+/// An error here must not lose the outcomes of the tests, so it only leaves the host unknown.
+fn host_of_tests(machine: &Machine) -> Option<Host> {
+    match machine.places.engine_in_use() {
+        Some(engine) => host::of_engine(engine).ok(),
+        None => Some(host::this_machine()),
     }
 }
 

@@ -1,0 +1,47 @@
+//! The host's system, processor, page size and kernel.
+
+use crate::check::{Checker, Finding, Floor, HOST};
+use crate::{Host, Release};
+
+pub(super) fn check(checker: &mut Checker, host: &Host) {
+    let os = match checker.report.macos_floor {
+        Some(_) => "darwin",
+        None => "linux",
+    };
+    let machine = checker.machine;
+    if let Some((host_os, host_machine)) = host.os_and_architecture()
+        && !machine.is_empty()
+        && (os, machine) != (host_os, host_machine)
+    {
+        let message = format!("is for {os}/{machine}, and the host is {host_os}/{host_machine}");
+        checker.add(Finding::failure(HOST, "", message));
+        return;
+    }
+
+    let floors = checker.report.floors.machine.clone();
+    let mut refuse = |floor: &Floor, needs: String, has: String| {
+        let message = format!("needs {needs}, and the host has {has}");
+        let file = floor.set_by.starts_with('/').then_some(&*floor.set_by);
+        checker.add(Finding::failure(HOST, file.unwrap_or_default(), message));
+    };
+
+    // The names of the levels sort as the levels do.
+    if let (Some(floor), Some(level)) = (&floors.cpu_level, host.cpu_level)
+        && floor.version > level.to_string()
+    {
+        let needs = format!("a processor of level {}", floor.version);
+        refuse(floor, needs, level.to_string());
+    }
+    if let (Some(floor), Some(size)) = (&floors.largest_page, host.page_size)
+        && floor.version.parse().is_ok_and(|most: u64| size > most)
+    {
+        let needs = format!("pages of at most {} bytes", floor.version);
+        refuse(floor, needs, format!("pages of {size}"));
+    }
+    if let (Some(floor), Some(kernel)) = (&floors.kernel, &host.kernel)
+        && let Ok(oldest) = floor.version.parse::<Release>()
+        && kernel.numbers() < oldest.numbers()
+    {
+        refuse(floor, format!("Linux {oldest}"), kernel.to_string());
+    }
+}

@@ -1,0 +1,130 @@
+//! The verdict on one host, for programs and for people.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::check::{Finding, GPU, HOST, Report, Severity};
+use crate::document::{Document, Item, Style, some_of};
+use crate::{Coverage, Host, Target};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct HostVerdict {
+    pub profile: Host,
+    /// Nothing fails, on this host or on all.
+    pub runs: bool,
+    /// Those that come from this host, the gravest first.
+    pub findings: Vec<Finding>,
+    /// For each GPU, the folders that serve it, and how well.
+    pub gpus: BTreeMap<Target, BTreeMap<String, Coverage>>,
+    /// The folders that serve all of a vendor's GPUs.
+    pub serving_all: Vec<String>,
+}
+
+impl HostVerdict {
+    pub(super) fn new(host: &Host, serving_all: Vec<String>, report: Report) -> Self {
+        let mut gpus = BTreeMap::new();
+        for (target, folders) in &report.served_by {
+            let with_coverage = |folder: &String| (folder.clone(), report.gpu[folder][target]);
+            gpus.insert(*target, folders.iter().map(with_coverage).collect());
+        }
+
+        let runs = report.passed();
+        let mut findings = report.findings;
+        // What the check of GPU code only warns of is in the lines about each GPU.
+        findings
+            .retain(|it| it.check == HOST || it.check == GPU && it.severity != Severity::Warning);
+        Self {
+            profile: host.clone(),
+            runs,
+            findings,
+            gpus,
+            serving_all,
+        }
+    }
+
+    /// Whether the host has what the image needs, whatever else is wrong with the image.
+    pub fn suits(&self) -> bool {
+        let mut findings = self.findings.iter();
+        findings.all(|finding| finding.severity != Severity::Failure)
+    }
+
+    /// `name` is what the user calls the host.
+    pub fn to_text(&self, name: &str) -> String {
+        self.render(name, Style::Text)
+    }
+
+    pub fn to_markdown(&self, name: &str) -> String {
+        self.render(name, Style::Markdown)
+    }
+
+    fn render(&self, name: &str, style: Style) -> String {
+        let mut items: Vec<Item> = self.findings.iter().map(labelled).collect();
+        items.extend(self.gpu_lines().into_iter().map(Item::plain));
+        let absent = self.absent_keys();
+        if !absent.is_empty() {
+            let line = format!("not in the profile, so not checked: {}", absent.join(", "));
+            items.push(Item::plain(line));
+        }
+
+        let verdict = match (self.runs, self.suits()) {
+            (true, _) => "will run",
+            (false, true) => "will not run, as the image fails its own checks",
+            (false, false) => "will not run",
+        };
+        let mut document = Document::new(style);
+        document.paragraph(&format!("{name}: {verdict}"));
+        document.list(&format!("Host: {}", self.profile), items);
+        document.finish()
+    }
+
+    fn gpu_lines(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for (gpu, folders) in self.gpus.iter().filter(|(_, it)| !it.is_empty()) {
+            let named = folders.iter().map(|(folder, coverage)| match coverage {
+                Coverage::JitOnly => format!("{folder} (JIT only)"),
+                _ => folder.clone(),
+            });
+            lines.push(format!("{gpu} is served by {}", some_of(named)));
+        }
+        if self.gpus.len() > 1 && !self.serving_all.is_empty() {
+            let folders = some_of(&self.serving_all);
+            lines.push(format!("all of its GPUs are served by {folders}"));
+        }
+        lines
+    }
+
+    /// Only those that could matter to such a host.
+    fn absent_keys(&self) -> Vec<&'static str> {
+        let host = &self.profile;
+        let may_have_nvidia = host.gpus.is_none() || host.nvidia_gpus().next().is_some();
+        let machine = host.os_and_architecture();
+        let may_be_x86 = machine.is_none_or(|(_, it)| it == "amd64");
+        let keys = [
+            ("gpus", host.gpus.is_none()),
+            (
+                "nvidia_driver",
+                may_have_nvidia && host.nvidia_driver.is_none(),
+            ),
+            ("platform", host.platform.is_none()),
+            ("cpu_level", may_be_x86 && host.cpu_level.is_none()),
+            ("page_size", host.page_size.is_none()),
+            ("kernel", host.kernel.is_none()),
+        ];
+        let absent = keys.into_iter().filter(|(_, is_absent)| *is_absent);
+        absent.map(|(key, _)| key).collect()
+    }
+}
+
+fn labelled(finding: &Finding) -> Item {
+    let label = match finding.severity {
+        Severity::Failure => "failure",
+        Severity::NotChecked => "not checked",
+        Severity::Warning => "warning",
+    };
+    let item = finding.item();
+    Item {
+        line: format!("{label}: {}", item.line),
+        ..item
+    }
+}
