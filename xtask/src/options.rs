@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use dunnage_inspect::{CheckOptions, Target};
 use dunnage_oci::Reference;
+use dunnage_recipe::read_acceptances;
 use dunnage_release::verbs::SharedCaches;
 use dunnage_store::{Error, text};
 
@@ -39,16 +40,25 @@ pub struct Declared {
     /// A library that the host supplies, besides NVIDIA's driver
     #[arg(long, value_name = "SONAME")]
     host_library: Vec<String>,
+    /// A TOML file whose `[[accept]]` tables name findings that fail nothing
+    #[arg(long, value_name = "FILE")]
+    accept: Vec<String>,
 }
 
 impl Declared {
-    pub fn options(&self) -> CheckOptions {
-        CheckOptions {
-            targets: self.arch.clone().unwrap_or_default().0,
+    pub fn options(&self) -> Result<CheckOptions, Error> {
+        let targets = self.arch.clone().unwrap_or_default().0;
+        let mut accept = Vec::new();
+        for file in &self.accept {
+            accept.extend(read_acceptances(file, &targets)?);
+        }
+        Ok(CheckOptions {
+            targets,
             library_path: self.library_path.clone(),
             host_libraries: self.host_library.clone(),
+            accept,
             ..CheckOptions::default()
-        }
+        })
     }
 }
 

@@ -1,5 +1,6 @@
 use std::path::PathBuf;
 
+use dunnage_inspect::{Detail, Style};
 use dunnage_oci::Reference;
 use dunnage_release::host;
 use dunnage_release::verbs::examine::{check, check_folder};
@@ -22,11 +23,14 @@ pub struct Args {
     /// Print Markdown
     #[arg(long, conflicts_with = "json")]
     markdown: bool,
+    /// Also list what is normal, the faults of the base image, and the tables
+    #[arg(long, short)]
+    verbose: bool,
 }
 
 impl Args {
     pub fn run(&self, context: &Context) -> Result<Output> {
-        let declared = self.declared.options();
+        let declared = self.declared.options()?;
         let hosts = self.hosts.iter().map(|file| host::read(file));
         let hosts = hosts.collect::<Result<Vec<_>>>()?;
         let examined = match &self.image {
@@ -34,10 +38,15 @@ impl Args {
             image => check(context.machine()?, image, &declared, &hosts)?,
         };
 
-        let mut parts = vec![match self.markdown {
-            true => examined.report.to_markdown(),
-            false => examined.report.to_text(),
-        }];
+        let style = match self.markdown {
+            true => Style::Markdown,
+            false => Style::Text,
+        };
+        let detail = match self.verbose {
+            true => Detail::Verbose,
+            false => Detail::Brief,
+        };
+        let mut parts = vec![examined.report.render(style, detail)];
         for (file, verdict) in self.hosts.iter().zip(&examined.hosts) {
             let name = file.display().to_string();
             parts.push(match self.markdown {

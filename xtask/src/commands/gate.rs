@@ -66,7 +66,7 @@ impl Args {
             rules: &rules,
             keys: &Keys::private(self.key.as_deref())?,
             claims: Claims {
-                declared: self.declared.options(),
+                declared: self.declared.options()?,
                 front: self.front.as_deref(),
                 recipe: self.recipe.as_deref(),
                 commit: self.commit.as_deref(),

@@ -49,7 +49,7 @@ fn a_folder_is_checked_as_its_launcher_and_host_would_run_it() {
         (&json!("passed"), &json!("not run"))
     );
     project
-        .try_sh(&format!("{launched} --markdown"))
+        .try_sh(&format!("{launched} --markdown --verbose"))
         .expect(0, &["| libraries | passed |"]);
     project
         .try_sh(&format!("{launched} --arch 'SM_90, cpu'"))

@@ -60,7 +60,8 @@ pub fn check_image_and_layers(
     report.with_layers(faults.collect())
 }
 
-/// `options`, with the libraries and search folders of `more` added. Its targets are left alone.
+/// `options`, with the libraries, search folders and acceptances of `more` added. Its targets are
+/// left alone.
 pub fn with_declared(options: &CheckOptions, more: &CheckOptions) -> CheckOptions {
     fn union<T: Clone + PartialEq>(old: &[T], new: &[T]) -> Vec<T> {
         let added = new.iter().filter(|item| !old.contains(item));
@@ -71,6 +72,7 @@ pub fn with_declared(options: &CheckOptions, more: &CheckOptions) -> CheckOption
         dlopen: union(&options.dlopen, &more.dlopen),
         library_path: union(&options.library_path, &more.library_path),
         host_libraries: union(&options.host_libraries, &more.host_libraries),
+        accept: union(&options.accept, &more.accept),
         ..options.clone()
     }
 }

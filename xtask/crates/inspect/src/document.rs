@@ -11,7 +11,7 @@ const ITEMS_SHOWN: usize = 50;
 const NAMES_SHOWN: usize = 5;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Style {
+pub enum Style {
     Text,
     Markdown,
 }

@@ -286,6 +286,17 @@ impl fmt::Display for Version {
 }
 
 impl Flaw {
+    /// For the names of findings.
+    pub fn kind(self) -> &'static str {
+        match self {
+            Self::OtherSystem => "other-system",
+            Self::OddHeader => "odd-header",
+            Self::NoDynamicSection => "no-dynamic-section",
+            Self::BadSegments => "bad-segments",
+            Self::Misaligned => "misaligned",
+        }
+    }
+
     /// Whether Linux and musl refuse the file too. Only glibc looks closely at a header.
     pub fn stops_any_loader(self) -> bool {
         matches!(self, Self::BadSegments | Self::Misaligned)

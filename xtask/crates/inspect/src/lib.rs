@@ -20,11 +20,12 @@ mod target;
 mod user;
 
 pub use check::{
-    CudaCause, CudaFloor, DriverCopy, Finding, Floor, Floors, HostVerdict, LayerFault,
+Acceptance, Accepted, Detail, Normal,     CudaCause, CudaFloor, DriverCopy, Finding, Floor, Floors, HostVerdict, LayerFault,
     MachineFloors, Report, RocmRuntime, SaveArea, Severity, Status, check, check_host,
 };
 pub use closure::closure;
 pub use diff::{Change, Diff, Side, diff};
+pub use document::Style;
 pub use facts::Facts;
 pub use gpu::{Coverage, serves_other_targets_only};
 pub use host::{CpuLevel, Gpu, Host, Release};

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use crate::facts::is_default;
-use crate::{Target, lookup};
+use crate::{Acceptance, Target, lookup};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -36,6 +36,8 @@ pub struct CheckOptions {
     /// The paths that were added to a base image. A fault in a file of the base that they never
     /// load is reported apart and fails nothing. `None` stands for every path.
     pub payload: Option<BTreeSet<String>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub accept: Vec<Acceptance>,
 }
 
 /// A library that is opened at run time.

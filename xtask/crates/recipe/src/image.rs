@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::{Healthcheck, Service, Smoke, User};
+use crate::{AcceptRule, Healthcheck, Service, Smoke, User};
 
 /// GHCR takes layers of up to 10 GB.
 const DEFAULT_LAYER_LIMIT: u64 = 9_500_000_000;
@@ -55,6 +55,9 @@ pub struct ImageRecipe {
     #[serde(default)]
     pub smoke: Smoke,
     pub adopt: Option<Adopt>,
+    /// Findings of `check` that fail nothing, each with a reason.
+    #[serde(default)]
+    pub accept: Vec<AcceptRule>,
 }
 
 /// What a container starts with. What is left out comes from the base.

@@ -1,6 +1,7 @@
 //! Recipes as people write them, and the lock file. The doc comments on the recipes' fields become
 //! the descriptions of the JSON Schemas.
 
+mod accept;
 mod arches;
 mod files;
 mod healthcheck;
@@ -16,6 +17,7 @@ pub mod urls;
 mod users;
 mod validate;
 
+pub use accept::{AcceptRule, read_acceptances};
 pub use arches::Arches;
 pub use files::{Files, Ignored};
 pub use healthcheck::Healthcheck;

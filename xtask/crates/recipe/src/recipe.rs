@@ -6,7 +6,7 @@ use std::path::Path;
 use dunnage_inspect::{CheckOptions, Dlopen, Target};
 use dunnage_store::{Result, bad_input};
 
-use crate::{ImageRecipe, Parsed, PayloadRecipe, StepRecipe, read_toml, validate};
+use crate::{ImageRecipe, Parsed, PayloadRecipe, StepRecipe, accept, read_toml, validate};
 
 pub struct Recipe {
     /// The name of the file in `images/`, without `.toml`.
@@ -47,10 +47,11 @@ impl Recipe {
         })
     }
 
-    /// What the payloads declare for `targets`.
+    /// What the recipes declare for `targets`.
     pub fn declared(&self, targets: &[Target]) -> CheckOptions {
         let mut options = CheckOptions {
             targets: targets.into(),
+            accept: accept::for_targets(&self.image.accept, targets),
             ..CheckOptions::default()
         };
         for (_, payload) in &self.payloads {

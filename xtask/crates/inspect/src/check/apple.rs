@@ -24,7 +24,7 @@ pub(super) fn check(checker: &mut Checker) {
         for (path, _) in files {
             if checker.must_load(path) {
                 let message = "is for macOS, and the image is for Linux";
-                checker.add(Finding::failure(LIBRARIES, path, message));
+                checker.add(Finding::failure(LIBRARIES, "other-system", path, message));
             }
         }
         return;
@@ -46,11 +46,13 @@ fn check_processor_and_signature(checker: &mut Checker, path: &str, macho: &Mach
     if !macho.runs_on(machine) {
         let machines = macho.machines.join(" and ");
         let message = format!("is for {machines}, and the image is for {machine}");
-        checker.add(Finding::failure(MACOS, path, message));
+        checker.add(
+            Finding::failure(MACOS, "other-processor", path, message).about_all(&macho.machines),
+        );
     } else if machine == "arm64" && !macho.is_signed {
         let message = "is not signed, and Apple Silicon runs only signed code";
         let hint = "an ad hoc signature will do: codesign --sign -";
-        checker.add(Finding::failure(MACOS, path, message).hint(hint));
+        checker.add(Finding::failure(MACOS, "unsigned", path, message).hint(hint));
     }
 }
 
@@ -77,7 +79,9 @@ fn check_libraries<'a>(checker: &mut Checker<'a>, files: &[(&'a str, &'a MachO)]
                 let message = format!(
                     "looks up symbols in {library}, and those of Mach-O files are not read"
                 );
-                checker.add(Finding::not_checked(DLOPEN, path, message));
+                checker.add(
+                    Finding::not_checked(DLOPEN, "unread-symbols", path, message).about(library),
+                );
             }
         }
 
@@ -91,10 +95,16 @@ fn report_missing(checker: &mut Checker, dyld: &Dyld, dlopens: &[&Dlopen]) {
         let name = missing.name;
         let needer = dyld.images[missing.needed_by].path;
         let finding = if dlopens.iter().any(|declared| declared.library == name) {
-            Finding::failure(DLOPEN, needer, format!("opens {name}, which is not found"))
+            Finding::failure(
+                DLOPEN,
+                "unopened-library",
+                needer,
+                format!("opens {name}, which is not found"),
+            )
+            .about(name)
         } else {
             let message = format!("needs {name}, which is not found");
-            Finding::failure(LIBRARIES, needer, message)
+            Finding::failure(LIBRARIES, "missing-library", needer, message).about(name)
         };
         checker.add(Finding {
             chain: dyld.chain(missing.needed_by),
@@ -130,7 +140,11 @@ fn check_minimum_os(checker: &mut Checker, files: &[(&str, &MachO)]) {
         for (path, version) in needs {
             if version > target {
                 let message = format!("needs macOS {version}, but {program} is built for {target}");
-                checker.add(Finding::failure(MACOS, path, message).fails_if(fails));
+                checker.add(
+                    Finding::failure(MACOS, "newer-macos", path, message)
+                        .about(version)
+                        .fails_if(fails),
+                );
             }
         }
     }

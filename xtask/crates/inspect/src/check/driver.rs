@@ -47,7 +47,7 @@ fn check_search_path<'a>(checker: &mut Checker<'a>, opener: Binary<'a>) {
         if is_named_like_driver(path) {
             let message = format!("is found in place of the host's driver, and {why}");
             let hint = "remove it; a commit of a container that had a GPU leaves such files";
-            checker.add(Finding::warning(DRIVER, path, message).hint(hint));
+            checker.add(Finding::warning(DRIVER, "false-driver", path, message).hint(hint));
         }
     }
 
@@ -58,6 +58,7 @@ fn check_search_path<'a>(checker: &mut Checker<'a>, opener: Binary<'a>) {
                 let message = "is part of one version of NVIDIA's driver, and may hide the host's";
                 checker.add(Finding::warning(
                     DRIVER,
+                    "driver-compiler",
                     process.objects[index].path,
                     message,
                 ));
@@ -91,7 +92,7 @@ pub(super) fn check_object(checker: &mut Checker, process: &Process, index: usiz
     let finding = if object.elf.size <= LARGEST_STUB {
         let message = "is a stub of NVIDIA's driver, and hides the host's";
         let hint = format!("remove {opened_as}, or take its folder off the search path");
-        Finding::failure(DRIVER, object.path, message).hint(hint)
+        Finding::failure(DRIVER, "driver-stub", object.path, message).hint(hint)
     } else {
         note_copy(checker, object.path)
     };
@@ -117,7 +118,7 @@ fn note_copy(checker: &mut Checker, path: &str) -> Finding {
     let message = "is a copy of NVIDIA's driver, and hides the host's";
     let hint = "it fails on a host with a newer driver, and on most GPUs with an older one: \
                 take its folder off the search path and out of ld.so.conf";
-    Finding::warning(DRIVER, path, message).hint(hint)
+    Finding::warning(DRIVER, "driver-copy", path, message).hint(hint)
 }
 
 /// NVIDIA's container toolkit runs `ldconfig` as a container starts. So for the driver, a folder of
@@ -148,7 +149,7 @@ fn check_configured_folders(checker: &mut Checker) {
             let finding = if driver.elf.size <= LARGEST_STUB {
                 let message = "is a stub of NVIDIA's driver in a folder of ld.so.conf, \
                                and may hide the host's once ldconfig runs";
-                Finding::warning(DRIVER, driver.path, message)
+                Finding::warning(DRIVER, "configured-stub", driver.path, message)
             } else {
                 note_copy(checker, driver.path)
             };
@@ -200,7 +201,9 @@ pub(super) fn check_settings(checker: &mut Checker) {
     let options = checker.system.options;
     let mut warn = |name: &str, value: &str, effect: &str| {
         let message = format!("sets {name} to `{value}`, {effect}");
-        checker.add(Finding::warning(DRIVER, "", message));
+        checker.add(
+            Finding::warning(DRIVER, "variable", "", message).about(format_args!("{name}={value}")),
+        );
     };
 
     let name = "NVIDIA_DRIVER_CAPABILITIES";

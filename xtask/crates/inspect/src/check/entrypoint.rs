@@ -14,7 +14,6 @@ const MAX_SCRIPTS: usize = 5;
 const BLANKS: [char; 2] = [' ', '\t'];
 
 const CARRIAGE_RETURN: &str = "has a carriage return in its #! line";
-const NO_END: &str = "is a script whose #! lines lead to no program";
 
 /// What stops a start. It is boxed, as it is large and rare.
 type Stop = Box<Finding>;
@@ -48,7 +47,12 @@ fn check_working_folder(checker: &mut Checker) {
     let mut on_the_way = path::ancestors(&folder).chain([folder.as_str()]);
     if let Some(file) = on_the_way.find_map(|path| system.open(path)) {
         let message = format!("is a file, so {folder} cannot be the working folder");
-        checker.add(Finding::failure(ENTRYPOINT, file.path, message));
+        checker.add(Finding::failure(
+            ENTRYPOINT,
+            "working-folder",
+            file.path,
+            message,
+        ));
     }
 }
 
@@ -71,8 +75,19 @@ impl<'a> Program<'a> {
         system.user.denial(system, &self.reached_as, access)
     }
 
-    fn stop(&self, message: impl Into<String>) -> Stop {
-        Finding::failure(ENTRYPOINT, self.file.path, message).into()
+    fn stop(&self, kind: &str, message: impl Into<String>) -> Stop {
+        Finding::failure(ENTRYPOINT, kind, self.file.path, message).into()
+    }
+
+    fn has_no_end(&self) -> Stop {
+        self.stop(
+            "endless-script",
+            "is a script whose #! lines lead to no program",
+        )
+    }
+
+    fn has_carriage_return(&self) -> Stop {
+        self.stop("carriage-return", CARRIAGE_RETURN)
     }
 }
 
@@ -87,7 +102,7 @@ fn find<'a>(system: &System<'a>, name: &str, env: &[String]) -> Option<Program<'
 }
 
 fn not_found(subject: &str, message: &str, name: &str, env: &[String]) -> Finding {
-    let mut finding = Finding::failure(ENTRYPOINT, subject, message);
+    let mut finding = Finding::failure(ENTRYPOINT, "missing-program", subject, message).about(name);
     if !name.contains('/') {
         finding.searched = lookup::program_folders(env).map(String::from).collect();
     }
@@ -101,7 +116,7 @@ fn start<'a>(checker: &mut Checker<'a>, mut program: Program<'a>) -> Result<(), 
     let mut scripts_of_env = Vec::new();
     while let Some(call) = execute(checker, program)? {
         if scripts_of_env.contains(&call.script.file.path) {
-            return Err(call.script.stop(NO_END));
+            return Err(call.script.has_no_end());
         }
         scripts_of_env.push(call.script.file.path);
 
@@ -129,7 +144,7 @@ fn execute<'a>(
     mut program: Program<'a>,
 ) -> Result<Option<EnvCall<'a>>, Stop> {
     let system = checker.system;
-    let too_deep = program.stop(NO_END);
+    let too_deep = program.has_no_end();
     let mut env_call = None;
     for _ in 0..=MAX_SCRIPTS {
         checker.started.push(program.file.path);
@@ -141,9 +156,13 @@ fn execute<'a>(
 
         let interpreter = match Program::at(system, name) {
             Some(interpreter) => interpreter,
-            None if name.ends_with('\r') => return Err(program.stop(CARRIAGE_RETURN)),
+            None if name.ends_with('\r') => return Err(program.has_carriage_return()),
             None => {
-                return Err(program.stop(format!("is run by {name}, which is not in the image")));
+                let message = format!("is run by {name}, which is not in the image");
+                return Err(program
+                    .stop("missing-interpreter", message)
+                    .about(name)
+                    .into());
             }
         };
         if path::file_name(name) == "env" && interpreter.file.facts.elf().is_some() {
@@ -157,6 +176,7 @@ fn execute<'a>(
             // Shells refuse such an option, and Perl does not.
             checker.add(Finding::warning(
                 ENTRYPOINT,
+                "carriage-return",
                 program.file.path,
                 CARRIAGE_RETURN,
             ));
@@ -168,23 +188,26 @@ fn execute<'a>(
 
 /// The `#!` line of a script that can be started, or `None` for a program that can.
 fn script_line<'a>(system: &System, program: &Program<'a>) -> Result<Option<&'a str>, Stop> {
-    let denied = |why| program.stop(format!("is to be started, but {why}"));
+    let denied = |kind, why| program.stop(kind, format!("is to be started, but {why}"));
     if let Some(why) = program.denial(system, Access::Execute) {
-        return Err(denied(why));
+        return Err(denied("not-executable", why));
     }
     match program.file.facts.format() {
         Some(Format::Elf(elf)) if can_start(elf) => Ok(None),
         Some(Format::MachO(macho)) if macho.is_program => Ok(None),
         // Its interpreter has to read it.
         Some(Format::Script(line)) => match program.denial(system, Access::Read) {
-            Some(why) => Err(denied(why)),
+            Some(why) => Err(denied("unreadable-script", why)),
             None => Ok(Some(line)),
         },
         Some(Format::Unreadable(trouble)) => {
             Err(Finding::troubled(ENTRYPOINT, program.file.path, trouble).into())
         }
-        Some(Format::LfsPointer) => Err(denied("is a Git LFS pointer".into())),
-        _ => Err(denied("is neither a program nor a script".into())),
+        Some(Format::LfsPointer) => Err(denied("lfs-pointer", "is a Git LFS pointer".into())),
+        _ => Err(denied(
+            "not-a-program",
+            "is neither a program nor a script".into(),
+        )),
     }
 }
 
@@ -210,12 +233,14 @@ impl<'a> EnvCall<'a> {
             }
             // With no command, `env` starts the script again.
             if self.argument.is_empty() || self.argument.contains('=') {
-                return Err(self.script.stop(NO_END));
+                return Err(self.script.has_no_end());
             }
             return Ok(Some(self.argument));
         };
         if self.is_busybox {
-            return Err(self.script.stop("is run by `env -S`, which BusyBox lacks"));
+            return Err(self
+                .script
+                .stop("busybox-env", "is run by `env -S`, which BusyBox lacks"));
         }
 
         for word in words.split_ascii_whitespace() {
@@ -228,12 +253,12 @@ impl<'a> EnvCall<'a> {
             }
             env.push(word.into());
         }
-        Err(self.script.stop(NO_END))
+        Err(self.script.has_no_end())
     }
 
     fn command_not_found(&self, name: &str, env: &[String]) -> Stop {
         if name.ends_with('\r') {
-            return self.script.stop(CARRIAGE_RETURN);
+            return self.script.has_carriage_return();
         }
         let message = format!("is run through env by `{name}`, which is not found");
         let mut finding = not_found(self.script.file.path, &message, name, env);

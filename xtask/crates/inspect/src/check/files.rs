@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use dunnage_store::{Kind, path};
 
-use super::{Checker, Finding, GPU, LIBRARIES, LINKS};
+use super::{Checker, Finding, GPU, LIBRARIES, LINKS, Normal};
 use crate::facts::{Format, Trouble};
-use crate::loader::{Binary, System};
+use crate::loader::{self, Binary, System};
 use crate::lookup;
 
 const GPU_CODE_SUFFIXES: [&str; 4] = [".cubin", ".hsaco", ".co", ".metallib"];
@@ -51,7 +51,7 @@ fn unreadable(checker: &Checker, path: &str, trouble: &Trouble) -> Finding {
 
     match trouble {
         Trouble::Damaged(_) if !may_be_loaded(checker, path) => {
-            Finding::warning(LIBRARIES, path, trouble.to_string())
+            Finding::warning(LIBRARIES, "damaged-file", path, trouble.to_string())
         }
         _ => Finding::troubled(LIBRARIES, path, trouble),
     }
@@ -69,17 +69,19 @@ pub(super) fn may_be_loaded(checker: &Checker, path: &str) -> bool {
 /// Reports each file that has the name of a library or of GPU code, and is neither.
 pub(super) fn check_lookalikes(checker: &mut Checker) {
     for (path, facts) in checker.system.tree.files() {
-        let message = match facts.format() {
-            Some(Format::LfsPointer) if is_named_like_code(path) => {
-                "is a Git LFS pointer, and not the file that it stands for"
-            }
+        let (kind, message) = match facts.format() {
+            Some(Format::LfsPointer) if is_named_like_code(path) => (
+                "lfs-pointer",
+                "is a Git LFS pointer, and not the file that it stands for",
+            ),
             // Files of debugging information have the names of their libraries.
-            None if has_versioned_name(path) && !path.contains("debug/") => {
-                "has the name of a shared library, but is none"
-            }
+            None if has_versioned_name(path) && !path.contains("debug/") => (
+                "not-a-library",
+                "has the name of a shared library, but is none",
+            ),
             _ => continue,
         };
-        let finding = Finding::failure(LIBRARIES, path, message);
+        let finding = Finding::failure(LIBRARIES, kind, path, message);
         checker.add(finding.fails_if(checker.must_load(path)));
     }
 }
@@ -112,7 +114,11 @@ pub(super) fn check_links(checker: &mut Checker) {
         };
         // A volume may supply a file, but hardly a library that is asked for by its version.
         let is_library = path::file_name(link).contains(".so.") || link.ends_with(".dylib");
-        checker.add(Finding::failure(LINKS, link, message).fails_if(is_library));
+        checker.add(
+            Finding::failure(LINKS, "broken-link", link, message)
+                .about(target)
+                .fails_if(is_library),
+        );
     }
 }
 
@@ -137,11 +143,17 @@ pub(super) fn check_copies(checker: &mut Checker) {
         if !is_named_after_soname {
             continue;
         }
-        if let Some(other) = seen.insert((path::parent(path), soname), path) {
+        if let Some((other, size)) = seen.insert((path::parent(path), soname), (path, elf.size)) {
             let message = format!("has the same SONAME, {soname}, as {other}");
             let hint = "copy libraries with their links: \
                         a program that opens both gets two of everything";
-            checker.add(Finding::warning(LIBRARIES, path, message).hint(hint));
+            let is_copy_in_wheel = size == elf.size
+                && loader::python_packages(path).is_some()
+                && !checker.must_load(path);
+            let finding = Finding::warning(LIBRARIES, "same-soname", path, message)
+                .about(other)
+                .hint(hint);
+            checker.add(finding.normal_if(is_copy_in_wheel, Normal::CopyInWheel));
         }
     }
 }

@@ -7,7 +7,7 @@ use dunnage_store::path;
 
 use super::symbols::{self, Binder};
 use super::unloadable::Attempts;
-use super::{Checker, DLOPEN, DRIVER, Finding, LIBRARIES, SYMBOLS, driver, files, user};
+use super::{Checker, DLOPEN, DRIVER, Finding, LIBRARIES, SYMBOLS, driver, files, plugins, user};
 use crate::Dlopen;
 use crate::document::some_of;
 use crate::facts::{Elf, Flaw, Format};
@@ -45,11 +45,13 @@ pub(super) fn check(checker: &mut Checker) {
         // Packages often carry files for other systems, which nothing is meant to load.
         if let Some(why) = why_foreign(checker, binary) {
             attempts.note_foreign(binary, &why);
-            let finding = Finding::failure(LIBRARIES, binary.path, why);
+            let finding = Finding::failure(LIBRARIES, "other-system", binary.path, why);
             checker.add(finding.fails_if(checker.must_load(binary.path)));
         } else if let Some(flaw) = system.objection_to(binary.elf) {
             attempts.note_failure(binary, format!("it {flaw}"));
-            let finding = Finding::failure(LIBRARIES, binary.path, flaw.to_string());
+            let finding =
+                Finding::failure(LIBRARIES, "refused-file", binary.path, flaw.to_string())
+                    .about(flaw.kind());
             checker.add(finding.fails_if(is_meant_to_load(checker, binary, flaw)));
         } else {
             binaries.push(binary);
@@ -148,7 +150,8 @@ impl<'a> Linker<'_, 'a> {
         };
         if let Some(message) = interpreter_fault(system, program.elf, user) {
             self.attempts.note_failure(program, format!("it {message}"));
-            let mut finding = Finding::failure(LIBRARIES, program.path, message);
+            let mut finding = Finding::failure(LIBRARIES, "interpreter", program.path, message)
+                .about_all(&program.elf.interpreter);
             finding.hint = hint_if_no_libc(system, program.elf);
             self.checker.add(finding);
             return;
@@ -196,9 +199,16 @@ impl<'a> Linker<'_, 'a> {
             let message = format!(
                 "finds {name} only in a program that has loaded it already, such as {program}"
             );
-            let finding = Finding::warning(LIBRARIES, plugin.path, message);
+            let finding =
+                Finding::warning(LIBRARIES, "borrowed-library", plugin.path, message).about(name);
             self.checker.add(finding);
             self.report(&hosted, Trial::Plugin);
+        } else if let Some((launched, warning)) = plugins::with_launcher(self.checker, &alone) {
+            self.checker.add(warning);
+            self.report(&launched, Trial::Plugin);
+            self.try_later_processors(&launched, Trial::Plugin);
+            self.report_if_dlopen_refuses(&launched);
+            return;
         } else {
             self.report(&alone, Trial::Plugin);
             self.try_later_processors(&alone, Trial::Plugin);
@@ -235,7 +245,9 @@ impl<'a> Linker<'_, 'a> {
             self.attempts.note_never_opened(plugin, why.clone());
         }
         let message = format!("cannot be opened at run time: {why}");
-        let finding = Finding::warning(LIBRARIES, plugin.path, message);
+        let finding = Finding::warning(LIBRARIES, "dlopen-refused", plugin.path, message)
+            .about(refusal.kind)
+            .about(refusal.path);
         self.checker.add(finding.hint(refusal.hint));
     }
 
@@ -266,7 +278,8 @@ impl<'a> Linker<'_, 'a> {
         let Some(opener) = opener else {
             let message =
                 format!("is declared to open {library}, but is no program or library of the image");
-            let finding = Finding::failure(DLOPEN, &declared.by, message);
+            let finding =
+                Finding::failure(DLOPEN, "missing-opener", &declared.by, message).about(library);
             self.checker.add(finding);
             return;
         };
@@ -325,7 +338,10 @@ impl<'a> Linker<'_, 'a> {
             "opens {}, but {} {}",
             declared.library, refusal.path, refusal.why
         );
-        let finding = Finding::failure(DLOPEN, &declared.by, message).hint(refusal.hint);
+        let finding = Finding::failure(DLOPEN, "dlopen-refused", &declared.by, message)
+            .about(refusal.kind)
+            .about(refusal.path)
+            .hint(refusal.hint);
         self.checker.add(finding.fails_if(refusal.is_certain));
     }
 
@@ -342,10 +358,12 @@ impl<'a> Linker<'_, 'a> {
             1 => "it",
             _ => "them",
         };
-        let absent = some_of(absent);
+        let names = some_of(&absent);
         let library = process.objects[opened].path;
-        let message = format!("looks up {absent} in {library}, which does not define {pronoun}");
-        let finding = Finding::failure(DLOPEN, opener.path, message);
+        let message = format!("looks up {names} in {library}, which does not define {pronoun}");
+        let finding = Finding::failure(DLOPEN, "missing-symbols", opener.path, message)
+            .about(library)
+            .about_all(absent);
         self.checker.add(finding);
     }
 
@@ -361,7 +379,8 @@ impl<'a> Linker<'_, 'a> {
                 && path::parent(other) == path::parent(object.path)
             {
                 let message = format!("is loaded as well as {other}, and both are {soname}");
-                let finding = Finding::failure(LIBRARIES, object.path, message);
+                let finding =
+                    Finding::failure(LIBRARIES, "loaded-twice", object.path, message).about(other);
                 self.checker.add(finding.loaded_by(process.chain(index)));
             }
             driver::check_object(self.checker, process, index);
@@ -397,15 +416,17 @@ impl<'a> Linker<'_, 'a> {
             self.has_reported_no_libc = self.checker.is_payload(root.path);
         }
 
-        // Python's packages carry extensions for libraries that few people have, and load them only
-        // on request.
-        let is_optional = trial == Trial::Plugin
+        let finding = not_loaded(process, failure, LIBRARIES);
+        let is_own_need_of_plugin = trial == Trial::Plugin
             && failure.needed_by == ROOT
             && failure.rejected.is_none()
-            && loader::python_packages(root.path).is_some()
             && !self.checker.must_load(root.path);
-        let finding = not_loaded(process, failure, LIBRARIES);
-        self.checker.add(finding.fails_if(!is_optional));
+        let finding = if is_own_need_of_plugin {
+            plugins::weigh_absent_need(self.checker, root, failure.name, finding)
+        } else {
+            finding
+        };
+        self.checker.add(finding);
     }
 }
 
@@ -434,6 +455,11 @@ fn not_loaded(process: &Process, failure: &LoadFailure, check: &str) -> Finding 
         Some((file, why)) => format!("{verb} {name}, but {file} {why}"),
         None => format!("{verb} {name}, which is not found"),
     };
+    let kind = match (check, &failure.rejected) {
+        (DLOPEN, _) => "unopened-library",
+        (_, Some(_)) => "refused-library",
+        (_, None) => "missing-library",
+    };
     let hint = hint_if_secure(process)
         .or_else(|| hint_if_elsewhere(process.system, failure, needer.elf))
         .or_else(|| hint_if_no_libc(process.system, needer.elf));
@@ -441,7 +467,7 @@ fn not_loaded(process: &Process, failure: &LoadFailure, check: &str) -> Finding 
         chain: process.chain(failure.needed_by),
         searched: failure.searched.clone(),
         hint,
-        ..Finding::failure(check, needer.path, message)
+        ..Finding::failure(check, kind, needer.path, message).about(name)
     }
 }
 

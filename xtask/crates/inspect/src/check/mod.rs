@@ -1,13 +1,17 @@
 //! Will it load, and does it hold code for these GPUs?
 
+mod accept;
 mod apple;
 mod driver;
 mod entrypoint;
 mod files;
+mod finding;
 mod floors;
 mod gpu;
 mod host;
 mod linking;
+mod plugins;
+mod render;
 mod report;
 mod symbols;
 mod unloadable;
@@ -22,7 +26,10 @@ pub use self::floors::{
     CudaCause, CudaFloor, DriverCopy, Floors, MachineFloors, RocmRuntime, SaveArea,
 };
 pub use self::host::{HostVerdict, check_host};
-pub use self::report::{Finding, Floor, LayerFault, Report, Severity, Status};
+pub use self::accept::{Acceptance, Accepted};
+pub use self::finding::{Finding, Normal, Severity};
+pub use self::render::Detail;
+pub use self::report::{Floor, LayerFault, Report, Status};
 use crate::facts::Format;
 use crate::gpu::Unloadable;
 use crate::loader::System;
@@ -40,6 +47,10 @@ const LINKS: &str = "links";
 const MACOS: &str = "macos";
 const SYMBOLS: &str = "symbols";
 const USER: &str = "user";
+
+/// The kind of a finding that has no name, and so cannot be accepted. What is wrong on one host
+/// says nothing of the next.
+const UNNAMED: &str = "";
 
 /// The checks that every report lists. The others are listed only where they ran.
 const ALWAYS_LISTED: [&str; 7] = [DLOPEN, DRIVER, ENTRYPOINT, GPU, LIBRARIES, LINKS, SYMBOLS];
@@ -67,8 +78,8 @@ struct Checker<'a> {
     /// The files with GPU code that cannot be loaded.
     unloadable: HashMap<&'a str, Unloadable>,
     ran: BTreeSet<&'static str>,
-    /// By path and message, as many programs can run into one fault.
-    findings: BTreeMap<(String, String), Finding>,
+    /// By path, message and name, as many programs can run into one fault.
+    findings: BTreeMap<(String, String, String), Finding>,
     report: Report,
 }
 
@@ -115,8 +126,18 @@ impl<'a> Checker<'a> {
     /// Of two findings about one fault, it keeps the one that concerns the payload, or else the
     /// graver, or else the first.
     fn add(&mut self, finding: Finding) {
-        let key = (finding.path.clone(), finding.message.clone());
-        let weight = |it: &Finding| (self.concerns_payload(it), Reverse(it.severity));
+        let key = (
+            finding.path.clone(),
+            finding.message.clone(),
+            finding.name.clone(),
+        );
+        let weight = |it: &Finding| {
+            (
+                self.concerns_payload(it),
+                Reverse(it.severity),
+                it.normal.is_none(),
+            )
+        };
         if let Some(known) = self.findings.get(&key)
             && weight(known) >= weight(&finding)
         {
@@ -153,7 +174,12 @@ impl<'a> Checker<'a> {
     }
 
     fn finish(mut self) -> Report {
-        let mut all: Vec<_> = std::mem::take(&mut self.findings).into_values().collect();
+        let mut all = Vec::new();
+        for finding in std::mem::take(&mut self.findings).into_values() {
+            let path = finding.path.as_str();
+            let is_at_start = self.started.contains(&path) || self.loaded_at_start.contains(path);
+            all.push(finding.graded(is_at_start));
+        }
         all.sort_by_key(|finding| finding.severity);
         let (findings, base): (Vec<_>, Vec<_>) = all
             .into_iter()
@@ -166,14 +192,20 @@ impl<'a> Checker<'a> {
 
         let is_binary = |facts: &Facts| facts.elf().is_some() || facts.macho().is_some();
         let files = self.system.tree.files();
-        Report {
+        let options = self.system.options;
+        let mut unmatched = options.accept.clone();
+        unmatched.retain(|it| !it.is_for_other_target(&options.targets));
+        let mut report = Report {
             checks,
             findings,
             base,
+            unmatched,
             binaries: files.filter(|(_, facts)| is_binary(facts)).count(),
             glibc_floor: self.glibc_floor(),
             ..self.report
-        }
+        };
+        report.apply_acceptances();
+        report
     }
 
     fn status(&self, check: &str, findings: &[Finding]) -> Status {

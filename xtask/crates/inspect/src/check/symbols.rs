@@ -65,9 +65,11 @@ impl<'a> Binder<'a> {
             }
 
             if !undefined.is_empty() {
-                let names = some_of(undefined);
+                let names = some_of(&undefined);
                 let message = format!("uses {names}, which nothing that is loaded defines");
-                let mut finding = Finding::failure(SYMBOLS, object.path, message);
+                let mut finding =
+                    Finding::failure(SYMBOLS, "undefined-symbols", object.path, message)
+                        .about_all(undefined);
                 finding.hint = hint_if_hwcaps(process);
                 checker.add(finding.loaded_by(process.chain(index)));
             }
@@ -124,9 +126,11 @@ impl<'a> Binder<'a> {
             });
             let fails = links_to_more || checker.must_load(path);
 
-            let names = some_of(symbols);
+            let names = some_of(&symbols);
             let message = format!("uses {names}, which nothing in the image defines");
-            let finding = Finding::failure(SYMBOLS, path, message).fails_if(fails);
+            let finding = Finding::failure(SYMBOLS, "unexported-symbols", path, message)
+                .about_all(symbols)
+                .fails_if(fails);
             checker.add(finding.loaded_by(chain));
         }
     }
@@ -215,7 +219,10 @@ fn check_versions<'a>(checker: &mut Checker, process: &Process<'a>, index: usize
         let versions = some_of(&absent);
         let provider = provider.path;
         let message = format!("needs version {versions} of {library}, but {provider} {fault}");
-        let finding = Finding::failure(SYMBOLS, object.path, message).fails_if(fails);
+        let finding = Finding::failure(SYMBOLS, "missing-versions", object.path, message)
+            .about(library)
+            .about_all(&absent)
+            .fails_if(fails);
         checker.add(finding.loaded_by(process.chain(index)));
         if fails {
             failed.extend(absent);

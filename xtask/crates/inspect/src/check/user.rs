@@ -29,12 +29,18 @@ pub(super) fn check(checker: &mut Checker) {
     match User::of_image(system.tree, system.options) {
         Ok(_) => check_libraries(checker),
         Err(Unresolved::Refused(why)) => {
-            let finding = Finding::failure(USER, "", format!("runs as `{name}`, but {why}"));
+            let finding = Finding::failure(
+                USER,
+                "unknown-user",
+                "",
+                format!("runs as `{name}`, but {why}"),
+            )
+            .about(name);
             checker.add(finding.hint("add the account, or give numbers, as in 1000:1000"));
         }
         Err(Unresolved::Unread(file)) => {
             let message = format!("was not read, so the user `{name}` is unknown");
-            checker.add(Finding::not_checked(USER, file, message));
+            checker.add(Finding::not_checked(USER, "unread-accounts", file, message));
         }
     }
 }
@@ -43,21 +49,23 @@ pub(super) fn check(checker: &mut Checker) {
 /// check of libraries fails too.
 fn check_libraries(checker: &mut Checker) {
     let system = checker.system;
-    let mut denied = system
+    let denied: Vec<_> = system
         .binaries()
         .filter(|binary| !binary.elf.is_program && checker.is_payload(binary.path))
         .filter_map(|binary| {
             let why = system.user.denial(system, binary.path, Access::Read)?;
             Some((binary.path, why))
-        });
-    let Some((path, why)) = denied.next() else {
+        })
+        .collect();
+    let Some(((path, why), others)) = denied.split_first() else {
         return;
     };
-    let message = match denied.count() {
-        0 => why,
+    let message = match others.len() {
+        0 => why.clone(),
         more => format!("{why}, and neither can the user read {more} more"),
     };
-    checker.add(Finding::warning(USER, path, message));
+    let paths = denied.iter().map(|(path, _)| path);
+    checker.add(Finding::warning(USER, "unreadable-libraries", path, message).about_all(paths));
 }
 
 /// Linux refuses to start a program that counts on a capability which its container may not have.
@@ -73,7 +81,8 @@ fn check_capabilities(checker: &mut Checker) {
             && capabilities.permitted & !DEFAULT_CAPABILITIES != 0
         {
             let message = "has file capabilities that a container lacks by default";
-            let finding = Finding::warning(ENTRYPOINT, path, message);
+            let finding = Finding::warning(ENTRYPOINT, "capabilities", path, message)
+                .about(format_args!("{:x}", capabilities.permitted));
             checker.add(finding.hint("it starts only with --cap-add for each of them"));
         }
     }

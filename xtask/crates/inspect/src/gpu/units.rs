@@ -5,9 +5,25 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use dunnage_store::{Tree, path};
 
 use super::tensile::{self, TensileData};
-use super::{Code, Coverage, GpuCode};
+use super::{Code, Coverage, GpuCode, Share};
 use crate::facts::Format;
 use crate::{CheckOptions, Facts, Target, lookup};
+
+/// How the names of NVIDIA's libraries begin that keep some kernels for some GPUs alone, and ask
+/// which GPU they are on before they load them.
+const PICKS_BY_DEVICE: [&str; 11] = [
+    "libcublas",
+    "libcudnn",
+    "libcufft",
+    "libcufile",
+    "libcurand",
+    "libcusolver",
+    "libcusparse",
+    "libcutensor",
+    "libnccl",
+    "libnpp",
+    "libnvinfer",
+];
 
 /// The units of each folder that has GPU code.
 pub(crate) struct Folders<'a>(BTreeMap<&'a str, Vec<Unit<'a>>>);
@@ -246,7 +262,13 @@ impl Unit<'_> {
 
     fn coverage_once_loaded(&self, target: Target) -> Option<Coverage> {
         match &self.packaging {
-            Packaging::Embedded(code) => code.share(target).coverage(),
+            Packaging::Embedded(code) => {
+                let share = code.share(target);
+                if self.is_made_for(share) {
+                    return Some(Coverage::Native);
+                }
+                share.coverage()
+            }
             Packaging::Loose(files) => files
                 .iter()
                 .filter_map(|code| code.share(target).coverage())
@@ -269,6 +291,42 @@ impl Unit<'_> {
         }
     }
 
+    fn picks_by_device(&self) -> bool {
+        let name = path::file_name(self.path);
+        PICKS_BY_DEVICE.iter().any(|start| name.starts_with(start))
+    }
+
+    /// Whether fatbins with nothing for a GPU are merely those for others. A library that is older
+    /// than the GPU reaches it mostly through PTX.
+    fn is_made_for(&self, share: Share) -> bool {
+        share.none > 0 && share.native > share.jit && self.picks_by_device()
+    }
+
+    fn share(&self, target: Target) -> Option<Share> {
+        match self.packaging {
+            Packaging::Embedded(code) if self.unloadable.is_none() => Some(code.share(target)),
+            _ => None,
+        }
+    }
+
+    /// Whether it falls short of `target` only as NVIDIA ships it for GPUs that it supports.
+    pub fn has_usual_gap(&self, target: Target) -> bool {
+        let Some(share) = self.share(target) else {
+            return false;
+        };
+        // cuFile has a single fatbin, whose newest code is PTX.
+        let is_one_ptx = (share.native, share.jit, share.none) == (0, 1, 0);
+        self.is_made_for(share) || (is_one_ptx && self.picks_by_device())
+    }
+
+    /// How many fatbins hold nothing for `target`, if some do and others do not.
+    pub fn fatbins_without(&self, target: Target) -> Option<u64> {
+        let share = self.share(target)?;
+        (share.coverage() == Some(Coverage::Partial)).then_some(share.none)
+    }
+
+    
+
     /// An archive whose name does not say which GPUs it is for, such as one for a whole family.
     pub fn opaque_kpack(&self) -> Option<&str> {
         let Packaging::Kpacks(names) = &self.packaging else {
@@ -286,7 +344,7 @@ impl Unit<'_> {
             return format!("serves no GPU, as it cannot be loaded: {why}");
         }
         match (&self.packaging, self.coverage(target)) {
-            (Packaging::Embedded(code), Some(Coverage::Partial)) => {
+            (Packaging::Embedded(code), Some(Coverage::Partial | Coverage::Native)) => {
                 let share = code.share(target);
                 let lacking = share.none;
                 let all = share.native + share.jit + share.none;

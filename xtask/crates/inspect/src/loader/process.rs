@@ -21,6 +21,8 @@ pub(crate) struct Conditions {
     pub user: User,
     /// The program gains rights as it starts, so the loader distrusts its environment.
     pub is_secure: bool,
+    /// Folders that a launcher is taken to add, where none were declared.
+    pub assumed_path: Vec<String>,
 }
 
 impl Default for Conditions {
@@ -30,6 +32,7 @@ impl Default for Conditions {
             level: BASELINE,
             user: User::default(),
             is_secure: false,
+            assumed_path: Vec::new(),
         }
     }
 }

@@ -17,6 +17,8 @@ const STATIC_TLS_PER_NAMESPACE: u64 = 336;
 pub(crate) struct DlopenRefusal<'a> {
     /// The library at fault, which may be a need of the one that is opened.
     pub path: &'a str,
+    /// For the names of findings.
+    pub kind: &'static str,
     pub why: String,
     pub hint: &'static str,
     pub is_certain: bool,
@@ -77,6 +79,7 @@ impl<'a> Process<'a> {
         if let Some(object) = opened.iter().find(|it| it.elf.forbids_dlopen) {
             return Some(DlopenRefusal {
                 path: object.path,
+                kind: "nodlopen",
                 why: "is marked as not to be opened".into(),
                 hint: "link it without -z nodlopen",
                 is_certain: true,
@@ -101,6 +104,7 @@ impl<'a> Process<'a> {
         }
         Some(DlopenRefusal {
             path: object.path,
+            kind: "execstack",
             why: format!("needs an executable stack, which glibc {release} gives only at start"),
             hint: "link it with -z noexecstack, or run patchelf --clear-execstack on it",
             is_certain: true,
@@ -124,6 +128,7 @@ impl<'a> Process<'a> {
         let libc = self.loader.libc;
         Some(DlopenRefusal {
             path: largest.path,
+            kind: "static-tls",
             why: format!(
                 "has {} bytes of initial-exec thread-local data, which {libc} has no room for",
                 largest.elf.static_tls

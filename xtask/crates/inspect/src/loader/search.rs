@@ -123,7 +123,10 @@ impl Process<'_> {
         if self.conditions.is_secure {
             return &[];
         }
-        &self.system.options.library_path
+        match &self.system.options.library_path[..] {
+            [] => &self.conditions.assumed_path,
+            declared => declared,
+        }
     }
 
     /// In its secure mode, glibc takes `$ORIGIN` only at the start of a folder. In the program

@@ -1,5 +1,7 @@
 //! The faults of single files: the entrypoint, links, copies and damage.
 
+use dunnage_inspect::{Detail, Style};
+
 use crate::support::*;
 
 #[test]
@@ -84,6 +86,6 @@ fn names_from_the_image_are_escaped() {
 
     let text = report.to_text();
     assert!(text.contains(r"/\u{1b}[2J|<b> is a link to [x](y)\n# z"));
-    let markdown = report.to_markdown();
+    let markdown = report.render(Style::Markdown, Detail::Brief);
     assert!(markdown.contains(r"- /\\u{1b}\[2J\|\<b\> is a link to \[x\](y)\\n\# z"));
 }

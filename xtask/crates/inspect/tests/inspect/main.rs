@@ -1,6 +1,7 @@
 //! `check`, `closure` and `diff` on files that the tests generate, and against the real loaders and
 //! cuobjdump.
 
+mod accepting;
 mod apple;
 mod closure;
 mod diff;
@@ -13,6 +14,7 @@ mod hosts;
 mod linking;
 mod real_loaders;
 mod refusals;
+mod reports;
 mod scanning;
 mod starting;
 mod support;

@@ -9,3 +9,4 @@ mod tested;
 pub(crate) use layer_index::LayerIndex;
 pub use record::{Gate, GateFile};
 pub use tested::Tested;
+pub(crate) use tested::acceptance_lines;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use dunnage_assemble::FileSystem;
 use dunnage_assemble::evidence::{Description, FileRecord};
-use dunnage_inspect::{CheckOptions, Host, Status, Target};
+use dunnage_inspect::{Acceptance, Accepted, CheckOptions, Host, Status, Target};
 use dunnage_oci::Statement;
 use dunnage_store::{Context, Digest, Result};
 use serde::{Deserialize, Serialize};
@@ -35,6 +35,12 @@ pub struct Gate {
     /// The recipe that says how to probe and deploy the image.
     pub recipe: Option<String>,
     pub checks: BTreeMap<String, Status>,
+    /// The findings of `check` that were accepted, each with its reason.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub accepted: Vec<Accepted>,
+    /// The acceptances that named no finding.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unmatched: Vec<Acceptance>,
     #[serde(default)]
     pub runs: Vec<Run>,
     pub front: Option<String>,

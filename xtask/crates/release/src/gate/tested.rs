@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use dunnage_inspect::{Host, Status, Target};
+use dunnage_inspect::{Acceptance, Accepted, Host, Status, Target};
+use dunnage_store::text;
 use serde::Serialize;
 
 use super::Gate;
@@ -23,6 +24,10 @@ pub struct Tested {
     pub skipped: BTreeSet<String>,
     /// The native steps that could read more than their inputs.
     pub unconfined: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub accepted: Vec<Accepted>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unmatched: Vec<Acceptance>,
 }
 
 impl Gate {
@@ -41,6 +46,8 @@ impl Gate {
             host: self.host.clone(),
             not_run: self.checks_that(Status::NotRun).map(Into::into).collect(),
             unconfined: self.unconfined_steps().into(),
+            accepted: self.accepted.clone(),
+            unmatched: self.unmatched.clone(),
             skipped: self.runs.iter().flat_map(|run| run.skipped()).collect(),
         }
     }
@@ -84,8 +91,22 @@ impl Tested {
         ];
         let lists = lists.into_iter().filter(|(_, items)| !items.is_empty());
         let lines = lists.map(|(title, items)| format!("{title}: {}", items.join(", ")));
-        lines.collect()
+        lines
+            .chain(acceptance_lines(&self.accepted, &self.unmatched))
+            .collect()
     }
+}
+
+/// One line for each, whatever its name and reason hold.
+pub(crate) fn acceptance_lines(accepted: &[Accepted], unmatched: &[Acceptance]) -> Vec<String> {
+    let accepted = accepted.iter().map(|it| format!("accepted: {it}"));
+    let unmatched = unmatched
+        .iter()
+        .map(|it| format!("accepted, but no longer found: {it}"));
+    accepted
+        .chain(unmatched)
+        .map(|line| text::printable(&line))
+        .collect()
 }
 
 impl fmt::Display for Tested {

@@ -57,6 +57,8 @@ impl Proof {
     /// What a swapped image is checked with: the gate's options, and what the new front declares.
     pub(crate) fn check_options(gate: &Gate, front: &str, declared: &CheckOptions) -> CheckOptions {
         let mut options = with_declared(&gate.options, declared);
+        // Only a gate can accept a finding, since every verdict shows what its gate accepted.
+        options.accept.clone_from(&gate.options.accept);
         if let Some(ours) = &mut options.payload {
             ours.insert(front.into());
         }

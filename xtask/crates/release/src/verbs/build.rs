@@ -14,6 +14,7 @@ use dunnage_store::{Content, Digest, Result, progress};
 
 use super::SharedCaches;
 use super::copy::Naming;
+use crate::gate::acceptance_lines;
 use crate::{Keys, Machine, Trust, description};
 
 pub struct Build<'a> {
@@ -136,6 +137,12 @@ impl Build<'_> {
 
         self.caches.with_context(machine, |context| {
             let built = assemble::build(context, request, mode, delivery)?;
+            // The report of a failure has them too.
+            if built.report.passed() {
+                for line in acceptance_lines(&built.report.accepted, &built.report.unmatched) {
+                    progress::note(line);
+                }
+            }
             if self.release || self.reproduce {
                 note_reuse(&built.reused);
             }

@@ -1,6 +1,6 @@
 //! The host's system, processor, page size and kernel.
 
-use crate::check::{Checker, Finding, Floor, HOST};
+use crate::check::{Checker, Finding, Floor, HOST, UNNAMED};
 use crate::{Host, Release};
 
 pub(super) fn check(checker: &mut Checker, host: &Host) {
@@ -14,7 +14,7 @@ pub(super) fn check(checker: &mut Checker, host: &Host) {
         && (os, machine) != (host_os, host_machine)
     {
         let message = format!("is for {os}/{machine}, and the host is {host_os}/{host_machine}");
-        checker.add(Finding::failure(HOST, "", message));
+        checker.add(Finding::failure(HOST, UNNAMED, "", message));
         return;
     }
 
@@ -22,7 +22,7 @@ pub(super) fn check(checker: &mut Checker, host: &Host) {
     let mut refuse = |floor: &Floor, needs: String, has: String| {
         let message = format!("needs {needs}, and the host has {has}");
         let file = floor.set_by.starts_with('/').then_some(&*floor.set_by);
-        checker.add(Finding::failure(HOST, file.unwrap_or_default(), message));
+        checker.add(Finding::failure(HOST, UNNAMED, file.unwrap_or_default(), message));
     };
 
     // The names of the levels sort as the levels do.

@@ -12,7 +12,7 @@ use dunnage_store::Tree;
 pub(super) use self::nvidia::mark_too_new;
 pub(super) use self::rocm::kernel_line;
 pub use self::verdict::HostVerdict;
-use super::{Checker, Finding, HOST};
+use super::{Checker, Finding, HOST, UNNAMED};
 use crate::document::some_of;
 use crate::gpu::{Folder, Folders};
 use crate::loader::System;
@@ -72,11 +72,11 @@ fn has_linux_gpu_code(folders: &Folders) -> bool {
 fn note_unused(checker: &mut Checker, folders: &Folders, host: &Host, unused: &[Target]) {
     if !unused.is_empty() {
         let message = format!("has no code for the host's {}", some_of(unused));
-        checker.add(Finding::warning(HOST, "", message));
+        checker.add(Finding::warning(HOST, UNNAMED, "", message));
     }
     if host.gpus.as_ref().is_some_and(Vec::is_empty) && has_linux_gpu_code(folders) {
         let message = "has GPU code, and the host has no GPU";
-        checker.add(Finding::warning(HOST, "", message));
+        checker.add(Finding::warning(HOST, UNNAMED, "", message));
     }
 }
 
@@ -111,9 +111,9 @@ fn passed_over(folder: Folder, gpus: &[Target], whole: &[Folder]) -> Finding {
     let lacking = some_of(gpus.iter().filter(|gpu| !folder.serves(**gpu)));
     if whole.is_empty() {
         let message = format!("does not serve {lacking}, and no folder serves all of the GPUs");
-        return Finding::failure(HOST, folder.path, message);
+        return Finding::failure(HOST, UNNAMED, folder.path, message);
     }
     let others = some_of(whole.iter().map(|folder| folder.path));
     let message = format!("does not serve {lacking}, so all of the GPUs can use only {others}");
-    Finding::warning(HOST, folder.path, message)
+    Finding::warning(HOST, UNNAMED, folder.path, message)
 }

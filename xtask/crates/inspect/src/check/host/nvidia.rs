@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use dunnage_store::path;
 
-use crate::check::{Checker, Finding, HOST};
+use crate::check::{Checker, Finding, HOST, UNNAMED};
 use crate::facts::Version;
 use crate::gpu::cuda::{self, Driver};
 use crate::gpu::{Folders, Unit, Unloadable};
@@ -76,7 +76,7 @@ fn driver_in_use(checker: &mut Checker, host: &Host) -> Option<Driver> {
     match newest {
         Some((path, release)) if can_stand_in && release.numbers() > own.numbers() => {
             let message = format!("is counted on to stand in for the host's driver {own}");
-            checker.add(Finding::warning(HOST, path, message));
+            checker.add(Finding::warning(HOST, UNNAMED, path, message));
             Some(Driver { release })
         }
         _ => Some(Driver {
@@ -122,7 +122,7 @@ fn need_of_code(
         needs.push(cubins);
         if let Some(need) = ptx.filter(|(cuda, _)| driver.is_too_old_for(*cuda)) {
             let message = format!("may fail in some kernels: it {}", shortfall(need, driver));
-            checker.add(Finding::warning(HOST, unit.path, message));
+            checker.add(Finding::warning(HOST, UNNAMED, unit.path, message));
         }
     }
     needs.into_iter().min().flatten()
@@ -160,7 +160,7 @@ fn check_runtimes(checker: &mut Checker, host: &Host) {
         && driver.is_too_old_for(cuda)
     {
         let message = shortfall((cuda, "any use of a GPU"), &driver);
-        checker.add(Finding::failure(HOST, path, message));
+        checker.add(Finding::failure(HOST, UNNAMED, path, message));
     }
 }
 
@@ -189,17 +189,17 @@ fn check_requirements(checker: &mut Checker, host: &Host) {
         let finding = match worst.map(|answers| answers.into_iter().min()) {
             Err(term) => {
                 let message = format!("has `{term}` in {name}, which NVIDIA's toolkit cannot read");
-                Finding::failure(HOST, "", message)
+                Finding::failure(HOST, UNNAMED, "", message)
             }
             Ok(Some(Answer::No)) => {
                 let message = format!("asks for {first} in {name}, which the host does not meet");
                 let hint = "NVIDIA's container toolkit will refuse to start it";
-                Finding::failure(HOST, "", message).hint(hint)
+                Finding::failure(HOST, UNNAMED, "", message).hint(hint)
             }
             Ok(Some(Answer::Unknown)) if driver.is_some() => {
                 let message = format!("asks in {name} for something that the profile does not say");
                 let hint = "give each GPU its `brand`, as `dunnage host` does";
-                Finding::not_checked(HOST, "", message).hint(hint)
+                Finding::not_checked(HOST, UNNAMED, "", message).hint(hint)
             }
             Ok(_) => continue,
         };
@@ -233,7 +233,7 @@ fn check_driver_copies(checker: &mut Checker, host: &Host) {
             continue;
         };
         let message = format!("is loaded in place of the host's driver {own}, and {fault}");
-        checker.add(Finding::failure(HOST, &copy.path, message));
+        checker.add(Finding::failure(HOST, UNNAMED, &copy.path, message));
     }
 }
 
@@ -246,7 +246,7 @@ fn check_start_without_driver(checker: &mut Checker) {
             && let Some(library) = elf.needed.iter().find(|it| loader::is_driver(it))
         {
             let message = format!("needs {library} to load, and the host has no NVIDIA driver");
-            checker.add(Finding::failure(HOST, path, message));
+            checker.add(Finding::failure(HOST, UNNAMED, path, message));
         }
     }
 }

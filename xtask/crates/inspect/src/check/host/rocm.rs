@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use dunnage_store::path;
 
-use crate::check::{Checker, Finding, HOST, RocmRuntime, SaveArea};
+use crate::check::{Checker, Finding, HOST, UNNAMED, RocmRuntime, SaveArea};
 use crate::host::known::{self, GFX1151};
 use crate::{CheckOptions, Host, Target};
 
@@ -46,13 +46,13 @@ pub(super) fn check(checker: &mut Checker, host: &Host) {
             _ => ("large", "move the host to Linux 6.18.4 or later"),
         };
         let message = format!("gives gfx1151 a save area that is too {size} for the host's kernel");
-        let finding = Finding::failure(HOST, &runtime.path, message).hint(hint);
+        let finding = Finding::failure(HOST, UNNAMED, &runtime.path, message).hint(hint);
         checker.add(finding.fails_if(suitable.is_empty()));
     }
 
     if takes != Takes::OnlyLarger && !suitable.is_empty() {
         let message = "can crash on gfx1151, as the host's kernel lacks the fix of Linux 6.18.4";
-        checker.add(Finding::warning(HOST, "", message));
+        checker.add(Finding::warning(HOST, UNNAMED, "", message));
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::check::{Finding, GPU, HOST, Report, Severity};
+use crate::check::{Accepted, Finding, GPU, HOST, Report, Severity};
 use crate::document::{Document, Item, Style, some_of};
 use crate::{Coverage, Host, Target};
 
@@ -34,6 +34,11 @@ impl HostVerdict {
         // What the check of GPU code only warns of is in the lines about each GPU.
         findings
             .retain(|it| it.check == HOST || it.check == GPU && it.severity != Severity::Warning);
+        for Accepted { finding, reason } in report.accepted {
+            if finding.check == GPU && finding.severity == Severity::Failure {
+                findings.push(finding.fails_if(false).hint(format!("accepted: {reason}")));
+            }
+        }
         Self {
             profile: host.clone(),
             runs,

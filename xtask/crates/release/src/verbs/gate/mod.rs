@@ -118,6 +118,8 @@ impl Gating<'_> {
             host: host_of_tests(machine),
             recipe: background.recipe_name,
             checks,
+            accepted: report.accepted,
+            unmatched: report.unmatched,
             runs,
             front,
             options: background.options,
