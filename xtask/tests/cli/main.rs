@@ -1,5 +1,6 @@
 //! Drives the real binary, as users do.
 
+mod accepting;
 mod adopting;
 mod building;
 mod check;
@@ -26,6 +27,7 @@ mod steps;
 mod steps_cargo;
 mod steps_confinement;
 mod steps_go;
+mod steps_passing_on;
 mod steps_source;
 mod steps_staleness;
 mod support;

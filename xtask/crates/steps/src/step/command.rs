@@ -55,6 +55,10 @@ impl Action for Script {
         Ok(Vec::new())
     }
 
+    fn may_pass_on(&self) -> bool {
+        true
+    }
+
     fn cache(&self) -> Cache {
         if self.table.cache {
             Cache::OfProject

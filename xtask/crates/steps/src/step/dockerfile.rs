@@ -64,6 +64,10 @@ impl Action for DockerBuild {
         Ok(Vec::new())
     }
 
+    fn may_pass_on(&self) -> bool {
+        true
+    }
+
     fn runs_in_sandbox(&self) -> bool {
         false
     }

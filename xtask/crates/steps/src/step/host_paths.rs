@@ -12,7 +12,7 @@ pub(super) struct HostPath {
     written: String,
     /// Where it leads on this host.
     pub real: PathBuf,
-    tree: Tree<HostFile>,
+    pub tree: Tree<HostFile>,
 }
 
 impl HostPath {

@@ -75,6 +75,11 @@ trait Action: Send + Sync {
         true
     }
 
+    /// Whether its output may hold files that it was given. A compiler's never does.
+    fn may_pass_on(&self) -> bool {
+        false
+    }
+
     fn runs_in_sandbox(&self) -> bool {
         self.compiles()
     }
@@ -105,7 +110,7 @@ pub struct Output {
     pub packages: Vec<Package>,
     /// `/PACKAGE/FILE`
     pub licenses: Tree,
-    /// Files that it only copied from a step that does not compile.
+    /// Files that it only copied or unpacked, and so are a vendor's.
     pub passed_on: Vec<Content>,
     pub(crate) exposure: Exposure,
 }

@@ -9,6 +9,7 @@
 
 mod commands;
 mod output;
+mod passed_on;
 
 use std::cell::RefCell;
 use std::fs::{self, File};

@@ -1,10 +1,9 @@
 //! What a step makes.
 
-use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
 
-use dunnage_store::{Content, Context, Kind, Result, Tree, bad_input, disk, path};
+use dunnage_store::{Context, Kind, Result, Tree, bad_input, disk, path};
 
 use super::WorkFolder;
 use crate::Package;
@@ -64,23 +63,12 @@ impl WorkFolder<'_> {
             exposure.add(&output.exposure);
         }
         Ok(Output {
-            passed_on: self.passed_on(&tree),
+            passed_on: self.passed_on(&tree)?,
             tree,
             packages,
             licenses,
             exposure,
         })
-    }
-
-    fn passed_on(&self, made: &Tree) -> Vec<Content> {
-        let mut fetched = HashSet::new();
-        for (step, output) in self.used {
-            if !step.compiles() {
-                fetched.extend(output.tree.files().map(|(_, content)| *content));
-            }
-        }
-        let made = made.files().map(|(_, content)| *content);
-        made.filter(|content| fetched.contains(content)).collect()
     }
 
     fn move_into_store(&self, folder: &str) -> Result<Tree> {
