@@ -43,8 +43,9 @@ fn the_crates_depend_on_each_other_as_the_architecture_page_says() {
 
 #[test]
 fn the_builder_does_not_know_what_it_builds() {
+    // mlx5 is the driver of InfiniBand cards, and no relation of MLX.
     let search = format!(
-        "cd '{}/xtask'; grep -rliE 'llama|endpoint_exclusive|mlx' src crates/*/src",
+        "cd '{}/xtask'; grep -rliE 'llama|endpoint_exclusive|mlx([^5]|$)' src crates/*/src",
         repository().display()
     );
     let found = Project::new().try_sh(&search);

@@ -20,8 +20,9 @@ mod target;
 mod user;
 
 pub use check::{
-Acceptance, Accepted, Detail, Normal,     CudaCause, CudaFloor, DriverCopy, Finding, Floor, Floors, HostVerdict, LayerFault,
-    MachineFloors, Report, RocmRuntime, SaveArea, Severity, Status, check, check_host,
+    Acceptance, Accepted, CudaCause, CudaFloor, Detail, DriverCopy, Finding, Floor, Floors,
+    HostVerdict, LayerFault, MachineFloors, Normal, Report, RocmRuntime, SaveArea, Severity,
+    Status, check, check_host,
 };
 pub use closure::closure;
 pub use diff::{Change, Diff, Side, diff};

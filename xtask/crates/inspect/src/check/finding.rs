@@ -68,7 +68,7 @@ impl Finding {
         Self {
             name: match path {
                 _ if kind == UNNAMED => String::new(),
-"" => kind.into(),
+                "" => kind.into(),
                 path => format!("{kind}:{path}"),
             },
             check: check.into(),
@@ -113,7 +113,9 @@ impl Finding {
 
     /// Adds to the name what tells this fault from others of its kind in the same file.
     pub(super) fn about(mut self, subject: impl fmt::Display) -> Self {
-        if !self.name.is_empty() { self.name = format!("{}:{subject}", self.name); }
+        if !self.name.is_empty() {
+            self.name = format!("{}:{subject}", self.name);
+        }
         self
     }
 
@@ -136,7 +138,9 @@ impl Finding {
             Severity::NotChecked => NOT_CHECKED,
             Severity::Warning => WARNING,
         };
-        if !self.name.is_empty() { self.name = format!("{grade}:{}", self.name); }
+        if !self.name.is_empty() {
+            self.name = format!("{grade}:{}", self.name);
+        }
         self
     }
 

@@ -119,7 +119,12 @@ fn shortfall(
         Coverage::None => is_built || serving.is_empty() || !unit.is_optional(),
     };
 
-    let finding = Finding::failure(GPU, kind_of_shortfall(unit, target), unit.path, unit.shortfall(target))
+    let finding = Finding::failure(
+        GPU,
+        kind_of_shortfall(unit, target),
+        unit.path,
+        unit.shortfall(target),
+    )
     .about(target)
     .fails_if(fails)
     .normal_if(is_normal, Normal::VendorsGap);

@@ -22,12 +22,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use dunnage_store::Tree;
 
+pub use self::accept::{Acceptance, Accepted};
+pub use self::finding::{Finding, Normal, Severity};
 pub use self::floors::{
     CudaCause, CudaFloor, DriverCopy, Floors, MachineFloors, RocmRuntime, SaveArea,
 };
 pub use self::host::{HostVerdict, check_host};
-pub use self::accept::{Acceptance, Accepted};
-pub use self::finding::{Finding, Normal, Severity};
 pub use self::render::Detail;
 pub use self::report::{Floor, LayerFault, Report, Status};
 use crate::facts::Format;

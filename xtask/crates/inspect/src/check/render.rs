@@ -229,7 +229,9 @@ impl Finding {
         if let Some(hint) = &self.hint {
             details.push(format!("hint: {hint}"));
         }
-        if !self.name.is_empty() { details.push(format!("name: {}", self.name)); }
+        if !self.name.is_empty() {
+            details.push(format!("name: {}", self.name));
+        }
         Item {
             line: self.to_string(),
             details,

@@ -148,8 +148,10 @@ impl Folder<'_> {
     /// A folder is as good as its weakest library. A program may do without its optional files, so
     /// the best of those counts only where there is no library.
     pub fn coverage(self, target: Target) -> Option<Coverage> {
-        let required = self.units.iter().filter(|unit| !unit.is_optional());
-        let optional = self.units.iter().filter(|unit| unit.is_optional());
+        // The little PTX that is usual in one library should not stand for its whole folder.
+        let counts = |unit: &&Unit| !unit.is_optional() && !unit.has_usual_ptx(target);
+        let required = self.units.iter().filter(counts);
+        let optional = self.units.iter().filter(|unit| !counts(unit));
         let weakest_required = required.filter_map(|unit| unit.coverage(target)).min();
         weakest_required.or_else(|| optional.filter_map(|unit| unit.coverage(target)).max())
     }
@@ -311,12 +313,13 @@ impl Unit<'_> {
 
     /// Whether it falls short of `target` only as NVIDIA ships it for GPUs that it supports.
     pub fn has_usual_gap(&self, target: Target) -> bool {
-        let Some(share) = self.share(target) else {
-            return false;
-        };
-        // cuFile has a single fatbin, whose newest code is PTX.
-        let is_one_ptx = (share.native, share.jit, share.none) == (0, 1, 0);
-        self.is_made_for(share) || (is_one_ptx && self.picks_by_device())
+        self.share(target).is_some_and(|it| self.is_made_for(it)) || self.has_usual_ptx(target)
+    }
+
+    /// cuFile has a single fatbin, whose newest code is PTX.
+    fn has_usual_ptx(&self, target: Target) -> bool {
+        let is_one_ptx = |it: Share| (it.native, it.jit, it.none) == (0, 1, 0);
+        self.picks_by_device() && self.share(target).is_some_and(is_one_ptx)
     }
 
     /// How many fatbins hold nothing for `target`, if some do and others do not.
@@ -324,8 +327,6 @@ impl Unit<'_> {
         let share = self.share(target)?;
         (share.coverage() == Some(Coverage::Partial)).then_some(share.none)
     }
-
-    
 
     /// An archive whose name does not say which GPUs it is for, such as one for a whole family.
     pub fn opaque_kpack(&self) -> Option<&str> {

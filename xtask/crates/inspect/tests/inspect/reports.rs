@@ -144,6 +144,7 @@ fn nvidias_libraries_are_native_on_the_gpus_that_they_were_made_for() {
         ".nv_fatbin",
         &fatbins(&["compute_86"]),
     );
+    assert_eq!(on(90), Coverage::Native);
     assert_verdict(&root, &targets("sm_90"), "passed", "");
 
     root.library_with_section("/cuda/libother.so", ".nv_fatbin", &code);

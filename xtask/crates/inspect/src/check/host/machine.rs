@@ -22,7 +22,12 @@ pub(super) fn check(checker: &mut Checker, host: &Host) {
     let mut refuse = |floor: &Floor, needs: String, has: String| {
         let message = format!("needs {needs}, and the host has {has}");
         let file = floor.set_by.starts_with('/').then_some(&*floor.set_by);
-        checker.add(Finding::failure(HOST, UNNAMED, file.unwrap_or_default(), message));
+        checker.add(Finding::failure(
+            HOST,
+            UNNAMED,
+            file.unwrap_or_default(),
+            message,
+        ));
     };
 
     // The names of the levels sort as the levels do.

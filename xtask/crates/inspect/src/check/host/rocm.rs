@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use dunnage_store::path;
 
-use crate::check::{Checker, Finding, HOST, UNNAMED, RocmRuntime, SaveArea};
+use crate::check::{Checker, Finding, HOST, RocmRuntime, SaveArea, UNNAMED};
 use crate::host::known::{self, GFX1151};
 use crate::{CheckOptions, Host, Target};
 
