@@ -5,6 +5,7 @@ mod adopting;
 mod building;
 mod check;
 mod compose;
+mod conda;
 mod deploying;
 mod diff;
 mod endurance;

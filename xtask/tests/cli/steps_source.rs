@@ -20,14 +20,14 @@ const PATCH: &str = "--- a/text
 ";
 
 /// Serves `../www` on loopback.
-struct Server {
+pub struct Server {
     python: Child,
     /// It ends with a slash.
-    url: String,
+    pub url: String,
 }
 
 impl Server {
-    fn start(project: &Project) -> Self {
+    pub fn start(project: &Project) -> Self {
         let mut shell = project.shell(
             "exec python3 -u -m http.server --bind 127.0.0.1 --directory ../www 0 2>/dev/null",
         );

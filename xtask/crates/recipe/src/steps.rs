@@ -120,7 +120,7 @@ table_with_shared_keys! {
     }
 }
 
-/// Unpacks conda-forge packages over each other.
+/// Installs conda-forge packages. Their prefix is the `to` of the rule that takes them.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CondaTable {

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use dunnage_store::Digest;
 use serde::{Deserialize, Serialize};
 
+use crate::Placeholder;
+
 /// A conda package, a crate, a Go module or a source that went into an image.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Package {
@@ -20,6 +22,9 @@ pub struct Package {
     /// Its files in a step's output. With none listed, it counts as part of every file.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub paths: Vec<String>,
+    /// Those of its files that must be told where they are installed.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub placeholders: BTreeMap<String, Placeholder>,
 }
 
 impl Package {
@@ -32,6 +37,41 @@ impl Package {
             sha256: None,
             patches: BTreeMap::new(),
             paths: Vec::new(),
+            placeholders: BTreeMap::new(),
         }
+    }
+
+    /// The package, apart from any step's output.
+    pub fn without_files(&self) -> Self {
+        Self {
+            paths: Vec::new(),
+            placeholders: BTreeMap::new(),
+            ..self.clone()
+        }
+    }
+
+    /// Goes by the name and the licence, since no index says who a package is from.
+    pub fn is_from_nvidia(&self) -> bool {
+        const NAMES: [&str; 12] = [
+            "cuda-",
+            "cudatoolkit",
+            "cudnn",
+            "cutensor",
+            "libcublas",
+            "libcudnn",
+            "libnccl",
+            "libnv",
+            "nccl",
+            "nsight",
+            "nvidia",
+            "tensorrt",
+        ];
+
+        let license = self.license.as_deref().unwrap_or_default().to_lowercase();
+        // Such as `LicenseRef-cuSPARSELt-Software-License-Agreement`.
+        let is_of_cuda_library = license.starts_with("licenseref-cu") && license.contains("agreement");
+        license.contains("nvidia")
+            || is_of_cuda_library
+            || NAMES.iter().any(|start| self.name.starts_with(start))
     }
 }

@@ -13,7 +13,8 @@ use dunnage_store::{Content, Entry, Error, Result, Store, Tree, bad_input, path}
 
 use super::carried::{self, IgnoredInputs};
 use super::secrets::{self, KeyFile};
-use super::{FromProject, Origin, OutwardLink, Payload, Placed, Rule, ignored, links, place};
+use super::{FromProject, Origin, OutwardLink, Payload, Placed, Rule};
+use super::{ignored, links, place, prefix};
 use crate::accounts::Accounts;
 use crate::plan::Side;
 
@@ -205,6 +206,9 @@ impl<'a> Gathering<'a> {
             ignored::settle(rule.files, &mut placed, is_ignored)?;
             let links = links::leaving_folder(&placed, &output.tree, &real);
             self.gathered.outward_links.extend(links);
+            if let Some(prefix) = prefix::given_by(&selector, &rule.to) {
+                prefix::fill_placeholders(&mut placed, &output.packages, prefix, store)?;
+            }
         }
         self.payload.prune(rule.files, &mut placed, |it| it.size);
 
@@ -237,10 +241,7 @@ impl<'a> Gathering<'a> {
             if !is_in_every_file && !package.paths.iter().any(|name| taken.contains(&**name)) {
                 continue;
             }
-            self.gathered.packages.push(Package {
-                paths: Vec::new(),
-                ..package.clone()
-            });
+            self.gathered.packages.push(package.without_files());
 
             // A swap may change one file only, so licences would stop a front from gaining a
             // dependency.

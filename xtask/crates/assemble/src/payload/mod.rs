@@ -6,6 +6,7 @@ mod gather;
 mod ignored;
 mod links;
 mod place;
+mod prefix;
 pub(crate) mod secrets;
 
 use std::sync::Arc;

@@ -1,5 +1,5 @@
-//! `[conda.NAME]`. Prefix placeholders are left as they are, or the output would depend on where
-//! the store is.
+//! `[conda.NAME]`. Prefix placeholders stay in the output, since only the rule that takes it knows
+//! where it goes.
 
 use std::fs;
 
@@ -8,21 +8,30 @@ use dunnage_store::{Context, Result, Tree, disk};
 
 use super::plan::Derived;
 use super::{Action, WorkFolder};
-use crate::{Package, conda_package};
+use crate::Package;
+use crate::conda_install::Installer;
 
-struct Unpack(Vec<Pin>);
+struct Install(Vec<Pin>);
 
 pub(super) fn derive(packages: Vec<Pin>) -> Derived {
-    Derived::new(Tree::new(), Unpack(packages))
+    Derived::new(Tree::new(), Install(packages))
 }
 
-impl Action for Unpack {
+impl Action for Install {
     fn run(&self, work: &WorkFolder) -> Result<Vec<Package>> {
         let prefix = work.path("out");
-        let mut packages = Vec::new();
+        let installer = Installer::new(work.context, &prefix, &self.0)?;
+        let mut packages: Vec<Package> = Vec::new();
         for pin in &self.0 {
-            conda_package::unpack(pin, work.context, &prefix)?;
-            packages.push(conda_package::describe(pin, &prefix)?);
+            let package = installer.install(pin)?;
+            installer.date_bytecode(&package)?;
+            // Its files have replaced any of the same name.
+            for earlier in &mut packages {
+                for name in &package.paths {
+                    earlier.placeholders.remove(name);
+                }
+            }
+            packages.push(package);
 
             let licenses = prefix.join("info/licenses");
             if licenses.exists() {

@@ -53,12 +53,7 @@ impl WorkFolder<'_> {
         let mut exposure = self.exposure.take();
         // Whatever a step used may have been linked into any of its files.
         for (_, output) in self.used {
-            for package in &output.packages {
-                packages.push(Package {
-                    paths: Vec::new(),
-                    ..package.clone()
-                });
-            }
+            packages.extend(output.packages.iter().map(Package::without_files));
             merge(&mut licenses, output.licenses.clone());
             exposure.add(&output.exposure);
         }
