@@ -99,6 +99,7 @@ fn output(build: &Build, published: &Published) -> Output {
         "written": published.names,
         "size": size,
         "layers": layers,
+        "new": published.update,
         "check": report,
         "reused": reused,
         "reproduced": build.reproduce,

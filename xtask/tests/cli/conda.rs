@@ -6,7 +6,7 @@ use dunnage_store::Content;
 use serde_json::{Value, json};
 
 use crate::steps::{BUILD, PACK, with_payload};
-use crate::support::Project;
+use crate::support::{APP_IMAGE, Project};
 
 const PLACEHOLDER: &str = "/the/long/path/of/the/build";
 
@@ -28,15 +28,18 @@ impl<'a> Package<'a> {
     }
 
     pub fn file(mut self, name: &str, bytes: impl AsRef<[u8]>) -> Self {
-        self.project.write(&format!("../{}/{name}", self.name), bytes);
-        self.paths.push(json!({"_path": name, "path_type": "hardlink"}));
+        self.project
+            .write(&format!("../{}/{name}", self.name), bytes);
+        self.paths
+            .push(json!({"_path": name, "path_type": "hardlink"}));
         self
     }
 
     fn link(mut self, name: &str, target: &str) -> Self {
         let at = self.project.outside(&self.name).join(name);
         std::os::unix::fs::symlink(target, at).unwrap();
-        self.paths.push(json!({"_path": name, "path_type": "softlink"}));
+        self.paths
+            .push(json!({"_path": name, "path_type": "softlink"}));
         self
     }
 
@@ -60,7 +63,9 @@ impl<'a> Package<'a> {
         let Self { project, name, .. } = &self;
         let paths = json!({"paths_version": 1, "paths": self.paths});
         project.write(&format!("../{name}/info/paths.json"), paths.to_string());
-        project.sh(&format!("cd ../{name}; tar -cf ../packed *; rm -r ../{name}"));
+        project.sh(&format!(
+            "cd ../{name}; tar -cf ../packed *; rm -r ../{name}"
+        ));
 
         let store = dunnage_store::Store::open(&project.cache).unwrap();
         let archive = fs::File::open(project.outside("packed")).unwrap();
@@ -93,11 +98,15 @@ pub fn lock(project: &Project, packages: &[Pinned]) {
 
 /// A project whose step `env` installs the set `all`.
 pub fn with_rules(rules: &str) -> Project {
-    with_payload(&format!("files = [{rules}]\nconda.env.packages = ['all']\n"))
+    with_payload(&format!(
+        "files = [{rules}]\nconda.env.packages = ['all']\n"
+    ))
 }
 
 fn unpack(project: &Project) {
-    project.sh(&format!("{PACK}; mkdir ../root; tar -C ../root -xzf ../out.tgz"));
+    project.sh(&format!(
+        "{PACK}; mkdir ../root; tar -C ../root -xzf ../out.tgz"
+    ));
 }
 
 #[test]
@@ -125,14 +134,22 @@ fn placeholders_become_the_prefix_but_not_in_links_picked_files_or_nvidias_libra
     let read = |name: &str| project.read(&format!("../root/{name}"));
     assert_eq!(read("opt/env/lib/tool.pc"), "prefix=/opt/env\n");
     assert_eq!(read("usr/lib/tool.pc"), "prefix=/usr\n");
-    assert_eq!(project.sh("readlink ../root/opt/env/lib/alias.pc"), "tool.pc");
+    assert_eq!(
+        project.sh("readlink ../root/opt/env/lib/alias.pc"),
+        "tool.pc"
+    );
     let padding = "\0".repeat(PLACEHOLDER.len() - "/opt/env".len());
-    assert_eq!(read("opt/env/lib/libtool.so"), format!("/opt/env/ssl{padding}\0rest"));
+    assert_eq!(
+        read("opt/env/lib/libtool.so"),
+        format!("/opt/env/ssl{padding}\0rest")
+    );
     assert_eq!(read("picked/lib/libtool.so"), binary);
     assert_eq!(read("opt/env/lib/libcufft.so"), binary);
 
     project.replace("payloads/app.toml", "/opt/env", &"/long".repeat(10));
-    project.try_sh(BUILD).expect(2, &["lib/libtool.so", "room for a prefix of 27 bytes"]);
+    project
+        .try_sh(BUILD)
+        .expect(2, &["lib/libtool.so", "room for a prefix of 27 bytes"]);
 }
 
 #[test]
@@ -144,23 +161,38 @@ fn a_noarch_package_lands_where_python_looks_with_its_entry_points() {
         .pack("3.12.1");
     let greeter = |entry_point| {
         Package::new(&project, "greeter", json!({"noarch": "python"}))
-            .file("site-packages/greeter/cli.py", "class App:\n  def run(): print('hello')")
+            .file(
+                "site-packages/greeter/cli.py",
+                "class App:\n  def run(): print('hello')",
+            )
             .file("python-scripts/wave", "wave")
             .entry_point(entry_point)
             .pack("1")
     };
-    lock(&project, &[python.clone(), greeter("greet = greeter.cli:App.run")]);
+    lock(
+        &project,
+        &[python.clone(), greeter("greet = greeter.cli:App.run")],
+    );
 
     unpack(&project);
     let in_prefix = |script: &str| project.sh(&format!("cd ../root/opt/env; {script}"));
     assert_eq!(in_prefix("echo * bin/*"), "bin lib bin/greet bin/wave");
-    assert_eq!(in_prefix("test -x bin/greet; head -1 bin/greet"), "#!/opt/env/bin/python");
+    assert_eq!(
+        in_prefix("test -x bin/greet; head -1 bin/greet"),
+        "#!/opt/env/bin/python"
+    );
     let greeting = in_prefix("PYTHONPATH=lib/python3.12/site-packages python3 bin/greet");
     assert_eq!(greeting, "hello");
-    assert_eq!(in_prefix(&format!("cat {bytecode}")), "MAGI\0\0\0\0\0\0\0\0SIZEcode");
+    assert_eq!(
+        in_prefix(&format!("cat {bytecode}")),
+        "MAGI\0\0\0\0\0\0\0\0SIZEcode"
+    );
 
     lock(&project, &[python, greeter("../greet = greeter.cli:main")]);
-    project.try_sh(BUILD).expect(2, &["greeter-1-0.conda", "is not COMMAND = MODULE:FUNCTION"]);
+    project.try_sh(BUILD).expect(
+        2,
+        &["greeter-1-0.conda", "is not COMMAND = MODULE:FUNCTION"],
+    );
 }
 
 #[test]
@@ -169,12 +201,15 @@ fn conda_forges_python_trusts_certificates_and_runs_pip() {
     let prefix = project.outside("env").display().to_string();
     let payload = format!(
         "host_libraries = ['libc.so.6']
-        files = [{{ step = 'env', to = '{prefix}' }}]
+        files = [{{ step = 'env', to = '{prefix}', exclude = ['bin/wish*', 'lib/libtk*', '**/_tkinter*'] }}]
         conda.env = {{ packages = ['python=3.12', 'pip'], dependencies = true }}"
     );
-    project.write("images/app.toml", format!("name = 'app'\npayloads = ['app']\ninstall_root = '{prefix}'\ninstall_omits = ['/usr']"));
+    let scope = format!("install_root = '{prefix}'\ninstall_omits = ['/usr']");
+    project.write("images/app.toml", format!("{APP_IMAGE}{scope}"));
     project.write("payloads/app.toml", payload);
-    project.sh(&format!("dunnage lock; {PACK}; mkdir ../env; tar -C ../env -xzf ../out.tgz"));
+    project.sh(&format!(
+        "dunnage lock; {PACK}; mkdir ../env; tar -C ../env -xzf ../out.tgz"
+    ));
 
     let count = "import ssl; print(ssl.create_default_context().cert_store_stats()['x509_ca'])";
     let trusted = project.sh(&format!("env -i ../env/bin/python -c \"{count}\""));

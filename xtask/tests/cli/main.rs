@@ -13,6 +13,7 @@ mod engines;
 mod hosts;
 mod init;
 mod kernels;
+mod layers;
 mod listed_links;
 mod matrix;
 mod outputs;

@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::accounts::{Accounts, USERS_LAYER};
 use crate::evidence::{self, Description, Front};
-use crate::land::land;
+use crate::land::{land, land_groups};
+use crate::layering;
 use crate::payload::{Gathered, OutwardLink, Payload};
 use crate::plan::{BuildPlan, Side};
 use crate::preflight::{self, Outline};
@@ -156,7 +157,7 @@ impl<'a> Build<'a> {
         let mut claims = Claims::default();
         if !recipe.users.is_empty() {
             let users = accounts.declare(&recipe.users, self.context.store())?;
-            claims.stack_payload(&mut stack, USERS_LAYER, users)?;
+            claims.stack_payload(&mut stack, USERS_LAYER, users, &[])?;
         }
         Outline::new(&stack.files, &self.plan.payloads).check(recipe, &accounts)?;
 
@@ -166,7 +167,7 @@ impl<'a> Build<'a> {
         let mut description = Description::new(self.request, &self.plan);
         description.note_unconfined(&self.plan, &runner.unconfined_steps());
         description.untracked_inputs = self.has_untracked_inputs;
-        for payload in &self.plan.payloads {
+        for (number, payload) in self.plan.payloads.iter().enumerate() {
             let mut gathered = payload.gather(
                 self.context.store(),
                 self.files,
@@ -176,7 +177,8 @@ impl<'a> Build<'a> {
             )?;
             let packages = &mut description.part_mut(payload.side).packages;
             packages.extend(gathered.packages.drain(..));
-            claims.stack_payload(&mut stack, payload.name, gathered)?;
+            let later = &self.plan.payloads[number + 1..];
+            claims.stack_payload(&mut stack, payload.name, gathered, later)?;
         }
         recipe.config.apply_to(&mut stack.draft)?;
         let stacked = stack.finish(&self.request.stamp.version)?;
@@ -322,7 +324,7 @@ impl<'a> Build<'a> {
     }
 }
 
-/// Which payload put each file and link into the image.
+/// Which payload last put each file and link into the image.
 #[derive(Default)]
 struct Claims<'a> {
     owners: HashMap<String, &'a str>,
@@ -337,21 +339,29 @@ impl<'a> Claims<'a> {
         stack: &mut Stack,
         payload: &'a str,
         mut gathered: Gathered,
+        later: &[Payload],
     ) -> Result<()> {
         self.outward_links.append(&mut gathered.outward_links);
         gathered.add_licenses_unless_in(&stack.files);
+        let groups = land_groups(&stack.files, std::mem::take(&mut gathered.groups));
         let tree = land(&stack.files, gathered)
             .map_err(|error| error.within(format_args!("payload {payload}")))?;
 
         for (name, entry) in tree.iter().filter(|(_, entry)| !entry.is_folder()) {
-            if let Some(other) = self.owners.insert(name.into(), payload) {
+            if let Some(other) = self.owners.insert(name.into(), payload)
+                && !stack.has_identical(name, entry)?
+            {
                 return Err(preflight::claimed_by_both(other, payload, name));
             }
             if entry.as_file().is_some_and(|file| file.is_compiled) {
                 self.compiled.insert(name.into());
             }
         }
-        stack.push(payload, tree)
+
+        let later: Vec<_> = later.iter().map(Payload::may_hold_packages).collect();
+        let allowance = layering::allowance(stack.changes.len(), &later);
+        let parts = layering::divide(tree, &groups, |file| file.host.stat.size, allowance);
+        stack.push_parts(payload, parts)
     }
 
     fn files_of(&self, payload: &str) -> Vec<&str> {

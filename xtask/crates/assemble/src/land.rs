@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use dunnage_store::{Entry, Result, Tree, bad_input, path};
 
+use crate::layering::Groups;
 use crate::payload::{Gathered, PayloadFile};
 
 /// Moves each entry to where the links `below` lead, and gives each folder the mode and owner that
@@ -52,6 +53,15 @@ pub(crate) fn land<F>(below: &Tree<F>, gathered: Gathered) -> Result<Tree<Payloa
         (name, entry)
     };
     Ok(landed.into_iter().map(inherit).collect())
+}
+
+/// `groups`, by the paths at which their files land.
+pub(crate) fn land_groups<F>(below: &Tree<F>, groups: Groups) -> Groups {
+    let landed = groups.into_iter().filter_map(|(name, groups)| {
+        let folder = below.locate(path::parent(&name))?;
+        Some((path::join(&folder, path::file_name(&name)), groups))
+    });
+    landed.collect()
 }
 
 /// A folder follows a link at its own name. A file or a link replaces it.

@@ -7,6 +7,7 @@ mod image;
 mod init;
 mod install;
 mod land;
+mod layering;
 mod payload;
 mod plan;
 mod preflight;
@@ -15,6 +16,7 @@ mod request;
 mod stack;
 pub mod stamp;
 mod swap;
+mod update;
 
 use dunnage_inspect::Facts;
 use dunnage_store::{Scanned, Tree};
@@ -32,6 +34,7 @@ pub use repro::reproduce;
 pub use request::{BuildRequest, Delivery, expand};
 pub use stack::Stacked;
 pub use swap::{GatedImage, NewFront};
+pub use update::Update;
 
 /// An image's file system, with the hash of each file and what a scan found in it.
 pub type FileSystem = Tree<Scanned<Facts>>;

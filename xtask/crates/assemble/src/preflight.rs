@@ -12,8 +12,8 @@ use crate::payload::{Origin, OutwardLink, Payload, Rule, claimed_twice, inside_a
 use crate::plan::Side;
 
 pub(crate) fn claimed_by_both(first: &str, second: &str, name: &str) -> Error {
-    bad_input!("the payloads `{first}` and `{second}` both claim {name}")
-        .hint("leave it out of one with `exclude`")
+    bad_input!("the payloads `{first}` and `{second}` both claim {name}, and differ on it")
+        .hint("leave it out of one with `exclude`, or make its content, mode and owner the same")
 }
 
 pub(crate) fn front_is_unclear(payload: &str) -> Error {
@@ -60,6 +60,15 @@ pub(crate) fn require_no_clash(payloads: &[Payload]) -> Result<()> {
     Ok(())
 }
 
+/// Files are read only if nothing else tells them apart.
+fn are_identical(a: &Entry<HostFile>, b: &Entry<HostFile>) -> Result<bool> {
+    if a == b {
+        return Ok(true);
+    }
+    let size = |file: &HostFile| file.stat.size;
+    Ok(a.map(size) == b.map(size) && a.try_map(HostFile::hash)? == b.try_map(HostFile::hash)?)
+}
+
 /// Files and links by their paths in the image, each with its payload.
 #[derive(Default)]
 struct Claims<'a>(HashMap<&'a str, (&'a str, Entry<HostFile>)>);
@@ -73,7 +82,10 @@ impl<'a> Claims<'a> {
         entry: Entry<HostFile>,
     ) -> Result<()> {
         match self.0.insert(name, (payload, entry.clone())) {
-            Some((other, _)) if other != payload => Err(claimed_by_both(other, payload, name)),
+            Some((other, earlier)) if other != payload => match are_identical(&earlier, &entry)? {
+                true => Ok(()),
+                false => Err(claimed_by_both(other, payload, name)),
+            },
             Some((_, earlier)) if earlier != entry => {
                 Err(claimed_twice(name).within(&rule.heading))
             }
@@ -94,7 +106,14 @@ impl<'a> Claims<'a> {
 
         let placed = rule.placed_from_project();
         let is_own = rule.files.link.is_some() || placed.first().is_some_and(|it| it.to == rule.to);
-        if !is_own && is_in_the_way(&rule.to) {
+        // A step may make the same file that another payload has.
+        let is_of_another = self
+            .0
+            .get(&*rule.to)
+            .is_some_and(|(other, _)| *other != payload);
+        let may_be_identical =
+            is_of_another && rule.files.step.is_some() && rule.files.from.is_some();
+        if !is_own && !may_be_identical && is_in_the_way(&rule.to) {
             return Err(claimed_twice(&rule.to));
         }
         Ok(())

@@ -1,20 +1,26 @@
 //! Stacks layers into an image, for a build and for a swap. A layer in a cache is not written again.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+
 use dunnage_inspect::Scanner;
 use dunnage_oci::layer::{self, Change, Compression};
 use dunnage_oci::{Cache, Draft, Image, Layer, media};
 use dunnage_steps::files::ProjectFiles;
 use dunnage_steps::{BuildContext, Reuse, Reused, shared_cache};
-use dunnage_store::{Digest, Entry, FileScanner, Result, Tree, failed};
+use dunnage_store::{Content, Digest, Entry, FileScanner, Result, Tree, failed};
 
+use crate::layering::Part;
 use crate::payload::secrets::{KeyScanner, require_keys_are_named};
 use crate::payload::{PayloadFile, Taken};
 use crate::{FileSystem, LayerChanges};
 
 /// Change this when the same tree would give another layer, or would be refused.
-pub(crate) const LAYER_FORMAT: u32 = 3;
+pub(crate) const LAYER_FORMAT: u32 = 4;
 /// The kind of memo that maps a tree to the layer that was written from it.
 const WRITTEN: &str = "written";
+/// One layer is read by one thread, which cannot keep many cores busy. Each takes up to 100 MB.
+const LAYERS_AT_ONCE: usize = 3;
 
 pub(crate) struct Stack<'a> {
     pub draft: Draft,
@@ -47,18 +53,40 @@ impl<'a> Stack<'a> {
 
     /// Adds `tree` as one layer, or as several if it is over the limit.
     pub fn push(&mut self, payload: &str, tree: Tree<PayloadFile>) -> Result<()> {
-        let parts = layer::split(tree, |file| file.host.stat.size, self.writer.size_limit)?;
-        for part in parts.iter().filter(|part| !part.is_empty()) {
-            let written = self.writer.layer_of(payload, part)?;
-            if let Some(from) = written.reused_from {
-                let what = format!("layer of {payload}");
+        self.push_parts(payload, vec![Part::whole(tree)])
+    }
+
+    /// [`Stack::push`] for each part of a payload.
+    pub fn push_parts(&mut self, payload: &str, parts: Vec<Part<PayloadFile>>) -> Result<()> {
+        let mut planned = Vec::new();
+        for part in parts {
+            planned.extend(self.writer.plan(payload, part)?);
+        }
+
+        for (planned, written) in planned.iter().zip(self.writer.layers_of(&planned)?) {
+            let WrittenLayer {
+                key,
+                layer,
+                changes,
+                reused_from,
+            } = written;
+            shared_cache::put_layer(self.writer.context, key, &layer, &changes)?;
+            if let Some(from) = reused_from {
+                let what = format!("layer of {}", planned.label);
                 self.reused.push(Reused { what, from });
             }
-            layer::apply(&mut self.files, &written.changes)?;
-            self.draft.push_layer(written.layer, payload)?;
-            self.changes.push(written.changes);
+            layer::apply(&mut self.files, &changes)?;
+            self.draft.push_layer(layer, payload)?;
+            self.changes.push(changes);
         }
         Ok(())
+    }
+
+    /// Whether the layers so far have `entry` at `name`, with the same content, mode and owner.
+    pub fn has_identical(&self, name: &str, entry: &Entry<PayloadFile>) -> Result<bool> {
+        let ours = entry.try_map(|file| self.writer.content_of(file))?;
+        let below = self.files.get(name);
+        Ok(below.is_some_and(|below| below.map(|file| file.content) == ours))
     }
 
     pub fn finish(mut self, version: &str) -> Result<Stacked> {
@@ -80,6 +108,13 @@ pub(crate) struct LayerWriter<'a> {
     pub size_limit: u64,
 }
 
+struct PlannedLayer {
+    label: String,
+    tree: Tree<PayloadFile>,
+    compression: Compression,
+    size_limit: u64,
+}
+
 struct WrittenLayer {
     key: Digest,
     layer: Layer,
@@ -88,39 +123,101 @@ struct WrittenLayer {
 }
 
 impl LayerWriter<'_> {
-    fn layer_of(&self, payload: &str, tree: &Tree<PayloadFile>) -> Result<WrittenLayer> {
-        let written = match self.find_cached(tree)? {
+    fn plan(&self, payload: &str, part: Part<PayloadFile>) -> Result<Vec<PlannedLayer>> {
+        let label = match part.label {
+            Some(label) => format!("{payload} ({label})"),
+            None => payload.into(),
+        };
+        // An uncompressed layer is one file, which no limit could split.
+        let (compression, size_limit) = match part.is_uncompressed {
+            true => (Compression::Uncompressed, u64::MAX),
+            false => (self.compression, self.size_limit),
+        };
+
+        let mut trees = layer::split(part.tree, |file| file.host.stat.size, size_limit)?;
+        trees.retain(|tree| !tree.is_empty());
+        let planned = trees.into_iter().map(|tree| PlannedLayer {
+            label: label.clone(),
+            tree,
+            compression,
+            size_limit,
+        });
+        Ok(planned.collect())
+    }
+
+    /// The threads are not rayon's, since each mostly waits for the threads that compress.
+    fn layers_of(&self, planned: &[PlannedLayer]) -> Result<Vec<WrittenLayer>> {
+        let next = AtomicUsize::new(0);
+        let work = || {
+            let mut done = Vec::new();
+            loop {
+                let number = next.fetch_add(1, Ordering::Relaxed);
+                let Some(one) = planned.get(number) else {
+                    return done;
+                };
+                let written = self.layer_of(one);
+                if written.is_err() {
+                    next.store(planned.len(), Ordering::Relaxed);
+                }
+                done.push((number, written));
+            }
+        };
+
+        let mut done = thread::scope(|scope| {
+            let others = 1..planned.len().min(LAYERS_AT_ONCE);
+            let others: Vec<_> = others.map(|_| scope.spawn(work)).collect();
+            let mut done = work();
+            for other in others {
+                done.extend(other.join().expect("writing a layer does not panic"));
+            }
+            done
+        });
+        done.sort_by_key(|(number, _)| *number);
+        done.into_iter().map(|(_, written)| written).collect()
+    }
+
+    fn layer_of(&self, planned: &PlannedLayer) -> Result<WrittenLayer> {
+        let written = match self.find_cached(planned)? {
             Some(cached) => cached,
-            None => self.write(payload, tree)?,
+            None => self.write(planned)?,
         };
 
         let WrittenLayer { key, layer, .. } = &written;
-        if layer.blob.size > self.size_limit {
+        if layer.blob.size > planned.size_limit {
             return Err(failed!(
                 "a layer came to {} bytes, over the limit of {}",
                 layer.blob.size,
-                self.size_limit
+                planned.size_limit
             ));
         }
         let store = self.context.store();
         store.remember(WRITTEN, *key, layer, &[layer.blob.content()])?;
-        shared_cache::put_layer(self.context, *key, layer, &written.changes)?;
         Ok(written)
+    }
+
+    fn content_of(&self, file: &PayloadFile) -> Result<Content> {
+        match (file.stored, self.project_files) {
+            (Some(content), _) => Ok(content),
+            (None, Some(project_files)) => project_files.content(&file.host),
+            (None, None) => file.host.hash(),
+        }
     }
 
     /// A cached layer is not searched for private keys again, so the files that may be such keys
     /// are part of its key.
-    fn key(&self, tree: &Tree<PayloadFile>, contents: &Tree) -> Digest {
-        let named: Vec<_> = tree
+    fn key(planned: &PlannedLayer, contents: &Tree) -> Digest {
+        let named: Vec<_> = planned
+            .tree
             .files()
             .filter(|(_, file)| file.taken == Taken::Outright)
             .map(|(name, _)| name)
             .collect();
         let format = (LAYER_FORMAT, Scanner::VERSION, KeyScanner::VERSION);
-        Digest::of_value(&(format, self.compression, named, contents))
+        Digest::of_value(&(format, planned.compression, named, contents))
     }
 
-    fn find_cached(&self, tree: &Tree<PayloadFile>) -> Result<Option<WrittenLayer>> {
+    fn find_cached(&self, planned: &PlannedLayer) -> Result<Option<WrittenLayer>> {
+        let tree = &planned.tree;
         let context = self.context;
         let Some(project_files) = self.project_files else {
             return Ok(None);
@@ -135,11 +232,8 @@ impl LayerWriter<'_> {
             return Ok(None);
         }
 
-        let contents = tree.par_try_map(|_, file| match file.stored {
-            Some(content) => Ok(content),
-            None => project_files.content(&file.host),
-        })?;
-        let key = self.key(tree, &contents);
+        let contents = tree.par_try_map(|_, file| self.content_of(file))?;
+        let key = Self::key(planned, &contents);
         let (layer, from) = match context.store().recall(WRITTEN, key) {
             Some(layer) => (layer, Reuse::LocalCache),
             None => match shared_cache::get_layer(context, key)? {
@@ -157,16 +251,17 @@ impl LayerWriter<'_> {
         }))
     }
 
-    fn write(&self, payload: &str, tree: &Tree<PayloadFile>) -> Result<WrittenLayer> {
+    fn write(&self, planned: &PlannedLayer) -> Result<WrittenLayer> {
+        let PlannedLayer { label, tree, .. } = planned;
         let store = self.context.store();
         let on_host = tree.map(|file| file.host.clone());
         let (layer, changes) =
-            layer::write::<KeyScanner>(store, &on_host, self.compression, payload)?;
+            layer::write::<KeyScanner>(store, &on_host, planned.compression, label)?;
         let changes = require_keys_are_named(tree, changes)
-            .map_err(|error| error.within(format_args!("payload {payload}")))?;
+            .map_err(|error| error.within(format_args!("payload {label}")))?;
 
         let (key, remembered) = rayon::join(
-            || Result::Ok(self.key(tree, &self.learn_contents(tree, &changes)?)),
+            || Result::Ok(Self::key(planned, &self.learn_contents(tree, &changes)?)),
             || layer::remember::<Scanner>(store, &layer, &changes),
         );
         remembered?;

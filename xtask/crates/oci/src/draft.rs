@@ -72,10 +72,12 @@ impl Draft {
     /// Adds a payload's layer, in the family of media types that the image has.
     pub fn push_layer(&mut self, mut layer: Layer, payload: &str) -> Result<()> {
         if self.is_docker() {
-            if layer.blob.media_type != media::OCI_GZIP {
-                return Err(Self::zstd_on_docker());
-            }
-            layer.blob.media_type = media::DOCKER_GZIP.into();
+            let media_type = match &*layer.blob.media_type {
+                media::OCI_GZIP => media::DOCKER_GZIP,
+                media::OCI_TAR => media::DOCKER_TAR,
+                _ => return Err(Self::zstd_on_docker()),
+            };
+            layer.blob.media_type = media_type.into();
         }
         self.layers.push(layer);
         let created_by = format!("{PAYLOAD_HISTORY}{payload}");

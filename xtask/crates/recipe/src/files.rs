@@ -36,6 +36,8 @@ pub struct Files {
     pub mode: Option<u32>,
     /// `USER` or `USER:GROUP`, each a number or a name that the image has. The default is `0:0`.
     pub owner: Option<Owner>,
+    /// Where its files go. By default, those of packages go into layers that follow the packages.
+    pub layer: Option<Layering>,
     #[serde(default)]
     pub arch: Arches,
 }
@@ -47,6 +49,15 @@ pub enum Ignored {
     Leave,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Layering {
+    /// With the payload's files that are of no package.
+    Shared,
+    /// The one file is a layer of its own, which is not compressed and may be of any size.
+    Uncompressed,
+}
+
 impl Files {
     /// Refuses what is wrong whatever the project and the steps hold.
     pub fn validate(&self) -> Result<()> {
@@ -54,6 +65,9 @@ impl Files {
             return Err(bad_input!("`mode` is octal, as in 0o755"));
         }
         let takes_files = self.from.is_some() || self.step.is_some();
+        if self.layer.is_some() && !takes_files {
+            return Err(bad_input!("`layer` needs `from` or `step`"));
+        }
         match self.link.as_deref() {
             Some("") => return Err(bad_input!("`link` is empty")),
             Some(_) if takes_files => {

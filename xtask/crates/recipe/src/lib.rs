@@ -19,7 +19,7 @@ mod validate;
 
 pub use accept::{AcceptRule, read_acceptances};
 pub use arches::Arches;
-pub use files::{Files, Ignored};
+pub use files::{Files, Ignored, Layering};
 pub use healthcheck::Healthcheck;
 pub use image::{Adopt, ImageRecipe, Omission, RunConfig};
 pub use parsed::{Parsed, digest_of, read_toml};

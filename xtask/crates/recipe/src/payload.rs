@@ -10,7 +10,7 @@ use crate::{
     SourceTable,
 };
 
-/// One layer: the steps that make its files, where the files go, and what they need at run time.
+/// A part of an image: the steps that make its files, where the files go, and what they need at run time.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct PayloadRecipe {

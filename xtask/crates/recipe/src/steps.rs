@@ -131,13 +131,15 @@ pub struct CondaTable {
     pub dependencies: bool,
 }
 
-/// Takes an archive, a git commit or a folder, and patches it.
+/// Takes a file, or takes an archive, a git commit or a folder and patches it.
 /// Give one of `url`, `git` and `path`.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct SourceTable {
     /// A tar (plain, gzip, zstd, xz or bzip2), zip, wheel or deb. `lock` pins it.
     pub url: Option<String>,
+    /// Takes what is at `url` as one file of this name, and does not unpack it.
+    pub file: Option<String>,
     /// What `lock` must find at `url`.
     pub sha256: Option<String>,
     /// A repository, with its submodules.

@@ -162,6 +162,16 @@ fn source(table: &SourceTable) -> Result<()> {
     {
         return Err(bad_input!("`url` must start with https:// or http://"));
     }
+    if let Some(file) = &table.file {
+        if table.url.is_none() || table.subfolder.is_some() || !table.patches.is_empty() {
+            return Err(bad_input!(
+                "`file` needs `url`, and goes with neither `subfolder` nor `patches`"
+            ));
+        }
+        if file.contains(['/', '\0']) || matches!(&**file, "" | "." | "..") {
+            return Err(bad_input!("`file` is a name, with no folder"));
+        }
+    }
     if table.git.is_some() && !table.commit.as_deref().is_some_and(is_full_hash) {
         return Err(bad_input!(
             "`git` needs `commit`, a full hash: a branch or a tag can move"

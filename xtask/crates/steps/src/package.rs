@@ -69,7 +69,8 @@ impl Package {
 
         let license = self.license.as_deref().unwrap_or_default().to_lowercase();
         // Such as `LicenseRef-cuSPARSELt-Software-License-Agreement`.
-        let is_of_cuda_library = license.starts_with("licenseref-cu") && license.contains("agreement");
+        let is_of_cuda_library =
+            license.starts_with("licenseref-cu") && license.contains("agreement");
         license.contains("nvidia")
             || is_of_cuda_library
             || NAMES.iter().any(|start| self.name.starts_with(start))

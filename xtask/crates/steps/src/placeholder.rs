@@ -22,7 +22,9 @@ impl Placeholder {
         }
         if self.is_binary && prefix.len() > length {
             let error = bad_input!("it has room for a prefix of {length} bytes, not for {prefix}");
-            return Err(error.hint("install it in a folder with a shorter path").into());
+            return Err(error
+                .hint("install it in a folder with a shorter path")
+                .into());
         }
 
         let finder = memmem::Finder::new(&self.path);

@@ -14,8 +14,9 @@ use dunnage_store::{Content, Entry, Error, Result, Store, Tree, bad_input, path}
 use super::carried::{self, IgnoredInputs};
 use super::secrets::{self, KeyFile};
 use super::{FromProject, Origin, OutwardLink, Payload, Placed, Rule};
-use super::{ignored, links, place, prefix};
+use super::{grouping, ignored, links, place, prefix};
 use crate::accounts::Accounts;
+use crate::layering::{Group, Groups};
 use crate::plan::Side;
 
 const LICENSES: &str = "/usr/share/licenses";
@@ -87,6 +88,7 @@ pub struct Gathered {
     pub folders_with_owners: BTreeSet<String>,
     pub packages: Vec<Package>,
     pub outward_links: Vec<OutwardLink>,
+    pub(crate) groups: Groups,
     licenses: Tree<PayloadFile>,
 }
 
@@ -181,7 +183,7 @@ impl<'a> Gathering<'a> {
         let links = from.outward_links.iter().cloned();
         self.gathered.outward_links.extend(links);
         self.note_owner(rule, &from.placed, !from.is_outright);
-        Ok(())
+        grouping::set_apart(&mut self.gathered.groups, rule, &from.placed)
     }
 
     fn add_from_step(
@@ -230,11 +232,25 @@ impl<'a> Gathering<'a> {
             self.gathered.add(&item.to, entry)?;
         }
         self.note_owner(rule, &placed, !names_a_file);
-        self.add_packages(output, &placed)
+
+        let groups = &mut self.gathered.groups;
+        grouping::set_apart(groups, rule, &placed)?;
+        // A swap replaces one layer.
+        let follows_packages = self.payload.side == Side::Native
+            && grouping::follows_packages(rule, names_a_file, &output.packages);
+        if follows_packages {
+            grouping::by_package(groups, &placed, &output.packages);
+        }
+        self.add_packages(output, &placed, follows_packages)
     }
 
     /// Adds the packages that have a part in what is `placed`, with their licences.
-    fn add_packages(&mut self, output: &Output, placed: &[Placed<Content>]) -> Result<()> {
+    fn add_packages(
+        &mut self,
+        output: &Output,
+        placed: &[Placed<Content>],
+        follows_packages: bool,
+    ) -> Result<()> {
         let taken: HashSet<&str> = placed.iter().map(|item| item.from.as_str()).collect();
         for package in &output.packages {
             let is_in_every_file = package.paths.is_empty();
@@ -251,6 +267,10 @@ impl<'a> Gathering<'a> {
             for (name, entry) in output.licenses.inside(&format!("/{}", package.name)) {
                 let entry = entry.try_map(|content| PayloadFile::of_blob(*content, self.store))?;
                 let name = path::join(LICENSES, name);
+                if follows_packages && !entry.is_folder() {
+                    let groups = self.gathered.groups.entry(name.clone());
+                    groups.or_insert_with(|| vec![Group::of(package)]);
+                }
                 self.gathered.licenses.insert(name, entry);
             }
         }

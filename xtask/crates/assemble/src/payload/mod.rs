@@ -3,6 +3,7 @@
 mod carried;
 mod closure;
 mod gather;
+mod grouping;
 mod ignored;
 mod links;
 mod place;
@@ -12,7 +13,7 @@ pub(crate) mod secrets;
 use std::sync::Arc;
 
 use dunnage_inspect::{Target, scan_file};
-use dunnage_recipe::{Files, Ignored, Owner, Parsed, PayloadRecipe, digest_of};
+use dunnage_recipe::{Files, Ignored, Layering, Owner, Parsed, PayloadRecipe, digest_of};
 use dunnage_steps::files::{Inputs, Patterns, ProjectFiles, Selector, inputs_of};
 use dunnage_steps::step::{Planner, Step};
 use dunnage_store::disk::{self, HostFile};
@@ -86,7 +87,7 @@ impl<'a> Payload<'a> {
         for (number, files) in recipe.files.iter().enumerate() {
             let heading = format!("{} [[files]] to {}", recipe.file, files.to);
             let in_rule = |error: Error| error.within(&heading);
-            validate(files).map_err(in_rule)?;
+            validate(files, side).map_err(in_rule)?;
             if !files.arch.any_of(payload.targets) {
                 continue;
             }
@@ -197,6 +198,11 @@ impl<'a> Payload<'a> {
         owners.any(Owner::has_name)
     }
 
+    /// Whether it may come to more layers than one or two.
+    pub fn may_hold_packages(&self) -> bool {
+        self.side == Side::Native && self.steps().next().is_some()
+    }
+
     /// The steps whose output it takes.
     pub fn steps(&self) -> impl Iterator<Item = &Arc<Step>> {
         self.rules.iter().filter_map(|rule| match &rule.origin {
@@ -237,8 +243,12 @@ impl<'a> Payload<'a> {
 }
 
 /// Refuses a rule that is wrong in itself, whatever targets it is for.
-fn validate(rule: &Files) -> Result<()> {
+fn validate(rule: &Files, side: Side) -> Result<()> {
     rule.validate()?;
+    if side == Side::Front && rule.layer == Some(Layering::Uncompressed) {
+        let error = bad_input!("the front is one layer, so no file of it has a layer of its own");
+        return Err(error.hint("move this rule to another payload"));
+    }
     Patterns::new(rule.exclude.iter().map(String::as_str))?;
     if rule.step.is_some() {
         place::selector_in_output(rule)?;

@@ -46,7 +46,12 @@ pub(super) fn fill_placeholders(
     })
 }
 
-fn filled(file: Content, placeholder: &Placeholder, prefix: &str, store: &Store) -> Result<Content> {
+fn filled(
+    file: Content,
+    placeholder: &Placeholder,
+    prefix: &str,
+    store: &Store,
+) -> Result<Content> {
     let key = Digest::of_value(&(file, placeholder, prefix));
     if let Some(known) = store.recall(FILLED, key) {
         return Ok(known);

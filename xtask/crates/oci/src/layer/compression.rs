@@ -21,6 +21,9 @@ pub enum Compression {
     #[default]
     Gzip,
     Zstd,
+    /// For a single file, and never for a whole image.
+    #[serde(skip_deserializing)]
+    Uncompressed,
 }
 
 impl Compression {
@@ -31,6 +34,7 @@ impl Compression {
         match self {
             Self::Gzip => media::OCI_GZIP,
             Self::Zstd => media::OCI_ZSTD,
+            Self::Uncompressed => media::OCI_TAR,
         }
     }
 
@@ -64,7 +68,7 @@ pub fn decompress<'a>(mut raw: impl Read + Send + 'a) -> io::Result<Box<dyn Read
     Ok(match compression {
         Some(Compression::Gzip) => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
         Some(Compression::Zstd) => Box::new(zstd::Decoder::with_buffer(whole)?),
-        None => Box::new(whole),
+        Some(Compression::Uncompressed) | None => Box::new(whole),
     })
 }
 
@@ -74,6 +78,7 @@ pub(super) enum Encoder {
         store: Compressor,
     },
     Zstd(zstd::bulk::Compressor<'static>),
+    Copy,
 }
 
 impl Encoder {
@@ -86,6 +91,7 @@ impl Encoder {
                 store: level(0),
             },
             Compression::Zstd => Self::Zstd(zstd::bulk::Compressor::new(1)?),
+            Compression::Uncompressed => Self::Copy,
         })
     }
 
@@ -98,6 +104,10 @@ impl Encoder {
     pub(super) fn encode(&mut self, block: &[u8], output: &mut [u8]) -> io::Result<usize> {
         let (deflate, store) = match self {
             Self::Zstd(zstd) => return zstd.compress_to_buffer(block, output),
+            Self::Copy => {
+                output[..block.len()].copy_from_slice(block);
+                return Ok(block.len());
+            }
             Self::Gzip { deflate, store } => (deflate, store),
         };
 

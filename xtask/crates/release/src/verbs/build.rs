@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use dunnage_assemble::stamp::Stamp;
 use dunnage_assemble::{
     self as assemble, ArchiveFile, BuildRequest, Built, Delivery, Install, InstallScope, Mode,
+    Update,
 };
 use dunnage_inspect::Report;
 use dunnage_oci::Reference;
@@ -32,6 +33,8 @@ pub struct Published {
     pub built: Built,
     /// Its name in the store comes first.
     pub names: Vec<String>,
+    /// What is new since the last build of that name, if there was one.
+    pub update: Option<Update>,
 }
 
 pub struct Archived {
@@ -84,7 +87,15 @@ impl Build<'_> {
             }
             keys.sign_build(machine.local(), &built.opened)?;
             let names = naming.publish(machine, &built.opened, &destinations)?;
-            Ok(Ok(Published { built, names }))
+            let update = Update::record(machine.store(), self.request, &built.opened.image)?;
+            if let Some(update) = &update {
+                progress::note(update.to_string());
+            }
+            Ok(Ok(Published {
+                built,
+                names,
+                update,
+            }))
         })
     }
 

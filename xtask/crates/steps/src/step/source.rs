@@ -1,4 +1,4 @@
-//! `[source.NAME]`: an archive, a commit or a folder, with its patches.
+//! `[source.NAME]`: one file, or an archive, a commit or a folder with its patches.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -6,7 +6,9 @@ use std::process::Command;
 
 use dunnage_recipe::{SourceTable, urls};
 use dunnage_store::disk::HostFile;
-use dunnage_store::{Content, Context, Digest, Error, Result, Tree, bad_input, disk, path, text};
+use dunnage_store::{
+    Content, Context, Digest, Entry, Error, Result, Tree, bad_input, disk, path, text,
+};
 
 use super::plan::{Derived, Planner};
 use super::{Action, WorkFolder};
@@ -35,6 +37,14 @@ struct Fetch {
     subfolder: String,
     /// In the order in which they are applied.
     patches: Vec<String>,
+    package: Package,
+}
+
+/// A file that is taken as it is. Its download is the output, so it is never copied.
+struct FetchFile {
+    url: String,
+    content: Content,
+    name: String,
     package: Package,
 }
 
@@ -70,14 +80,34 @@ pub(super) fn derive(planner: &Planner, name: &str, table: &SourceTable) -> Resu
         merge(&mut files, found);
     }
 
-    let fetch = Fetch {
-        origin,
-        subfolder: path::normalize(table.subfolder.as_deref().unwrap_or("/"))?,
-        patches,
-        package,
+    let derived = match (origin, &table.file) {
+        (Origin::Archive { url, content }, Some(file)) => {
+            let name = path::normalize(file)?;
+            Derived::new(
+                files,
+                FetchFile {
+                    url,
+                    content,
+                    name,
+                    package,
+                },
+            )
+        }
+        (origin, _) => {
+            let subfolder = path::normalize(table.subfolder.as_deref().unwrap_or("/"))?;
+            Derived::new(
+                files,
+                Fetch {
+                    origin,
+                    subfolder,
+                    patches,
+                    package,
+                },
+            )
+        }
     };
     let pin = Digest::of_value(&sha256).hex();
-    Ok(Derived::new(files, fetch).with_setting(&format!("pin of {name}"), pin))
+    Ok(derived.with_setting(&format!("pin of {name}"), pin))
 }
 
 /// The table has been checked, so it has exactly one origin.
@@ -104,6 +134,20 @@ fn select(planner: &Planner, item: &str, absolute: AbsoluteLinks) -> Result<Tree
         .files
         .follow_links(&mut files, &Patterns::new([])?, absolute)?;
     Ok(files)
+}
+
+impl Action for FetchFile {
+    fn run(&self, work: &WorkFolder) -> Result<Vec<Package>> {
+        work.context
+            .fetch(&self.url, self.content, &self.name[1..])?;
+        let file = (self.name.clone(), Entry::file(self.content, false));
+        work.deliver_stored(Tree::from_iter([file]));
+        Ok(vec![self.package.clone()])
+    }
+
+    fn compiles(&self) -> bool {
+        false
+    }
 }
 
 impl Action for Fetch {

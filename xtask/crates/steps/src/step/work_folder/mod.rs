@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use dunnage_recipe::Project;
-use dunnage_store::{Context, Digest, Error, Result, disk, failed, progress};
+use dunnage_store::{Context, Digest, Error, Result, Tree, disk, failed, progress};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 use super::host_tools::HostTools;
@@ -45,6 +45,8 @@ pub(super) struct WorkFolder<'a> {
     log: PathBuf,
     host_tools: HostTools,
     exposure: RefCell<Exposure>,
+    /// Output that is in the store already, and so never lies in `out/`.
+    stored: RefCell<Tree>,
 }
 
 impl WorkFolder<'_> {
@@ -73,6 +75,7 @@ impl WorkFolder<'_> {
                 log: store.root().join(log),
                 host_tools,
                 exposure: RefCell::default(),
+                stored: RefCell::default(),
             };
             let _spinner = progress::waiting(&step.label);
             let outcome = work.make_output();

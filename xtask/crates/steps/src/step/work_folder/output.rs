@@ -29,6 +29,11 @@ impl WorkFolder<'_> {
         Ok(())
     }
 
+    /// Puts vendors' files that are in the store already into the output.
+    pub fn deliver_stored(&self, files: Tree) {
+        self.stored.replace(files);
+    }
+
     /// Keeps the licence files that lie directly in `folder`, as those of `package`.
     pub fn keep_licenses(&self, package: &str, folder: &Path) -> Result<()> {
         let is_license = |name: &str| {
@@ -43,7 +48,12 @@ impl WorkFolder<'_> {
     }
 
     pub(super) fn collect_output(&self, mut packages: Vec<Package>) -> Result<Output> {
-        let tree = self.move_into_store("out")?;
+        let made = self.move_into_store("out")?;
+        let mut passed_on = self.passed_on(&made)?;
+        let mut tree = self.stored.take();
+        passed_on.extend(tree.files().map(|(_, content)| *content));
+        merge(&mut tree, made);
+
         let mut licenses = self.move_into_store("licenses")?;
         if tree.is_empty() {
             let error = bad_input!("it made nothing");
@@ -58,7 +68,7 @@ impl WorkFolder<'_> {
             exposure.add(&output.exposure);
         }
         Ok(Output {
-            passed_on: self.passed_on(&tree)?,
+            passed_on,
             tree,
             packages,
             licenses,
