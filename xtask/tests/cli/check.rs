@@ -2,6 +2,7 @@
 
 use dunnage_store::Digest;
 use dunnage_testkit::have;
+use dunnage_testkit::registry::Registry;
 use serde_json::{Value, json};
 
 use crate::support::Project;
@@ -246,4 +247,29 @@ fn a_variant_is_taken_from_an_index_as_skopeo_takes_it() {
                 .expect(0, &[&link]);
         }
     }
+}
+
+#[test]
+fn a_layer_that_a_registry_or_the_store_has_lost_is_missed_with_a_warm_cache_too() {
+    let Some(registry) = Registry::distribution() else {
+        return;
+    };
+    let project = Project::demo();
+    let remote = format!("docker://{}/demo:1", registry.host);
+    project.sh(&format!(
+        "VERSION=1 dunnage image --arch cpu --to {remote}; dunnage check {remote}"
+    ));
+    let manifest = project.sh_json(&format!("crane manifest {}/demo:1", registry.host));
+    let (_, layer) = manifest["layers"][0]["digest"]
+        .as_str()
+        .unwrap()
+        .split_once(':')
+        .unwrap();
+
+    registry.lose(layer);
+    project
+        .try_sh(&format!("dunnage check {remote}"))
+        .expect(2, &[layer]);
+    project.sh(&format!("rm $DUNNAGE_CACHE/v1/blobs/sha256/{layer}"));
+    assert_ne!(project.try_sh("dunnage check example/demo:1-cpu").status, 0);
 }

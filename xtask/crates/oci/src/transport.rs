@@ -35,9 +35,13 @@ pub trait Source: Send + Sync {
     }
 
     /// The file that holds a layer, if this is a layout or an archive. It fails if there is none.
-    /// A registry, an engine and the store look after their own blobs.
     fn loose_file(&self, _layer: &Layer) -> Result<Option<LooseFile>> {
         Ok(None)
+    }
+
+    /// Fails if it has lost a layer, as a registry or the store may through garbage collection.
+    fn require_layer(&self, layer: &Layer) -> Result<()> {
+        self.loose_file(layer).map(drop)
     }
 
     /// A small blob.

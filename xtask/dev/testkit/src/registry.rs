@@ -115,6 +115,12 @@ impl Registry {
         }
     }
 
+    /// Makes a [`Registry::distribution`] lose the blob with these hexadecimal digits.
+    pub fn lose(&self, hex: &str) {
+        let blob = format!("data/docker/registry/v2/blobs/sha256/{}/{hex}", &hex[..2]);
+        fs::remove_dir_all(self.folder.path().join(blob)).unwrap();
+    }
+
     /// The certificate to trust, for a [`Registry::secured`].
     pub fn authority(&self) -> PathBuf {
         self.folder.path().join("ca.crt")

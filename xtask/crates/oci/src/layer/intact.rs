@@ -1,4 +1,4 @@
-//! Makes sure that a layout or archive really holds a layer which the store knows from elsewhere.
+//! Makes sure that a source really holds a layer which the store knows from elsewhere.
 
 use std::io;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -31,11 +31,11 @@ impl LooseFile {
     }
 }
 
-/// Fails if `source` is a layout or archive that lacks the layer, or holds other bytes for it.
+/// Fails if `source` lacks the layer, or is a layout or archive that holds other bytes for it.
 /// Those are hashed once for each state of their file.
 pub fn require_intact(source: &dyn Source, layer: &Layer, store: &Store) -> Result<()> {
     let Some(file) = source.loose_file(layer)? else {
-        return Ok(());
+        return source.require_layer(layer);
     };
     let key = file.memo_key(layer);
     if key.is_some_and(|key| store.recall::<()>(MEMO_KIND, key).is_some()) {

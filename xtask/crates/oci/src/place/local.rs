@@ -188,15 +188,15 @@ impl Local {
             .unwrap_or_default()
     }
 
-    fn read_at_origin(
+    fn read_at_origin<T>(
         &self,
         blob: Digest,
-        read: impl Fn(&dyn Source) -> Result<BlobReader>,
-    ) -> Result<BlobReader> {
+        read: impl Fn(&dyn Source) -> Result<T>,
+    ) -> Result<T> {
         let mut last_error = failed!("blob {blob} is not in the store");
         for origin in self.origins(blob) {
             match (self.open_origin)(&origin).and_then(|source| read(&*source)) {
-                Ok(reader) => return Ok(reader),
+                Ok(found) => return Ok(found),
                 Err(error) => {
                     last_error = failed!("blob {} was left in {origin}: {error}", blob.short())
                 }
@@ -232,6 +232,13 @@ impl Source for Local {
         } else {
             self.read_at_origin(blob.digest, |source| source.layer(layer))
         }
+    }
+
+    fn require_layer(&self, layer: &Layer) -> Result<()> {
+        if self.store.has(layer.blob.content()) {
+            return Ok(());
+        }
+        self.read_at_origin(layer.blob.digest, |source| source.require_layer(layer))
     }
 
     fn manifest(&self, digest: Digest) -> Result<Option<Vec<u8>>> {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use dunnage_oci::place::note_moved_tag;
 use dunnage_oci::{
-    BlobReader, Descriptor, MAX_DOCUMENT, Manifest, Reference, Sink, Source, Verified,
+    BlobReader, Descriptor, Layer, MAX_DOCUMENT, Manifest, Reference, Sink, Source, Verified,
 };
 use dunnage_oci::{media, validate_tag};
 use dunnage_store::{Content, Digest, Result, bad_input, damaged, progress};
@@ -157,10 +157,14 @@ impl Repository {
     }
 
     pub(super) fn has_blob(&self, blob: Content) -> Result<bool> {
+        self.finds_blob(blob, &Access::Push)
+    }
+
+    fn finds_blob(&self, blob: Content, access: &Access) -> Result<bool> {
         let request = self
             .session
             .request(Method::HEAD, &format!("blobs/{}", blob.digest))?;
-        Ok(if_found(self.session.send(&request, &Access::Push)?)?.is_some())
+        Ok(if_found(self.session.send(&request, access)?)?.is_some())
     }
 
     /// Another repository of this registry that should have a blob.
@@ -233,6 +237,17 @@ impl Source for Repository {
         let name = self.session.name.clone();
         let mismatch = move || damaged!("digest mismatch: {name} gave other bytes for {blob}");
         Ok(Box::new(Verified::new(stream, blob).on_damage(mismatch)))
+    }
+
+    fn require_layer(&self, layer: &Layer) -> Result<()> {
+        match self.finds_blob(layer.blob.content(), &Access::Pull)? {
+            true => Ok(()),
+            false => Err(bad_input!(
+                "{} has lost the layer {}",
+                self.session.name,
+                layer.blob.digest
+            )),
+        }
     }
 
     fn manifest(&self, digest: Digest) -> Result<Option<Vec<u8>>> {
