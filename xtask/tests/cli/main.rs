@@ -10,6 +10,7 @@ mod deploying;
 mod diff;
 mod endurance;
 mod engines;
+mod folder_front;
 mod hosts;
 mod init;
 mod kernels;

@@ -4,7 +4,7 @@ use dunnage_inspect::{
     CheckOptions, Host, HostVerdict, LayerFault, Report, check, check_host, find_program,
 };
 use dunnage_oci::{Image, layer};
-use dunnage_store::{Result, Tree, bad_input};
+use dunnage_store::Tree;
 
 use crate::{FileSystem, LayerChanges};
 
@@ -77,22 +77,18 @@ pub fn with_declared(options: &CheckOptions, more: &CheckOptions) -> CheckOption
     }
 }
 
-/// The real path of the program that is `given`, or else of the entrypoint.
-pub fn find_front<F>(image: &Image, files: &Tree<F>, given: Option<&str>) -> Result<String> {
-    const HINT: &str = "name the front with --front PATH";
-
-    let Some(program) = given.map(str::to_owned).or_else(|| image.program()) else {
-        return Err(bad_input!("the image has no entrypoint").hint(HINT));
-    };
-    match find_program(
+/// The real path of a program, as a container of the image would find it.
+pub(crate) fn program_of<'a, F>(
+    image: &Image,
+    files: &'a Tree<F>,
+    program: &str,
+) -> Option<&'a str> {
+    find_program(
         files,
-        &program,
+        program,
         &image.strings("Env"),
         setting(image, "WorkingDir"),
-    ) {
-        Some(path) => Ok(path.into()),
-        None => Err(bad_input!("`{program}` is not a file in the image").hint(HINT)),
-    }
+    )
 }
 
 /// A string of the run configuration. An empty one counts as none.

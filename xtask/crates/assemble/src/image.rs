@@ -21,7 +21,7 @@ use crate::payload::{Gathered, OutwardLink, Payload};
 use crate::plan::{BuildPlan, Side};
 use crate::preflight::{self, Outline};
 use crate::stack::{LAYER_FORMAT, LayerWriter, Stack, Stacked};
-use crate::{BuildRequest, Delivery, GroupedInputs, check_image_and_layers, find_front};
+use crate::{BuildRequest, Delivery, GroupedInputs, check_image_and_layers, front};
 
 /// An image in the store, with its evidence. It gets a tag only if `report` passes.
 pub struct Built {
@@ -279,7 +279,6 @@ impl<'a> Build<'a> {
         Ok((stack, accounts))
     }
 
-    /// The file that a swap will replace: the entrypoint, or else the front payload's only file.
     fn front(&self, stacked: &Stacked, claims: &Claims) -> Result<Option<Front>> {
         let mut payloads = self.plan.payloads.iter();
         let Some(payload) = payloads.find(|payload| payload.side == Side::Front) else {
@@ -287,12 +286,7 @@ impl<'a> Build<'a> {
         };
 
         let own_files = claims.files_of(payload.name);
-        let entrypoint = find_front(&stacked.image, &stacked.files, None).ok();
-        let path = match (entrypoint, &own_files[..]) {
-            (Some(entrypoint), _) if own_files.contains(&&*entrypoint) => entrypoint,
-            (_, [only]) => only.to_string(),
-            _ => return Err(preflight::front_is_unclear(payload.name)),
-        };
+        let path = front::choose(&stacked.image, &stacked.files, payload, &own_files)?;
         Ok(Some(Front {
             payload: payload.name.into(),
             path,

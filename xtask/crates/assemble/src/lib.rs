@@ -3,6 +3,7 @@
 mod accounts;
 mod checking;
 pub mod evidence;
+mod front;
 mod image;
 mod init;
 mod install;
@@ -21,10 +22,9 @@ mod update;
 use dunnage_inspect::Facts;
 use dunnage_store::{Scanned, Tree};
 
-pub use checking::{
-    check_image, check_image_and_layers, check_image_on_host, find_front, with_declared,
-};
+pub use checking::{check_image, check_image_and_layers, check_image_on_host, with_declared};
 pub use dunnage_steps::Mode;
+pub use front::find_front;
 pub use image::{Built, build};
 pub use init::{Started, init};
 pub use install::{ArchiveFile, Install, InstallScope};

@@ -8,16 +8,13 @@ use dunnage_store::disk::HostFile;
 use dunnage_store::{Entry, Error, Kind, Result, Tree, bad_input, path, refused};
 
 use crate::accounts::{Accounts, GROUP, PASSWD};
+use crate::front;
 use crate::payload::{Origin, OutwardLink, Payload, Rule, claimed_twice, inside_a_file};
 use crate::plan::Side;
 
 pub(crate) fn claimed_by_both(first: &str, second: &str, name: &str) -> Error {
     bad_input!("the payloads `{first}` and `{second}` both claim {name}, and differ on it")
         .hint("leave it out of one with `exclude`, or make its content, mode and owner the same")
-}
-
-pub(crate) fn front_is_unclear(payload: &str) -> Error {
-    bad_input!("the front `{payload}` must hold the entrypoint, or just one file")
 }
 
 fn is_within(name: &str, folder: &str) -> bool {
@@ -246,12 +243,18 @@ impl<'a, F> Outline<'a, F> {
             return Ok(());
         }
 
+        let folder = front::common_destination(front).map(|folder| self.real(folder));
+        let is_empty = |folder: String| self.below.inside(&folder).next().is_none();
+        if folder.is_some_and(is_empty) {
+            return Ok(());
+        }
+
         let placed = front.placed_from_project();
         let files = placed.filter(|item| !item.entry.is_folder()).count();
         let links = front.rules.iter().filter(|it| it.files.link.is_some());
         let fewest_files = files + links.count() + front.steps().count();
         if fewest_files != 1 {
-            return Err(front_is_unclear(front.name));
+            return Err(front::is_unclear(front.name));
         }
         Ok(())
     }

@@ -26,10 +26,20 @@ const ADDED_LAYER: &str = "front";
 pub struct GatedImage<'a> {
     pub opened: &'a Opened,
     pub files: &'a FileSystem,
-    /// The path of its front.
+    /// The path of its front, which is a file or a folder.
     pub front: &'a str,
     /// The payload that holds the front, if dunnage built the image.
     pub front_payload: Option<&'a str>,
+}
+
+impl GatedImage<'_> {
+    fn has_folder_front(&self) -> bool {
+        self.files.get(self.front).is_some_and(Entry::is_folder)
+    }
+
+    fn is_in_front(&self, name: &str) -> bool {
+        path::strip(name, self.front).is_some()
+    }
 }
 
 /// A new front, with the files that were built beside it.
@@ -45,6 +55,10 @@ pub struct NewFront {
 impl NewFront {
     /// A program that was built by other means.
     pub fn given(binary: &Path, gated: &GatedImage) -> Result<Self> {
+        if gated.has_folder_front() {
+            let error = bad_input!("the front {} is a folder, and no one file", gated.front);
+            return Err(error.hint("leave out --binary, so that the recipe builds it"));
+        }
         let file = PayloadFile::of_host(HostFile::at(binary.into())?);
         Ok(Self {
             files: Tree::from_iter([(gated.front.into(), Entry::file(file, true))]),
@@ -72,6 +86,9 @@ impl NewFront {
         };
 
         preflight::require_no_clash(&plan.payloads)?;
+        if gated.has_folder_front() {
+            require_folder_in_top_layer(gated, changes)?;
+        }
         if !Outline::new(gated.files, &plan.payloads).may_come_from(payload, gated.front) {
             return Err(lacks_front(payload, gated));
         }
@@ -96,7 +113,11 @@ impl NewFront {
 
         let below = below_the_front(gated, changes)?;
         let files = land(below.as_ref().unwrap_or(gated.files), gathered)?;
-        if files.get(gated.front).and_then(Entry::as_file).is_none() {
+        let is_of_same_kind = |entry: &Entry<PayloadFile>| match gated.has_folder_front() {
+            true => entry.is_folder(),
+            false => entry.as_file().is_some(),
+        };
+        if !files.get(gated.front).is_some_and(is_of_same_kind) {
             return Err(lacks_front(payload, gated));
         }
         require_others_unchanged(context, gated, &files)?;
@@ -123,27 +144,11 @@ impl NewFront {
             Some((payload, entries)) => (Some(payload), entries),
             None => (None, front_with_its_folders(gated)),
         };
-        if self.is_built && gated.front_payload.is_some() {
-            require_same_entries(&entries, &self.files)?;
-        }
-
-        // What else the front layer holds must come out of it, unless it was built again.
         let scratch = context.store().scratch()?;
-        let mut kept = Tree::new();
-        for (name, file) in entries.files() {
-            if self.files.get(name).is_none() {
-                kept.insert(name.into(), Entry::file(file.content, false));
-            }
-        }
-        layer::unpack(gated.opened, &changes, &kept, scratch.path())?;
-        let tree =
-            entries.par_try_map(
-                |name, _| match self.files.get(name).and_then(Entry::as_file) {
-                    Some(file) => Ok(file.clone()),
-                    None => HostFile::at(disk::host_path(scratch.path(), name))
-                        .map(PayloadFile::of_host),
-                },
-            )?;
+        let tree = match gated.has_folder_front() {
+            true => self.files.clone(),
+            false => self.in_place_of_file(gated, &changes, &entries, scratch.path())?,
+        };
 
         let top_layer = image.layers().last();
         let compression = match top_layer.map(|layer| &*layer.blob.media_type) {
@@ -166,19 +171,64 @@ impl NewFront {
         stack.push(replaced.unwrap_or(ADDED_LAYER), tree)?;
         stack.finish(version)
     }
+
+    /// `entries`, with the new content of the front. Files that are kept are unpacked to `scratch`.
+    fn in_place_of_file(
+        &self,
+        gated: &GatedImage,
+        changes: &[LayerChanges],
+        entries: &FileSystem,
+        scratch: &Path,
+    ) -> Result<Tree<PayloadFile>> {
+        if self.is_built && gated.front_payload.is_some() {
+            require_same_entries(entries, &self.files)?;
+        }
+
+        // What else the front layer holds must come out of it, unless it was built again.
+        let mut kept = Tree::new();
+        for (name, file) in entries.files() {
+            if self.files.get(name).is_none() {
+                kept.insert(name.into(), Entry::file(file.content, false));
+            }
+        }
+        layer::unpack(gated.opened, changes, &kept, scratch)?;
+        entries.par_try_map(
+            |name, _| match self.files.get(name).and_then(Entry::as_file) {
+                Some(file) => Ok(file.clone()),
+                None => HostFile::at(disk::host_path(scratch, name)).map(PayloadFile::of_host),
+            },
+        )
+    }
 }
 
 /// The files under the old front's layer, if a new front could inherit a folder's mode or owner
-/// from that layer. A full build would not.
+/// from that layer, or run into what it held. A full build would not.
 fn below_the_front(gated: &GatedImage, changes: &[LayerChanges]) -> Result<Option<FileSystem>> {
     let Some((_, entries)) = front_layer(gated, changes) else {
         return Ok(None);
     };
     let mut folders = entries.iter().filter(|(_, entry)| entry.is_folder());
-    if folders.all(|(_, folder)| *folder == Entry::folder()) {
+    if !gated.has_folder_front() && folders.all(|(_, folder)| *folder == Entry::folder()) {
         return Ok(None);
     }
     layer::flatten(&changes[..changes.len() - 1]).map(Some)
+}
+
+/// A swap drops the top layer, so a file of the folder that lay lower could never be removed.
+fn require_folder_in_top_layer(gated: &GatedImage, changes: &[LayerChanges]) -> Result<()> {
+    let layer = front_layer(gated, changes).filter(|_| gated.front_payload.is_some());
+    let is_whole = layer.is_some_and(|(_, entries)| {
+        let mut inside = gated.files.inside(gated.front);
+        inside.all(|(name, entry)| entry.is_folder() || entries.get(name).is_some())
+    });
+    if is_whole {
+        return Ok(());
+    }
+    let error = refused!(
+        "the front {} is not one layer that dunnage built",
+        gated.front
+    );
+    Err(error.hint("make the new image by other means, and prove it with `verify --against`"))
 }
 
 fn lacks_front(payload: &Payload, gated: &GatedImage) -> Error {
@@ -219,7 +269,7 @@ fn require_others_unchanged(
     built: &Tree<PayloadFile>,
 ) -> Result<()> {
     let mut changed = Vec::new();
-    for (name, entry) in built.iter().filter(|(name, _)| *name != gated.front) {
+    for (name, entry) in built.iter().filter(|(name, _)| !gated.is_in_front(name)) {
         let new = entry.try_map(|file| file.hash(context.store()))?;
         let old = gated.files.get(name);
         if old.map(|old| old.map(|file| file.content)) != Some(new) {
@@ -244,7 +294,7 @@ fn require_none_changed(changed: Vec<String>) -> Result<()> {
         return Ok(());
     }
     Err(refused!(
-        "a swap changes the content of one file, but the front's payload also changes:{}",
+        "a swap changes the front alone, but the front's payload also changes:{}",
         text::listing(changed)
     ))
 }

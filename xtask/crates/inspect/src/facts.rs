@@ -201,6 +201,10 @@ impl Facts {
         counts
     }
 
+    pub fn is_script(&self) -> bool {
+        matches!(self.format(), Some(Format::Script(_)))
+    }
+
     pub(crate) fn format(&self) -> Option<&Format> {
         self.0.as_deref()
     }

@@ -1,12 +1,12 @@
 //! The comparison behind both a proof and its verification: nothing differs but the front and the
 //! stamp.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use dunnage_assemble::FileSystem;
 use dunnage_assemble::evidence::FileRecord;
 use dunnage_oci::{Image, media};
-use dunnage_store::{Digest, Entry, Result, refused, text};
+use dunnage_store::{Digest, Entry, Kind, Result, path, refused, text};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -20,6 +20,8 @@ const BUILD_LEFTOVERS: [&str; 3] = ["Image", "Hostname", "ArgsEscaped"];
 const PLATFORM_KEYS: [&str; 5] = ["os", "architecture", "variant", "os.version", "os.features"];
 /// Setuid, setgid and sticky, who may run it, and whether others may write it.
 const PRIVILEGE_BITS: u32 = 0o7113;
+/// Setuid and setgid, and whether others may write it.
+const UNUSUAL_BITS: u32 = 0o6002;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -33,7 +35,18 @@ pub struct Comparison {
     pub identical_entries: usize,
     pub front_before: FileRecord,
     pub front_after: FileRecord,
+    /// For a front that is a folder: each path in it that differs, and how.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub front_changes: BTreeMap<String, Difference>,
     pub config_changes: Vec<ConfigChange>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Difference {
+    Added,
+    Changed,
+    Removed,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -50,7 +63,8 @@ pub(crate) struct Flattened<'a> {
     pub files: &'a FileSystem,
 }
 
-/// Fails, naming every difference, unless `swapped` is `gated` with another program at `front`.
+/// Fails, naming every difference, unless `swapped` is `gated` with another program at `front`,
+/// or with other contents in that folder.
 pub(crate) fn compare(gated: Flattened, swapped: Flattened, front: &str) -> Result<Comparison> {
     let config = ConfigChanges::between(gated.image, swapped.image);
     // The values are left out, since an environment may hold secrets.
@@ -59,10 +73,35 @@ pub(crate) fn compare(gated: Flattened, swapped: Flattened, front: &str) -> Resu
         .map(|it| format!("config {it}: differs"))
         .collect();
 
+    let old_front = gated.files.get(front).into_iter();
+    let old_front = old_front.chain(gated.files.inside(front).map(|(_, entry)| entry));
+    let owners = old_front.map(|entry| entry.owner).collect();
+
+    let mut front_changes = BTreeMap::new();
     for (name, how) in gated.files.differences(swapped.files, |file| file.content) {
-        if name != front {
-            problems.push(format!("{name}: {how}"));
+        if name == front {
+            continue;
         }
+        if path::strip(name, front).is_none() {
+            problems.push(format!("{name}: {how}"));
+            continue;
+        }
+        let difference = match (gated.files.get(name), swapped.files.get(name)) {
+            (_, None) => Difference::Removed,
+            (None, Some(new)) if is_ordinary(new, &owners) => Difference::Added,
+            (Some(old), Some(new))
+                if is_ordinary(new, &owners) || has_same_privileges(old, new) =>
+            {
+                Difference::Changed
+            }
+            _ => {
+                problems.push(format!(
+                    "{name}: its type, mode, owner or capabilities give new rights"
+                ));
+                continue;
+            }
+        };
+        front_changes.insert(name.into(), difference);
     }
     let fronts = gated.files.get(front).zip(swapped.files.get(front));
     let fronts = fronts.filter(|(before, after)| has_same_privileges(before, after));
@@ -79,27 +118,47 @@ pub(crate) fn compare(gated: Flattened, swapped: Flattened, front: &str) -> Resu
             text::listing(problems)
         ));
     };
+    let outside = || {
+        swapped
+            .files
+            .iter()
+            .filter(|(name, _)| path::strip(name, front).is_none())
+    };
     let layers = gated.image.layers().iter().zip(swapped.image.layers());
     let unchanged = layers.take_while(|(old, new)| old.diff_id == new.diff_id);
     Ok(Comparison {
         gated: gated.image.digest(),
         swapped: swapped.image.digest(),
         unchanged_layers: unchanged.map(|(_, layer)| layer.blob.digest).collect(),
-        identical_files: swapped.files.files().count() - 1,
-        identical_entries: swapped.files.len() - 1,
+        identical_files: outside()
+            .filter(|(_, entry)| entry.as_file().is_some())
+            .count(),
+        identical_entries: outside().count(),
         front_before: FileRecord::new(front, before),
         front_after: FileRecord::new(front, after),
+        front_changes,
         config_changes: config.allowed,
     })
 }
 
 /// A new front is other code, but it may not be allowed to do more.
 fn has_same_privileges<F>(before: &Entry<F>, after: &Entry<F>) -> bool {
-    before.as_file().is_some()
-        && after.as_file().is_some()
+    let are_files = before.as_file().is_some() && after.as_file().is_some();
+    let are_folders = before.is_folder() && after.is_folder();
+    (are_files || are_folders)
         && before.owner == after.owner
         && before.mode & PRIVILEGE_BITS == after.mode & PRIVILEGE_BITS
         && before.xattrs == after.xattrs
+}
+
+/// Whether an entry in a front folder gives its content no rights that the gated front lacked.
+fn is_ordinary<F>(entry: &Entry<F>, owners: &BTreeSet<(u64, u64)>) -> bool {
+    let has_usual_mode = match entry.kind {
+        Kind::File(_) | Kind::Folder => entry.mode & UNUSUAL_BITS == 0,
+        Kind::Link(_) => true,
+        Kind::Special(_) => false,
+    };
+    has_usual_mode && entry.xattrs.is_empty() && owners.contains(&entry.owner)
 }
 
 #[derive(Default)]

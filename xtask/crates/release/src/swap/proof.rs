@@ -6,11 +6,11 @@
 use std::collections::BTreeMap;
 
 use dunnage_assemble::evidence::store_json;
-use dunnage_assemble::with_declared;
+use dunnage_assemble::{FileSystem, with_declared};
 use dunnage_inspect::CheckOptions;
 use dunnage_oci::place::Local;
 use dunnage_oci::{Descriptor, Evidence, Image, Manifest, Sink, Statement, media};
-use dunnage_store::{Content, Digest, Result};
+use dunnage_store::{Content, Digest, Result, path};
 use serde::{Deserialize, Serialize};
 
 use super::{Comparison, Waiver};
@@ -55,12 +55,24 @@ impl Proof {
     pub const PREDICATE: &str = "urn:dunnage:proof:v1";
 
     /// What a swapped image is checked with: the gate's options, and what the new front declares.
-    pub(crate) fn check_options(gate: &Gate, front: &str, declared: &CheckOptions) -> CheckOptions {
+    pub(crate) fn check_options(
+        gate: &Gate,
+        swapped: &FileSystem,
+        front: &str,
+        declared: &CheckOptions,
+    ) -> CheckOptions {
         let mut options = with_declared(&gate.options, declared);
         // Only a gate can accept a finding, since every verdict shows what its gate accepted.
         options.accept.clone_from(&gate.options.accept);
+        options.built.retain(|name| swapped.get(name).is_some());
         if let Some(ours) = &mut options.payload {
-            ours.insert(front.into());
+            ours.retain(|name| path::strip(name, front).is_none());
+            let whole_front = swapped
+                .resolve(front)
+                .into_iter()
+                .chain(swapped.inside(front));
+            let files = whole_front.filter(|(_, entry)| !entry.is_folder());
+            ours.extend(files.map(|(name, _)| name.to_owned()));
         }
         options
     }
@@ -98,14 +110,20 @@ impl Proof {
             gated,
             front_after,
             identical_files,
+            front_changes,
             ..
         } = &self.comparison;
         let source = match self.front_source {
             FrontSource::Built => "",
             FrontSource::Given => " (a given binary, whose source was not checked)",
         };
+        let extent = match front_changes.len() {
+            0 => String::new(),
+            1 => " (1 path in it differs)".into(),
+            count => format!(" ({count} paths in it differ)"),
+        };
         format!(
-            "the gated image {} with a swap of {} alone{source}; {}; \
+            "the gated image {} with a swap of {} alone{extent}{source}; {}; \
              all {identical_files} other files are hash-identical",
             gated.short(),
             front_after.path,

@@ -226,7 +226,7 @@ impl Admitted<'_> {
             Some(request) => request.recipe.declared(&gate.targets),
             None => CheckOptions::default(),
         };
-        let options = Proof::check_options(gate, &front, &declared);
+        let options = Proof::check_options(gate, &stacked.files, &front, &declared);
         let before = Flattened {
             image: &gated.opened.image,
             files: &files,

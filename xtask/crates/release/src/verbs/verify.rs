@@ -280,7 +280,7 @@ impl<'a> Auditor<'a> {
             ));
         }
 
-        let options = Proof::check_options(&gated.gate, front, &proof.declared);
+        let options = Proof::check_options(&gated.gate, swapped.files, front, &proof.declared);
         let report = check_image(swapped.image, swapped.files, &options);
         if !report.passed() {
             let report = report.to_text();
