@@ -64,7 +64,7 @@ pub fn lock(project: &Project, context: BuildContext, update: bool) -> Result<Pi
 
     let text = toml::to_string_pretty(&pins).or_failed(LOCK_FILE)?;
     let text = format!("# Written by `dunnage lock`.\n{text}");
-    disk::replace(&project.root().join(LOCK_FILE), text.as_bytes())?;
+    disk::Output::at(&project.root().join(LOCK_FILE))?.write(text.as_bytes())?;
     Ok(pins)
 }
 
