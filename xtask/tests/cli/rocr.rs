@@ -13,6 +13,7 @@ const RECIPE: &str = r#"
 name = "example/hip"
 payloads = ["glibc", "hip", "kernels"]
 install_root = "/usr"
+install_omits = ["/lib64"]
 "#;
 
 /// The sizes of a queue's control stack and save area on gfx11 and gfx12, as

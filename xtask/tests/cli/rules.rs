@@ -35,7 +35,7 @@ fn the_crates_depend_on_each_other_as_the_architecture_page_says() {
         ("steps", "inspect oci recipe store"),
         ("assemble", "inspect oci recipe steps store"),
         ("release", "assemble inspect oci recipe remote steps store"),
-        ("deploy", "assemble oci recipe release remote store"),
+        ("deploy", "assemble inspect oci recipe release remote store"),
     ] {
         assert_eq!(dependencies_of(name), wanted, "{name}");
     }

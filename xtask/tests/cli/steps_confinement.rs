@@ -184,7 +184,11 @@ fn a_host_tool_runs_with_its_own_modules() {
     project.write("src/app/__main__.py", "print('hello')");
     let script = "python3 -m zipapp src/app -o $OUT/app.pyz; python3 $OUT/app.pyz > $OUT/said";
     set_step(&project, "host_tools = ['python3']", script);
-    assert_eq!(built_file(&project, "said"), "hello");
+
+    // The `python3` among the peers is only a script that starts this one.
+    let python = project.sh("python3 -c 'import sys; print(sys.base_prefix)'");
+    let pack = format!("PATH='{python}/bin':$PATH {PACK}; tar -xzOf ../out.tgz app/said");
+    assert_eq!(project.sh(&pack), "hello");
 }
 
 #[test]

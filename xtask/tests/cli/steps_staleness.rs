@@ -315,6 +315,10 @@ fn buildkit_sees_an_edit_that_keeps_the_size_even_through_a_cache_mount() {
         return;
     }
     let project = with_step("[dockerfile.make]\ninputs = ['src', 'keep']\ntake = ['/kept']");
+    if project.try_sh("docker buildx version").status != 0 {
+        eprintln!("skipped: there is no buildx, which `cargo ci --engine docker` has");
+        return;
+    }
     let keep = r#"#include <stdio.h>
         #include <unistd.h>
         void copy(char *from, char *to) { fputc(fgetc(fopen(from, "r")), fopen(to, "w")); fflush(0); }
