@@ -176,6 +176,12 @@ fn links_metal(facts: &Facts) -> bool {
     needed.iter().any(|name| name.contains("/Metal.framework/"))
 }
 
+/// Whether a program loads its libraries from one of two folders, and not from both.
+pub(super) fn are_alternatives(folder: Folder, other: Folder) -> bool {
+    let mut libraries = folder.units.iter().filter(|unit| !unit.is_optional());
+    folder.path != other.path && libraries.any(|unit| stands_in(other, folder, unit))
+}
+
 /// Whether a program can use the folder `serving` in place of `unit`, which is in `folder`.
 fn stands_in(serving: Folder, folder: Folder, unit: &Unit) -> bool {
     if serving.path == folder.path {

@@ -156,11 +156,6 @@ impl Folder<'_> {
         weakest_required.or_else(|| optional.filter_map(|unit| unit.coverage(target)).max())
     }
 
-    /// Whether it has more than files from which a program picks.
-    pub fn has_library(self) -> bool {
-        self.units.iter().any(|unit| !unit.is_optional())
-    }
-
     /// Whether at least some of its kernels run on `target`.
     pub fn serves(self, target: Target) -> bool {
         !matches!(self.coverage(target), None | Some(Coverage::None))

@@ -163,7 +163,23 @@ fn the_folders_that_serve_all_gpus_are_named() {
     let fallback =
         "/lib/cuda_v13 does not serve sm_75, so all of the GPUs can use only /lib/cuda_v12";
     assert_verdict(&on("sm_90 sm_75", "580"), true, fallback);
-    assert_verdict(&on("sm_120 sm_75", "580"), false, "no folder serves all");
+    assert_verdict(
+        &on("sm_120 sm_75", "580"),
+        false,
+        "no alternative serves all",
+    );
+
+    // A folder that is needed as well is no alternative, however many GPUs it serves.
+    root.library_with_section(
+        "/opt/blas/libblas.so",
+        ".nv_fatbin",
+        &fatbins(&["sm_75 sm_120"]),
+    );
+    assert_verdict(
+        &on("sm_120 sm_75", "580"),
+        false,
+        "no alternative serves all",
+    );
 }
 
 #[test]

@@ -12,6 +12,7 @@ use dunnage_store::Tree;
 pub(super) use self::nvidia::mark_too_new;
 pub(super) use self::rocm::kernel_line;
 pub use self::verdict::HostVerdict;
+use super::gpu::are_alternatives;
 use super::{Checker, Finding, HOST, UNNAMED};
 use crate::document::some_of;
 use crate::gpu::{Folder, Folders};
@@ -37,7 +38,12 @@ pub fn check_host(tree: &Tree<Facts>, options: &CheckOptions, host: &Host) -> Ho
     rocm::check(&mut checker, host);
     note_unused(&mut checker, &folders, host, &unused);
     let serving_all = check_alternatives(&mut checker, folders);
-    HostVerdict::new(host, serving_all, checker.finish())
+    let too_new = checker
+        .unloadable
+        .iter()
+        .filter(|(_, it)| it.is_for_this_host);
+    let too_new = too_new.map(|(path, _)| path.to_string()).collect();
+    HostVerdict::new(host, serving_all, too_new, checker.finish())
 }
 
 /// The GPUs that must be served, and those that the image does not try to use. A machine often has
@@ -94,11 +100,12 @@ fn check_alternatives(checker: &mut Checker, mut folders: Folders) -> Vec<String
         let (whole, partial): (Vec<Folder>, Vec<Folder>) =
             serving_some.partition(|folder| gpus.iter().all(|gpu| folder.serves(*gpu)));
 
-        let is_served = |gpu: &Target| folders.iter().any(|folder| folder.serves(*gpu));
-        // A GPU that nothing serves has been reported.
-        if gpus.iter().all(is_served) {
-            for folder in partial.iter().filter(|it| it.has_library()) {
-                checker.add(passed_over(*folder, gpus, &whole));
+        for folder in &partial {
+            let is_alternative = |other: &&Folder| are_alternatives(*folder, **other);
+            let better: Vec<_> = whole.iter().filter(is_alternative).copied().collect();
+            // A library with no alternative has been reported by itself.
+            if !better.is_empty() || partial.iter().any(|other| is_alternative(&other)) {
+                checker.add(passed_over(*folder, gpus, &better));
             }
         }
         serving_all.extend(whole.iter().map(|folder| folder.path.to_owned()));
@@ -106,11 +113,13 @@ fn check_alternatives(checker: &mut Checker, mut folders: Folders) -> Vec<String
     serving_all
 }
 
-/// The finding for a folder that serves only some of `gpus`.
+/// The finding for a folder that serves only some of `gpus`. `whole` are its alternatives that
+/// serve them all.
 fn passed_over(folder: Folder, gpus: &[Target], whole: &[Folder]) -> Finding {
     let lacking = some_of(gpus.iter().filter(|gpu| !folder.serves(**gpu)));
     if whole.is_empty() {
-        let message = format!("does not serve {lacking}, and no folder serves all of the GPUs");
+        let message =
+            format!("does not serve {lacking}, and no alternative serves all of the GPUs");
         return Finding::failure(HOST, UNNAMED, folder.path, message);
     }
     let others = some_of(whole.iter().map(|folder| folder.path));

@@ -1,12 +1,15 @@
 //! The verdict on one host, for programs and for people.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
 use crate::check::{Accepted, Finding, GPU, HOST, Report, Severity};
-use crate::document::{Document, Item, Style, some_of};
+use crate::document::{Document, Item, Style, counted, some_of};
 use crate::{Coverage, Host, Target};
+
+/// Alternative folders are few. More than this are parts of one whole, and are only counted.
+const FOLDERS_NAMED: usize = 3;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct HostVerdict {
@@ -19,10 +22,17 @@ pub struct HostVerdict {
     pub gpus: BTreeMap<Target, BTreeMap<String, Coverage>>,
     /// The folders that serve all of a vendor's GPUs.
     pub serving_all: Vec<String>,
+    /// The files that need a newer driver.
+    pub too_new: BTreeSet<String>,
 }
 
 impl HostVerdict {
-    pub(super) fn new(host: &Host, serving_all: Vec<String>, report: Report) -> Self {
+    pub(super) fn new(
+        host: &Host,
+        serving_all: Vec<String>,
+        too_new: BTreeSet<String>,
+        report: Report,
+    ) -> Self {
         let mut gpus = BTreeMap::new();
         for (target, folders) in &report.served_by {
             let with_coverage = |folder: &String| (folder.clone(), report.gpu[folder][target]);
@@ -45,6 +55,7 @@ impl HostVerdict {
             findings,
             gpus,
             serving_all,
+            too_new,
         }
     }
 
@@ -64,7 +75,7 @@ impl HostVerdict {
     }
 
     fn render(&self, name: &str, style: Style) -> String {
-        let mut items: Vec<Item> = self.findings.iter().map(labelled).collect();
+        let mut items: Vec<Item> = self.finding_items();
         items.extend(self.gpu_lines().into_iter().map(Item::plain));
         let absent = self.absent_keys();
         if !absent.is_empty() {
@@ -83,16 +94,42 @@ impl HostVerdict {
         document.finish()
     }
 
+    /// An old driver stops every library at once, so the first of them stands for the rest.
+    fn finding_items(&self) -> Vec<Item> {
+        let is_too_new = |it: &&Finding| it.check == GPU && self.too_new.contains(&it.path);
+        let (too_new, others): (Vec<_>, Vec<_>) = self.findings.iter().partition(is_too_new);
+
+        let mut items = Vec::new();
+        if let Some((first, rest)) = too_new.split_first() {
+            let mut item = labelled(first);
+            if !rest.is_empty() {
+                let more = counted(rest.len(), "more file");
+                item.details
+                    .push(format!("a newer driver is also needed by {more}"));
+            }
+            items.push(item);
+        }
+        items.extend(others.into_iter().map(labelled));
+        items
+    }
+
     fn gpu_lines(&self) -> Vec<String> {
         let mut lines = Vec::new();
+        // Beside a failure they would read as if all were well.
+        if !self.suits() {
+            return lines;
+        }
         for (gpu, folders) in self.gpus.iter().filter(|(_, it)| !it.is_empty()) {
             let named = folders.iter().map(|(folder, coverage)| match coverage {
                 Coverage::JitOnly => format!("{folder} (JIT only)"),
                 _ => folder.clone(),
             });
-            lines.push(format!("{gpu} is served by {}", some_of(named)));
+            lines.push(format!(
+                "{gpu} is served by {}",
+                named_or_counted(named.collect())
+            ));
         }
-        if self.gpus.len() > 1 && !self.serving_all.is_empty() {
+        if self.gpus.len() > 1 && (1..=FOLDERS_NAMED).contains(&self.serving_all.len()) {
             let folders = some_of(&self.serving_all);
             lines.push(format!("all of its GPUs are served by {folders}"));
         }
@@ -118,6 +155,14 @@ impl HostVerdict {
         ];
         let absent = keys.into_iter().filter(|(_, is_absent)| *is_absent);
         absent.map(|(key, _)| key).collect()
+    }
+}
+
+fn named_or_counted(folders: Vec<String>) -> String {
+    if folders.len() <= FOLDERS_NAMED {
+        folders.join(", ")
+    } else {
+        counted(folders.len(), "folder")
     }
 }
 
