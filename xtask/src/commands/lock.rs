@@ -16,9 +16,10 @@ impl Args {
     pub fn run(&self, context: &Context) -> Result<Output> {
         let project = context.project()?;
         let pins = lock(&project, context.machine()?.build_context(), self.update)?;
+        let debs: usize = pins.debian.values().map(|it| it.packages.len()).sum();
         let text = format!(
             "{LOCK_FILE} pins {} packages, {} archives and {} images",
-            pins.packages.len(),
+            pins.packages.len() + debs,
             pins.archives.len(),
             pins.images.len()
         );

@@ -6,6 +6,7 @@ mod building;
 mod check;
 mod compose;
 mod conda;
+mod debian;
 mod deploying;
 mod diff;
 mod endurance;

@@ -105,9 +105,7 @@ impl Accounts {
             }
         }
 
-        let home = user.home(name)?;
-        let line = format!("{name}:x:{uid}:{gid}::{home}:/sbin/nologin");
-        append(&mut self.passwd, &line);
+        append(&mut self.passwd, &user.passwd_line(name)?);
         if line_of(&self.group, name).is_none() {
             append(&mut self.group, &format!("{name}:x:{gid}:"));
         }

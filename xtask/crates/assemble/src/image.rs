@@ -13,7 +13,7 @@ use dunnage_steps::{BuildContext, Mode, Reuse, Reused};
 use dunnage_store::{Content, Digest, FileScanner, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::accounts::{Accounts, USERS_LAYER};
+use crate::accounts::{Accounts, GROUP, PASSWD, USERS_LAYER};
 use crate::evidence::{self, Description, Front};
 use crate::land::{land, land_groups};
 use crate::layering;
@@ -161,8 +161,14 @@ impl<'a> Build<'a> {
         }
         Outline::new(&stack.files, &self.plan.payloads).check(recipe, &accounts)?;
 
+        let steps = self.plan.wanted_steps();
+        if steps.iter().any(|step| step.holds_declared_users()) {
+            claims.owners.remove(PASSWD);
+            claims.owners.remove(GROUP);
+        }
+
         let mut runner = Runner::new(self.context, self.request.project, self.mode);
-        runner.run_all(&self.plan.wanted_steps())?;
+        runner.run_all(&steps)?;
 
         let mut description = Description::new(self.request, &self.plan);
         description.note_unconfined(&self.plan, &runner.unconfined_steps());

@@ -186,6 +186,11 @@ impl Facts {
         }
     }
 
+    /// The processor that an ELF file is for, as OCI names it.
+    pub fn elf_machine(&self) -> Option<&str> {
+        Some(&self.elf()?.machine)
+    }
+
     /// How many code objects it holds for each architecture, such as `sm_90a`, `compute_80` (PTX)
     /// or `gfx1151`.
     pub fn gpu_objects(&self) -> BTreeMap<&str, u64> {

@@ -3,6 +3,7 @@
 
 mod accept;
 mod arches;
+mod debian;
 mod files;
 mod healthcheck;
 mod image;
@@ -19,6 +20,7 @@ mod validate;
 
 pub use accept::{AcceptRule, read_acceptances};
 pub use arches::Arches;
+pub use debian::{DebianRepository, DebianTable, PinnedDeb, PinnedDebs};
 pub use files::{Files, Ignored, Layering};
 pub use healthcheck::Healthcheck;
 pub use image::{Adopt, ImageRecipe, Omission, RunConfig};

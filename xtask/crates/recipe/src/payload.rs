@@ -27,6 +27,7 @@ pub struct PayloadRecipe {
     pub kernels: BTreeMap<String, KernelsTable>,
     pub command: BTreeMap<String, CommandTable>,
     pub dockerfile: BTreeMap<String, DockerfileTable>,
+    pub debian: BTreeMap<String, crate::DebianTable>,
     pub conda: BTreeMap<String, CondaTable>,
     pub source: BTreeMap<String, SourceTable>,
 }

@@ -163,6 +163,7 @@ pub enum Table<'a> {
     Kernels(&'a KernelsTable),
     Command(&'a CommandTable),
     Dockerfile(&'a DockerfileTable),
+    Debian(&'a crate::DebianTable),
     Conda(&'a CondaTable),
     Source(&'a SourceTable),
 }
@@ -192,6 +193,7 @@ impl<'a> StepRecipe<'a> {
                 &payload.dockerfile,
                 Table::Dockerfile,
             ),
+            Self::of_kind(payload, "debian", &payload.debian, Table::Debian),
             Self::of_kind(payload, "conda", &payload.conda, Table::Conda),
             Self::of_kind(payload, "source", &payload.source, Table::Source),
         ]
@@ -222,7 +224,7 @@ impl<'a> StepRecipe<'a> {
             Table::Kernels(table) => Some(table.shared()),
             Table::Command(table) => Some(table.shared()),
             Table::Dockerfile(table) => Some(table.shared()),
-            Table::Conda(_) | Table::Source(_) => None,
+            Table::Debian(_) | Table::Conda(_) | Table::Source(_) => None,
         }
     }
 

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 /// A user that dunnage adds to `/etc/passwd`, with a group of the same name and a home folder.
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct User {
     pub uid: u32,
@@ -31,6 +31,15 @@ impl User {
             return Err(bad_input!("`{home}` is not a home such as \"/home/app\""));
         }
         Ok(normal)
+    }
+
+    pub fn passwd_line(&self, name: &str) -> Result<String> {
+        let home = self.home(name)?;
+        Ok(format!(
+            "{name}:x:{}:{}::{home}:/sbin/nologin",
+            self.uid,
+            self.gid()
+        ))
     }
 
     pub(crate) fn validate(&self, name: &str) -> Result<()> {

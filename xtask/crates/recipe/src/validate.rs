@@ -75,6 +75,7 @@ fn table(step: &StepRecipe) -> Result<()> {
         Table::Kernels(table) => inside_project([&table.source]),
         Table::Command(table) => script(&table.run),
         Table::Dockerfile(table) => dockerfile(table),
+        Table::Debian(table) => table.validate(),
         Table::Conda(table) if table.packages.is_empty() => {
             Err(bad_input!("`packages` must name a package"))
         }
@@ -189,7 +190,7 @@ fn source(table: &SourceTable) -> Result<()> {
     )
 }
 
-fn is_http(url: &str) -> bool {
+pub(crate) fn is_http(url: &str) -> bool {
     let url = url.trim_start().to_ascii_lowercase();
     url.starts_with("https://") || url.starts_with("http://")
 }

@@ -29,11 +29,15 @@ pub(crate) fn from_store(
     folder: &Path,
     wanted: Wanted,
 ) -> Result<()> {
+    archive(open_verified(store, blob)?, folder, wanted)
+}
+
+pub(crate) fn open_verified(store: &Store, blob: Content) -> Result<File> {
     if !store.verify_blob(blob.digest)? {
         return Err(failed!("it was damaged in the cache, and has been removed")
             .hint("run the command again"));
     }
-    archive(store.open_blob(blob.digest)?, folder, wanted)
+    store.open_blob(blob.digest)
 }
 
 /// Unpacks a tar, a zip or wheel, a `.conda` or a `.deb`.
@@ -62,14 +66,21 @@ fn read(file: File, purpose: &mut Purpose) -> io::Result<()> {
     }
 }
 
-fn tar(mut stream: impl BufRead + Send, purpose: &mut Purpose) -> io::Result<()> {
-    let plain: Box<dyn Read> = match stream.fill_buf()? {
+/// The compression, if any, is told by the first bytes.
+pub(crate) fn decompress<'a>(
+    mut stream: impl BufRead + Send + 'a,
+) -> io::Result<Box<dyn Read + 'a>> {
+    Ok(match stream.fill_buf()? {
         start if start.starts_with(b"BZh") => Box::new(bzip2::bufread::MultiBzDecoder::new(stream)),
         start if start.starts_with(b"\xfd7zXZ") => {
             Box::new(lzma_rust2::XzReader::new(stream, true))
         }
         _ => layer::decompress(stream)?,
-    };
+    })
+}
+
+fn tar(stream: impl BufRead + Send, purpose: &mut Purpose) -> io::Result<()> {
+    let plain = decompress(stream)?;
     for entry in tar::Archive::new(BufReader::with_capacity(disk::BUFFER, plain)).entries()? {
         let mut entry = entry?;
         match purpose {

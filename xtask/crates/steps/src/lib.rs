@@ -5,6 +5,7 @@
 mod conda_install;
 pub mod conda_package;
 mod context;
+mod debian;
 mod extract;
 pub mod files;
 mod lock;

@@ -65,6 +65,8 @@ const FROM_DEBIAN: &[(&str, &str)] = &[
     ("musl-gcc", "musl-tools"),
     ("c++", "g++"),
     ("openssl", "openssl"),
+    ("gpg", "gnupg"),
+    ("gpgv", "gpgv"),
     ("ip", "iproute2"),
     ("docker-compose", "docker-compose"),
 ];

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 pub use conda::Pin;
 
-use crate::{Project, read_toml, urls};
+use crate::{PinnedDebs, Project, read_toml, urls};
 
 /// It is named after the one build host that toolchains are pinned for.
 pub const LOCK_FILE: &str = "checksums/linux-64.toml";
@@ -28,6 +28,9 @@ pub struct Pins {
     pub sets: BTreeMap<String, Vec<String>>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub packages: BTreeMap<String, PinnedPackage>,
+    /// By `IMAGE/STEP`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub debian: BTreeMap<String, PinnedDebs>,
     /// By [`urls::lock_key`].
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub archives: BTreeMap<String, Checksum>,

@@ -10,7 +10,7 @@ use dunnage_recipe::pins::{Checksum, FORMAT, LOCK_FILE, PackageSet, PinnedPackag
 use dunnage_recipe::{Project, SourceTable, Table, urls};
 use dunnage_store::{Context, Digest, Result, bad_input, disk, path};
 
-use crate::{BuildContext, step};
+use crate::{BuildContext, debian, step};
 
 /// Packages by file name, in the order in which the lock file lists them.
 type PinnedPackages = Vec<(String, PinnedPackage)>;
@@ -61,6 +61,7 @@ pub fn lock(project: &Project, context: BuildContext, update: bool) -> Result<Pi
         pins.images.insert(reference.to_string(), digest);
     }
     pin_sets(&solved, &old, &mut pins, context)?;
+    debian::pin_all(project, context, &old, &mut pins)?;
 
     let text = toml::to_string_pretty(&pins).or_failed(LOCK_FILE)?;
     let text = format!("# Written by `dunnage lock`.\n{text}");

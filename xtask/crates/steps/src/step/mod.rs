@@ -4,6 +4,7 @@
 mod cargo;
 mod command;
 mod conda;
+mod debian;
 mod diagnose;
 mod dockerfile;
 mod exposure;
@@ -138,6 +139,11 @@ impl Step {
     pub fn reads_on_host(&self, real: &Path) -> bool {
         let mut readable = self.host_paths.iter().flat_map(HostPath::readable);
         readable.any(|allowed| real.starts_with(allowed))
+    }
+
+    /// Whether the `/etc/passwd` and `/etc/group` that it makes hold the recipe's `[users]`.
+    pub fn holds_declared_users(&self) -> bool {
+        self.inputs.contains_key("(users)")
     }
 
     pub fn compiles(&self) -> bool {

@@ -115,6 +115,7 @@ impl<'a> Planner<'a> {
             Table::Command(table) => command::derive(table, &targets),
             Table::Dockerfile(table) => dockerfile::derive(self, table, &targets)?,
             Table::Source(table) => source::derive(self, recipe.name, table)?,
+            Table::Debian(table) => super::debian::derive(self, recipe.name, table)?,
             // Its packages are its output, and it has no toolchain.
             Table::Conda(_) => conda::derive(std::mem::take(&mut toolchain)),
             Table::Kernels(table) => {

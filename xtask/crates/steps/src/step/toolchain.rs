@@ -24,6 +24,7 @@ pub(super) fn sets_for(step: &StepRecipe, targets: &[Target]) -> Vec<PackageSet>
         Table::Go(_) => &["@go"],
         Table::Kernels(_) if has_nvidia => &["@clang", "@ptxas"],
         Table::Kernels(_) => &["@clang"],
+        Table::Debian(_) => &[],
         Table::Command(_) => &["@cc"],
         Table::Dockerfile(_) | Table::Source(_) => &[],
     };
