@@ -21,6 +21,7 @@ mod matrix;
 mod outputs;
 mod pipeline;
 mod preflight;
+mod python;
 mod registry;
 mod repository;
 mod rocr;

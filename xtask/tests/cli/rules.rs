@@ -67,7 +67,12 @@ fn the_published_schemas_are_current() {
 fn the_pins_are_current() {
     let project = Project::new();
     let root = repository().display();
-    for folder in [".", "examples/cmake-cuda", "xtask/dev/ci/micromamba"] {
+    for folder in [
+        ".",
+        "examples/cmake-cuda",
+        "examples/python-service",
+        "xtask/dev/ci/micromamba",
+    ] {
         project.sh(&format!(
             "rm -rf ./*
             for part in images payloads checksums; do

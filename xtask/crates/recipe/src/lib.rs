@@ -30,8 +30,8 @@ pub use project::Project;
 pub use recipe::Recipe;
 pub use service::{Probe, Service, Smoke, SmokeCommand};
 pub use steps::{
-    CargoTable, CommandTable, CondaTable, DockerfileTable, GoTable, KernelsTable, SharedKeys,
-    SourceTable, StepRecipe, Table,
+    CargoTable, CommandTable, CondaTable, DockerfileTable, GoTable, KernelsTable, PythonTable,
+    SharedKeys, SourceTable, StepRecipe, Table,
 };
 pub use users::{Owner, User};
 

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::{
     Arches, CargoTable, CommandTable, CondaTable, DockerfileTable, Files, GoTable, KernelsTable,
-    SourceTable,
+    PythonTable, SourceTable,
 };
 
 /// A part of an image: the steps that make its files, where the files go, and what they need at run time.
@@ -24,6 +24,7 @@ pub struct PayloadRecipe {
 
     pub cargo: BTreeMap<String, CargoTable>,
     pub go: BTreeMap<String, GoTable>,
+    pub python: BTreeMap<String, PythonTable>,
     pub kernels: BTreeMap<String, KernelsTable>,
     pub command: BTreeMap<String, CommandTable>,
     pub dockerfile: BTreeMap<String, DockerfileTable>,

@@ -120,6 +120,32 @@ table_with_shared_keys! {
     }
 }
 
+table_with_shared_keys! {
+    /// Installs the wheels of a lock into a virtual environment. The output holds it at `prefix`.
+    /// A wheel in the output of a step that it `uses` replaces the lock's package of that name.
+    PythonTable {
+        /// `uv.lock`, `pylock.toml` or a requirements file with hashes.
+        pub lock: String,
+        /// The version of CPython, such as `3.12`.
+        pub python: String,
+        /// The path of that Python in the image. The default is `/opt/python/bin/pythonX.Y`.
+        pub interpreter: Option<String>,
+        /// The environment's folder in the image. The default is `/opt/venv`.
+        pub prefix: Option<String>,
+        /// The image's glibc, which decides the manylinux wheels that fit. The default is `2.34`.
+        pub glibc: Option<String>,
+        pub extras: Vec<String>,
+        /// Dependency groups. None is installed unless it is named, not even `dev`.
+        pub groups: Vec<String>,
+        /// The member of a uv workspace whose dependencies are installed. The default is the root.
+        pub package: Option<String>,
+        /// Packages of the lock that are left out. Their dependencies are not.
+        pub omit: Vec<String>,
+        /// Where two packages hold different files at one path, the first of these wins.
+        pub prefer: Vec<String>,
+    }
+}
+
 /// Installs conda-forge packages. Their prefix is the `to` of the rule that takes them.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -164,6 +190,7 @@ pub enum Table<'a> {
     Command(&'a CommandTable),
     Dockerfile(&'a DockerfileTable),
     Debian(&'a crate::DebianTable),
+    Python(&'a PythonTable),
     Conda(&'a CondaTable),
     Source(&'a SourceTable),
 }
@@ -194,6 +221,7 @@ impl<'a> StepRecipe<'a> {
                 Table::Dockerfile,
             ),
             Self::of_kind(payload, "debian", &payload.debian, Table::Debian),
+            Self::of_kind(payload, "python", &payload.python, Table::Python),
             Self::of_kind(payload, "conda", &payload.conda, Table::Conda),
             Self::of_kind(payload, "source", &payload.source, Table::Source),
         ]
@@ -221,6 +249,7 @@ impl<'a> StepRecipe<'a> {
         match self.table {
             Table::Cargo(table) => Some(table.shared()),
             Table::Go(table) => Some(table.shared()),
+            Table::Python(table) => Some(table.shared()),
             Table::Kernels(table) => Some(table.shared()),
             Table::Command(table) => Some(table.shared()),
             Table::Dockerfile(table) => Some(table.shared()),

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, HashMap};
 use dunnage_oci::Reference;
 use dunnage_store::{Digest, Result, bad_input, path};
 
-use crate::{DockerfileTable, GoTable, SharedKeys, SourceTable, StepRecipe, Table, urls};
+use crate::{
+    DockerfileTable, GoTable, PythonTable, SharedKeys, SourceTable, StepRecipe, Table, urls,
+};
 
 /// The most steps that a chain of `uses` may hold.
 const MAX_CHAIN: usize = 100;
@@ -69,6 +71,7 @@ fn table(step: &StepRecipe) -> Result<()> {
     match step.table {
         Table::Cargo(table) => inside_project(table.manifest.iter().chain(&table.apple_sdk)),
         Table::Go(table) => go(table),
+        Table::Python(table) => python(table),
         Table::Kernels(table) if table.source.is_empty() => {
             Err(bad_input!("`source` must name the file to compile"))
         }
@@ -129,6 +132,33 @@ fn go(table: &GoTable) -> Result<()> {
         return Err(bad_input!("`env` can set GOWORK only to \"off\""));
     }
     inside_project(&table.module)
+}
+
+fn python(table: &PythonTable) -> Result<()> {
+    let is_version = |text: &str, major: &str| {
+        let rest = text.strip_prefix(major);
+        rest.is_some_and(|rest| rest.split('.').all(|part| part.parse::<u32>().is_ok()))
+    };
+    if table.lock.is_empty() {
+        return Err(bad_input!(
+            "`lock` must name uv.lock, pylock.toml or a requirements file"
+        ));
+    }
+    if !is_version(&table.python, "3.") {
+        return Err(bad_input!("`python` must be a version such as \"3.12\""));
+    }
+    if table.glibc.as_ref().is_some_and(|it| !is_version(it, "2.")) {
+        return Err(bad_input!("`glibc` must be a version such as \"2.34\""));
+    }
+    for place in table.prefix.iter().chain(&table.interpreter) {
+        // It goes into `#!` lines, which end a path at the first space.
+        if path::normalize(place)? != *place || place == "/" || place.contains(char::is_whitespace)
+        {
+            let error = bad_input!("`{place}` must be an absolute path with no spaces");
+            return Err(error.hint("write it like /opt/venv"));
+        }
+    }
+    inside_project([&table.lock])
 }
 
 fn dockerfile(table: &DockerfileTable) -> Result<()> {

@@ -35,6 +35,11 @@ const FROM_CONDA_FORGE: &[Prefix] = &[
         programs: "",
     },
     Prefix {
+        name: "uv",
+        packages: "uv=0.12.21",
+        programs: "uv",
+    },
+    Prefix {
         name: "ollama",
         packages: "ollama=0.24.0=cpu*",
         programs: "ollama",

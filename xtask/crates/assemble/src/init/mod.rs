@@ -5,6 +5,7 @@ mod dockerfile;
 mod go;
 mod native;
 mod program;
+mod python;
 
 use dunnage_inspect::Scanner;
 use dunnage_oci::{Cache, Reference};
@@ -33,7 +34,8 @@ struct Draft {
     payloads: Vec<(String, String)>,
 }
 
-/// Writes recipes and pins for the Cargo or Go program in `project`, on `base` if one is given.
+/// Writes recipes and pins for the Cargo, Go or Python program in `project`, on `base` if one is
+/// given.
 pub fn init(project: &Project, base: Option<&Reference>, context: BuildContext) -> Result<Started> {
     let draft = match base {
         Some(base) => Draft::on_base(project, base, context)?,
@@ -49,9 +51,14 @@ pub fn init(project: &Project, base: Option<&Reference>, context: BuildContext) 
 impl Draft {
     fn on_glibc(project: &Project) -> Result<Self> {
         let Some(program) = find_program(project, None)? else {
+            if project.root().join("pyproject.toml").exists() {
+                return python::draft(project);
+            }
             let root = project.root().display();
-            return Err(bad_input!("{root} has no Cargo.toml and no go.mod").hint(
-                "run this in a Cargo or Go project, or start from an image with `dunnage init REF`",
+            let error = bad_input!("{root} has no Cargo.toml and no go.mod or pyproject.toml");
+            return Err(error.hint(
+                "run this in a Cargo, Go or Python project, \
+                 or start from an image with `dunnage init REF`",
             ));
         };
         let name = simple_name(&program.name);

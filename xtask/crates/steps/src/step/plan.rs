@@ -10,7 +10,8 @@ use dunnage_store::disk::HostFile;
 use dunnage_store::{Digest, Kind, Result, Tree, bad_input};
 
 use super::{
-    Action, HostPath, Step, cargo, command, conda, dockerfile, go, kernels, source, toolchain,
+    Action, HostPath, Step, cargo, command, conda, dockerfile, go, kernels, python, source,
+    toolchain,
 };
 use crate::BuildContext;
 use crate::files::{AbsoluteLinks, Inputs, Patterns, ProjectFiles, inputs_of, merge};
@@ -112,6 +113,7 @@ impl<'a> Planner<'a> {
         let derived = match recipe.table {
             Table::Cargo(table) => cargo::derive(self, table, &targets)?,
             Table::Go(table) => go::derive(self, recipe.name, table, &targets, &toolchain)?,
+            Table::Python(table) => python::derive(self, table, &targets, &toolchain)?,
             Table::Command(table) => command::derive(table, &targets),
             Table::Dockerfile(table) => dockerfile::derive(self, table, &targets)?,
             Table::Source(table) => source::derive(self, recipe.name, table)?,

@@ -13,7 +13,12 @@ use crate::{BuildContext, conda_package};
 /// The packages that a step needs for `targets`.
 pub(super) fn sets_for(step: &StepRecipe, targets: &[Target]) -> Vec<PackageSet> {
     let has_nvidia = targets.iter().any(|target| matches!(target, Target::Sm(_)));
+    let python;
     let of_kind: &[&str] = match step.table {
+        Table::Python(table) => {
+            python = format!("python={}", table.python);
+            &["@uv", &python]
+        }
         Table::Conda(conda) => {
             let packages = conda.packages.iter().map(String::as_str);
             return PackageSet::group(packages, conda.dependencies);

@@ -1,0 +1,145 @@
+//! Gets the files of wheels into the store. The wheels themselves are not kept.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::thread;
+
+use dunnage_store::{Content, Context, Digest, Hashing, Result, Store, Tree, damaged, disk};
+use dunnage_store::{progress, text};
+
+use super::tags::WheelName;
+use super::{netrc, unzip};
+use crate::BuildContext;
+use crate::step::BEHAVIOUR;
+
+const MEMO: &str = "wheel";
+const DOWNLOADS_AT_ONCE: usize = 6;
+/// Larger downloads are announced, since there may be no terminal to show their progress.
+const QUIET_DOWNLOAD_SIZE: u64 = 10_000_000;
+/// For a wheel whose size the lock does not give.
+const MAX_DOWNLOAD_SIZE: u64 = 20_000_000_000;
+
+pub(super) struct Wheel {
+    pub name: WheelName,
+    pub origin: Origin,
+    pub size: Option<u64>,
+    /// It must have one of these. Only a file that is an input of the step may have none.
+    pub accepted: Vec<Digest>,
+}
+
+pub(super) enum Origin {
+    Url(String),
+    File(PathBuf),
+}
+
+pub(super) struct Unpacked {
+    pub name: WheelName,
+    pub sha256: Digest,
+    /// By their paths in the wheel.
+    pub files: Tree,
+}
+
+/// The result is in the order of the packages' names.
+pub(super) fn unpack_all(context: BuildContext, mut wheels: Vec<Wheel>) -> Result<Vec<Unpacked>> {
+    // The largest is taken first, or it would finish long after the rest.
+    wheels.sort_by_key(|wheel| wheel.size);
+    let queue = Mutex::new(wheels);
+    let waiting = || queue.lock().expect("no thread panics with the lock");
+    let work_through_queue = || -> Result<Vec<Unpacked>> {
+        let mut done = Vec::new();
+        loop {
+            let Some(wheel) = waiting().pop() else {
+                return Ok(done);
+            };
+            done.push(wheel.unpack(context).inspect_err(|_| waiting().clear())?);
+        }
+    };
+
+    // These threads wait for the network, and leave the unzipping to rayon's.
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    let mut all = Vec::new();
+    thread::scope(|scope| -> Result<()> {
+        let threads = 0..cores.clamp(DOWNLOADS_AT_ONCE, 2 * DOWNLOADS_AT_ONCE);
+        let threads: Vec<_> = threads.map(|_| scope.spawn(work_through_queue)).collect();
+        for thread in threads {
+            all.extend(thread.join().expect("unpacking does not panic")?);
+        }
+        Ok(())
+    })?;
+    all.sort_by(|a, b| a.name.package.cmp(&b.name.package));
+    Ok(all)
+}
+
+impl Wheel {
+    fn unpack(self, context: BuildContext) -> Result<Unpacked> {
+        let files = self.files(context);
+        let (sha256, files) = files.map_err(|error| error.within(&self.name.file))?;
+        Ok(Unpacked {
+            name: self.name,
+            sha256,
+            files,
+        })
+    }
+
+    /// With the wheel's sha256.
+    fn files(&self, context: BuildContext) -> Result<(Digest, Tree)> {
+        let store = context.store();
+        if let Some(known) = self.accepted.iter().find_map(|it| self.recall(store, *it)) {
+            return Ok(known);
+        }
+
+        let (file, content) = match &self.origin {
+            Origin::Url(url) => self.download(context, url)?,
+            Origin::File(at) => {
+                let mut file = Hashing::new(File::open(at).or_failed(at.display())?);
+                disk::copy(&mut file, io::sink()).or_failed(at.display())?;
+                let content = file.content();
+                (file.inner, content)
+            }
+        };
+        let sha256 = content.digest;
+        if !self.accepted.is_empty() && !self.accepted.contains(&sha256) {
+            let error = damaged!("digest mismatch: it is {sha256}, which the lock does not list");
+            return Err(error.hint("nothing was kept; find out why before you lock again"));
+        }
+        if let Some(known) = self.recall(store, sha256) {
+            return Ok(known);
+        }
+
+        let files = unzip::into_store(store, &file, content.size)?;
+        let blobs: Vec<_> = files.files().map(|(_, content)| *content).collect();
+        store.remember(MEMO, self.key(sha256), &files, &blobs)?;
+        Ok((sha256, files))
+    }
+
+    fn recall(&self, store: &Store, sha256: Digest) -> Option<(Digest, Tree)> {
+        Some((sha256, store.recall(MEMO, self.key(sha256))?))
+    }
+
+    /// The name is in it since a requirements file also accepts the hashes of other platforms.
+    fn key(&self, sha256: Digest) -> Digest {
+        Digest::of_value(&(BEHAVIOUR, &self.name.file, sha256))
+    }
+
+    fn download(&self, context: BuildContext, url: &str) -> Result<(File, Content)> {
+        let store = context.store();
+        let name = &self.name.file;
+        let size = self.size.unwrap_or(0);
+        disk::require_space(store.root(), size)?;
+        if size > QUIET_DOWNLOAD_SIZE {
+            progress::note(format!("fetching {name} ({})", text::bytes(size)));
+        }
+
+        // It is hashed here, and only once.
+        let url = netrc::with_login(url);
+        let stream = context.fetcher.download(&url, None, "download")?;
+        let limit = self.size.unwrap_or(MAX_DOWNLOAD_SIZE).saturating_add(1);
+        let mut file = Hashing::new(store.anonymous_file()?);
+        disk::copy(stream.take(limit), &mut file).or_failed("cannot download it")?;
+        let content = file.content();
+        Ok((file.inner, content))
+    }
+}
