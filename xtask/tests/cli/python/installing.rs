@@ -158,6 +158,33 @@ fn a_stale_lock_is_an_error_and_other_settings_are_no_inputs() {
 }
 
 #[test]
+fn a_member_of_a_workspace_is_chosen_and_another_must_be_omitted() {
+    if !have("uv") || !have("umoci") {
+        return;
+    }
+    let project = uv_project();
+    for (name, needs) in [("server", "common"), ("common", "linter")] {
+        let manifest = format!(
+            "project = {{ name = '{name}', version = '1', dependencies = ['{needs}'] }}\n\
+             build-system.requires = []\n"
+        );
+        project.write(&format!("members/{name}/pyproject.toml"), manifest);
+    }
+    let workspace = "[tool.uv]\nworkspace.members = ['members/*']\nsources.common.workspace = true";
+    project.replace("pyproject.toml", "[tool.uv]", workspace);
+    project.sh(&format!("{UV} lock"));
+
+    let chosen = "extras = ['gpu']\ngroups = ['serve']";
+    project.replace("payloads/app.toml", chosen, "package = 'server'");
+    project.try_sh(BUILD).expect(2, &["no wheel of common"]);
+    project.append("payloads/app.toml", "omit = ['common']\n");
+    assert_eq!(installed_packages(&project), "linter-1");
+
+    project.replace("members/common/pyproject.toml", "linter", "native");
+    project.try_sh(BUILD).expect(2, &["needs to be updated"]);
+}
+
+#[test]
 fn a_requirements_file_is_held_to_its_own_hashes() {
     if !have("umoci") {
         return;
