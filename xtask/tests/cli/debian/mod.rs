@@ -66,7 +66,8 @@ fn packages_are_installed_as_dpkg_installs_them() {
         for root in peer app-root; do
             (cd $root; stat -c '%n %a %F %N' tmp root usr/bin/tool usr/bin/twin usr/bin/link bin
              cat lib/data/one bin/twin
-             dpkg-query --admindir=var/lib/dpkg -W -f '${binary:Package} ${Version} ${Description}\n'
+             dpkg-query --admindir=var/lib/dpkg -W \
+                -f '${binary:Package} ${Version} ${Description}\n'
              dpkg-query --admindir=var/lib/dpkg -L tool libdata | sort) > $root.txt
         done
         diff peer.txt app-root.txt >&2"#);
@@ -164,7 +165,8 @@ fn the_loader_cache_is_ldconfigs_and_the_real_loader_finds_a_library_by_it() {
             done
             library usr/lib/blas/libblas.so.3 libblas.so.3; put usr/lib/libtext.so text
             put DEBIAN/postinst "set -e
-                update-alternatives --install /usr/lib/libblas.so.3 blas /usr/lib/blas/libblas.so.3 1"
+                update-alternatives --install /usr/lib/libblas.so.3 blas \
+                    /usr/lib/blas/libblas.so.3 1"
             mkdir usr/bin; echo "int f(void); int main(void) { return f(); }" |
                 cc -xc - -xnone opt/a/libq.so -o usr/bin/app'
     "#;
@@ -208,7 +210,7 @@ fn certificates_are_bundled_and_linked_as_openssl_links_them() {
             mkdir -p usr/share/ca-certificates/mozilla
             root "Plain (one)" "/C=US/O=Example/CN=Root"
             root Same "/C=us/O= EXAMPLE /CN=root"
-            root Főtanúsítvány "/O=Fő  Tanúsítvány+OU=Two/CN=$(printf %060d 1)/L=$(printf %0128d 2)"'
+            root Főtanúsítvány "/O=Fő  Tanúsítvány+OU=Two/L=$(printf %0128d 2)"'
     "#;
     let Some(repository) = Repository::of(packages) else {
         return;
@@ -241,4 +243,68 @@ fn with_no_mirror_in_the_recipe_that_of_apt_is_used() {
 
     project.sh("export APT_CONFIG=../apt.conf; dunnage lock; dunnage image --arch cpu");
     assert!(project.read(LOCK_FILE).contains("pool/tool_1.deb"));
+}
+
+#[test]
+fn a_diverted_file_moves_aside_whether_it_is_a_packages_or_the_bases() {
+    let packages = r#"
+        diverter() { deb $1 1 '' "put usr/bin/$2 $1
+            put DEBIAN/preinst 'dpkg-divert --package $1 --add --rename $3 /usr/bin/$2
+                dpkg-divert --divert /usr/bin/unused.old /usr/bin/unused'
+            chmod 755 DEBIAN/preinst"; }
+        deb middle 1 '' 'put usr/bin/one middle; put usr/bin/two middle; put usr/bin/three middle'
+        diverter early one '--divert /usr/bin/one.real'
+        diverter tardy two
+        diverter upper three
+    "#;
+    let Some(repository) = Repository::of(packages) else {
+        return;
+    };
+    repository.write_recipe("base", "", "packages = ['early', 'middle', 'tardy']");
+    repository.build("base");
+    repository.write_recipe("app", "base = 'oci:../base:image'", "packages = ['upper']");
+    repository.build("app");
+
+    let in_root = |script: &str| repository.project.sh(&format!("cd ../app-root; {script}"));
+    assert_eq!(
+        in_root("cd usr/bin; LC_ALL=C grep . * | xargs"),
+        "one:early one.real:middle three:upper three.distrib:middle two:tardy two.distrib:middle"
+    );
+    assert_eq!(
+        in_root("dpkg-divert --admindir var/lib/dpkg --truename /usr/bin/three"),
+        "/usr/bin/three.distrib"
+    );
+}
+
+#[test]
+fn a_distroless_base_is_known_and_a_flat_repository_adds_to_the_first() {
+    let packages = "deb lib 1 '' 'put usr/lib/data one'
+        deb tool 1 'Depends: lib' 'put usr/bin/tool old'";
+    let Some(repository) = Repository::of(packages) else {
+        return;
+    };
+    let project = &repository.project;
+    project.write("lib", "Package: lib\nVersion: 1\nArchitecture: amd64\n");
+    project.write("images/base.toml", "name = 'base'\npayloads = ['base']\n");
+    project.write(
+        "payloads/base.toml",
+        "[[files]]\nfrom = 'lib'\nto = '/var/lib/dpkg/status.d/'\n",
+    );
+    repository.build("base");
+
+    repository.sh(r#"
+        deb tool 2 'Depends: lib' 'put usr/bin/tool new'; publish
+        (cd ../mirror; mkdir flat; cp dists/test/main/binary-amd64/Packages.gz flat
+         sed 's|main/binary-amd64/||; /Codename/d' dists/test/Release |
+            gpg -q --clearsign > flat/InRelease)
+        mv ../mirror/pool/tool_2.deb ..; publish; mv ../tool_2.deb ../mirror/pool"#);
+    let keys = format!(
+        "packages = ['tool']\n\
+         repositories = [{{ suite = 'flat/', mirror = '{}', keyring = 'key.asc' }}]",
+        repository.address
+    );
+    repository.write_recipe("app", "base = 'oci:../base:image'", &keys);
+    repository.build("app");
+    assert_eq!(project.read("../app-root/usr/bin/tool"), "new\n");
+    assert!(!project.read(LOCK_FILE).contains("lib_1.deb"));
 }

@@ -7,12 +7,29 @@ use md5::{Digest, Md5};
 
 use super::archive::Deb;
 use super::control::Paragraph;
+use super::relation::Relations;
 use super::root::Root;
 
 const STATUS: &str = "/var/lib/dpkg/status";
+const STATUS_FOLDER: &str = "/var/lib/dpkg/status.d";
 const INFO: &str = "/var/lib/dpkg/info";
 
-pub fn read_status(root: &Root) -> Result<Vec<Paragraph>> {
+/// What is installed for `architecture`. A distroless image has a file for each package instead of
+/// the one status.
+pub fn installed(root: &Root, architecture: &str) -> Result<Vec<Relations>> {
+    let mut paragraphs = read_status(root)?;
+    paragraphs.retain(|it| it.get("Status").ends_with(" installed"));
+    for name in root.children(STATUS_FOLDER) {
+        if !name.ends_with(".md5sums") {
+            let text = root.read(&path::join(STATUS_FOLDER, &name))?;
+            paragraphs.extend(Paragraph::parse_all(&text).map_err(|error| error.within(name))?);
+        }
+    }
+    paragraphs.retain(|it| [architecture, "all"].contains(&it.get("Architecture")));
+    paragraphs.iter().map(Relations::of).collect()
+}
+
+fn read_status(root: &Root) -> Result<Vec<Paragraph>> {
     Paragraph::parse_all(&root.read(STATUS)?)
         .map_err(|error| error.within("the base's dpkg status"))
 }
@@ -48,6 +65,12 @@ pub fn write_status(root: &mut Root, debs: &[Deb], store: &Store) -> Result<()> 
         }
         paragraphs.retain(|old| !is_same_package(old, &paragraph));
         paragraphs.push(paragraph);
+
+        // Scanners would go on finding the version that was upgraded.
+        let old_record = path::join(STATUS_FOLDER, deb.name());
+        if root.has(&old_record) {
+            root.write(&old_record, "")?;
+        }
     }
     paragraphs.sort_by(|a, b| a.get("Package").cmp(b.get("Package")));
 

@@ -8,6 +8,7 @@ use dunnage_store::{Entry, Result, Store, Tree, bad_input, path};
 use rayon::prelude::*;
 
 use super::archive::Deb;
+use super::diversion::Diversion;
 use super::relation::{Relations, clauses_of};
 use super::repository::mirror;
 use super::root::{Root, os_release_field};
@@ -41,6 +42,9 @@ impl Installation {
 
         let mut root = Root::on(self.base.as_ref(), context, project)?;
         self.merge_usr(&mut root)?;
+        if self.pinned.packages.contains_key("base-files") {
+            link_run_folders(&mut root)?;
+        }
         let mut owners = Owners::new();
         for deb in &debs {
             unpack(deb, &mut root, &mut owners, store).map_err(|error| error.within(deb.name()))?;
@@ -121,28 +125,75 @@ fn unpack<'a>(deb: &'a Deb, root: &mut Root, owners: &mut Owners<'a>, store: &St
     let conffiles = deb.control_text("conffiles", store)?;
     let bookkeeping = database::files_about(deb, store)?;
     for (name, entry) in deb.entries.iter().chain(&bookkeeping) {
-        let place = root.place_of(name)?;
-        let is_there = root.all.get(&place).is_some();
-        match owners.get(&place) {
-            _ if entry.is_folder() => {}
-            Some(other) if root.all.get(&place) == Some(entry) || replaces(other, deb)? => continue,
-            Some(other) if !replaces(deb, other)? => {
-                let error = bad_input!("{place} is in {} too, and differs", other.name());
-                return Err(
-                    error.hint("leave one of them out of `packages`, or name it in `without`")
-                );
-            }
+        let mut place = root.place_of(name)?;
+        let there = root.all.get(&place).filter(|it| !it.is_folder());
+        if there.is_some() && !entry.is_folder() {
             // An upgrade keeps the base's settings.
-            None if is_there && conffiles.lines().any(|it| it == name) => continue,
-            _ => {}
+            if !owners.contains_key(&place) && conffiles.lines().any(|it| it == name) {
+                continue;
+            }
+            match settle_clash(deb, entry, place, root, owners, store)? {
+                Some(settled) => place = settled,
+                None => continue,
+            }
         }
 
-        root.put(name, entry.clone())?;
+        root.put(&place, entry.clone())?;
         if !entry.is_folder() && root.all.get(&place) == Some(entry) {
             owners.insert(place, deb);
         }
     }
     Ok(())
+}
+
+/// Says where an `entry` of `deb` goes when its `place` is taken. `None` is nowhere.
+fn settle_clash(
+    deb: &Deb,
+    entry: &Entry,
+    place: String,
+    root: &mut Root,
+    owners: &mut Owners,
+    store: &Store,
+) -> Result<Option<String>> {
+    if let Some(diversion) = Diversion::by(deb, &place, root, store)? {
+        if diversion.record(root)?
+            && let Some(moved) = root.all.get(&place).cloned()
+        {
+            root.put_copy(&diversion.to, moved)?;
+            if let Some(owner) = owners.remove(&place) {
+                owners.insert(diversion.to, owner);
+            }
+        }
+        return Ok(Some(place));
+    }
+
+    let Some(other) = owners.get(&place) else {
+        // It is the base's.
+        return Ok(Some(place));
+    };
+    if let Some(diversion) = Diversion::by(other, &place, root, store)? {
+        diversion.record(root)?;
+        return Ok(Some(diversion.to));
+    }
+    if root.all.get(&place) == Some(entry) || replaces(other, deb)? {
+        return Ok(None);
+    }
+    if replaces(deb, other)? {
+        return Ok(Some(place));
+    }
+    let error = bad_input!("{place} is in {} too, and differs", other.name());
+    Err(error.hint("leave one of them out of `packages`, or name it in `without`"))
+}
+
+/// `base-files` ships these as folders, and its script then makes links of them.
+fn link_run_folders(root: &mut Root) -> Result<()> {
+    let for_everyone = Entry {
+        mode: 0o1777,
+        ..Entry::folder()
+    };
+    root.put_unless_there("/run/lock", for_everyone)?;
+    root.put_unless_there("/var/run", Entry::link("/run"))?;
+    root.put_unless_there("/var/lock", Entry::link("/run/lock"))
 }
 
 fn replaces(deb: &Deb, other: &Deb) -> Result<bool> {

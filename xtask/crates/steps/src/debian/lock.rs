@@ -7,7 +7,7 @@ use dunnage_recipe::pins::{LOCK_FILE, PinnedImage, Pins};
 use dunnage_recipe::{DebianTable, PinnedDebs, Project, Recipe, Table};
 use dunnage_store::{Digest, Result, bad_input};
 
-use super::relation::{Clause, Relations, parse_clause};
+use super::relation::{Clause, parse_clause};
 use super::repository::{Candidate, Repository};
 use super::resolve::Problem;
 use super::root::Root;
@@ -99,13 +99,7 @@ impl<'a> Request<'a> {
             Some(platform) => debian_architecture(&platform)?,
             None => debian_architecture(&self.platform.unwrap_or("linux/amd64").parse()?)?,
         };
-        let mut installed = Vec::new();
-        for paragraph in database::read_status(&root)? {
-            let is_native = [architecture, "all"].contains(&paragraph.get("Architecture"));
-            if is_native && paragraph.get("Status").ends_with(" installed") {
-                installed.push(Relations::of(&paragraph)?);
-            }
-        }
+        let installed = database::installed(&root, architecture)?;
 
         let mut available = Vec::new();
         for (number, recipe) in self.table.all_repositories().iter().enumerate() {

@@ -5,6 +5,7 @@ mod archive;
 mod configure;
 mod control;
 mod database;
+mod diversion;
 mod install;
 mod lock;
 mod relation;

@@ -14,7 +14,7 @@ use dunnage_store::{
 use crate::BuildContext;
 
 /// How the paths begin that are read from a base. They are all taken in one pass over its layers.
-const READ_FROM_BASE: [&str; 10] = [
+const READ_FROM_BASE: [&str; 11] = [
     "/etc/ca-certificates.conf",
     "/etc/group",
     "/etc/gshadow",
@@ -24,6 +24,7 @@ const READ_FROM_BASE: [&str; 10] = [
     "/usr/lib/os-release",
     "/usr/local/share/ca-certificates/",
     "/var/lib/dpkg/alternatives/",
+    "/var/lib/dpkg/diversions",
     "/var/lib/dpkg/status",
 ];
 
@@ -174,6 +175,12 @@ impl<'a> Root<'a> {
         self.all.insert(place.clone(), entry.clone());
         self.added.insert(place, entry);
         Ok(())
+    }
+
+    /// [`Root::put`] for an entry whose file may so far be in the base alone.
+    pub fn put_copy(&mut self, name: &str, entry: Entry) -> Result<()> {
+        self.take_from_base(entry.as_file().copied())?;
+        self.put(name, entry)
     }
 
     pub fn put_unless_there(&mut self, name: &str, entry: Entry) -> Result<()> {

@@ -23,6 +23,7 @@ const DEFAULT_FILES: [(&str, &str); 4] = [
     ("/usr/share/base-files/dot.bashrc", "/root/.bashrc"),
     ("/usr/share/libc-bin/nsswitch.conf", "/etc/nsswitch.conf"),
 ];
+const UTC: &str = "/usr/share/zoneinfo/Etc/UTC";
 /// The folders that `base-files` makes.
 const STANDARD_FOLDERS: [&str; 10] = [
     "/media",
@@ -48,6 +49,9 @@ pub fn all(
         for folder in STANDARD_FOLDERS {
             root.put_unless_there(folder, Entry::folder())?;
         }
+    }
+    if is_installed("tzdata") && root.has(UTC) {
+        root.put_unless_there("/etc/localtime", Entry::link(UTC))?;
     }
     for (default, name) in DEFAULT_FILES {
         if let Some(entry) = root.added.get(default).cloned() {
@@ -78,7 +82,8 @@ pub fn all(
             if !is_understood {
                 let command = command.join(" ").replace(UNKNOWN, "…");
                 progress::note(format!(
-                    "{}: left out `{command}`, which depends on running its script",
+                    "{}: a part of `{command}` is known only by running its script, \
+                     and is left out",
                     deb.name()
                 ));
             }
