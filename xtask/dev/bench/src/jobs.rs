@@ -154,4 +154,13 @@ pub const JOBS: &[Job] = &[
             diff -r unpacked/old unpacked/new || test $? = 1",
         goal: 3,
     },
+    Job {
+        name: "cold folder to layout, gzip",
+        prepare: "",
+        reset: "cold; docker builder prune --all --force",
+        ours: "build gzip --to oci:out:t",
+        peer_name: "BuildKit",
+        peer: "docker buildx build -q --output type=oci,tar=false,dest=out .",
+        goal: 2,
+    },
 ];

@@ -1,11 +1,12 @@
 //! `cargo benchmark [INPUT]… [JOB NUMBER]…`: times whole commands beside their peers, and prints a
 //! table of ratios.
 //!
-//! Besides the tests' peers it needs Docker, buildah, lddtree and GNU time. `RUNS` sets how often
-//! each side runs.
+//! Besides the tests' peers it needs Docker with buildx, buildah, lddtree and GNU time. `RUNS` sets how
+//! often each side runs. With 0 the inputs are only made, for an engine that has no network.
 
 mod inputs;
 mod jobs;
+mod python;
 mod timing;
 
 use std::env;
@@ -16,7 +17,8 @@ use dunnage_testkit::run;
 
 use inputs::{INPUTS, Input};
 use jobs::{JOBS, Job};
-use timing::{Bench, Medians};
+use python::{STACKS, Stack, Stage};
+use timing::{Bench, Measurement, Medians};
 
 const DEFAULT_RUNS: usize = 3;
 const COLUMNS: [&str; 9] = [
@@ -51,8 +53,8 @@ impl Selection {
         selection
     }
 
-    fn has_input(&self, input: &Input) -> bool {
-        self.inputs.is_empty() || self.inputs.iter().any(|name| name == input.name)
+    fn has_input(&self, input: &str) -> bool {
+        self.inputs.is_empty() || self.inputs.iter().any(|name| name == input)
     }
 
     fn has_job(&self, number: usize) -> bool {
@@ -75,18 +77,53 @@ fn main() {
 
     println!("| {} |", COLUMNS.join(" | "));
     println!("|{}", "---|".repeat(COLUMNS.len()));
-    for input in INPUTS.iter().filter(|input| selection.has_input(input)) {
+    for input in INPUTS
+        .iter()
+        .filter(|input| selection.has_input(input.name))
+    {
         let bench = Bench {
             folder: input.make(&root.join("target/benchmark")),
             binaries: root.join("target/release"),
             arch: input.arch,
         };
         for (number, job) in (1..).zip(JOBS) {
-            if selection.has_job(number) {
+            if selection.has_job(number) && runs > 0 {
                 print_row(input, job, &bench.compare(job, runs));
             }
         }
     }
+    for stack in STACKS
+        .iter()
+        .filter(|stack| selection.has_input(stack.name))
+    {
+        let report = |stage: &Stage, sides| print_stage(stack, stage, sides);
+        stack.compare(
+            &root.join("target/benchmark"),
+            root.join("target/release"),
+            runs > 0,
+            report,
+        );
+    }
+}
+
+fn print_stage(stack: &Stack, stage: &Stage, [ours, peer]: [Measurement; 2]) {
+    let megabytes = |side: Measurement| side.layer_bytes as f64 / 1e6;
+    let cells: [String; COLUMNS.len()] = [
+        stack.name.into(),
+        stage.name.into(),
+        "BuildKit with uv".into(),
+        format!("{:.2}", ours.seconds),
+        format!("{:.2}", peer.seconds),
+        format!("{:.1}×", peer.seconds / ours.seconds),
+        String::new(),
+        ours.resident_mb.to_string(),
+        format!(
+            "{:.2} MB new, against {:.2}",
+            megabytes(ours),
+            megabytes(peer)
+        ),
+    ];
+    println!("| {} |", cells.join(" | "));
 }
 
 fn print_row(input: &Input, job: &Job, Medians { ours, peer }: &Medians) {

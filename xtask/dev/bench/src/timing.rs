@@ -1,5 +1,6 @@
 //! Runs a job's two sides in turn, and measures them.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -74,7 +75,7 @@ impl Bench {
     }
 
     /// The script gets `number` as `$RUN`, for names that no earlier run has used.
-    fn run(&self, script: &str, registry: &Registry, number: usize) -> Measurement {
+    pub fn run(&self, script: &str, registry: &Registry, number: usize) -> Measurement {
         let mut path = vec![self.binaries.clone()];
         path.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
 
@@ -95,7 +96,7 @@ impl Bench {
         Measurement {
             seconds: started.elapsed().as_secs_f64(),
             resident_mb: self.resident_mb(),
-            layer_bytes: self.layer_bytes(),
+            layer_bytes: layers_in(&self.folder.join("out")).values().sum(),
         }
     }
 
@@ -104,17 +105,19 @@ impl Bench {
         let kilobytes: u64 = text.trim().parse().expect("GNU time wrote a number");
         kilobytes / 1000
     }
-
-    fn layer_bytes(&self) -> u64 {
-        let Ok(blobs) = fs::read_dir(self.folder.join("out/blobs/sha256")) else {
-            return 0;
-        };
-        let layers = blobs.flatten().filter(|blob| !is_json(&blob.path()));
-        layers.flat_map(|it| it.metadata()).map(|it| it.len()).sum()
-    }
 }
 
-fn start_registry() -> Registry {
+/// The size of each blob in a layout that is no document.
+pub fn layers_in(layout: &Path) -> BTreeMap<PathBuf, u64> {
+    let blobs = fs::read_dir(layout.join("blobs/sha256"))
+        .into_iter()
+        .flatten();
+    let layers = blobs.flatten().filter(|blob| !is_json(&blob.path()));
+    let with_size = |blob: fs::DirEntry| Some((blob.path(), blob.metadata().ok()?.len()));
+    layers.filter_map(with_size).collect()
+}
+
+pub fn start_registry() -> Registry {
     Registry::distribution().expect("docker-registry is installed")
 }
 
