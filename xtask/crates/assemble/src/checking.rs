@@ -32,6 +32,7 @@ pub fn check_image_on_host(
 fn as_started(image: &Image, declared: &CheckOptions) -> CheckOptions {
     CheckOptions {
         architecture: Some(image.platform().architecture.clone()),
+        os: Some(image.platform().os.clone()),
         variant: image.platform().variant.clone(),
         user: setting(image, "User").map(str::to_owned),
         env: image.strings("Env"),

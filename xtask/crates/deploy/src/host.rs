@@ -71,6 +71,11 @@ pub(crate) fn as_seen_by(container: &Value, inherited: &[String], mut host: Host
         return host;
     };
 
+    if gpus.is_empty() {
+        host.gpus = Some(gpus);
+        return host;
+    }
+
     let (of_nvidia, of_amd): (Vec<Gpu>, Vec<Gpu>) = gpus
         .into_iter()
         .partition(|gpu| matches!(gpu.arch, Target::Sm(_)));
@@ -179,5 +184,8 @@ mod tests {
             let host = as_seen_by(&container, &[variable.into()], Host::parse(gpus).unwrap());
             assert_eq!(host.to_string(), seen, "{container} {variable}");
         }
+
+        let with_none = Host::parse(r#"{"gpus": []}"#).unwrap();
+        assert_eq!(as_seen_by(&json!({}), &[], with_none).to_string(), "no GPU");
     }
 }

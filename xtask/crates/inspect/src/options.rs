@@ -14,6 +14,9 @@ pub struct CheckOptions {
     /// The image's processor as OCI names it, such as `amd64`. The default is the processor that
     /// most of its programs are for.
     pub architecture: Option<String>,
+    /// The image's system, such as `linux`. The default is that of its programs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub os: Option<String>,
     /// The variant of that processor, such as `v3`.
     #[serde(skip_serializing_if = "is_default")]
     pub variant: Option<String>,

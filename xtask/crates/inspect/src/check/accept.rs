@@ -50,6 +50,11 @@ impl Acceptance {
         })
     }
 
+    /// Whether it can match only on some hosts.
+    pub(super) fn is_about_a_host(&self) -> bool {
+        self.finding.split(':').nth(1) == Some(super::host::FLOOR)
+    }
+
     /// Whether it is about a GPU that was not asked for, so that it cannot have matched.
     pub(super) fn is_for_other_target(&self, asked: &[Target]) -> bool {
         let mut parts = self.finding.split(':').skip(1);

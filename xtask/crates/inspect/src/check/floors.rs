@@ -17,7 +17,6 @@ const REQUIREMENT: &str = "NVIDIA_REQUIRE_CUDA";
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Floors {
-    /// Of every file of the payload, and of what those load.
     #[serde(skip_serializing_if = "is_default")]
     pub machine: MachineFloors,
     /// The highest for each folder and cause.
@@ -92,25 +91,11 @@ pub enum SaveArea {
 }
 
 pub(super) fn state(checker: &mut Checker) {
-    let system = checker.system;
-    let at_start = |binary: &Binary| checker.loaded_at_start.contains(binary.path);
-    let is_used = |binary: &Binary| {
-        let is_ours =
-            checker.is_payload(binary.path) || checker.loaded_by_payload.contains(binary.path);
-        // A copy for later processors is passed over on earlier ones.
-        at_start(binary) || (is_ours && loader::level_of_copy(binary.path).is_none())
-    };
-    let native: Vec<_> = system
-        .binaries()
-        .filter(|it| it.elf.machine == checker.machine)
-        .collect();
-    let used: Vec<_> = native.iter().copied().filter(is_used).collect();
-
     let mut folders = checker.report.gpu.values();
     let serves_gfx1151 = folders.any(|it| it.get(&known::GFX1151) > Some(&Coverage::None));
     checker.report.floors = Floors {
-        machine: MachineFloors::of(checker, &used),
-        cuda: cuda_floors(checker, &native),
+        machine: MachineFloors::of(checker, &used_binaries(checker)),
+        cuda: cuda_floors(checker, &native_binaries(checker)),
         rocm: match serves_gfx1151 {
             true => RocmRuntime::all(checker),
             false => Vec::new(),
@@ -119,8 +104,26 @@ pub(super) fn state(checker: &mut Checker) {
     };
 }
 
+fn native_binaries<'a>(checker: &Checker<'a>) -> Vec<Binary<'a>> {
+    let binaries = checker.system.binaries();
+    binaries
+        .filter(|it| it.elf.machine == checker.machine)
+        .collect()
+}
+
+/// Every file of the payload, and what those load.
+pub(super) fn used_binaries<'a>(checker: &Checker<'a>) -> Vec<Binary<'a>> {
+    let mut binaries = native_binaries(checker);
+    binaries.retain(|Binary { path, .. }| {
+        let is_ours = checker.is_payload(path) || checker.loaded_by_payload.contains(path);
+        // A copy for later processors is passed over on earlier ones.
+        checker.loaded_at_start.contains(path) || (is_ours && loader::level_of_copy(path).is_none())
+    });
+    binaries
+}
+
 impl MachineFloors {
-    fn of(checker: &Checker, binaries: &[Binary]) -> Self {
+    pub(super) fn of(checker: &Checker, binaries: &[Binary]) -> Self {
         let mut levels = Vec::new();
         let mut pages = Vec::new();
         let mut kernels = Vec::new();

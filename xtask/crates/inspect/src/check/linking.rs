@@ -160,6 +160,8 @@ impl<'a> Linker<'_, 'a> {
         let process = Process::start_under(system, program, conditions);
         if self.checker.started.contains(&program.path) {
             self.note_loaded_at_start(&process);
+            let loaded = process.objects.iter().map(|object| object.path);
+            self.checker.loaded_by_entrypoint.extend(loaded);
         }
         for (name, loaded) in &process.names {
             if matches!(loaded, Loaded::Object(_)) {

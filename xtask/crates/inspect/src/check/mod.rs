@@ -75,6 +75,8 @@ struct Checker<'a> {
     loaded_by_payload: HashSet<&'a str>,
     /// What the entrypoint and the declared `dlopen`s load on the oldest processor that will do.
     loaded_at_start: HashSet<&'a str>,
+    /// The same without the `dlopen`s, which a program may do without.
+    loaded_by_entrypoint: HashSet<&'a str>,
     /// The files with GPU code that cannot be loaded.
     unloadable: HashMap<&'a str, Unloadable>,
     ran: BTreeSet<&'static str>,
@@ -97,6 +99,7 @@ impl<'a> Checker<'a> {
             machine,
             started: Vec::new(),
             loaded_at_start: HashSet::new(),
+            loaded_by_entrypoint: HashSet::new(),
             unloadable: HashMap::new(),
             loaded_by_payload: HashSet::new(),
             ran: BTreeSet::new(),
@@ -205,6 +208,7 @@ impl<'a> Checker<'a> {
             ..self.report
         };
         report.apply_acceptances();
+        report.unmatched.retain(|it| !it.is_about_a_host());
         report
     }
 

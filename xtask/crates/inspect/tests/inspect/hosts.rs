@@ -1,6 +1,6 @@
 //! Whether an image will run on a host.
 
-use dunnage_inspect::{CheckOptions, Host, HostVerdict, Severity, check_host};
+use dunnage_inspect::{Acceptance, CheckOptions, Host, HostVerdict, Severity, check_host};
 use serde_json::{Value, json};
 
 use crate::formats::{bundle, fatbins};
@@ -457,4 +457,64 @@ fn a_profile_that_could_be_misread_is_refused() {
         let message = Host::parse(profile).unwrap_err().message;
         assert!(message.contains(words), "{message}");
     }
+}
+
+#[test]
+fn what_the_entrypoint_links_to_must_load_and_what_it_opens_need_not() {
+    let root = Root::with_glibc();
+    root.library("/usr/lib/libcudart.so.13", "", &[]);
+    root.library("/opt/unused/libcudart.so.12", "", &[]);
+    root.program("/app/main", &["/usr/lib/libcudart.so.13"]);
+    root.library("/build/libcuda.so.1", "", &[]);
+    root.library("/app/libbackend.so", "", &["/build/libcuda.so.1"]);
+    root.remove("/build/libcuda.so.1");
+    let options = CheckOptions {
+        entrypoint: Some("/app/main".into()),
+        ..main_opens("/app/libbackend.so", &[])
+    };
+
+    let on = |host| verdict(&root, &options, &host);
+    assert_verdict(&on(nvidia("sm_90", "550")), false, "libcudart.so.13 needs");
+    assert_verdict(&on(json!({"gpus": []})), true, "will run");
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_file_for_a_later_processor_can_be_accepted_and_hides_no_other() {
+    let root = Root::with_glibc();
+    root.library("/libwide.so", "", &["-Wl,-z,x86-64-v4"]);
+    let host = json!({"cpu_level": "x86-64-v2"});
+    let name = &verdict(&root, &plain(), &host).findings[0].name;
+    let options = CheckOptions {
+        accept: vec![Acceptance::new(name, "chosen by cpuid").unwrap()],
+        ..plain()
+    };
+    assert_verdict(
+        &verdict(&root, &options, &host),
+        true,
+        "accepted: chosen by cpuid",
+    );
+    assert_eq!(root.check(&options).unmatched, []);
+
+    root.library("/libother.so", "", &["-Wl,-z,x86-64-v3"]);
+    assert_verdict(
+        &verdict(&root, &options, &host),
+        false,
+        "/libother.so needs",
+    );
+}
+
+#[test]
+fn the_system_that_an_image_states_counts() {
+    let options = CheckOptions {
+        os: Some("windows".into()),
+        architecture: Some("amd64".into()),
+        ..plain()
+    };
+    let verdict = verdict(
+        &Root::empty(),
+        &options,
+        &json!({"platform": "linux/amd64"}),
+    );
+    assert_verdict(&verdict, false, "is for windows/amd64");
 }

@@ -123,7 +123,11 @@ impl ImageToCheck {
     }
 
     fn on(&self, host: &Host) -> HostVerdict {
-        check_image_on_host(&self.opened.image, &self.files, &self.options, host, &[])
+        let image = &self.opened.image;
+        let mut verdict = check_image_on_host(image, &self.files, &self.options, host, &[]);
+        let refusals = layer::refusals(image, &self.layers);
+        verdict.runs &= !refusals.iter().any(|refusal| refusal.by_every_engine);
+        verdict
     }
 }
 

@@ -1,11 +1,16 @@
 //! The host's system, processor, page size and kernel.
 
-use crate::check::{Checker, Finding, Floor, HOST, UNNAMED};
+use crate::check::floors::used_binaries;
+use crate::check::{Checker, Finding, Floor, HOST, MachineFloors, UNNAMED};
 use crate::{Host, Release};
 
+/// The kind of a file that asks too much. It can be accepted, since a program may pick by machine.
+pub(in crate::check) const FLOOR: &str = "host-floor";
+
 pub(super) fn check(checker: &mut Checker, host: &Host) {
-    let os = match checker.report.macos_floor {
-        Some(_) => "darwin",
+    let os = match &checker.system.options.os {
+        Some(stated) => stated,
+        None if checker.report.macos_floor.is_some() => "darwin",
         None => "linux",
     };
     let machine = checker.machine;
@@ -18,16 +23,21 @@ pub(super) fn check(checker: &mut Checker, host: &Host) {
         return;
     }
 
-    let floors = checker.report.floors.machine.clone();
+    // With no file, these are the floors of the image's platform.
+    check_floors(checker, host, &MachineFloors::of(checker, &[]));
+    for binary in used_binaries(checker) {
+        check_floors(checker, host, &MachineFloors::of(checker, &[binary]));
+    }
+}
+
+fn check_floors(checker: &mut Checker, host: &Host, floors: &MachineFloors) {
     let mut refuse = |floor: &Floor, needs: String, has: String| {
         let message = format!("needs {needs}, and the host has {has}");
-        let file = floor.set_by.starts_with('/').then_some(&*floor.set_by);
-        checker.add(Finding::failure(
-            HOST,
-            UNNAMED,
-            file.unwrap_or_default(),
-            message,
-        ));
+        let finding = match floor.set_by.starts_with('/') {
+            true => Finding::failure(HOST, FLOOR, &floor.set_by, message),
+            false => Finding::failure(HOST, UNNAMED, "", message),
+        };
+        checker.add(finding.about(&floor.version));
     };
 
     // The names of the levels sort as the levels do.

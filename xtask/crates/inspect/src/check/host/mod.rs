@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 
 use dunnage_store::Tree;
 
+pub(super) use self::machine::FLOOR;
 pub(super) use self::nvidia::mark_too_new;
 pub(super) use self::rocm::kernel_line;
 pub use self::verdict::HostVerdict;

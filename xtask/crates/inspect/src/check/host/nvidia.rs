@@ -132,35 +132,50 @@ fn need_of_code(
 fn need_of_runtime(
     checker: &Checker,
     unit: &Unit,
-    runtimes: &BTreeMap<&str, (Version, &str)>,
+    runtimes: &BTreeMap<&str, Version>,
 ) -> Option<Need> {
     let binary = checker.system.open_binary(unit.path);
     let libraries = binary.iter().flat_map(|binary| &binary.elf.needed);
     let linked = libraries.filter_map(|it| cuda::needed_by_runtime(it)).max();
-    let beside = runtimes.get(path::parent(unit.path)).map(|(cuda, _)| *cuda);
+    let beside = runtimes.get(path::parent(unit.path)).copied();
     Some((linked.or(beside)?, "its CUDA runtime"))
 }
 
-/// The oldest CUDA runtime in each folder, and its path.
-fn runtimes_by_folder<'a>(checker: &Checker<'a>) -> BTreeMap<&'a str, (Version, &'a str)> {
-    let mut runtimes = BTreeMap::new();
-    for Binary { path, elf } in checker.system.binaries() {
-        if let Some(cuda) = elf.soname.as_deref().and_then(cuda::needed_by_runtime) {
-            let oldest = runtimes.entry(path::parent(path)).or_insert((cuda, path));
-            *oldest = (cuda, path).min(*oldest);
-        }
-    }
-    runtimes
+/// What each CUDA runtime needs, and its path.
+fn runtimes<'a>(checker: &Checker<'a>) -> impl Iterator<Item = (Version, &'a str)> + use<'a> {
+    checker
+        .system
+        .binaries()
+        .filter_map(|Binary { path, elf }| {
+            let cuda = cuda::needed_by_runtime(elf.soname.as_deref()?)?;
+            Some((cuda, path))
+        })
 }
 
-/// A program may use a runtime and have no GPU code of its own.
+/// What the oldest CUDA runtime in each folder needs.
+fn runtimes_by_folder<'a>(checker: &Checker<'a>) -> BTreeMap<&'a str, Version> {
+    let mut by_folder = BTreeMap::new();
+    for (cuda, path) in runtimes(checker) {
+        let oldest = by_folder.entry(path::parent(path)).or_insert(cuda);
+        *oldest = cuda.min(*oldest);
+    }
+    by_folder
+}
+
+/// A program may use a runtime and have no GPU code of its own. Of the runtimes that the entrypoint
+/// does not link to, it may choose the oldest.
 fn check_runtimes(checker: &mut Checker, host: &Host) {
-    if let Some(driver) = driver_in_use(checker, host)
-        && let Some((cuda, path)) = runtimes_by_folder(checker).into_values().min()
-        && driver.is_too_old_for(cuda)
-    {
-        let message = shortfall((cuda, "any use of a GPU"), &driver);
-        checker.add(Finding::failure(HOST, UNNAMED, path, message));
+    let Some(driver) = driver_in_use(checker, host) else {
+        return;
+    };
+    let all: Vec<_> = runtimes(checker).collect();
+    let oldest = all.iter().min();
+    for runtime @ &(cuda, path) in &all {
+        let is_used = Some(runtime) == oldest || checker.loaded_by_entrypoint.contains(path);
+        if is_used && driver.is_too_old_for(cuda) {
+            let message = shortfall((cuda, "any use of a GPU"), &driver);
+            checker.add(Finding::failure(HOST, UNNAMED, path, message));
+        }
     }
 }
 
@@ -242,7 +257,7 @@ fn check_start_without_driver(checker: &mut Checker) {
         return;
     }
     for Binary { path, elf } in checker.system.binaries() {
-        if checker.loaded_at_start.contains(path)
+        if checker.loaded_by_entrypoint.contains(path)
             && let Some(library) = elf.needed.iter().find(|it| loader::is_driver(it))
         {
             let message = format!("needs {library} to load, and the host has no NVIDIA driver");

@@ -45,7 +45,7 @@ impl HostVerdict {
         findings
             .retain(|it| it.check == HOST || it.check == GPU && it.severity != Severity::Warning);
         for Accepted { finding, reason } in report.accepted {
-            if finding.check == GPU && finding.severity == Severity::Failure {
+            if [GPU, HOST].contains(&&*finding.check) && finding.severity == Severity::Failure {
                 findings.push(finding.fails_if(false).hint(format!("accepted: {reason}")));
             }
         }
