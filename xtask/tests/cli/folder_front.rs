@@ -104,3 +104,32 @@ fn a_folder_that_holds_another_payloads_files_is_no_front() {
         .try_sh(BUILD)
         .expect(2, &["a folder that holds nothing else"]);
 }
+
+#[test]
+fn a_file_may_not_pass_to_another_owner_that_the_folder_has() {
+    let project = gated_application();
+    let rule = project.read("payloads/app.toml");
+    let data = "[[files]]\nto = '/app/data'\nowner = '7:7'\n";
+    project.write("payloads/app.toml", format!("{rule}{data}"));
+    project.sh(&format!(
+        "VERSION=1 dunnage image --arch cpu; dunnage gate {GATED} --exec true"
+    ));
+
+    let theirs = "[[files]]\nfrom = 'src/main.py'\nto = '/app/'\nowner = '7:7'\n";
+    project.write(
+        "payloads/app.toml",
+        format!("{rule}exclude = ['main.py']\n{data}{theirs}"),
+    );
+    project
+        .try_sh(SWAP)
+        .expect(1, &["/app/main.py", "new rights"]);
+}
+
+#[test]
+fn a_link_that_a_full_build_refuses_is_refused() {
+    let project = gated_application();
+    project.sh("mkdir shared; touch shared/settings; ln -s ../shared/settings src/settings");
+    for command in [BUILD, SWAP] {
+        project.try_sh(command).expect(2, &["settings"]);
+    }
+}

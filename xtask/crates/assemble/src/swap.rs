@@ -13,7 +13,7 @@ use dunnage_store::{Content, Entry, Error, Result, Tree, bad_input, path, refuse
 use crate::accounts::Accounts;
 use crate::evidence::Part;
 use crate::land::land;
-use crate::payload::{Payload, PayloadFile};
+use crate::payload::{OutwardLink, Payload, PayloadFile};
 use crate::plan::{BuildPlan, Side};
 use crate::preflight::{self, Outline};
 use crate::stack::{LayerWriter, Stack, Stacked, put_entries};
@@ -46,6 +46,7 @@ impl GatedImage<'_> {
 pub struct NewFront {
     files: Tree<PayloadFile>,
     is_built: bool,
+    outward_links: Vec<OutwardLink>,
     /// What it was made from.
     pub part: Part,
     pub has_untracked_inputs: bool,
@@ -63,6 +64,7 @@ impl NewFront {
         Ok(Self {
             files: Tree::from_iter([(gated.front.into(), Entry::file(file, true))]),
             is_built: false,
+            outward_links: Vec::new(),
             part: Part::default(),
             has_untracked_inputs: false,
             reused: Vec::new(),
@@ -111,6 +113,7 @@ impl NewFront {
         };
         project_files.save()?;
 
+        let outward_links = std::mem::take(&mut gathered.outward_links);
         let below = below_the_front(gated, changes)?;
         let files = land(below.as_ref().unwrap_or(gated.files), gathered)?;
         let is_of_same_kind = |entry: &Entry<PayloadFile>| match gated.has_folder_front() {
@@ -124,6 +127,7 @@ impl NewFront {
         Ok(Self {
             files,
             is_built: true,
+            outward_links,
             part,
             has_untracked_inputs: plan.has_untracked_inputs(),
             reused: runner.reused,
@@ -169,7 +173,16 @@ impl NewFront {
         }
         let mut stack = Stack::new(draft, changes, writer)?;
         stack.push(replaced.unwrap_or(ADDED_LAYER), tree)?;
-        stack.finish(version)
+        let stacked = stack.finish(version)?;
+        let leads_somewhere = |link: &str| stacked.files.resolve(link).is_some();
+        OutwardLink::require_all(&self.outward_links, leads_somewhere)?;
+        Ok(stacked)
+    }
+
+    /// The paths of the files that a step compiled.
+    pub fn compiled(&self) -> impl Iterator<Item = &str> {
+        let compiled = self.files.files().filter(|(_, file)| file.is_compiled);
+        compiled.map(|(name, _)| name)
     }
 
     /// `entries`, with the new content of the front. Files that are kept are unpacked to `scratch`.

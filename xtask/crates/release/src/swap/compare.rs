@@ -90,7 +90,7 @@ pub(crate) fn compare(gated: Flattened, swapped: Flattened, front: &str) -> Resu
             (_, None) => Difference::Removed,
             (None, Some(new)) if is_ordinary(new, &owners) => Difference::Added,
             (Some(old), Some(new))
-                if is_ordinary(new, &owners) || has_same_privileges(old, new) =>
+                if has_same_privileges(old, new) || is_ordinary(new, &[old.owner].into()) =>
             {
                 Difference::Changed
             }

@@ -65,6 +65,7 @@ impl Proof {
         // Only a gate can accept a finding, since every verdict shows what its gate accepted.
         options.accept.clone_from(&gate.options.accept);
         options.built.retain(|name| swapped.get(name).is_some());
+        options.built.extend(declared.built.iter().cloned());
         if let Some(ours) = &mut options.payload {
             ours.retain(|name| path::strip(name, front).is_none());
             let whole_front = swapped

@@ -222,10 +222,13 @@ impl Admitted<'_> {
         let new_front = self.new_front(context, &image, &changes)?;
         let stacked = new_front.put_on(context, &image, changes, &swap.stamp.version)?;
 
-        let declared = match self.request {
+        let mut declared = match self.request {
             Some(request) => request.recipe.declared(&gate.targets),
             None => CheckOptions::default(),
         };
+        declared
+            .built
+            .extend(new_front.compiled().map(str::to_owned));
         let options = Proof::check_options(gate, &stacked.files, &front, &declared);
         let before = Flattened {
             image: &gated.opened.image,
