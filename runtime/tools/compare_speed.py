@@ -20,10 +20,11 @@ GENERATED_TOKENS = 128
 THREADS = 2
 
 # Each is one token in common vocabularies.
-WORDS = (
+COMMON_WORDS = (
     "the of and to in is that for it as with was on be by at this have from or one had not but "
     "what all"
-).split()
+)
+WORDS = COMMON_WORDS.split()
 
 
 class Speeds(NamedTuple):

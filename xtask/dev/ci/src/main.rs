@@ -19,6 +19,9 @@ const CLIPPY: &str = "cargo clippy --locked --workspace --all-targets -- -D warn
 const RUST_TESTS: &str = "cargo test --locked --workspace --no-fail-fast";
 /// gofmt lists the files that it would change, and succeeds all the same.
 const GOFMT: &str = r#"unformatted=$(gofmt -l runtime/front examples); echo "$unformatted"; test -z "$unformatted""#;
+/// The example's packages are not installed here.
+const MYPY: &str = "mypy --strict --ignore-missing-imports --cache-dir target/mypy \
+                    examples/python-service/src runtime/tools xtask/crates";
 
 /// A folder of the repository, and a shell command to run in it.
 const CHECKS: &[(&str, &str)] = &[
@@ -26,6 +29,8 @@ const CHECKS: &[(&str, &str)] = &[
     ("runtime", RUSTFMT),
     (".", GOFMT),
     ("runtime/front", "go vet ./..."),
+    (".", "ruff check --no-cache"),
+    (".", MYPY),
     (".", CLIPPY),
     ("runtime", CLIPPY),
     (".", RUST_TESTS),

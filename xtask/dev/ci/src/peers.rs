@@ -59,8 +59,9 @@ const PODMAN: Prefix = Prefix {
 
 const FROM_PYPI: Prefix = Prefix {
     name: "venv",
-    packages: "ollama==0.6.5 openai==3.77.0 gguf==0.19.0 huggingface_hub spdx-tools==0.8.5",
-    programs: "python3 pyspdxtools",
+    packages: "ollama==0.6.5 openai==3.77.0 gguf==0.19.0 huggingface_hub spdx-tools==0.8.5 \
+               ruff==0.17.8 mypy==2.5.0",
+    programs: "python3 pyspdxtools ruff mypy",
 };
 
 /// A program, and the package that has it.

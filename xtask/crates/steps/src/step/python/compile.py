@@ -1,5 +1,7 @@
 """compile.py BATCHES JOBS: compiles lists of [source, path in the image, output] to bytecode."""
 
+from __future__ import annotations
+
 import hashlib
 import importlib.util
 import json
@@ -11,7 +13,7 @@ import sys
 UNCHECKED_HASH = (1).to_bytes(4, "little")
 
 
-def compile_batch(batch):
+def compile_batch(batch: list[list[str]]) -> None:
     for blob, place, output in batch:
         with open(blob, "rb") as file:
             source = file.read()
@@ -28,13 +30,13 @@ def compile_batch(batch):
             file.write(marshal.dumps(code))
 
 
-def wait_for_one():
+def wait_for_one() -> None:
     _, status = os.wait()
     if status != 0:
         sys.exit("compiling bytecode failed")
 
 
-def main():
+def main() -> None:
     with open(sys.argv[1], "rb") as file:
         batches = json.load(file)
     jobs = int(sys.argv[2])
