@@ -24,7 +24,12 @@ fn without_login(address: &str) -> &str {
     let port = host.rsplit_once(':').map(|(_, port)| port);
     let is_cut_short =
         port.is_some_and(|port| port.parse::<u16>().is_err() && !port.ends_with(']'));
-    if is_cut_short && let Some((_, rest)) = address.split_once('@') {
+    // In a list, the colon is that of the next URL's scheme.
+    let runs_into_next_url = !login.is_empty() && host.contains(',') && host.ends_with(':');
+    if is_cut_short
+        && !runs_into_next_url
+        && let Some((_, rest)) = address.split_once('@')
+    {
         return without_login(rest);
     }
     let rest = &address[login.len()..];
