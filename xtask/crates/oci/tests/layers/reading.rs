@@ -143,7 +143,13 @@ fn a_second_look_reads_no_blob() {
     let layer = bench.gzipped(&tar_of(&[(Regular, "a", 0o644, "a")]));
     let opened = bench.image([layer.clone()]);
     let first = opened.tree::<()>(Cache::Use(&bench.store)).unwrap();
-    std::fs::remove_file(bench.store.blob_path(layer.blob.digest)).unwrap();
+
+    let blob = bench.store.blob_path(layer.blob.digest);
+    std::fs::remove_file(&blob).unwrap();
+    assert!(opened.tree::<()>(Cache::Use(&bench.store)).is_err());
+
+    // Any read of these bytes would fail.
+    std::fs::write(&blob, vec![0; layer.blob.size as usize]).unwrap();
     assert_eq!(opened.tree::<()>(Cache::Use(&bench.store)).unwrap(), first);
     assert!(opened.tree::<()>(Cache::Distrust).is_err());
 }
