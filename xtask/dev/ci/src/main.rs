@@ -17,6 +17,11 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 const RUSTFMT: &str = "cargo fmt --all --check";
 const CLIPPY: &str = "cargo clippy --locked --workspace --all-targets -- -D warnings";
 const RUST_TESTS: &str = "cargo test --locked --workspace --no-fail-fast";
+/// This test fills a second cache with toolchains. It runs first and alone, to keep the peak of disk
+/// use down.
+const SECOND_CACHE_TEST: &str = "cargo test --locked --workspace --test cli another_path_umask";
+const OTHER_TESTS: &str =
+    "cargo test --locked --workspace --no-fail-fast -- --skip another_path_umask";
 /// gofmt lists the files that it would change, and succeeds all the same.
 const GOFMT: &str = r#"unformatted=$(gofmt -l runtime/front examples); echo "$unformatted"; test -z "$unformatted""#;
 /// The example's packages are not installed here.
@@ -33,7 +38,8 @@ const CHECKS: &[(&str, &str)] = &[
     (".", MYPY),
     (".", CLIPPY),
     ("runtime", CLIPPY),
-    (".", RUST_TESTS),
+    (".", SECOND_CACHE_TEST),
+    (".", OTHER_TESTS),
     ("runtime", RUST_TESTS),
     ("runtime/front", "go test ./..."),
     (".", "actionlint"),

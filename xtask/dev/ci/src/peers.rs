@@ -116,6 +116,10 @@ impl Peers {
             .env("PATH", &self.path)
             .env("DUNNAGE_TEST_MODELS", self.folder.join("models"))
             .env("CGO_ENABLED", "0");
+        if env::var_os("CI").is_some() {
+            // One build gains nothing from it, and it takes gigabytes.
+            command.env("CARGO_INCREMENTAL", "0");
+        }
         command
     }
 
@@ -170,7 +174,12 @@ impl Peers {
             micromamba.args(["create", "--quiet", "--yes"]);
             micromamba.args(["--override-channels", "--channel", "conda-forge"]);
             micromamba.arg("--prefix").arg(folder);
-            run(micromamba.args(prefix.packages.split_whitespace()))
+
+            // The downloads would otherwise stay in the home folder, and take a gigabyte.
+            let downloads = self.folder.join("downloads");
+            micromamba.env("CONDA_PKGS_DIRS", &downloads);
+            run(micromamba.args(prefix.packages.split_whitespace()))?;
+            Ok(fs::remove_dir_all(downloads)?)
         })?;
         self.link_programs(prefix)
     }
