@@ -150,6 +150,7 @@ fn a_second_look_reads_no_blob() {
 
     // Any read of these bytes would fail.
     std::fs::write(&blob, vec![0; layer.blob.size as usize]).unwrap();
+    dunnage_store::disk::seal(&std::fs::File::open(&blob).unwrap()).unwrap();
     assert_eq!(opened.tree::<()>(Cache::Use(&bench.store)).unwrap(), first);
     assert!(opened.tree::<()>(Cache::Distrust).is_err());
 }
