@@ -344,6 +344,7 @@ impl<'a> Claims<'a> {
         self.outward_links.append(&mut gathered.outward_links);
         gathered.add_licenses_unless_in(&stack.files);
         let groups = land_groups(&stack.files, std::mem::take(&mut gathered.groups));
+        let deflated = std::mem::take(&mut gathered.deflated);
         let tree = land(&stack.files, gathered)
             .map_err(|error| error.within(format_args!("payload {payload}")))?;
 
@@ -361,7 +362,7 @@ impl<'a> Claims<'a> {
         let later: Vec<_> = later.iter().map(Payload::may_hold_packages).collect();
         let allowance = layering::allowance(stack.changes.len(), &later);
         let parts = layering::divide(tree, &groups, |file| file.host.stat.size, allowance);
-        stack.push_parts(payload, parts)
+        stack.push_parts(payload, parts, &deflated)
     }
 
     fn files_of(&self, payload: &str) -> Vec<&str> {

@@ -44,6 +44,13 @@ impl Group {
             is_from_nvidia: package.is_from_nvidia(),
         }
     }
+
+    fn package(&self) -> Option<Arc<str>> {
+        match self {
+            Self::Package { name, .. } => Some(name.clone()),
+            _ => None,
+        }
+    }
 }
 
 /// By path, for files and links. What is not listed is [`Group::Own`]. A file of several packages
@@ -56,6 +63,8 @@ pub(crate) struct Part<F> {
     /// What it holds, if that is not the whole payload.
     pub label: Option<String>,
     pub is_uncompressed: bool,
+    /// The names of the packages in it.
+    pub packages: Vec<Arc<str>>,
 }
 
 impl<F> Part<F> {
@@ -64,6 +73,7 @@ impl<F> Part<F> {
             tree,
             label: None,
             is_uncompressed: false,
+            packages: Vec::new(),
         }
     }
 }
@@ -147,17 +157,21 @@ pub(crate) fn divide<F: Clone>(
     }
 
     let budget = Budget::new(&members, allowance);
-    let mut slots: BTreeMap<Slot, Vec<&str>> = BTreeMap::new();
+    let mut slots: BTreeMap<Slot, Vec<&Group>> = BTreeMap::new();
     for (group, members) in &members {
         let slot = slot_of(group, members.size, budget.as_ref());
-        slots.entry(slot).or_default().extend(&members.names);
+        slots.entry(slot).or_default().push(group);
     }
 
     let is_divided = slots.len() > 1;
-    let part = |(slot, names): (Slot, Vec<&str>)| Part {
-        tree: with_their_folders(&tree, &names),
-        label: is_divided.then(|| slot.label()),
-        is_uncompressed: matches!(slot, Slot::Uncompressed(_)),
+    let part = |(slot, groups): (Slot, Vec<&Group>)| {
+        let names = groups.iter().flat_map(|group| &members[group].names);
+        Part {
+            tree: with_their_folders(&tree, names.copied()),
+            label: is_divided.then(|| slot.label()),
+            is_uncompressed: matches!(slot, Slot::Uncompressed(_)),
+            packages: groups.iter().filter_map(|it| it.package()).collect(),
+        }
     };
     slots.into_iter().map(part).collect()
 }
@@ -229,9 +243,12 @@ fn slot_of<'a>(group: &'a Group, size: u64, budget: Option<&Budget>) -> Slot<'a>
     }
 }
 
-fn with_their_folders<F: Clone>(tree: &Tree<F>, names: &[&str]) -> Tree<F> {
+pub(crate) fn with_their_folders<'a, F: Clone>(
+    tree: &Tree<F>,
+    names: impl IntoIterator<Item = &'a str>,
+) -> Tree<F> {
     let mut entries = BTreeMap::new();
-    for &name in names {
+    for name in names {
         for name in [name].into_iter().chain(path::ancestors(name)) {
             let Some(entry) = tree.get(name) else {
                 continue;

@@ -9,6 +9,7 @@ mod init;
 mod install;
 mod land;
 mod layering;
+mod parallel;
 mod payload;
 mod plan;
 mod preflight;

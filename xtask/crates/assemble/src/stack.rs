@@ -1,26 +1,28 @@
 //! Stacks layers into an image, for a build and for a swap. A layer in a cache is not written again.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
+use std::collections::{BTreeMap, HashMap};
 
 use dunnage_inspect::Scanner;
-use dunnage_oci::layer::{self, Change, Compression};
+use dunnage_oci::layer::{self, Change, Compression, Deflated, FileData};
 use dunnage_oci::{Cache, Draft, Image, Layer, media};
 use dunnage_steps::files::ProjectFiles;
 use dunnage_steps::{BuildContext, Reuse, Reused, shared_cache};
-use dunnage_store::{Content, Digest, Entry, FileScanner, Result, Tree, failed};
+use dunnage_store::{Content, Digest, Entry, FileScanner, Kind, Result, Tree, bad_input, failed};
 
 use crate::layering::Part;
+use crate::parallel::for_each_layer;
 use crate::payload::secrets::{KeyScanner, require_keys_are_named};
 use crate::payload::{PayloadFile, Taken};
 use crate::{FileSystem, LayerChanges};
 
 /// Change this when the same tree would give another layer, or would be refused.
-pub(crate) const LAYER_FORMAT: u32 = 4;
+pub(crate) const LAYER_FORMAT: u32 = 5;
 /// The kind of memo that maps a tree to the layer that was written from it.
 const WRITTEN: &str = "written";
-/// One layer is read by one thread, which cannot keep many cores busy. Each takes up to 100 MB.
-const LAYERS_AT_ONCE: usize = 3;
+
+/// By the name of the package. A layer takes streams from its own packages only, or its digest would
+/// depend on which others have the same file.
+pub(crate) type DeflatedByPackage = HashMap<String, Vec<Deflated>>;
 
 pub(crate) struct Stack<'a> {
     pub draft: Draft,
@@ -53,17 +55,23 @@ impl<'a> Stack<'a> {
 
     /// Adds `tree` as one layer, or as several if it is over the limit.
     pub fn push(&mut self, payload: &str, tree: Tree<PayloadFile>) -> Result<()> {
-        self.push_parts(payload, vec![Part::whole(tree)])
+        self.push_parts(payload, vec![Part::whole(tree)], &HashMap::new())
     }
 
     /// [`Stack::push`] for each part of a payload.
-    pub fn push_parts(&mut self, payload: &str, parts: Vec<Part<PayloadFile>>) -> Result<()> {
+    pub fn push_parts(
+        &mut self,
+        payload: &str,
+        parts: Vec<Part<PayloadFile>>,
+        deflated: &DeflatedByPackage,
+    ) -> Result<()> {
         let mut planned = Vec::new();
         for part in parts {
-            planned.extend(self.writer.plan(payload, part)?);
+            planned.extend(self.writer.plan(payload, part, deflated)?);
         }
 
-        for (planned, written) in planned.iter().zip(self.writer.layers_of(&planned)?) {
+        let written = for_each_layer(&planned, |one| self.writer.layer_of(one))?;
+        for (planned, written) in planned.iter().zip(written) {
             let WrittenLayer {
                 key,
                 layer,
@@ -111,8 +119,26 @@ pub(crate) struct LayerWriter<'a> {
 struct PlannedLayer {
     label: String,
     tree: Tree<PayloadFile>,
+    deflated: BTreeMap<Digest, Deflated>,
     compression: Compression,
     size_limit: u64,
+}
+
+impl PlannedLayer {
+    fn file_data(&self) -> Result<Tree<FileData>> {
+        for (name, entry) in self.tree.iter() {
+            if let Kind::Special(what) = &entry.kind {
+                return Err(bad_input!("{name}: a {what} cannot go into a payload"));
+            }
+        }
+        Ok(self.tree.map(|file| {
+            let deflated = file.stored.and_then(|it| self.deflated.get(&it.digest));
+            FileData {
+                deflated: deflated.copied().map(Box::new),
+                ..file.host.clone().into()
+            }
+        }))
+    }
 }
 
 struct WrittenLayer {
@@ -123,7 +149,12 @@ struct WrittenLayer {
 }
 
 impl LayerWriter<'_> {
-    fn plan(&self, payload: &str, part: Part<PayloadFile>) -> Result<Vec<PlannedLayer>> {
+    fn plan(
+        &self,
+        payload: &str,
+        part: Part<PayloadFile>,
+        deflated: &DeflatedByPackage,
+    ) -> Result<Vec<PlannedLayer>> {
         let label = match part.label {
             Some(label) => format!("{payload} ({label})"),
             None => payload.into(),
@@ -134,46 +165,20 @@ impl LayerWriter<'_> {
             false => (self.compression, self.size_limit),
         };
 
+        let streams = part.packages.iter().filter_map(|it| deflated.get(&**it));
+        let by_file = streams.flatten().map(|it| (it.file.digest, *it));
+        let deflated: BTreeMap<_, _> = by_file.collect();
+
         let mut trees = layer::split(part.tree, |file| file.host.stat.size, size_limit)?;
         trees.retain(|tree| !tree.is_empty());
         let planned = trees.into_iter().map(|tree| PlannedLayer {
             label: label.clone(),
             tree,
+            deflated: deflated.clone(),
             compression,
             size_limit,
         });
         Ok(planned.collect())
-    }
-
-    /// The threads are not rayon's, since each mostly waits for the threads that compress.
-    fn layers_of(&self, planned: &[PlannedLayer]) -> Result<Vec<WrittenLayer>> {
-        let next = AtomicUsize::new(0);
-        let work = || {
-            let mut done = Vec::new();
-            loop {
-                let number = next.fetch_add(1, Ordering::Relaxed);
-                let Some(one) = planned.get(number) else {
-                    return done;
-                };
-                let written = self.layer_of(one);
-                if written.is_err() {
-                    next.store(planned.len(), Ordering::Relaxed);
-                }
-                done.push((number, written));
-            }
-        };
-
-        let mut done = thread::scope(|scope| {
-            let others = 1..planned.len().min(LAYERS_AT_ONCE);
-            let others: Vec<_> = others.map(|_| scope.spawn(work)).collect();
-            let mut done = work();
-            for other in others {
-                done.extend(other.join().expect("writing a layer does not panic"));
-            }
-            done
-        });
-        done.sort_by_key(|(number, _)| *number);
-        done.into_iter().map(|(_, written)| written).collect()
     }
 
     fn layer_of(&self, planned: &PlannedLayer) -> Result<WrittenLayer> {
@@ -213,7 +218,8 @@ impl LayerWriter<'_> {
             .map(|(name, _)| name)
             .collect();
         let format = (LAYER_FORMAT, Scanner::VERSION, KeyScanner::VERSION);
-        Digest::of_value(&(format, planned.compression, named, contents))
+        let encoding = (planned.compression, &planned.deflated);
+        Digest::of_value(&(format, encoding, named, contents))
     }
 
     fn find_cached(&self, planned: &PlannedLayer) -> Result<Option<WrittenLayer>> {
@@ -254,9 +260,9 @@ impl LayerWriter<'_> {
     fn write(&self, planned: &PlannedLayer) -> Result<WrittenLayer> {
         let PlannedLayer { label, tree, .. } = planned;
         let store = self.context.store();
-        let on_host = tree.map(|file| file.host.clone());
+        let data = planned.file_data()?;
         let (layer, changes) =
-            layer::write::<KeyScanner>(store, &on_host, planned.compression, label)?;
+            layer::write_changes::<KeyScanner>(store, &[], &data, planned.compression, label)?;
         let changes = require_keys_are_named(tree, changes)
             .map_err(|error| error.within(format_args!("payload {label}")))?;
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use dunnage_oci::layer::Deflated;
 use dunnage_store::Digest;
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +26,9 @@ pub struct Package {
     /// Those of its files that must be told where they are installed.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub placeholders: BTreeMap<String, Placeholder>,
+    /// Those of its files that its archive holds in a form that a gzip layer can take.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub deflated: Vec<Deflated>,
 }
 
 impl Package {
@@ -38,6 +42,7 @@ impl Package {
             patches: BTreeMap::new(),
             paths: Vec::new(),
             placeholders: BTreeMap::new(),
+            deflated: Vec::new(),
         }
     }
 
@@ -46,6 +51,7 @@ impl Package {
         Self {
             paths: Vec::new(),
             placeholders: BTreeMap::new(),
+            deflated: Vec::new(),
             ..self.clone()
         }
     }

@@ -46,6 +46,11 @@ impl BlobWriter<'_> {
         self.file.content()
     }
 
+    /// For reading back what has been written, before it is known whether it is worth keeping.
+    pub fn as_file(&self) -> &File {
+        self.file.inner.as_file()
+    }
+
     pub fn finish(self) -> Result<Content> {
         let content = self.content();
         let path = self.store.blob_path(content.digest);
@@ -74,7 +79,7 @@ impl Store {
         Ok(BlobWriter {
             store: self,
             spare: None,
-            file: Hashing::new(disk::temporary_in(&self.tmp())?),
+            file: Hashing::new(self.temporary_file()?),
         })
     }
 
@@ -85,10 +90,11 @@ impl Store {
     pub fn put(&self, bytes: &[u8]) -> Result<Content> {
         let content = Content::of(bytes);
         if self.has(content) {
-            Ok(content)
-        } else {
-            self.put_stream(bytes, None)
+            return Ok(content);
         }
+        let mut writer = self.blob_writer()?;
+        writer.write_all(bytes).or_failed(CANNOT_WRITE)?;
+        writer.finish()
     }
 
     /// Stores a stream. If it is not the one `expected`, nothing is stored.

@@ -15,7 +15,7 @@ use std::sync::{Mutex, MutexGuard};
 use tempfile::NamedTempFile;
 
 use crate::blobs::CANNOT_WRITE;
-use crate::{BlobWriter, Content, Context, Result, Store, disk};
+use crate::{BlobWriter, Content, Context, Result, Store};
 
 #[derive(Debug, Default)]
 pub(crate) struct Spares {
@@ -113,7 +113,7 @@ impl Store {
                 .as_file()
                 .try_clone()
                 .or_failed(CANNOT_WRITE)?;
-            let copy = disk::temporary_in(&self.tmp())?;
+            let copy = self.temporary_file()?;
             writer.spare = Some(Spare::new(copy, original));
         }
         Ok(writer)

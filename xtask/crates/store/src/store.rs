@@ -62,6 +62,11 @@ impl Store {
             .or_failed(tmp.display())
     }
 
+    /// A file that is removed when it is dropped, or else by the next trim.
+    pub fn temporary_file(&self) -> Result<tempfile::NamedTempFile> {
+        disk::temporary_in(&self.tmp())
+    }
+
     /// A file with no name, which is gone when it is closed.
     pub fn anonymous_file(&self) -> Result<File> {
         tempfile::tempfile_in(self.tmp()).or_failed(CANNOT_WRITE)
@@ -91,7 +96,7 @@ impl Store {
 
     /// Makes `parts`, one after another, the file at `path`, which appears whole or not at all.
     pub(crate) fn write_whole(&self, path: &Path, parts: &[&[u8]]) -> Result<()> {
-        let mut file = disk::temporary_in(&self.tmp())?;
+        let mut file = self.temporary_file()?;
         for part in parts {
             file.write_all(part).or_failed(path.display())?;
         }

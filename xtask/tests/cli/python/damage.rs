@@ -52,6 +52,18 @@ fn a_damaged_wheel_is_refused() {
     refuses(edited(|bytes| bytes[500] ^= 0xff), "damaged");
 }
 
+/// As a gzip member, it would swallow what follows it in a layer.
+#[test]
+fn a_deflate_stream_that_never_ends_is_refused() {
+    const IS_LAST_BLOCK: u8 = 1;
+    let unfinish = |bytes: &mut Vec<u8>| {
+        let name = b"bad/__init__.py";
+        let stream = find(bytes, name) + name.len();
+        bytes[stream] ^= IS_LAST_BLOCK;
+    };
+    refuses(edited(unfinish), "damaged");
+}
+
 #[test]
 fn a_directory_that_disagrees_with_the_entries_is_refused() {
     let rename = |bytes: &mut Vec<u8>| {

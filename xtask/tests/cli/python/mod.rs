@@ -4,6 +4,7 @@ mod damage;
 mod index;
 mod installing;
 mod starting;
+mod streams;
 
 use std::fs;
 

@@ -18,6 +18,7 @@ use super::{grouping, ignored, links, place, prefix};
 use crate::accounts::Accounts;
 use crate::layering::{Group, Groups};
 use crate::plan::Side;
+use crate::stack::DeflatedByPackage;
 
 const LICENSES: &str = "/usr/share/licenses";
 
@@ -89,6 +90,7 @@ pub struct Gathered {
     pub packages: Vec<Package>,
     pub outward_links: Vec<OutwardLink>,
     pub(crate) groups: Groups,
+    pub(crate) deflated: DeflatedByPackage,
     licenses: Tree<PayloadFile>,
 }
 
@@ -258,6 +260,10 @@ impl<'a> Gathering<'a> {
                 continue;
             }
             self.gathered.packages.push(package.without_files());
+            if follows_packages {
+                let deflated = self.gathered.deflated.entry(package.name.clone());
+                deflated.or_default().extend(&package.deflated);
+            }
 
             // A swap may change one file only, so licences would stop a front from gaining a
             // dependency.

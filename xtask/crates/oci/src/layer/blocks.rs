@@ -7,12 +7,12 @@
 //! A fixed number of blocks go round, which is all the memory that a layer of any size needs.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
 
-use dunnage_store::{Content, Context, Hasher, Result};
+use dunnage_store::{Content, Context, Hasher, Result, disk};
 
 use super::compression::{Compression, Encoder};
 
@@ -23,10 +23,22 @@ const MAX_COMPRESSORS: usize = 16;
 /// With this many cores, the tar and its files are each hashed on a thread of their own.
 const CORES_FOR_TWO_HASHERS: usize = 4;
 
+/// What the bytes of a block are part of.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Route {
+    /// They are hashed as the tar, and compressed into the blob.
+    #[default]
+    TarAndBlob,
+    /// Their compressed form follows, by [`Route::BlobOnly`].
+    TarOnly,
+    BlobOnly,
+}
+
 #[derive(Default)]
 struct Block {
     /// Its place in the stream.
     number: u64,
+    route: Route,
     plain: Vec<u8>,
     /// How much of `plain` is used.
     filled: usize,
@@ -35,6 +47,23 @@ struct Block {
     compressed: Vec<u8>,
     /// How much of `compressed` is used.
     compressed_length: usize,
+}
+
+impl Block {
+    fn for_tar(&self) -> &[u8] {
+        match self.route {
+            Route::TarAndBlob | Route::TarOnly => &self.plain[..self.filled],
+            Route::BlobOnly => &[],
+        }
+    }
+
+    fn for_blob(&self) -> &[u8] {
+        match self.route {
+            Route::TarAndBlob => &self.compressed[..self.compressed_length],
+            Route::TarOnly => &[],
+            Route::BlobOnly => &self.plain[..self.filled],
+        }
+    }
 }
 
 /// The producer's end of the line.
@@ -47,19 +76,30 @@ pub(super) struct Blocks {
 }
 
 impl Blocks {
-    /// Room to read into, so that file data is copied once. [`Blocks::advance`] says how much was
-    /// used.
-    pub(super) fn room(&mut self) -> io::Result<&mut [u8]> {
+    /// Reads once, straight into a block, and returns what was read.
+    pub(super) fn fill_from(&mut self, mut reader: impl Read) -> io::Result<&[u8]> {
         if self.current.filled == BLOCK {
             self.start_next_block()?;
         }
-        self.current.plain.resize(BLOCK, 0);
-        Ok(&mut self.current.plain[self.current.filled..])
+        let Block { plain, filled, .. } = &mut self.current;
+        plain.resize(BLOCK, 0);
+        let start = *filled;
+        let end = BLOCK.min(start + disk::BUFFER);
+        *filled += reader.read(&mut plain[start..end])?;
+        Ok(&plain[start..*filled])
+    }
+
+    /// Sends what is written from now on by `route`.
+    pub(super) fn switch_to(&mut self, route: Route) -> io::Result<()> {
+        self.start_next_block()?;
+        self.current.route = route;
+        Ok(())
     }
 
     fn start_next_block(&mut self) -> io::Result<()> {
         let full = std::mem::take(&mut self.current);
         let number = full.number + 1;
+        let route = full.route;
         self.full.send(full).map_err(io::Error::other)?;
 
         if self.unmade > 0 {
@@ -68,6 +108,7 @@ impl Blocks {
             self.current = self.returned.recv().map_err(io::Error::other)?;
         }
         self.current.number = number;
+        self.current.route = route;
         self.current.filled = 0;
         Ok(())
     }
@@ -75,10 +116,6 @@ impl Blocks {
     /// Sends the last block, and tells the other threads that no more will come.
     fn finish(self) {
         let _ = self.full.send(self.current);
-    }
-
-    pub(super) fn advance(&mut self, count: usize) {
-        self.current.filled += count;
     }
 
     /// Marks what `fill` writes as the data of one file, which gets a digest of its own.
@@ -92,9 +129,7 @@ impl Blocks {
 
 impl Write for Blocks {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let count = self.room()?.write(bytes)?;
-        self.advance(count);
-        Ok(count)
+        Ok(self.fill_from(bytes)?.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -169,7 +204,7 @@ fn hash_files(
                 None => open_file = Some(Hasher::default()),
             }
         }
-        let rest = &block.plain[start..block.filled];
+        let rest = &block.for_tar()[start..];
         update_hashers(open_file.as_mut(), tar.as_deref_mut(), rest);
         let _ = hashed.send(block);
     }
@@ -192,7 +227,7 @@ fn hash_blocks(blocks: Receiver<Block>, hashed: &Sender<Block>, has_core_to_spar
         thread::scope(|scope| {
             let files = scope.spawn(move || hash_files(&blocks, &half_hashed, None));
             for block in to_finish {
-                tar.update(&block.plain[..block.filled]);
+                tar.update(block.for_tar());
                 let _ = hashed.send(block);
             }
             files.join().expect("hashing does not panic")
@@ -227,6 +262,9 @@ fn compress_block(
     encoder: &mut Option<Encoder>,
     mut block: Block,
 ) -> Compressed {
+    if block.route != Route::TarAndBlob {
+        return Ok(block);
+    }
     let encoder = match encoder {
         Some(encoder) => encoder,
         None => encoder.insert(Encoder::new(compression)?),
@@ -248,7 +286,7 @@ fn write_in_order(
         let block = arrival?;
         waiting.insert(block.number, block);
         while let Some(block) = waiting.remove(&next) {
-            blob.write_all(&block.compressed[..block.compressed_length])?;
+            blob.write_all(block.for_blob())?;
             next += 1;
             let _ = written.send(block);
         }

@@ -5,7 +5,8 @@ use std::io::{self, Read};
 
 use dunnage_store::{Error, Result, bad_input, path, text};
 
-use super::{Change, header};
+use super::Change;
+use super::header::{self, FileHeader};
 
 /// A tar is made of blocks of this size.
 pub(super) const TAR_BLOCK: usize = 512;
@@ -20,11 +21,11 @@ pub(crate) fn padding(size: u64) -> &'static [u8] {
     &[0; TAR_BLOCK][..length as usize]
 }
 
-/// Calls `on_entry` with each change, where a file is its size, and with that file's data.
+/// Calls `on_entry` with each change, and with the data if it is a file.
 pub(super) fn parse(
     plain: impl Read,
     compressed_size: u64,
-    mut on_entry: impl FnMut(String, Change<u64>, &mut dyn Read) -> io::Result<()>,
+    mut on_entry: impl FnMut(String, Change<FileHeader>, &mut dyn Read) -> io::Result<()>,
 ) -> io::Result<()> {
     let mut budget = Budget::for_layer(compressed_size);
     let tap = Tap::default();

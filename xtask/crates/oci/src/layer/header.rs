@@ -13,8 +13,16 @@ pub(super) const WHITEOUT: &str = ".wh.";
 pub(super) const XATTR: &str = "SCHILY.xattr.";
 const OPAQUE: &str = ".wh..wh..opq";
 
-/// A path and what happens to it. A file is given as its size.
-type NamedChange = (String, Change<u64>);
+/// What the headers say of a regular file.
+#[derive(Clone, Copy)]
+pub(super) struct FileHeader {
+    pub size: u64,
+    /// Whole seconds since 1970.
+    pub modified: u64,
+}
+
+/// A path and what happens to it.
+type NamedChange = (String, Change<FileHeader>);
 
 /// `headers` are the bytes of the entry's extension headers, then of its own. An entry for the
 /// root or for the archive as a whole changes nothing.
@@ -41,14 +49,15 @@ pub(super) fn describe(
         return Ok(Some((name, Change::Alias(target))));
     }
 
-    let mut described = match kind_of(entry, &name)? {
+    let extended = Extended::parse(headers, &name)?;
+    let mut described = match kind_of(entry, &name, extended.modified)? {
         Kind::Link(target) => Entry::link(target),
         kind => Entry::new(kind, mode),
     };
     let user = zero_if_blank(&fields.uid, || header.uid())?;
     let group = zero_if_blank(&fields.gid, || header.gid())?;
     described.owner = (user, group);
-    described.xattrs = xattrs(headers, &name)?;
+    described.xattrs = extended.xattrs;
     Ok(Some((name, Change::Put(described))))
 }
 
@@ -69,7 +78,11 @@ fn link_target(entry: &tar::Entry<impl Read>) -> String {
     path::from_bytes(&entry.link_name_bytes().unwrap_or_default())
 }
 
-fn kind_of(entry: &tar::Entry<impl Read>, name: &str) -> io::Result<Kind<u64>> {
+fn kind_of(
+    entry: &tar::Entry<impl Read>,
+    name: &str,
+    pax_time: Option<u64>,
+) -> io::Result<Kind<FileHeader>> {
     let header = entry.header();
     Ok(match header.entry_type() {
         EntryType::Symlink => Kind::Link(link_target(entry)),
@@ -77,7 +90,10 @@ fn kind_of(entry: &tar::Entry<impl Read>, name: &str) -> io::Result<Kind<u64>> {
         // The oldest tars have no type for folders.
         EntryType::Regular if entry.path_bytes().ends_with(b"/") => Kind::Folder,
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-            Kind::File(entry.size())
+            Kind::File(FileHeader {
+                size: entry.size(),
+                modified: pax_time.or(header.mtime().ok()).unwrap_or(0),
+            })
         }
         EntryType::Char => device("char", header)?,
         EntryType::Block => device("block", header)?,
@@ -86,10 +102,24 @@ fn kind_of(entry: &tar::Entry<impl Read>, name: &str) -> io::Result<Kind<u64>> {
     })
 }
 
-fn device(kind: &str, header: &Header) -> io::Result<Kind<u64>> {
+fn device(kind: &str, header: &Header) -> io::Result<Kind<FileHeader>> {
     let major = header.device_major()?.unwrap_or(0);
     let minor = header.device_minor()?.unwrap_or(0);
     Ok(Kind::Special(format!("{kind} {major}:{minor}")))
+}
+
+/// Makes `header` that of a device or a pipe, which [`Kind::Special`] describes as `what`.
+pub(super) fn set_special(header: &mut Header, what: &str) -> io::Result<()> {
+    let (kind, numbers) = what.split_once(' ').unwrap_or((what, "0:0"));
+    header.set_entry_type(match kind {
+        "char" => EntryType::Char,
+        "block" => EntryType::Block,
+        "fifo" => EntryType::Fifo,
+        _ => return Err(bad_input!("a layer cannot hold a {what}").into()),
+    });
+    let (major, minor) = numbers.split_once(':').unwrap_or_default();
+    header.set_device_major(major.parse().map_err(io::Error::other)?)?;
+    header.set_device_minor(minor.parse().map_err(io::Error::other)?)
 }
 
 /// A field that was left blank is zero, as Go's tar reads it.
@@ -101,24 +131,40 @@ fn zero_if_blank<T: Default>(field: &[u8], parse: impl FnOnce() -> io::Result<T>
     }
 }
 
-/// The tar crate cuts PAX records at line breaks, so it cannot read a value that holds one, as the
-/// capabilities `cap_dac_override,cap_fowner` do. They are parsed here instead.
-fn xattrs(headers: &[u8], name: &str) -> io::Result<BTreeMap<String, String>> {
-    let records = pax_records(headers)?;
-    let mut rest = records.as_slice();
-    let mut xattrs = BTreeMap::new();
-    while !rest.is_empty() {
-        let Some((key, value)) = take_pax_record(&mut rest) else {
-            return Err(bad_input!("a PAX header is damaged").into());
-        };
-        if let Some(attribute) = key.strip_prefix(XATTR) {
-            xattrs.insert(attribute.into(), hex::encode(value));
-        } else if key.starts_with("GNU.sparse.") {
-            let error = bad_input!("`{name}` is a PAX sparse file, which layers must not hold");
-            return Err(error.into());
+/// What an entry's PAX records say, besides the names and numbers that the tar crate takes.
+#[derive(Default)]
+struct Extended {
+    xattrs: BTreeMap<String, String>,
+    modified: Option<u64>,
+}
+
+impl Extended {
+    /// The tar crate cuts PAX records at line breaks, so it cannot read a value that holds one, as
+    /// the capabilities `cap_dac_override,cap_fowner` do. They are parsed here instead.
+    fn parse(headers: &[u8], name: &str) -> io::Result<Self> {
+        let records = pax_records(headers)?;
+        let mut rest = records.as_slice();
+        let mut extended = Self::default();
+        while !rest.is_empty() {
+            let Some((key, value)) = take_pax_record(&mut rest) else {
+                return Err(bad_input!("a PAX header is damaged").into());
+            };
+            if let Some(attribute) = key.strip_prefix(XATTR) {
+                extended.xattrs.insert(attribute.into(), hex::encode(value));
+            } else if key == "mtime" {
+                extended.modified = whole_seconds(value);
+            } else if key.starts_with("GNU.sparse.") {
+                let error = bad_input!("`{name}` is a PAX sparse file, which layers must not hold");
+                return Err(error.into());
+            }
         }
+        Ok(extended)
     }
-    Ok(xattrs)
+}
+
+fn whole_seconds(decimal: &[u8]) -> Option<u64> {
+    let whole = str::from_utf8(decimal).ok()?.split('.').next()?;
+    whole.parse().ok()
 }
 
 /// The data of the PAX headers among an entry's `headers`.

@@ -3,6 +3,7 @@
 mod ahead;
 mod blocks;
 mod compression;
+mod deflated;
 mod entries;
 mod flatten;
 mod header;
@@ -10,21 +11,26 @@ mod intact;
 mod read;
 mod refusals;
 mod split;
+mod spool;
 mod unpack;
 mod write;
+
+use std::convert::Infallible;
 
 use dunnage_store::{Digest, Entry, FileScanner, Result, Scanned, Store};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use ahead::decompress_ahead;
 pub use compression::{Compression, decompress};
+pub use deflated::Deflated;
 pub(crate) use entries::padding;
 pub use flatten::{apply, flatten};
 pub use intact::{LooseFile, require_intact};
 pub use refusals::{Refusal, refusals};
 pub use split::split;
+pub use spool::{Spool, Spooled};
 pub use unpack::{store_files, unpack};
-pub use write::{tar_size, write};
+pub use write::{FileData, tar_size, write, write_changes};
 
 use crate::{Cache, Layer, Source};
 
@@ -41,6 +47,23 @@ pub enum Change<F> {
     Remove,
     /// An opaque whiteout: what the lower layers have inside the folder goes.
     Empty,
+}
+
+impl<F> Change<F> {
+    /// The same change, with something else known of its file.
+    pub fn try_map<G, E>(&self, convert: impl FnOnce(&F) -> Result<G, E>) -> Result<Change<G>, E> {
+        Ok(match self {
+            Self::Put(entry) => Change::Put(entry.try_map(convert)?),
+            Self::Alias(target) => Change::Alias(target.clone()),
+            Self::Remove => Change::Remove,
+            Self::Empty => Change::Empty,
+        })
+    }
+
+    pub fn map<G>(&self, convert: impl FnOnce(&F) -> G) -> Change<G> {
+        let Ok(change) = self.try_map(|file| Ok::<G, Infallible>(convert(file)));
+        change
+    }
 }
 
 /// The kind of memo that holds a layer's [`Changes`].

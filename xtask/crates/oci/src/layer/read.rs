@@ -1,12 +1,13 @@
 //! Reads a layer as a stream. Nothing is unpacked.
 
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::thread;
 
 use dunnage_store::{
     Context, FileScanner, Hasher, Hashing, Result, Scanned, bad_input, disk, progress,
 };
 
+use super::header::FileHeader;
 use super::{Change, Changes, decompress_ahead, entries};
 use crate::{Layer, Source};
 
@@ -15,31 +16,29 @@ pub fn read<S: FileScanner>(source: &dyn Source, layer: &Layer) -> Result<Change
     let mut changes = Vec::new();
     let mut buffer = vec![0; disk::BUFFER];
     visit(source, layer, |name, change, data| {
-        let scan = |size: &u64| scan_file::<S>(&name, *size, data, &mut buffer);
-        let change = match change {
-            Change::Put(entry) => Change::Put(entry.try_map(scan)?),
-            Change::Alias(target) => Change::Alias(target),
-            Change::Remove => Change::Remove,
-            Change::Empty => Change::Empty,
-        };
+        let scan =
+            |file: &FileHeader| scan_file::<S>(&name, file.size, data, &mut buffer, io::sink());
+        let change = change.try_map(scan)?;
         changes.push((name, change));
         Ok(())
     })?;
     Ok(changes)
 }
 
-fn scan_file<S: FileScanner>(
+/// Also writes the data to `copy`.
+pub(super) fn scan_file<S: FileScanner>(
     name: &str,
     size: u64,
     data: &mut dyn Read,
     buffer: &mut [u8],
+    mut copy: impl Write,
 ) -> io::Result<Scanned<S::Facts>> {
     let mut hasher = Hasher::default();
     let mut scanner = S::begin(name, size);
     disk::pump(data, buffer, |bytes| {
         hasher.update(bytes);
         scanner.feed(bytes);
-        Ok(())
+        Ok(copy.write_all(bytes).or_failed("cannot write")?)
     })?;
 
     let content = hasher.content();
@@ -52,11 +51,11 @@ fn scan_file<S: FileScanner>(
     })
 }
 
-/// Calls `on_entry` with each change, where a file is its size, and with that file's data.
+/// Calls `on_entry` with each change, and with the data if it is a file.
 pub(super) fn visit(
     source: &dyn Source,
     layer: &Layer,
-    on_entry: impl FnMut(String, Change<u64>, &mut dyn Read) -> io::Result<()>,
+    on_entry: impl FnMut(String, Change<FileHeader>, &mut dyn Read) -> io::Result<()>,
 ) -> Result<()> {
     let subject = format!("layer {}", layer.blob.digest.short());
     let bar = progress::bytes(&format!("reading {subject}"), layer.blob.size);

@@ -47,7 +47,7 @@ use crate::files::Inputs;
 
 /// Change this when the same inputs would give another output, as a new compiler flag does. It is
 /// no input itself, so that upgrading dunnage empties the cache but does not invalidate a gate.
-pub const BEHAVIOUR: u32 = 3;
+pub const BEHAVIOUR: u32 = 4;
 
 pub struct Step {
     /// Such as `cargo.runtime`.
@@ -121,7 +121,9 @@ pub struct Output {
 impl Output {
     pub(crate) fn blobs(&self) -> impl Iterator<Item = Content> {
         let files = self.tree.files().chain(self.licenses.files());
-        files.map(|(_, content)| *content)
+        let streams = self.packages.iter().filter_map(|it| it.deflated.first());
+        let archives = streams.map(|stream| stream.archive);
+        files.map(|(_, content)| *content).chain(archives)
     }
 }
 

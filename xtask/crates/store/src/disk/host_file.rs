@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{BUFFER, copy_through};
+use super::copy_about;
 use crate::{Content, Context, Hashing, Result, bad_input, failed};
 
 /// A regular file on the host.
@@ -59,9 +59,7 @@ impl HostFile {
     pub fn copy_to(&self, writer: impl Write) -> Result<Content> {
         let name = self.path.display();
         let mut reader = Hashing::new(File::open(&self.path).or_bad_input(&name)?);
-        // Most files are small. The extra byte keeps the buffer from being empty.
-        let mut buffer = vec![0; BUFFER.min(self.stat.size as usize + 1)];
-        copy_through(&mut reader, &mut buffer, writer).or_bad_input(&name)?;
+        copy_about(self.stat.size, &mut reader, writer).or_bad_input(&name)?;
 
         let content = reader.content();
         let after = reader.inner.metadata().or_bad_input(&name)?;

@@ -42,11 +42,13 @@ pub fn pump(
 /// [`io::copy`] with a larger buffer. A failed write is always the environment's fault, even if the
 /// caller blames its input for a failed read.
 pub fn copy(reader: impl Read, writer: impl Write) -> io::Result<()> {
-    copy_through(reader, &mut vec![0; BUFFER], writer)
+    copy_about(u64::MAX, reader, writer)
 }
 
-fn copy_through(reader: impl Read, buffer: &mut [u8], mut writer: impl Write) -> io::Result<()> {
-    pump(reader, buffer, |bytes| {
+/// [`copy`] for a stream of about `size` bytes. Most files are small, and need no large buffer.
+pub fn copy_about(size: u64, reader: impl Read, mut writer: impl Write) -> io::Result<()> {
+    let mut buffer = vec![0; size.clamp(1, BUFFER as u64) as usize];
+    pump(reader, &mut buffer, |bytes| {
         Ok(writer.write_all(bytes).or_failed("cannot write")?)
     })
 }

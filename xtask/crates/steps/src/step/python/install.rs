@@ -128,6 +128,7 @@ impl Installer<'_> {
         Ok(Package {
             license: license.map(str::to_owned),
             sha256: Some(self.wheel.sha256),
+            deflated: self.wheel.deflated.clone(),
             ..Package::new(name, version, format!("pkg:pypi/{name}@{escaped}"))
         })
     }

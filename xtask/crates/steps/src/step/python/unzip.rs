@@ -6,11 +6,15 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 
+use dunnage_oci::layer::Deflated;
 use dunnage_store::{Content, Context, Entry, Result, Store, Tree, bad_input, disk, path, text};
+use flate2::bufread::DeflateDecoder;
+use flate2::{CrcReader, CrcWriter};
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 use zip::{CompressionMethod, ZipArchive};
 
 const DAMAGED: &str = "the wheel is damaged";
@@ -28,7 +32,17 @@ const DESCRIPTOR_SIZES: [u64; 4] = [12, 16, 20, 24];
 /// In place of a size that is in a Zip64 field.
 const SEE_ZIP64: u64 = u32::MAX as u64;
 
+/// Smaller files compress better together than each does in the wheel.
+const WORTH_PASSING_ON: u64 = 32 << 10;
+
 type Archive<'a> = ZipArchive<SharedFile<'a>>;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Unzipped {
+    /// By their paths in the wheel.
+    pub files: Tree,
+    pub deflated: Vec<Deflated>,
+}
 
 /// An entry as the directory has it.
 struct Listed {
@@ -36,6 +50,7 @@ struct Listed {
     name: String,
     raw_name: Vec<u8>,
     start: u64,
+    data_start: u64,
     is_stored: bool,
     crc: u64,
     compressed_size: u64,
@@ -55,13 +70,15 @@ struct Header {
     data_start: u64,
 }
 
-pub(super) fn into_store(store: &Store, file: &File, length: u64) -> Result<Tree> {
+/// `file` holds `wheel`.
+pub(super) fn into_store(store: &Store, file: &File, wheel: Content) -> Result<Unzipped> {
+    let length = wheel.size;
     let reader = SharedFile {
         file,
         length,
         position: 0,
     };
-    let mut archive = ZipArchive::new(reader).or_bad_input(DAMAGED)?;
+    let mut archive = ZipArchive::new(reader.clone()).or_bad_input(DAMAGED)?;
     let mut entries = list(&mut archive)?;
     require_headers_agree(file, &entries, archive.central_directory_start())?;
 
@@ -86,11 +103,32 @@ pub(super) fn into_store(store: &Store, file: &File, length: u64) -> Result<Tree
 
     // A bridge hands the entries out in order, so the largest start first.
     let stored = entries.iter().par_bridge().map(|entry| {
-        let content = put(store, archive.clone(), entry).map_err(|it| it.within(&entry.name))?;
-        Ok((entry.index, content))
+        let stored = put(store, reader.clone(), entry).map_err(|it| it.within(&entry.name))?;
+        Ok((entry.index, stored))
     });
-    let contents: HashMap<_, _> = stored.collect::<Result<_>>()?;
-    Ok(places.map(|index| contents[index]))
+    let stored: HashMap<_, _> = stored.collect::<Result<_>>()?;
+
+    let worth_passing_on = entries.iter().filter(|entry| entry.is_worth_passing_on());
+    let deflated = worth_passing_on.map(|entry| Deflated {
+        file: stored[&entry.index].content,
+        file_crc: entry.crc as u32,
+        archive: wheel,
+        start: entry.data_start,
+        length: entry.compressed_size,
+        stream_crc: stored[&entry.index].stream_crc,
+    });
+    Ok(Unzipped {
+        files: places.map(|index| stored[index].content),
+        deflated: deflated.collect(),
+    })
+}
+
+impl Listed {
+    /// A stream that saves little may have been written with no effort at all.
+    fn is_worth_passing_on(&self) -> bool {
+        let saves_enough = self.compressed_size < self.size - self.size / 64;
+        !self.is_stored && self.size >= WORTH_PASSING_ON && saves_enough
+    }
 }
 
 /// In the order of the file.
@@ -98,12 +136,20 @@ fn list(archive: &mut Archive) -> Result<Vec<Listed>> {
     let mut entries = Vec::new();
     for index in 0..archive.len() {
         let entry = archive.by_index_raw(index).or_bad_input(DAMAGED)?;
+        let is_stored = entry.compression() == CompressionMethod::STORE;
+        if !is_stored && entry.compression() != CompressionMethod::DEFLATE {
+            return Err(bad_input!(
+                "`{}` is neither stored nor deflated",
+                entry.name()
+            ));
+        }
         entries.push(Listed {
             index,
             name: entry.name().into(),
             raw_name: entry.name_raw().into(),
             start: entry.header_start(),
-            is_stored: entry.compression() == CompressionMethod::Stored,
+            data_start: entry.data_start().expect("opening an entry finds its data"),
+            is_stored,
             crc: entry.crc32().into(),
             compressed_size: entry.compressed_size(),
             size: entry.size(),
@@ -207,26 +253,59 @@ impl Header {
     }
 }
 
-fn put(store: &Store, mut archive: Archive, entry: &Listed) -> Result<Content> {
-    let data = archive.by_index(entry.index).or_bad_input(DAMAGED)?;
-    // Asking for one byte more reaches the end, where the checksum is compared.
-    let mut data = data.take(entry.size.saturating_add(1));
-    let require_whole = |size| match size == entry.size {
-        true => Ok(()),
-        false => Err(bad_input!("{DAMAGED}: the entry is not of its stated size")),
-    };
+struct Stored {
+    content: Content,
+    /// Of the entry as the wheel holds it.
+    stream_crc: u32,
+}
 
+fn put(store: &Store, wheel: SharedFile, entry: &Listed) -> Result<Stored> {
     // A small file is hashed first, so that it is not written if the store has it.
     if entry.size <= disk::BUFFER as u64 {
-        let mut bytes = Vec::with_capacity(entry.size as usize + 1);
-        data.read_to_end(&mut bytes).or_bad_input(DAMAGED)?;
-        require_whole(bytes.len() as u64)?;
-        return store.put(&bytes);
+        let mut bytes = Vec::with_capacity(entry.size as usize);
+        let stream_crc = extract(wheel, entry, &mut bytes).or_bad_input(DAMAGED)?;
+        let content = store.put(&bytes)?;
+        return Ok(Stored {
+            content,
+            stream_crc,
+        });
     }
     let mut writer = store.blob_writer()?;
-    disk::copy(data, &mut writer).or_bad_input(DAMAGED)?;
-    require_whole(writer.content().size)?;
-    writer.finish()
+    let stream_crc = extract(wheel, entry, &mut writer).or_bad_input(DAMAGED)?;
+    let content = writer.finish()?;
+    Ok(Stored {
+        content,
+        stream_crc,
+    })
+}
+
+/// Writes the file to `output`, and returns the checksum of the entry as the wheel holds it.
+fn extract(mut wheel: SharedFile, entry: &Listed, output: impl Write) -> io::Result<u32> {
+    wheel.position = entry.data_start;
+    let stream = CrcReader::new(wheel.take(entry.compressed_size));
+    let capacity = entry.compressed_size.min(disk::BUFFER as u64) as usize;
+    let mut stream = BufReader::with_capacity(capacity, stream);
+
+    // One byte more is enough to show that the entry is too long.
+    let limit = entry.size.saturating_add(1);
+    let mut output = CrcWriter::new(output);
+    let mut copy = |data: &mut dyn Read| {
+        let mut data = data.take(limit);
+        disk::copy_about(limit, &mut data, &mut output).map(|()| limit - data.limit())
+    };
+    let size = match entry.is_stored || entry.compressed_size == 0 {
+        true => copy(&mut stream)?,
+        false => copy(&mut DeflateDecoder::new(&mut stream))?,
+    };
+
+    let has_bytes_left = stream.read(&mut [0])? > 0;
+    if size != entry.size || has_bytes_left {
+        return Err(io::Error::other("the entry is not of its stated size"));
+    }
+    if u64::from(output.crc().sum()) != entry.crc {
+        return Err(io::Error::other("the entry does not have its checksum"));
+    }
+    Ok(stream.get_ref().crc().sum())
 }
 
 /// A reader with a position of its own, so that threads can share one open file.

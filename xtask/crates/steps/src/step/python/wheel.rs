@@ -1,17 +1,20 @@
-//! Gets the files of wheels into the store. The wheels themselves are not kept.
+//! Gets the files of wheels into the store. A wheel itself is kept only if a layer can use its
+//! deflate streams.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::thread;
 
-use dunnage_store::{Content, Context, Digest, Hashing, Result, Store, Tree, damaged, disk};
+use dunnage_oci::layer::Deflated;
+use dunnage_store::{BlobWriter, Context, Digest, Result, Store, Tree, damaged, disk};
 use dunnage_store::{progress, text};
 
+use super::netrc;
 use super::tags::WheelName;
-use super::{netrc, unzip};
+use super::unzip::{self, Unzipped};
 use crate::BuildContext;
 use crate::step::BEHAVIOUR;
 
@@ -40,6 +43,7 @@ pub(super) struct Unpacked {
     pub sha256: Digest,
     /// By their paths in the wheel.
     pub files: Tree,
+    pub deflated: Vec<Deflated>,
 }
 
 /// The result is in the order of the packages' names.
@@ -76,30 +80,31 @@ pub(super) fn unpack_all(context: BuildContext, mut wheels: Vec<Wheel>) -> Resul
 impl Wheel {
     fn unpack(self, context: BuildContext) -> Result<Unpacked> {
         let files = self.files(context);
-        let (sha256, files) = files.map_err(|error| error.within(&self.name.file))?;
+        let (sha256, unzipped) = files.map_err(|error| error.within(&self.name.file))?;
         Ok(Unpacked {
             name: self.name,
             sha256,
-            files,
+            files: unzipped.files,
+            deflated: unzipped.deflated,
         })
     }
 
     /// With the wheel's sha256.
-    fn files(&self, context: BuildContext) -> Result<(Digest, Tree)> {
+    fn files(&self, context: BuildContext) -> Result<(Digest, Unzipped)> {
         let store = context.store();
         if let Some(known) = self.accepted.iter().find_map(|it| self.recall(store, *it)) {
             return Ok(known);
         }
 
-        let (file, content) = match &self.origin {
-            Origin::Url(url) => self.download(context, url)?,
+        let mut archive = store.blob_writer()?;
+        match &self.origin {
+            Origin::Url(url) => self.download(context, url, &mut archive)?,
             Origin::File(at) => {
-                let mut file = Hashing::new(File::open(at).or_failed(at.display())?);
-                disk::copy(&mut file, io::sink()).or_failed(at.display())?;
-                let content = file.content();
-                (file.inner, content)
+                let file = File::open(at).or_failed(at.display())?;
+                disk::copy(file, &mut archive).or_failed(at.display())?;
             }
-        };
+        }
+        let content = archive.content();
         let sha256 = content.digest;
         if !self.accepted.is_empty() && !self.accepted.contains(&sha256) {
             let error = damaged!("digest mismatch: it is {sha256}, which the lock does not list");
@@ -109,13 +114,16 @@ impl Wheel {
             return Ok(known);
         }
 
-        let files = unzip::into_store(store, &file, content.size)?;
-        let blobs: Vec<_> = files.files().map(|(_, content)| *content).collect();
-        store.remember(MEMO, self.key(sha256), &files, &blobs)?;
-        Ok((sha256, files))
+        let unzipped = unzip::into_store(store, archive.as_file(), content)?;
+        let mut blobs: Vec<_> = unzipped.files.files().map(|(_, file)| *file).collect();
+        if !unzipped.deflated.is_empty() {
+            blobs.push(archive.finish()?);
+        }
+        store.remember(MEMO, self.key(sha256), &unzipped, &blobs)?;
+        Ok((sha256, unzipped))
     }
 
-    fn recall(&self, store: &Store, sha256: Digest) -> Option<(Digest, Tree)> {
+    fn recall(&self, store: &Store, sha256: Digest) -> Option<(Digest, Unzipped)> {
         Some((sha256, store.recall(MEMO, self.key(sha256))?))
     }
 
@@ -124,7 +132,7 @@ impl Wheel {
         Digest::of_value(&(BEHAVIOUR, &self.name.file, sha256))
     }
 
-    fn download(&self, context: BuildContext, url: &str) -> Result<(File, Content)> {
+    fn download(&self, context: BuildContext, url: &str, archive: &mut BlobWriter) -> Result<()> {
         let store = context.store();
         let name = &self.name.file;
         let size = self.size.unwrap_or(0);
@@ -133,13 +141,10 @@ impl Wheel {
             progress::note(format!("fetching {name} ({})", text::bytes(size)));
         }
 
-        // It is hashed here, and only once.
         let url = netrc::with_login(url);
+        // No hash is given, since `archive` takes it anyway.
         let stream = context.fetcher.download(&url, None, "download")?;
         let limit = self.size.unwrap_or(MAX_DOWNLOAD_SIZE).saturating_add(1);
-        let mut file = Hashing::new(store.anonymous_file()?);
-        disk::copy(stream.take(limit), &mut file).or_failed("cannot download it")?;
-        let content = file.content();
-        Ok((file.inner, content))
+        disk::copy(stream.take(limit), archive).or_failed("cannot download it")
     }
 }
