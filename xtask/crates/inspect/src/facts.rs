@@ -8,6 +8,7 @@ use dunnage_store::Digest;
 use serde::{Deserialize, Serialize};
 
 use crate::gpu::GpuCode;
+use crate::packages::Listing;
 use crate::symbols::Symbols;
 
 /// What a scan learnt of a file. For most files that is nothing.
@@ -34,6 +35,8 @@ pub(crate) enum Format {
     /// The text of an `ld-musl-*.path`, an `ld.so.conf` or an `ld.so.preload`.
     #[serde(alias = "musl-path")]
     LoaderSettings(String),
+    /// What a package manager has recorded.
+    Packages(Vec<Listing>),
     Unreadable(Trouble),
 }
 

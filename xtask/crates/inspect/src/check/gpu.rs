@@ -2,12 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use dunnage_store::path;
-
 use super::{Checker, Finding, GPU, Normal, Severity, UNNAMED};
 use crate::document::some_of;
 use crate::gpu::{Folder, Folders, Unit};
-use crate::{Coverage, Facts, Target, lookup};
+use crate::{Coverage, Facts, Target};
 
 pub(super) fn check(checker: &mut Checker) {
     let options = checker.system.options;
@@ -113,7 +111,7 @@ fn shortfall(
         Coverage::JitOnly => false,
         // A vendor's library may pick its kernels by device. A plain build needs every one.
         Coverage::Partial => is_built,
-        Coverage::None if serving.iter().any(|it| stands_in(*it, folder, unit)) => return None,
+        Coverage::None if serving.iter().any(|it| it.stands_in_for(folder, unit)) => return None,
         // Whether it should have loaded is for the check of libraries to say.
         Coverage::None if unit.loads_on_no_host() => serving.is_empty(),
         Coverage::None => is_built || serving.is_empty() || !unit.is_optional(),
@@ -174,39 +172,4 @@ fn unserved(checker: &Checker, folders: &Folders, target: Target) -> Finding {
 fn links_metal(facts: &Facts) -> bool {
     let needed = facts.needed();
     needed.iter().any(|name| name.contains("/Metal.framework/"))
-}
-
-/// Whether a program loads its libraries from one of two folders, and not from both.
-pub(super) fn are_alternatives(folder: Folder, other: Folder) -> bool {
-    let mut libraries = folder.units.iter().filter(|unit| !unit.is_optional());
-    folder.path != other.path && libraries.any(|unit| stands_in(other, folder, unit))
-}
-
-/// Whether a program can use the folder `serving` in place of `unit`, which is in `folder`.
-fn stands_in(serving: Folder, folder: Folder, unit: &Unit) -> bool {
-    if serving.path == folder.path {
-        return unit.is_optional();
-    }
-    if has_counterpart(serving, unit) {
-        return true;
-    }
-
-    // Such as `cuda_v13` beside `cuda_v12`.
-    let are_siblings = path::parent(serving.path) == path::parent(folder.path);
-    let are_named_alike = first_word(serving.path) == first_word(folder.path);
-    are_siblings && (are_named_alike || folder.units.iter().any(|it| has_counterpart(serving, it)))
-}
-
-/// Whether `folder` has a library with the name of `unit`, or both are files to pick from.
-fn has_counterpart(folder: Folder, unit: &Unit) -> bool {
-    folder.units.iter().any(|other| {
-        let are_both_optional = other.is_optional() && unit.is_optional();
-        are_both_optional || lookup::stem(other.path) == lookup::stem(unit.path)
-    })
-}
-
-/// `cuda` for `/lib/cuda_v12`.
-fn first_word(folder: &str) -> &str {
-    let mut words = path::file_name(folder).split(|c: char| !c.is_alphabetic());
-    words.next().unwrap_or_default()
 }

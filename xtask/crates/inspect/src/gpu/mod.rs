@@ -1,9 +1,11 @@
 //! GPU code, and which GPUs it runs on.
 
+mod alternatives;
 mod code;
 pub(crate) mod cuda;
 mod tensile;
 mod units;
+mod unused;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,6 +16,7 @@ pub(crate) use self::code::{AMD_PROCESSOR_BITS, Code};
 pub use self::tensile::serves_other_targets_only;
 pub(crate) use self::tensile::{data_of, path_in_data};
 pub(crate) use self::units::{Folder, Folders, Unit, Unloadable};
+pub use self::unused::{ForOtherGpus, for_other_gpus};
 use crate::Target;
 use crate::facts::{Trouble, Version, is_default};
 

@@ -234,7 +234,7 @@ impl Unit<'_> {
         self.gpu_code().iter().flat_map(|it| it.codes()).collect()
     }
 
-    fn targets(&self) -> BTreeSet<Target> {
+    pub fn targets(&self) -> BTreeSet<Target> {
         match &self.packaging {
             Packaging::Embedded(_) | Packaging::Loose(_) => {
                 self.codes().into_iter().flat_map(Code::targets).collect()

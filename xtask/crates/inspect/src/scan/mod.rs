@@ -30,6 +30,7 @@ use self::kept::{KeptBlocks, Selection};
 use self::named::Named;
 use self::walker::Walker;
 use crate::facts::{Facts, Format, Trouble};
+use crate::packages::Database;
 
 /// A file's kind shows in this many bytes.
 const HEAD_SIZE: usize = 512;
@@ -44,6 +45,7 @@ enum FileKind {
     LoaderCache,
     LoaderSettings,
     Accounts,
+    Packages(Database),
     /// The head holds all there is to know, if anything.
     Other,
 }
@@ -54,6 +56,8 @@ impl FileKind {
             Self::LoaderSettings
         } else if named == Named::Accounts {
             Self::Accounts
+        } else if let Named::Packages(database) = named {
+            Self::Packages(database)
         } else if named == Named::RocmRuntime && size <= MAX_WHOLE && elf::recognises(head) {
             Self::RocmRuntime
         } else if elf::recognises(head) {
@@ -76,9 +80,11 @@ impl FileKind {
             Self::MachO => Some(Selection::Ranges(macho::header_ranges(head))),
             // The walker reads them as they pass.
             Self::Fatbins => Some(Selection::Ranges(Vec::new())),
-            Self::RocmRuntime | Self::LoaderCache | Self::LoaderSettings | Self::Accounts => {
-                Some(Selection::whole_file())
-            }
+            Self::RocmRuntime
+            | Self::LoaderCache
+            | Self::LoaderSettings
+            | Self::Accounts
+            | Self::Packages(_) => Some(Selection::whole_file()),
             Self::Other => None,
         }
     }
@@ -100,6 +106,11 @@ impl FileKind {
             Self::LoaderCache => Some(loader_cache::read(&file.whole()?)?),
             Self::LoaderSettings => Some(Format::LoaderSettings(path::from_bytes(&file.whole()?))),
             Self::Accounts => Some(named::accounts(&file.whole()?)),
+            // A database that is too large keeps nothing from loading, so it is no trouble.
+            Self::Packages(database) => {
+                let text = file.whole().ok();
+                text.map(|text| Format::Packages(database.read(&text)))
+            }
             Self::Other => head::read(head, file.len())?,
         };
         Ok(format)
@@ -159,7 +170,7 @@ impl Body {
 
 impl FileScanner for Scanner {
     type Facts = Facts;
-    const VERSION: &'static str = "facts-4";
+    const VERSION: &'static str = "facts-5";
 
     fn begin(path: &str, size: u64) -> Self {
         Self {

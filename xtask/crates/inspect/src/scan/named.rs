@@ -1,8 +1,10 @@
-//! The files that are known by their names: plain text that the loader or an engine reads.
+//! The files that are known by their names: plain text that the loader, an engine or a package
+//! manager reads.
 
 use dunnage_store::path;
 
 use crate::facts::{Account, Format};
+use crate::packages::Database;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Named {
@@ -12,6 +14,7 @@ pub enum Named {
     Accounts,
     /// ROCm's lowest library. It says what it is only in its strings, so all of it is searched.
     RocmRuntime,
+    Packages(Database),
     Nothing,
 }
 
@@ -25,7 +28,7 @@ impl Named {
             _ if folder == "ld.so.conf.d" => Self::LoaderSettings,
             _ if name.starts_with("ld-musl-") && name.ends_with(".path") => Self::LoaderSettings,
             _ if name.starts_with("libhsa-runtime64") => Self::RocmRuntime,
-            _ => Self::Nothing,
+            _ => Database::at(path).map_or(Self::Nothing, Self::Packages),
         }
     }
 }

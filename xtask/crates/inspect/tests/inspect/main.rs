@@ -12,6 +12,8 @@ mod formats;
 mod gpu;
 mod hosts;
 mod linking;
+mod other_gpus;
+mod packages;
 mod real_loaders;
 mod refusals;
 mod reports;

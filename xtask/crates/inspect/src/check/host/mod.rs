@@ -13,7 +13,6 @@ pub(super) use self::machine::FLOOR;
 pub(super) use self::nvidia::mark_too_new;
 pub(super) use self::rocm::kernel_line;
 pub use self::verdict::HostVerdict;
-use super::gpu::are_alternatives;
 use super::{Checker, Finding, HOST, UNNAMED};
 use crate::document::some_of;
 use crate::gpu::{Folder, Folders};
@@ -102,7 +101,7 @@ fn check_alternatives(checker: &mut Checker, mut folders: Folders) -> Vec<String
             serving_some.partition(|folder| gpus.iter().all(|gpu| folder.serves(*gpu)));
 
         for folder in &partial {
-            let is_alternative = |other: &&Folder| are_alternatives(*folder, **other);
+            let is_alternative = |other: &&Folder| folder.is_alternative_to(**other);
             let better: Vec<_> = whole.iter().filter(is_alternative).copied().collect();
             // A library with no alternative has been reported by itself.
             if !better.is_empty() || partial.iter().any(|other| is_alternative(&other)) {
