@@ -19,9 +19,9 @@ pub struct Global {
     /// Print one JSON document
     #[arg(long, global = true)]
     pub json: bool,
-    /// Which image of a multi-platform index to take
-    #[arg(long, global = true, value_name = "OS/ARCH")]
-    platform: Option<Platform>,
+    /// Which image of an index to take, or which platforms to lock
+    #[arg(long, global = true, value_name = "OS/ARCH", value_delimiter = ',')]
+    platform: Vec<Platform>,
     /// A registry to reach without TLS. One on loopback need not be named
     #[arg(long, global = true, value_name = "HOST[:PORT]")]
     plain_http: Vec<String>,
@@ -40,12 +40,30 @@ impl Context {
         }
     }
 
-    /// Opens the store when it is first needed.
+    /// What `--platform` names, in the order of an index.
+    pub fn platforms(&self) -> Vec<Platform> {
+        let mut platforms = self.global.platform.clone();
+        platforms.sort();
+        platforms.dedup();
+        platforms
+    }
+
+    /// For a verb that takes one platform, or none.
     pub fn machine(&self) -> Result<&Machine> {
+        if self.platforms().len() > 1 {
+            let error = bad_input!("this verb takes one --platform");
+            return Err(error.hint("only `image`, `lock` and `gate` take several"));
+        }
+        self.machine_for_several_platforms()
+    }
+
+    /// Opens the store when it is first needed.
+    pub fn machine_for_several_platforms(&self) -> Result<&Machine> {
         let machine = self.machine.get_or_init(|| {
             let store = Store::open(&store_folder()?)?;
             let registries = Registries::new(self.global.plain_http.clone());
-            let mut machine = Machine::new(store, registries, self.global.platform.clone());
+            let only_platform = <[_; 1]>::try_from(self.platforms()).map(|[only]| only);
+            let mut machine = Machine::new(store, registries, only_platform.ok());
             machine.conda_mirror = variable("CONDA_CHANNEL_ALIAS");
             Ok(machine)
         });

@@ -47,9 +47,14 @@ impl BuildArgs {
         run: impl FnOnce(Build) -> Result<Output>,
     ) -> Result<Output> {
         let project = context.project()?;
+        let platform = context.platforms().pop();
         let request = BuildRequest {
             project: &project,
-            recipe: &project.recipe(self.name.as_deref())?,
+            recipe: &project.recipe_to_build(
+                self.name.as_deref(),
+                &self.arch.0,
+                platform.as_ref(),
+            )?,
             targets: &self.arch.0,
             stamp: &context.stamp()?,
         };

@@ -15,7 +15,8 @@ pub struct Args {
 impl Args {
     pub fn run(&self, context: &Context) -> Result<Output> {
         let project = context.project()?;
-        let pins = lock(&project, context.machine()?.build_context(), self.update)?;
+        let build = context.machine_for_several_platforms()?.build_context();
+        let pins = lock(&project, build, &context.platforms(), self.update)?;
         let debs: usize = pins.debian.values().map(|it| it.packages.len()).sum();
         let text = format!(
             "{LOCK_FILE} pins {} packages, {} archives and {} images",

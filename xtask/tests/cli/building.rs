@@ -96,6 +96,11 @@ fn a_build_never_takes_in_its_own_output() {
 #[test]
 fn a_platform_that_the_recipe_does_not_make_is_refused() {
     let project = Project::demo();
+    project.replace(
+        "images/demo.toml",
+        "payloads",
+        "platform = 'linux/amd64'\npayloads",
+    );
     project
         .try_sh(&format!("{BUILD} --platform linux/arm64"))
         .expect(2, &["linux/amd64, not linux/arm64"]);

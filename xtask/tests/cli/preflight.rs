@@ -72,7 +72,7 @@ fn a_bad_command_line_costs_no_step() {
     let project = with_a_step();
     project.replace(IMAGE, "[config]", "install_root = '/opt'\n[config]");
     let cases = [
-        ("image --platform linux/arm64", "not linux/arm64"),
+        ("image --platform darwin/arm64", "use --arch metal"),
         ("image --key ../absent", "absent"),
         ("image --to vendor", "no image"),
         ("image --to oci:vendor", "not an OCI layout"),

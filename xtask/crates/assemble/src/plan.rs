@@ -7,12 +7,12 @@ use std::thread;
 
 use dunnage_inspect::Target;
 use dunnage_oci::Reference;
-use dunnage_recipe::pins::{LOCK_FILE, PinnedImage, Pins};
+use dunnage_recipe::pins::{LOCK_FILE, LOCK_HINT, PinnedImage, Pins};
 use dunnage_recipe::{ImageRecipe, digest_of};
 use dunnage_steps::BuildContext;
 use dunnage_steps::files::{Inputs, ProjectFiles};
 use dunnage_steps::step::{Planner, Step};
-use dunnage_store::{Digest, Result, bad_input, disk, progress};
+use dunnage_store::{Digest, Error, Result, bad_input, disk, progress};
 use serde_json::Value;
 
 use crate::payload::{GitIgnore, Payload, Planning};
@@ -50,6 +50,19 @@ pub fn native_inputs(
     Ok(inputs)
 }
 
+/// A plain `lock` would not add the pins of a platform that was never locked.
+fn with_hint_to_lock(mut error: Error, request: BuildRequest) -> Error {
+    let lacks_a_pin = error.hint.as_deref() == Some(LOCK_HINT);
+    if lacks_a_pin
+        && request.recipe.image.platform.is_none()
+        && let Ok(pins) = Pins::load(request.project)
+        && let Some(hint) = pins.hint_to_lock(&request.recipe.platform_or_default())
+    {
+        error.hint = Some(hint);
+    }
+    error
+}
+
 impl<'a> BuildPlan<'a> {
     /// Plans the payloads of the given `sides`.
     pub fn new(
@@ -71,7 +84,7 @@ impl<'a> BuildPlan<'a> {
             (plan, listing.join().expect("listing does not panic"))
         });
 
-        let mut plan = plan?;
+        let mut plan = plan.map_err(|error| with_hint_to_lock(error, request))?;
         plan.untracked = untracked?;
         if is_release {
             plan.untracked.require_none_of(plan.input_paths())?;
@@ -96,7 +109,9 @@ impl<'a> BuildPlan<'a> {
 
         // A base is a Linux file system, so the artifact for macOS has none.
         let base = match recipe.image.base()? {
-            Some(base) if targets != [Target::Metal] => Some(pins.image(&base)?),
+            Some(base) if targets != [Target::Metal] => {
+                Some(pins.image(&base, recipe.platform.as_ref())?)
+            }
             _ => None,
         };
 
@@ -188,11 +203,8 @@ impl<'a> BuildPlan<'a> {
         if let Some(key) = delivery.signing_key {
             self.require_out_of_reach(key)?;
         }
-        if self.base.is_none() {
-            delivery.require_platform(&self.request.platform()?)?;
-            if let Some(install) = delivery.install {
-                install.check_rules(&self.payloads)?;
-            }
+        if let (None, Some(install)) = (&self.base, delivery.install) {
+            install.check_rules(&self.payloads)?;
         }
         Ok(())
     }

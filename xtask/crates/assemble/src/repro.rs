@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use dunnage_inspect::{Scanner, Side, diff};
 use dunnage_oci::place::Local;
-use dunnage_oci::{BlobReader, Cache, Opened, Reference, Source};
+use dunnage_oci::{BlobReader, Cache, Opened, Platform, Reference, Source};
 use dunnage_steps::{BuildContext, Fetcher};
 use dunnage_store::{Content, Fault, Result, Store, disk, failed, progress, refused};
 
@@ -23,13 +23,13 @@ impl Fetcher for EarlierDownloads<'_> {
         }
     }
 
-    fn open(&self, reference: &Reference) -> Result<Opened> {
+    fn open(&self, reference: &Reference, platform: Option<&Platform>) -> Result<Opened> {
         if let Reference::Registry(pinned) = reference
             && let Ok(stored) = self.0.local.open(pinned)
         {
             return Ok(stored);
         }
-        self.0.fetcher.open(reference)
+        self.0.fetcher.open(reference, platform)
     }
 }
 

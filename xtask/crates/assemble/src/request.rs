@@ -11,7 +11,6 @@ use crate::stamp::Stamp;
 use crate::{InstallScope, KeyFile};
 
 const DEFAULT_TAG: &str = "{version}-{arch}";
-const DEFAULT_PLATFORM: &str = "linux/amd64";
 
 /// One image to build.
 #[derive(Clone, Copy)]
@@ -28,7 +27,7 @@ pub struct Delivery<'a> {
     /// The files and folders that it will be written to.
     pub outputs: Vec<PathBuf>,
     pub signing_key: Option<&'a KeyFile>,
-    /// What `--platform` asks for.
+    /// What the image must be for, if that was chosen.
     pub platform: Option<&'a Platform>,
     /// The part that becomes a native install.
     pub install: Option<&'a InstallScope>,
@@ -39,8 +38,8 @@ impl Delivery<'_> {
         let Some(wanted) = self.platform.filter(|wanted| !made.serves(wanted)) else {
             return Ok(());
         };
-        let error = bad_input!("the recipe makes an image for {made}, not {wanted}");
-        Err(error.hint("a build takes its platform from the recipe's `platform` or its base"))
+        let error = bad_input!("the pinned base is for {made}, not {wanted}");
+        Err(error.hint("`dunnage lock --platform A,B` pins a base for each platform"))
     }
 }
 
@@ -56,15 +55,11 @@ impl BuildRequest<'_> {
 
     /// The platform of an image that has no base.
     pub(crate) fn platform(&self) -> Result<Platform> {
-        if self.targets == [Target::Metal] {
-            return Ok(Platform::new("darwin", "arm64"));
-        }
-        if self.targets.contains(&Target::Metal) {
+        if self.targets.contains(&Target::Metal) && self.targets.len() > 1 {
             let error = bad_input!("`metal` is for macOS, so it cannot share an image");
             return Err(error.hint("build it by itself"));
         }
-        let written = self.recipe.image.platform.as_deref();
-        written.unwrap_or(DEFAULT_PLATFORM).parse()
+        Ok(self.recipe.platform_or_default())
     }
 }
 

@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use dunnage_store::{Error, bad_input};
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Platform {
     pub os: String,
     pub architecture: String,
@@ -20,6 +20,16 @@ impl Platform {
             architecture: architecture.into(),
             variant: None,
         }
+    }
+
+    /// What an image is built for unless something says otherwise.
+    pub fn usual() -> Self {
+        Self::new("linux", "amd64")
+    }
+
+    /// Such as `linux/arm64` for `linux/arm64/v8`.
+    pub fn without_variant(&self) -> Self {
+        Self::new(&self.os, &self.architecture)
     }
 
     /// What containers on this machine run.
@@ -86,9 +96,18 @@ impl FromStr for Platform {
     fn from_str(text: &str) -> Result<Self, Error> {
         let lowercase = text.trim().to_lowercase();
         let parts: Vec<_> = lowercase.split('/').collect();
+        let is_word = |part: &&str| {
+            let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '.';
+            !part.is_empty() && part.chars().all(is_plain)
+        };
+        let is_well_formed = parts.iter().all(is_word);
         match parts[..] {
-            [os, architecture] => Ok(Self::new(os, architecture)),
-            [os, architecture, variant] => Ok(Self {
+            // No image is labelled with what `uname` says, so no engine would choose this one.
+            [_, "aarch64" | "x86_64", ..] => Err(bad_input!(
+                "`{text}` is not a platform; write linux/arm64 or linux/amd64"
+            )),
+            [os, architecture] if is_well_formed => Ok(Self::new(os, architecture)),
+            [os, architecture, variant] if is_well_formed => Ok(Self {
                 variant: Some(variant.into()),
                 ..Self::new(os, architecture)
             }),

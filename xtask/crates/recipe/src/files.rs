@@ -4,7 +4,7 @@ use dunnage_store::{Result, bad_input, path};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::{Arches, Owner};
+use crate::{Arches, Owner, Platforms};
 
 /// Puts something into the payload. With only `to`, that is an empty folder.
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -40,6 +40,8 @@ pub struct Files {
     pub layer: Option<Layering>,
     #[serde(default)]
     pub arch: Arches,
+    #[serde(default)]
+    pub platforms: Platforms,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]

@@ -28,7 +28,7 @@ pub struct ImageRecipe {
     pub default: bool,
     /// `scratch`, or a reference whose digest `lock` pins.
     pub base: Option<String>,
-    /// For an image with no base. The default is `linux/amd64`.
+    /// The one platform that it can be built for. Without this, `--platform` chooses.
     pub platform: Option<String>,
     /// Files in `payloads/`, slowest-changing first.
     #[serde(default)]

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::{
     Arches, CargoTable, CommandTable, CondaTable, DockerfileTable, Files, GoTable, KernelsTable,
-    PythonTable, SourceTable,
+    Platforms, PythonTable, SourceTable,
 };
 
 /// A part of an image: the steps that make its files, where the files go, and what they need at run time.
@@ -15,6 +15,7 @@ use crate::{
 #[serde(deny_unknown_fields, default)]
 pub struct PayloadRecipe {
     pub arch: Arches,
+    pub platforms: Platforms,
     pub files: Vec<Files>,
     pub dlopen: Vec<DlopenRule>,
     /// Folders that a launcher puts in `LD_LIBRARY_PATH`.

@@ -3,8 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use dunnage_inspect::Target;
+use dunnage_oci::Platform;
 use dunnage_store::{Context, Result, bad_input, path};
 
+use crate::pins::Pins;
 use crate::{ImageRecipe, Recipe, read_toml};
 
 #[derive(Clone, Debug)]
@@ -65,6 +68,34 @@ impl Project {
             return Err(bad_input!("there is no images/{name}.toml").hint(choices(&names)));
         }
         Recipe::load(&self.root, name)
+    }
+
+    /// [`Project::recipe`], for the platform that a build of `targets` will have.
+    pub fn recipe_to_build(
+        &self,
+        name: Option<&str>,
+        targets: &[Target],
+        wanted: Option<&Platform>,
+    ) -> Result<Recipe> {
+        let recipe = self.recipe(name)?;
+        let fixed = match targets == [Target::Metal] {
+            true => Some(Platform::new("darwin", "arm64")),
+            false => recipe.platform.clone(),
+        };
+        let platform = match (fixed, wanted) {
+            (Some(fixed), Some(wanted)) if !fixed.serves(wanted) => {
+                let error = bad_input!("the recipe makes an image for {fixed}, not {wanted}");
+                return Err(error.hint("`--arch metal` and a recipe's `platform` each fix it"));
+            }
+            (Some(fixed), _) => Some(fixed),
+            (None, Some(wanted)) if wanted.os != "linux" => {
+                let error = bad_input!("an image is built for Linux, not {wanted}");
+                return Err(error.hint("for macOS, use --arch metal"));
+            }
+            (None, Some(wanted)) => Some(wanted.clone()),
+            (None, None) => Pins::load(self)?.default_platform()?,
+        };
+        Ok(recipe.for_platform(platform.as_ref()))
     }
 
     fn default_among<'a>(&self, names: &'a [String]) -> Result<&'a str> {

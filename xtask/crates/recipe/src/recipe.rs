@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use dunnage_inspect::{CheckOptions, Dlopen, Target};
-use dunnage_store::{Result, bad_input};
+use dunnage_oci::Platform;
+use dunnage_store::{Error, Result, bad_input};
 
-use crate::{ImageRecipe, Parsed, PayloadRecipe, StepRecipe, accept, read_toml, validate};
+use crate::{
+    ImageRecipe, Parsed, PayloadRecipe, Processor, StepRecipe, accept, read_toml, validate,
+};
 
 pub struct Recipe {
     /// The name of the file in `images/`, without `.toml`.
@@ -14,6 +17,8 @@ pub struct Recipe {
     pub image: Parsed<ImageRecipe>,
     /// In layer order, so the front is last.
     pub payloads: Vec<(String, Parsed<PayloadRecipe>)>,
+    /// `None` if nothing has chosen one. The image is then for its base's, or for linux/amd64.
+    pub platform: Option<Platform>,
 }
 
 impl Recipe {
@@ -21,10 +26,8 @@ impl Recipe {
         let image: Parsed<ImageRecipe> = read_toml(root, &format!("images/{name}.toml"))?;
         let image_file = &image.file;
         image.validate(image_file)?;
-        if image.platform.is_some() && image.base()?.is_some() {
-            let error = bad_input!("{image_file}: an image has the platform of its base");
-            return Err(error.hint("use `lock --platform`"));
-        }
+        let platform = image.platform.as_deref().map(str::parse).transpose();
+        let platform = platform.map_err(|error: Error| error.within(image_file))?;
 
         let mut payloads: Vec<(String, _)> = Vec::new();
         for payload in image.payloads_in_layer_order() {
@@ -44,7 +47,29 @@ impl Recipe {
             name: name.into(),
             image,
             payloads,
+            platform,
         })
+    }
+
+    /// Leaves out the payloads and rules of other platforms. `None` keeps the recipe's own.
+    pub fn for_platform(mut self, platform: Option<&Platform>) -> Self {
+        self.platform = platform.cloned().or(self.platform);
+        let platform = self.platform_or_default();
+        self.payloads
+            .retain(|(_, payload)| payload.platforms.include(&platform));
+        for (_, payload) in &mut self.payloads {
+            let rules = &mut payload.typed.files;
+            rules.retain(|rule| rule.platforms.include(&platform));
+        }
+        self
+    }
+
+    pub fn platform_or_default(&self) -> Platform {
+        self.platform.clone().unwrap_or_else(Platform::usual)
+    }
+
+    pub fn processor(&self) -> Processor {
+        Processor::of(&self.platform_or_default())
     }
 
     /// What the recipes declare for `targets`.

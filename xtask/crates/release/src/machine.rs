@@ -85,7 +85,8 @@ impl Fetcher for Machine {
         http::download(url, expected, label)
     }
 
-    fn open(&self, reference: &Reference) -> Result<Opened> {
-        self.places.open(reference)
+    fn open(&self, reference: &Reference, platform: Option<&Platform>) -> Result<Opened> {
+        self.places
+            .open_for(reference, platform.or(self.platform.as_ref()))
     }
 }

@@ -1,7 +1,7 @@
 //! All that a build needs from a network or from Docker.
 
 use dunnage_oci::place::Local;
-use dunnage_oci::{BlobReader, Opened, Reference, Sink, Source};
+use dunnage_oci::{BlobReader, Opened, Platform, Reference, Sink, Source};
 use dunnage_recipe::Project;
 use dunnage_recipe::pins::PinnedImage;
 use dunnage_store::{Content, Result, Store, bad_input, disk, progress, text};
@@ -13,7 +13,8 @@ pub trait Fetcher: Sync {
     /// A stream that fails at its end unless it is what was `expected`.
     fn download(&self, url: &str, expected: Option<Content>, label: &str) -> Result<BlobReader>;
 
-    fn open(&self, reference: &Reference) -> Result<Opened>;
+    /// `platform` chooses among the images of an index.
+    fn open(&self, reference: &Reference, platform: Option<&Platform>) -> Result<Opened>;
 }
 
 /// Where a build keeps things and gets things.
@@ -34,10 +35,13 @@ impl<'a> BuildContext<'a> {
 
     /// Opens a pinned image, and fails if its name has moved on to another.
     pub fn open_pinned(&self, pinned: &PinnedImage, project: &Project) -> Result<Opened> {
-        let opened = self.fetcher.open(&pinned.exact_reference(project))?;
+        let exact = pinned.exact_reference(project);
+        let opened = self.fetcher.open(&exact, pinned.platform.as_ref())?;
         let found = opened.image.digest();
         if found != pinned.digest {
-            let PinnedImage { reference, digest } = pinned;
+            let PinnedImage {
+                reference, digest, ..
+            } = pinned;
             return Err(
                 bad_input!("{reference} is now {found}, not the pinned {digest}")
                     .hint("if that is wanted, run `dunnage lock --update`"),

@@ -43,7 +43,7 @@ pub fn init(project: &Project, base: Option<&Reference>, context: BuildContext) 
     };
     let mut started = draft.write(project)?;
 
-    dunnage_steps::lock(project, context, false)?;
+    dunnage_steps::lock(project, context, &[], false)?;
     started.written.push(pins::LOCK_FILE.into());
     Ok(started)
 }
@@ -81,7 +81,9 @@ impl Draft {
     }
 
     fn on_base(project: &Project, base: &Reference, context: BuildContext) -> Result<Self> {
-        let opened = context.fetcher.open(&base.relative_to(project.root()))?;
+        let opened = context
+            .fetcher
+            .open(&base.relative_to(project.root()), None)?;
         let entrypoint = opened.image.program();
         let entrypoint = entrypoint.as_deref().map(path::file_name);
         let program = find_program(project, entrypoint)?;

@@ -3,6 +3,7 @@
 use dunnage_store::{Content, Digest, Result, bad_input};
 
 use super::PinnedPackage;
+use crate::Processor;
 
 #[derive(Clone, Debug)]
 pub struct Pin {
@@ -16,7 +17,10 @@ pub struct Pin {
 }
 
 impl Pin {
-    pub(super) fn new(file: &str, pinned: &PinnedPackage) -> Result<Self> {
+    /// `key` is from [`PinnedPackage::key`].
+    pub(super) fn new(key: &str, pinned: &PinnedPackage) -> Result<Self> {
+        let folder = format!("{}/", pinned.subdir);
+        let file = key.strip_prefix(&folder).unwrap_or(key);
         let (name, version, build) = split_file_name(file)
             .ok_or_else(|| bad_input!("`{file}` is not the file name of a conda package"))?;
         let digest = Digest::from_hex(&pinned.sha256).map_err(|error| error.within(file))?;
@@ -32,6 +36,16 @@ impl Pin {
                 digest,
             },
         })
+    }
+}
+
+impl PinnedPackage {
+    /// Its name in the lock file. A file for arm64 may have the name of one for x86-64.
+    pub fn key(&self, file: &str) -> String {
+        match self.subdir == Processor::Arm64.conda_subdir() {
+            true => format!("{}/{file}", self.subdir),
+            false => file.into(),
+        }
     }
 }
 

@@ -4,22 +4,28 @@ mod conda;
 
 use std::collections::BTreeMap;
 
-use dunnage_oci::Reference;
+use dunnage_oci::{Platform, Reference};
 use dunnage_store::{Content, Digest, Error, Result, bad_input};
 use serde::{Deserialize, Serialize};
 
 pub use conda::Pin;
 
-use crate::{PinnedDebs, Project, read_toml, urls};
+use crate::{PinnedDebs, Processor, Project, read_toml, urls};
 
 /// It is named after the one build host that toolchains are pinned for.
 pub const LOCK_FILE: &str = "checksums/linux-64.toml";
 pub const FORMAT: u32 = 1;
+/// What to do about a missing pin.
+pub const LOCK_HINT: &str = "run `dunnage lock`, and commit that file";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Pins {
     pub format: u32,
+    /// What `lock --platform` was last given. A pin for one that is not linux/amd64 has a name
+    /// from [`key_for`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub platforms: Vec<String>,
     /// Reference to manifest digest.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub images: BTreeMap<String, Digest>,
@@ -60,6 +66,8 @@ pub enum PackageSet {
         specs: Vec<String>,
         dependencies: bool,
     },
+    /// The same packages, as they are built for linux/arm64.
+    ForArm64(Box<PackageSet>),
 }
 
 impl PackageSet {
@@ -83,6 +91,13 @@ impl PackageSet {
         sets
     }
 
+    pub fn built_for(self, processor: Processor) -> Self {
+        match processor {
+            Processor::Amd64 => self,
+            Processor::Arm64 => Self::ForArm64(self.into()),
+        }
+    }
+
     /// Its name in the lock file.
     pub fn key(&self) -> String {
         match self {
@@ -98,13 +113,22 @@ impl PackageSet {
                 };
                 specs.join(" + ") + suffix
             }
+            Self::ForArm64(set) => key_for(&set.key(), &Platform::new("linux", "arm64")),
         }
     }
 }
 
+/// The name in the lock file of something that each platform has its own pin for.
+pub fn key_for(name: &str, platform: &Platform) -> String {
+    let platform = platform.without_variant();
+    match platform == Platform::usual() {
+        true => name.into(),
+        false => format!("{name} for {platform}"),
+    }
+}
+
 fn not_pinned(what: &str) -> Error {
-    bad_input!("`{what}` is not pinned in {LOCK_FILE}")
-        .hint("run `dunnage lock`, and commit that file")
+    bad_input!("`{what}` is not pinned in {LOCK_FILE}").hint(LOCK_HINT)
 }
 
 impl Pins {
@@ -124,11 +148,60 @@ impl Pins {
         toml::from_str(include_str!("built-in.toml")).expect("a test reads the built-in sets")
     }
 
+    pub fn platforms(&self) -> Result<Vec<Platform>> {
+        let parsed = self.platforms.iter().map(|platform| platform.parse());
+        parsed
+            .collect::<Result<_>>()
+            .map_err(|error| error.within(LOCK_FILE))
+    }
+
+    /// What is built when no platform is named: linux/amd64 if that is locked, or else the first.
+    pub fn default_platform(&self) -> Result<Option<Platform>> {
+        let locked = self.platforms()?.into_iter();
+        Ok(locked.min_by_key(|platform| platform.without_variant() != Platform::usual()))
+    }
+
+    /// What to tell someone who builds for a `platform` that was never locked.
+    pub fn hint_to_lock(&self, platform: &Platform) -> Option<String> {
+        let mut locked = self.platforms().ok()?;
+        if locked.is_empty() {
+            locked.push(Platform::usual());
+        }
+        let is_same = |other: &Platform| other.without_variant() == platform.without_variant();
+        if platform.os != "linux" || locked.iter().any(is_same) {
+            return None;
+        }
+        let all = Vec::from_iter(locked.iter().chain([platform]).map(Platform::to_string));
+        let all = all.join(",");
+        Some(format!(
+            "run `dunnage lock --platform {all}`, and commit that file"
+        ))
+    }
+
+    /// The names in [`Pins::packages`] of a set's packages.
+    pub fn members_of(&self, set: &PackageSet) -> Result<&[String]> {
+        if let Some(members) = self.sets.get(&set.key()) {
+            return Ok(members);
+        }
+        let is_portable = |member: &String| {
+            let pinned = self.packages.get(member);
+            pinned.is_some_and(|pinned| pinned.subdir == "noarch")
+        };
+        // Packages with no machine code, such as certificates, serve every platform.
+        if let PackageSet::ForArm64(usual) = set
+            && let Some(members) = self.sets.get(&usual.key())
+            && members.iter().all(is_portable)
+        {
+            return Ok(members);
+        }
+        Err(not_pinned(&set.key()))
+    }
+
     /// The packages to unpack, in order. Of two with one name, that of the later set wins.
     pub fn packages_for(&self, sets: &[PackageSet]) -> Result<Vec<Pin>> {
         let mut by_name = BTreeMap::new();
-        for key in sets.iter().map(PackageSet::key) {
-            for file in self.sets.get(&key).ok_or_else(|| not_pinned(&key))? {
+        for set in sets {
+            for file in self.members_of(set)? {
                 let pinned = self.packages.get(file).ok_or_else(|| not_pinned(file))?;
                 let pin = Pin::new(file, pinned)?;
                 by_name.insert(pin.name.clone(), pin);
@@ -156,15 +229,15 @@ impl Pins {
         })
     }
 
-    pub fn image(&self, reference: &Reference) -> Result<PinnedImage> {
+    /// An image that is pinned only once is taken for any `platform`, and checked when it is opened.
+    pub fn image(&self, reference: &Reference, platform: Option<&Platform>) -> Result<PinnedImage> {
         let written = reference.to_string();
-        let digest = *self
-            .images
-            .get(&written)
-            .ok_or_else(|| not_pinned(&written))?;
+        let key = platform.map_or(written.clone(), |platform| key_for(&written, platform));
+        let pinned = self.images.get(&key).or(self.images.get(&written));
         Ok(PinnedImage {
             reference: reference.clone(),
-            digest,
+            platform: platform.cloned(),
+            digest: *pinned.ok_or_else(|| not_pinned(&key))?,
         })
     }
 }
@@ -172,6 +245,8 @@ impl Pins {
 #[derive(Clone, Debug)]
 pub struct PinnedImage {
     pub reference: Reference,
+    /// Which image it is, if the reference names an index.
+    pub platform: Option<Platform>,
     pub digest: Digest,
 }
 

@@ -75,7 +75,7 @@ impl Build<'_> {
     ) -> Result<Checked<Published>> {
         let naming = self.naming()?;
         let destinations = naming.destinations(machine, to)?;
-        let mut delivery = self.delivery(machine);
+        let mut delivery = self.delivery();
         let outputs = destinations.iter().filter_map(Reference::on_disk);
         delivery.outputs.extend(outputs.map(PathBuf::from));
         delivery.signing_key = keys.private_file.as_ref();
@@ -103,7 +103,7 @@ impl Build<'_> {
         let file = PathBuf::from(self.naming()?.expand(out));
         let archive_file = ArchiveFile::at(&file)?;
         let scope = InstallScope::of_recipe(&self.request.recipe.image)?;
-        let mut delivery = self.delivery(machine);
+        let mut delivery = self.delivery();
         delivery.outputs.extend(archive_file.files());
         delivery.install = Some(&scope);
 
@@ -134,10 +134,10 @@ impl Build<'_> {
     }
 
     /// What is the same for an image and an archive.
-    fn delivery<'m>(&self, machine: &'m Machine) -> Delivery<'m> {
+    fn delivery(&self) -> Delivery<'_> {
         Delivery {
             outputs: self.caches.written_on_disk().map(PathBuf::from).collect(),
-            platform: machine.platform.as_ref(),
+            platform: self.request.recipe.platform.as_ref(),
             ..Delivery::default()
         }
     }

@@ -80,6 +80,7 @@ impl Swap<'_> {
         }
 
         let recipe = self.recipe(&gated.gate)?;
+        let recipe = recipe.map(|recipe| recipe.for_platform(Some(opened.image.platform())));
         let request = self.project.zip(recipe.as_ref());
         let request = request.map(|(project, recipe)| BuildRequest {
             project,

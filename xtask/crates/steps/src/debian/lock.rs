@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use dunnage_oci::Platform;
-use dunnage_recipe::pins::{LOCK_FILE, PinnedImage, Pins};
+use dunnage_recipe::pins::{LOCK_FILE, LOCK_HINT, PinnedImage, Pins, key_for};
 use dunnage_recipe::{DebianTable, PinnedDebs, Project, Recipe, Table};
 use dunnage_store::{Digest, Result, bad_input};
 
@@ -22,24 +22,24 @@ pub(crate) struct Request<'a> {
     /// `IMAGE/STEP`, its name in the lock file.
     key: String,
     table: &'a DebianTable,
-    platform: Option<&'a str>,
+    platform: Platform,
     pub base: Option<PinnedImage>,
 }
 
 /// `pins` has the bases already.
 pub(crate) fn pin_all(
     project: &Project,
+    recipes: &[Recipe],
     context: BuildContext,
     old: &Pins,
     pins: &mut Pins,
 ) -> Result<()> {
-    for name in project.recipe_names() {
-        let recipe = project.recipe(Some(&name))?;
+    for recipe in recipes {
         for step in recipe.steps()?.values() {
             let Table::Debian(table) = step.table else {
                 continue;
             };
-            let request = Request::new(&recipe, step.name, table, pins)?;
+            let request = Request::new(recipe, step.name, table, pins)?;
             let pinned = match request.pinned_in(old) {
                 Ok(pinned) => pinned.clone(),
                 Err(_) => request
@@ -59,12 +59,13 @@ impl<'a> Request<'a> {
         table: &'a DebianTable,
         pins: &Pins,
     ) -> Result<Self> {
-        let base = recipe.image.base()?;
+        let pin = |base| pins.image(&base, recipe.platform.as_ref());
+        let platform = recipe.platform_or_default().without_variant();
         Ok(Self {
-            key: format!("{}/{step}", recipe.name),
+            key: key_for(&format!("{}/{step}", recipe.name), &platform),
             table,
-            platform: recipe.image.platform.as_deref(),
-            base: base.map(|base| pins.image(&base)).transpose()?,
+            platform,
+            base: recipe.image.base()?.map(pin).transpose()?,
         })
     }
 
@@ -75,7 +76,7 @@ impl<'a> Request<'a> {
         let suites = Vec::from_iter(repositories.iter().map(|it| (&it.suite, &it.components)));
         let wanted = (&table.packages, &table.without, table.essential);
         let base = self.base.as_ref().map(|base| base.digest);
-        Digest::of_value(&(suites, wanted, self.platform, base))
+        Digest::of_value(&(suites, wanted, &self.platform, base))
     }
 
     pub fn pinned_in<'p>(&self, pins: &'p Pins) -> Result<&'p PinnedDebs> {
@@ -84,7 +85,7 @@ impl<'a> Request<'a> {
             .filter(|it| it.request == self.digest())
             .ok_or_else(|| {
                 bad_input!("these packages, for this base, are not pinned in {LOCK_FILE}")
-                    .hint("run `dunnage lock`, and commit that file")
+                    .hint(LOCK_HINT)
             })
     }
 
@@ -97,7 +98,7 @@ impl<'a> Request<'a> {
         let root = Root::on(self.base.as_ref(), context, project)?;
         let architecture = match root.base_platform() {
             Some(platform) => debian_architecture(&platform)?,
-            None => debian_architecture(&self.platform.unwrap_or("linux/amd64").parse()?)?,
+            None => debian_architecture(&self.platform)?,
         };
         let installed = database::installed(&root, architecture)?;
 

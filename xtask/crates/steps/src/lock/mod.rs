@@ -5,9 +5,9 @@ mod solver;
 use std::collections::BTreeSet;
 use std::slice;
 
-use dunnage_oci::Reference;
-use dunnage_recipe::pins::{Checksum, FORMAT, LOCK_FILE, PackageSet, PinnedPackage, Pins};
-use dunnage_recipe::{Project, SourceTable, Table, urls};
+use dunnage_oci::{Platform, Reference};
+use dunnage_recipe::pins::{Checksum, FORMAT, LOCK_FILE, PackageSet, PinnedPackage, Pins, key_for};
+use dunnage_recipe::{Processor, Project, Recipe, SourceTable, Table, urls};
 use dunnage_store::{Context, Digest, Result, bad_input, disk, path};
 
 use crate::{BuildContext, debian, step};
@@ -20,21 +20,29 @@ type PinnedPackages = Vec<(String, PinnedPackage)>;
 struct Needs {
     /// Each with the heading of its step.
     archives: Vec<(String, SourceTable)>,
-    images: Vec<Reference>,
+    images: Vec<(Reference, Option<Platform>)>,
     sets: BTreeSet<PackageSet>,
 }
 
 /// Pins what the project's recipes need and drops what they do not. A pin that is there stays,
-/// unless `update`.
-pub fn lock(project: &Project, context: BuildContext, update: bool) -> Result<Pins> {
+/// unless `update`. With no `platforms`, those of the last time are pinned again.
+pub fn lock(
+    project: &Project,
+    context: BuildContext,
+    platforms: &[Platform],
+    update: bool,
+) -> Result<Pins> {
     let old = if update {
         Pins::default()
     } else {
         Pins::load(project)?
     };
-    let needs = Needs::of(project)?;
+    let platforms = platforms_to_lock(project, platforms)?;
+    let recipes = recipes_for(project, &platforms)?;
+    let needs = Needs::of(&recipes)?;
     let mut pins = Pins {
         format: FORMAT,
+        platforms: platforms.iter().map(Platform::to_string).collect(),
         ..Pins::default()
     };
 
@@ -42,26 +50,33 @@ pub fn lock(project: &Project, context: BuildContext, update: bool) -> Result<Pi
     let (built_in, solved): (Vec<_>, Vec<_>) = needs
         .sets
         .iter()
-        .partition(|set| matches!(set, PackageSet::BuiltIn(_)));
+        .partition(|set| set.key().starts_with('@'));
     pin_sets(&built_in, &old, &mut pins, context)?;
     for (heading, table) in &needs.archives {
         let Some(url) = &table.url else { continue };
+        // Every platform's recipe names it, and it is fetched once.
+        if pins.archive(url, table.sha256.as_deref()).is_ok() {
+            continue;
+        }
         let checksum = pin_archive(url, table.sha256.as_deref(), &old, context)
             .map_err(|error| error.within(heading))?;
         pins.archives.insert(urls::lock_key(url), checksum);
     }
-    for reference in &needs.images {
-        let digest = match old.image(reference) {
-            Ok(pinned) => pinned.digest,
-            Err(_) => {
+    for (reference, platform) in &needs.images {
+        let written = reference.to_string();
+        let key = key_for(&written, platform.as_ref().unwrap_or(&Platform::usual()));
+        let digest = match old.images.get(&key) {
+            Some(digest) => *digest,
+            None => {
                 let reference = reference.relative_to(project.root());
-                context.fetcher.open(&reference)?.image.digest()
+                let opened = context.fetcher.open(&reference, platform.as_ref())?;
+                opened.image.digest()
             }
         };
-        pins.images.insert(reference.to_string(), digest);
+        pins.images.insert(key, digest);
     }
     pin_sets(&solved, &old, &mut pins, context)?;
-    debian::pin_all(project, context, &old, &mut pins)?;
+    debian::pin_all(project, &recipes, context, &old, &mut pins)?;
 
     let text = toml::to_string_pretty(&pins).or_failed(LOCK_FILE)?;
     let text = format!("# Written by `dunnage lock`.\n{text}");
@@ -69,20 +84,55 @@ pub fn lock(project: &Project, context: BuildContext, update: bool) -> Result<Pi
     Ok(pins)
 }
 
+fn platforms_to_lock(project: &Project, wanted: &[Platform]) -> Result<Vec<Platform>> {
+    if wanted.is_empty() {
+        // `--update` also replaces a file that cannot be read.
+        return Pins::load(project).unwrap_or_default().platforms();
+    }
+    let mut seen = BTreeSet::new();
+    for platform in wanted {
+        if platform.os != "linux" {
+            let error = bad_input!("{platform} needs no lock of its own");
+            return Err(error.hint("what `--arch metal` needs is always pinned"));
+        }
+        if !seen.insert(platform.without_variant()) {
+            let processor = platform.without_variant();
+            return Err(bad_input!("only one variant of {processor} can be locked"));
+        }
+    }
+    Ok(wanted.into())
+}
+
+/// Each recipe, once for each platform that it can be built for.
+fn recipes_for(project: &Project, platforms: &[Platform]) -> Result<Vec<Recipe>> {
+    let mut recipes = Vec::new();
+    for name in project.recipe_names() {
+        let recipe = project.recipe(Some(&name))?;
+        if platforms.is_empty() || recipe.platform.is_some() {
+            recipes.push(recipe.for_platform(None));
+            continue;
+        }
+        for platform in platforms {
+            recipes.push(project.recipe(Some(&name))?.for_platform(Some(platform)));
+        }
+    }
+    Ok(recipes)
+}
+
 impl Needs {
-    fn of(project: &Project) -> Result<Self> {
+    fn of(recipes: &[Recipe]) -> Result<Self> {
         let mut needs = Self::default();
-        for name in project.recipe_names() {
-            let recipe = project.recipe(Some(&name))?;
+        for recipe in recipes {
             if let Some(base) = recipe.image.base()? {
-                needs.images.push(base);
+                needs.images.push((base, recipe.platform.clone()));
             }
             for step in recipe.steps()?.values() {
-                needs.sets.extend(step::sets_for_any_target(step));
+                let sets = step::sets_for_any_target(step, recipe.processor());
+                needs.sets.extend(sets);
                 match step.table {
                     Table::Dockerfile(table) => {
                         for image in table.images.values() {
-                            needs.images.push(image.parse()?);
+                            needs.images.push((image.parse()?, recipe.platform.clone()));
                         }
                     }
                     Table::Source(table) => needs.archives.push((step.heading(), table.clone())),
@@ -143,20 +193,34 @@ fn pin_set(set: &PackageSet, old: &Pins, context: BuildContext) -> Result<Pinned
     let built_in = Pins::built_in();
     for known in [old, &built_in] {
         if known.packages_for(slice::from_ref(set)).is_ok() {
-            let files = known.sets[&set.key()].iter();
+            let files = known.members_of(set)?.iter();
             let packages = files.map(|file| (file.clone(), known.packages[file].clone()));
             return Ok(packages.collect());
         }
     }
+    pin_unknown_set(set, Processor::Amd64, context)
+}
+
+fn pin_unknown_set(
+    set: &PackageSet,
+    processor: Processor,
+    context: BuildContext,
+) -> Result<PinnedPackages> {
+    let built_in = Pins::built_in().sets;
     match set {
+        PackageSet::ForArm64(set) => pin_unknown_set(set, Processor::Arm64, context),
         PackageSet::Solved {
             specs,
             dependencies,
-        } => solver::solve(specs, *dependencies, context),
+        } => solver::solve(specs, *dependencies, processor, context),
+        PackageSet::BuiltIn(name) if built_in.contains_key(name) => {
+            let error = bad_input!("the built-in set `{name}` has no packages for linux/arm64");
+            Err(error.hint(r#"in the payload that takes it, set platforms = ["linux/amd64"]"#))
+        }
         PackageSet::BuiltIn(name) => {
-            let sets: Vec<_> = built_in.sets.into_keys().collect();
+            let names = built_in.into_keys().filter(|key| !key.contains(' '));
             let error = bad_input!("there is no built-in set `{name}`");
-            Err(error.hint(format!("there are {}", sets.join(", "))))
+            Err(error.hint(format!("there are {}", Vec::from_iter(names).join(", "))))
         }
     }
 }

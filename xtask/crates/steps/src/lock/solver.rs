@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::{Command, Output};
 
 use dunnage_recipe::pins::{PackageSet, PinnedPackage, Pins};
-use dunnage_recipe::urls;
+use dunnage_recipe::{Processor, urls};
 use dunnage_store::{Context, Error, Fault, Result, progress};
 use serde::Deserialize;
 use serde_json::Value;
@@ -28,6 +28,7 @@ struct Solved {
 pub(super) fn solve(
     specs: &[String],
     dependencies: bool,
+    processor: Processor,
     context: BuildContext,
 ) -> Result<PinnedPackages> {
     let pins = Pins::built_in().packages_for(&[PackageSet::BuiltIn("@micromamba".into())])?;
@@ -38,7 +39,7 @@ pub(super) fn solve(
                 conda_package::install_all(&pins, context, prefix)?;
             }
             let _spinner = progress::waiting(&format!("solving {}", specs.join(", ")));
-            let mut micromamba = dry_run(prefix, context.conda_mirror);
+            let mut micromamba = dry_run(prefix, processor, context.conda_mirror);
             if !dependencies {
                 micromamba.arg("--no-deps");
             }
@@ -48,7 +49,9 @@ pub(super) fn solve(
 
     let answer: Value = serde_json::from_slice(&printed.stdout).unwrap_or_default();
     if !printed.status.success() {
-        let subject = format!("cannot pin {} from {CHANNEL}", specs.join(", "));
+        let specs = specs.join(", ");
+        let subdir = processor.conda_subdir();
+        let subject = format!("cannot pin {specs} from {CHANNEL} for {subdir}");
         return Err(failure(&printed, &answer).within(subject));
     }
     let mut solved =
@@ -63,16 +66,20 @@ pub(super) fn solve(
             size: package.size,
             sha256: package.sha256,
         };
-        packages.push((package.file, pinned));
+        packages.push((pinned.key(&package.file), pinned));
     }
     Ok(packages)
 }
 
-fn dry_run(prefix: &Path, mirror: Option<&str>) -> Command {
+fn dry_run(prefix: &Path, processor: Processor, mirror: Option<&str>) -> Command {
     let mut micromamba = Command::new(prefix.join("bin/micromamba"));
     micromamba
         .args(["create", "--dry-run", "--json", "--name=pins"])
-        .args(["--platform=linux-64", "--override-channels"])
+        .args([
+            "--platform",
+            processor.conda_subdir(),
+            "--override-channels",
+        ])
         .args(["--channel", CHANNEL, "--root-prefix"])
         .arg(prefix.join("root"));
     if let Some(mirror) = mirror {
@@ -82,7 +89,7 @@ fn dry_run(prefix: &Path, mirror: Option<&str>) -> Command {
     micromamba
         .env("CONDA_OVERRIDE_GLIBC", "2.28")
         .env("CONDA_OVERRIDE_CUDA", "")
-        .env("CONDA_OVERRIDE_ARCHSPEC", "x86_64");
+        .env("CONDA_OVERRIDE_ARCHSPEC", processor.machine());
     micromamba
 }
 

@@ -9,7 +9,7 @@ use std::process::Command;
 use std::{env, fs, slice};
 
 use dunnage_inspect::Target;
-use dunnage_oci::Reference;
+use dunnage_oci::{Platform, Reference};
 use dunnage_recipe::DockerfileTable;
 use dunnage_recipe::pins::PinnedImage;
 use dunnage_store::{Context, Result, bad_input, disk, path};
@@ -25,6 +25,8 @@ struct DockerBuild {
     /// By the build argument that names each.
     images: Vec<(String, PinnedImage)>,
     targets: Vec<Target>,
+    /// `None` for linux/amd64 and for macOS, where the engine builds for its own.
+    platform: Option<Platform>,
 }
 
 pub(super) fn derive(
@@ -34,18 +36,26 @@ pub(super) fn derive(
 ) -> Result<Derived> {
     let file = table.file.clone().unwrap_or("Dockerfile".into());
     let files = planner.files.select_all(slice::from_ref(&file))?;
+    let of_image = planner.recipe.platform.as_ref();
+    let of_image = of_image.filter(|platform| platform.os == "linux");
     let mut images = Vec::new();
     for (argument, image) in &table.images {
-        images.push((argument.clone(), planner.pins.image(&image.parse()?)?));
+        let pinned = planner.pins.image(&image.parse()?, of_image)?;
+        images.push((argument.clone(), pinned));
     }
+    let platform = of_image.filter(|platform| **platform != Platform::usual());
 
     let build = DockerBuild {
         file,
         table: table.clone(),
         images: images.clone(),
         targets: targets.into(),
+        platform: platform.cloned(),
     };
     let mut derived = Derived::new(files, build).with_setting("targets", targets::list(targets));
+    if let Some(platform) = platform {
+        derived = derived.with_setting("platform", platform.to_string());
+    }
     for (argument, image) in images {
         derived = derived.with_setting(&format!("image {argument}"), image.digest.hex());
     }
@@ -56,7 +66,9 @@ impl Action for DockerBuild {
     fn run(&self, work: &WorkFolder) -> Result<Vec<Package>> {
         work.note_network();
         let image = self.build(work)?;
-        let container = process::output(&mut docker(&["create", &image, "never-started"]))?;
+        let mut create = docker(&["create"]);
+        create.args(self.platform_flag());
+        let container = process::output(create.args([&image, "never-started"]))?;
         let taken = self.take_from(work, &container);
         process::output(&mut docker(&["rm", "--volumes", &container]))?;
         process::output(&mut docker(&["rmi", "--no-prune", &image]))?;
@@ -74,6 +86,10 @@ impl Action for DockerBuild {
 }
 
 impl DockerBuild {
+    fn platform_flag(&self) -> Option<String> {
+        Some(format!("--platform={}", self.platform.as_ref()?))
+    }
+
     /// Builds the stage, and returns a name for its image. The ID that some versions of buildx report
     /// is one that the containerd store cannot find.
     fn build(&self, work: &WorkFolder) -> Result<String> {
@@ -88,6 +104,7 @@ impl DockerBuild {
         let mut build = docker(&["build", "--force-rm"]);
         build.arg("--file").arg(&dockerfile);
         build.arg(format!("--tag={name}"));
+        build.args(self.platform_flag());
         if let Some(stage) = &self.table.stage {
             build.arg(format!("--target={stage}"));
         }

@@ -4,6 +4,7 @@
 mod cargo;
 mod command;
 mod conda;
+mod cross;
 mod debian;
 mod diagnose;
 mod dockerfile;
@@ -27,6 +28,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
+use dunnage_recipe::Processor;
 use dunnage_recipe::pins::Pin;
 use dunnage_store::disk::HostFile;
 use dunnage_store::{Content, Digest, Result, Tree};
@@ -65,6 +67,8 @@ pub struct Step {
     host_tools: Vec<String>,
     host_paths: Vec<HostPath>,
     env: BTreeMap<String, String>,
+    /// What its compilers make programs for.
+    processor: Processor,
     action: Box<dyn Action>,
 }
 

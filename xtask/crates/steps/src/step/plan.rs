@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use dunnage_inspect::Target;
 use dunnage_recipe::pins::{Pin, Pins};
-use dunnage_recipe::{KernelsTable, Recipe, StepRecipe, Table, digest_of};
+use dunnage_recipe::{KernelsTable, Processor, Recipe, StepRecipe, Table, digest_of};
 use dunnage_store::disk::HostFile;
 use dunnage_store::{Digest, Kind, Result, Tree, bad_input};
 
 use super::{
-    Action, HostPath, Step, cargo, command, conda, dockerfile, go, kernels, python, source,
+    Action, HostPath, Step, cargo, command, conda, cross, dockerfile, go, kernels, python, source,
     toolchain,
 };
 use crate::BuildContext;
@@ -102,6 +102,7 @@ impl<'a> Planner<'a> {
         if targets.is_empty() {
             return Ok(None);
         }
+        cross::require_toolchain(recipe, self.recipe)?;
         let mut uses = Vec::new();
         for name in recipe.uses() {
             if let Some(used) = self.step(name)? {
@@ -141,8 +142,8 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn packages_of(&self, recipe: &StepRecipe, targets: &[Target]) -> Result<Vec<Pin>> {
-        self.pins
-            .packages_for(&toolchain::sets_for(recipe, targets))
+        let sets = toolchain::sets_for(recipe, targets, self.recipe.processor());
+        self.pins.packages_for(&sets)
     }
 
     /// Each target compiles in a step of its own, so that machines can share the work in a cache.
@@ -201,6 +202,10 @@ impl<'a> Planner<'a> {
             let (name, digest) = host_path.as_input(self.files)?;
             inputs.insert(name, digest);
         }
+        let processor = cross::processor_of(recipe, self.recipe.processor());
+        if processor != Processor::Amd64 {
+            inputs.insert("(processor)".into(), Digest::of(processor.machine()));
+        }
         if recipe.holds_stamp() {
             inputs.insert(VERSION_INPUT.into(), Digest::of(self.version));
         }
@@ -216,6 +221,7 @@ impl<'a> Planner<'a> {
             host_tools,
             host_paths,
             env,
+            processor,
             action: derived.action,
         }))
     }

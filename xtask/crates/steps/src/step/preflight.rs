@@ -23,7 +23,7 @@ impl<'a> Planner<'a> {
             let targets = self.targets_of(&step);
             let fits = match step.table {
                 Table::Cargo(table) => cargo::apple_sdk(table, &targets).map(drop),
-                Table::Go(table) => go::platform(table, &targets).map(drop),
+                Table::Go(table) => go::platform(self, table, &targets).map(drop),
                 _ => Ok(()),
             };
             fits.map_err(|error| error.within(step.heading()))?;
@@ -53,7 +53,8 @@ impl<'a> Planner<'a> {
         }
         if let Table::Dockerfile(table) = step.table {
             for image in table.images.values() {
-                self.pins.image(&image.parse()?)?;
+                self.pins
+                    .image(&image.parse()?, self.recipe.platform.as_ref())?;
             }
         }
         Ok(())

@@ -5,13 +5,18 @@ use std::path::{Path, PathBuf};
 
 use dunnage_inspect::Target;
 use dunnage_recipe::pins::{PackageSet, Pin};
-use dunnage_recipe::{StepRecipe, Table};
+use dunnage_recipe::{Processor, StepRecipe, Table};
 use dunnage_store::{Context, Digest, Result, failed};
 
+use super::cross;
 use crate::{BuildContext, conda_package};
 
-/// The packages that a step needs for `targets`.
-pub(super) fn sets_for(step: &StepRecipe, targets: &[Target]) -> Vec<PackageSet> {
+/// The packages that a step needs for `targets`, in an image for `processor`.
+pub(super) fn sets_for(
+    step: &StepRecipe,
+    targets: &[Target],
+    processor: Processor,
+) -> Vec<PackageSet> {
     let has_nvidia = targets.iter().any(|target| matches!(target, Target::Sm(_)));
     let python;
     let of_kind: &[&str] = match step.table {
@@ -21,7 +26,8 @@ pub(super) fn sets_for(step: &StepRecipe, targets: &[Target]) -> Vec<PackageSet>
         }
         Table::Conda(conda) => {
             let packages = conda.packages.iter().map(String::as_str);
-            return PackageSet::group(packages, conda.dependencies);
+            let sets = PackageSet::group(packages, conda.dependencies).into_iter();
+            return sets.map(|set| set.built_for(processor)).collect();
         }
         Table::Cargo(_) if targets.contains(&Target::Metal) => &["@cc", "@rust", "@rust-macos"],
         Table::Cargo(_) => &["@cc", "@rust"],
@@ -38,17 +44,20 @@ pub(super) fn sets_for(step: &StepRecipe, targets: &[Target]) -> Vec<PackageSet>
     if let Some(shared) = step.shared() {
         wanted.extend(shared.toolchain.iter().map(String::as_str));
     }
+    if cross::processor_of(step, processor) == Processor::Arm64 {
+        wanted = cross::sets(wanted);
+    }
     PackageSet::group(wanted, true)
 }
 
-/// The packages that a step can need, whatever is built.
-pub(crate) fn sets_for_any_target(step: &StepRecipe) -> Vec<PackageSet> {
+/// The packages that a step can need in an image for `processor`, or for macOS.
+pub(crate) fn sets_for_any_target(step: &StepRecipe, processor: Processor) -> Vec<PackageSet> {
     // Every NVIDIA target needs the same packages, and AMD's and the CPU need no others.
-    let mut targets = vec![Target::Sm(90)];
+    let mut sets = sets_for(step, &[Target::Sm(90)], processor);
     if step.payload_arch.any_of(&[Target::Metal]) {
-        targets.push(Target::Metal);
+        sets.extend(sets_for(step, &[Target::Metal], Processor::Amd64));
     }
-    sets_for(step, &targets)
+    sets
 }
 
 /// Returns the prefix that holds the packages, and unpacks them unless they are there untouched.

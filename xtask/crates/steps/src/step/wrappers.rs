@@ -5,9 +5,8 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use dunnage_recipe::Processor;
 use dunnage_store::{Context, Result};
-
-const TRIPLE: &str = "x86_64-conda-linux-gnu";
 
 /// Each with its flags. Without `-D` an archive holds its members' times and owners.
 const BINUTILS: [(&str, &str); 7] = [
@@ -20,14 +19,15 @@ const BINUTILS: [(&str, &str); 7] = [
     ("strip", "-D"),
 ];
 
-/// Writes a wrapper into `bin` for each compiler that the toolchain in `prefix` has.
-pub(super) fn write(bin: &Path, prefix: &Path) -> Result<()> {
+/// Writes a wrapper into `bin` for each compiler that the toolchain in `prefix` has. `cc`, `c++` and
+/// the binutils are for `processor`.
+pub(super) fn write(bin: &Path, prefix: &Path, processor: Processor) -> Result<()> {
     let mut wrappers = Vec::new();
     if let Some(clang) = versioned_clang(prefix) {
-        wrappers.extend(clang_wrappers(&clang));
+        wrappers.extend(clang_wrappers(&clang, processor));
     }
     for (tool, flags) in BINUTILS {
-        let program = format!("bin/{TRIPLE}-{tool}");
+        let program = format!("bin/{}-{tool}", triple(processor));
         if prefix.join(&program).exists() {
             wrappers.push((tool, format!(r#"exec "$TOOLCHAIN/{program}" {flags} "$@""#)));
         }
@@ -58,26 +58,47 @@ fn versioned_clang(prefix: &Path) -> Option<String> {
     names.filter(is_clang).max()
 }
 
-fn clang_wrappers(clang: &str) -> [(&'static str, String); 3] {
+fn triple(processor: Processor) -> String {
+    format!("{}-conda-linux-gnu", processor.machine())
+}
+
+fn clang_wrappers(clang: &str, processor: Processor) -> [(&'static str, String); 5] {
     let bare = [
         &format!(r#"exec "$TOOLCHAIN/bin/{clang}" --no-default-config"#),
         r#"-ffile-prefix-map="$WORK"= -ffile-prefix-map="$TOOLCHAIN"=/toolchain"#,
     ]
     .join(" ");
-    // What this links runs on glibc 2.28 or later. Unlike conda's gcc, it embeds no RPATH.
-    let hosted = [
-        &bare,
-        "--start-no-unused-arguments",
-        &format!(r#"--target={TRIPLE} --sysroot="$TOOLCHAIN/{TRIPLE}/sysroot""#),
-        r#"--gcc-toolchain="$TOOLCHAIN" -fuse-ld=lld -L"$TOOLCHAIN/lib""#,
-        "--end-no-unused-arguments",
-    ]
-    .join(" ");
+    let for_image = hosted(&bare, processor);
+    let for_build = hosted(&bare, Processor::Amd64);
     [
         ("clang", format!(r#"{bare} "$@""#)),
-        ("cc", format!(r#"{hosted} "$@""#)),
-        ("c++", format!(r#"{hosted} --driver-mode=g++ "$@""#)),
+        ("cc", format!(r#"{for_image} "$@""#)),
+        ("c++", format!(r#"{for_image} --driver-mode=g++ "$@""#)),
+        ("build-cc", format!(r#"{for_build} "$@""#)),
+        (
+            "build-c++",
+            format!(r#"{for_build} --driver-mode=g++ "$@""#),
+        ),
     ]
+}
+
+/// What this links runs on glibc 2.28 or later. Unlike conda's gcc, it embeds no RPATH.
+fn hosted(bare: &str, processor: Processor) -> String {
+    let triple = triple(processor);
+    let libraries = match processor {
+        Processor::Amd64 => r#"-L"$TOOLCHAIN/lib""#.into(),
+        // `$TOOLCHAIN/lib` is for x86-64. GCC's folder is named, since Cargo gives another target.
+        Processor::Arm64 => format!("--gcc-triple={triple}"),
+    };
+    [
+        bare,
+        "--start-no-unused-arguments",
+        &format!(r#"--target={triple} --sysroot="$TOOLCHAIN/{triple}/sysroot""#),
+        r#"--gcc-toolchain="$TOOLCHAIN" -fuse-ld=lld"#,
+        &libraries,
+        "--end-no-unused-arguments",
+    ]
+    .join(" ")
 }
 
 /// Remaps paths. Unlike `RUSTFLAGS`, a wrapper also reaches build scripts and macros.

@@ -39,6 +39,7 @@ impl Background {
             None => inherited.as_ref().and_then(|gate| gate.recipe.clone()),
         };
         let recipe = recipe(gating, known_as.as_ref())?;
+        let recipe = recipe.map(|recipe| recipe.for_platform(Some(opened.image.platform())));
 
         if let (Some(claimed), Some(built)) = (claims.version, &built)
             && claimed != built.version

@@ -14,7 +14,7 @@ use std::process::Command;
 
 use cargo_metadata::Metadata;
 use dunnage_inspect::Target;
-use dunnage_recipe::CargoTable;
+use dunnage_recipe::{CargoTable, Processor};
 use dunnage_store::{Context, Result, bad_input, disk, path};
 
 pub use inputs::metadata;
@@ -22,7 +22,7 @@ use settings::Settings;
 
 use super::plan::{Derived, Planner};
 use super::work_folder::epoch;
-use super::{Action, Cache, WorkFolder};
+use super::{Action, Cache, WorkFolder, cross};
 use crate::Package;
 use crate::files::{Patterns, merge};
 
@@ -62,7 +62,10 @@ pub(super) fn derive(planner: &Planner, table: &CargoTable, targets: &[Target]) 
     )?;
     let mut files = inputs.files;
 
-    let mut triple = LINUX;
+    let mut triple = match planner.recipe.processor() {
+        Processor::Amd64 => LINUX,
+        Processor::Arm64 => cross::RUST_TARGET,
+    };
     if let Some(sdk) = apple_sdk(table, targets)? {
         triple = MACOS;
         merge(

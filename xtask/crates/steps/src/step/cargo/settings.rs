@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::inputs::values_of;
 use super::{LINUX, MACOS};
+use crate::step::cross;
 
 /// Tables that cannot change a program.
 const HARMLESS_TABLES: &str = "alias cache cargo-new credential-alias doc future-incompat-report \
@@ -154,8 +155,8 @@ fn require_supported_target(file: &Path, table: &Value) -> Result<()> {
         Value::Array(targets) => targets.clone(),
         target => vec![target.clone()],
     };
-    let is_supported =
-        |target: &Value| target == LINUX || target == MACOS || target == "host-tuple";
+    let supported = [LINUX, cross::RUST_TARGET, MACOS, "host-tuple"];
+    let is_supported = |target: &Value| supported.iter().any(|known| target == known);
     if targets.iter().any(is_supported) {
         return Ok(());
     }

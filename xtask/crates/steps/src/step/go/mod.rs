@@ -52,7 +52,7 @@ pub(super) fn derive(
     targets: &[Target],
     toolchain: &[Pin],
 ) -> Result<Derived> {
-    let (os, arch) = platform(table, targets)?;
+    let (os, arch) = platform(planner, table, targets)?;
     let module = path::normalize(table.module.as_deref().unwrap_or("/"))?;
     let program = Program {
         workspace: find_workspace(planner.files.project, table, &module)?,
@@ -78,11 +78,12 @@ pub(super) fn derive(
 
 /// `GOOS` and `GOARCH`.
 pub(super) fn platform(
+    planner: &Planner,
     table: &GoTable,
     targets: &[Target],
 ) -> Result<(&'static str, &'static str)> {
     if targets != [Target::Metal] {
-        return Ok(("linux", "amd64"));
+        return Ok(("linux", planner.recipe.processor().architecture()));
     }
     if table.cgo {
         return Err(bad_input!("cgo cannot be built for macOS from Linux")

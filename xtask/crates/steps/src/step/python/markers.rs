@@ -99,7 +99,7 @@ impl Environment<'_> {
             "os_name" => "posix",
             "sys_platform" => "linux",
             "platform_system" => "Linux",
-            "platform_machine" => "x86_64",
+            "platform_machine" => self.platform.processor.machine(),
             // The kernel is that of whichever host runs the image.
             "platform_release" | "platform_version" => "",
             _ => return None,
@@ -209,6 +209,7 @@ mod tests {
                 python: "3.12.7".into(),
                 python_minor: 12,
                 glibc_minor: 34,
+                processor: dunnage_recipe::Processor::Amd64,
             },
             extras: ["on-gpu".to_owned()].into(),
             groups: BTreeSet::new(),

@@ -18,8 +18,8 @@ mod uv;
 mod wheel;
 
 use dunnage_inspect::Target;
-use dunnage_recipe::PythonTable;
 use dunnage_recipe::pins::Pin;
+use dunnage_recipe::{Processor, PythonTable};
 use dunnage_store::{Digest, Result, bad_input, path};
 
 pub use markers::satisfies;
@@ -49,6 +49,7 @@ struct Platform {
     python: String,
     python_minor: u32,
     glibc_minor: u32,
+    processor: Processor,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -75,7 +76,7 @@ pub(super) fn derive(
     toolchain: &[Pin],
 ) -> Result<Derived> {
     if targets.contains(&Target::Metal) {
-        let error = bad_input!("wheels are installed for x86-64 Linux only");
+        let error = bad_input!("wheels are installed for Linux only");
         return Err(error.hint(r#"set arch = ["cpu", "sm_*", "gfx*"]"#));
     }
     let lock = path::normalize(&table.lock)?;
@@ -88,6 +89,7 @@ pub(super) fn derive(
         python: python.version.clone(),
         python_minor: minor_of(&python.version)?,
         glibc_minor: minor_of(table.glibc.as_deref().unwrap_or(DEFAULT_GLIBC))?,
+        processor: planner.recipe.processor(),
     };
     let python_name = format!("python3.{}", platform.python_minor);
     let default_interpreter = format!("/opt/python/bin/{python_name}");
@@ -106,6 +108,9 @@ pub(super) fn derive(
         compiler: python.content.digest,
     };
     let mut derived = Derived::new(inputs.files, install);
+    if planner.recipe.processor() != Processor::Amd64 {
+        derived = derived.with_setting("processor", planner.recipe.processor().machine());
+    }
     for (manifest, declared) in inputs.manifests {
         derived = derived.with_setting(&format!("dependencies in {manifest}"), declared);
     }

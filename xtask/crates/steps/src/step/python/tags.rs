@@ -75,6 +75,7 @@ impl Tags {
     pub fn of(platform: &Platform) -> Self {
         let minor = platform.python_minor;
         let glibc = platform.glibc_minor;
+        let machine = platform.processor.machine();
 
         let mut generic = vec![format!("py3{minor}-none"), "py3-none".into()];
         generic.extend((0..minor).rev().map(|older| format!("py3{older}-none")));
@@ -90,13 +91,13 @@ impl Tags {
         let systems = systems(glibc);
         let mut tags = Vec::new();
         for python in pythons {
-            tags.extend(systems.iter().map(|it| format!("{python}-{it}_x86_64")));
+            tags.extend(systems.iter().map(|it| format!("{python}-{it}_{machine}")));
         }
         tags.push(format!("cp3{minor}-none-any"));
         tags.extend(generic.iter().map(|python| format!("{python}-any")));
         Self {
             ranks: tags.into_iter().zip(0..).collect(),
-            description: format!("Python 3.{minor} on x86-64 Linux with glibc 2.{glibc}"),
+            description: format!("Python 3.{minor} on {machine} Linux with glibc 2.{glibc}"),
         }
     }
 
@@ -136,6 +137,7 @@ mod tests {
             python: "3.12.1".into(),
             python_minor: 12,
             glibc_minor: 28,
+            processor: dunnage_recipe::Processor::Amd64,
         });
         let best_first = [
             "10-cp312-cp312-manylinux_2_28_x86_64",

@@ -37,8 +37,9 @@ pub(super) fn export(install: &Install, work: &WorkFolder) -> Result<String> {
 pub(super) fn look_up(install: &Install, work: &WorkFolder, requirements: &str) -> Result<String> {
     let mut uv = command(install, work, &["pip", "compile", "-"]);
     let glibc = install.platform.glibc_minor;
+    let machine = install.platform.processor.machine();
     uv.args(["--no-deps", "--no-build"])
-        .arg(format!("--python-platform=x86_64-manylinux_2_{glibc}"));
+        .arg(format!("--python-platform={machine}-manylinux_2_{glibc}"));
 
     let printed = process::output_with(&mut uv, requirements.as_bytes())
         .map_err(|error| of_input(error, super::select::NO_WHEEL_HINT))?;

@@ -10,8 +10,8 @@ use dunnage_recipe::urls;
 use dunnage_store::{Context, Result, failed};
 
 use super::{SOURCE_DATE_EPOCH, WorkFolder};
-use crate::step::diagnose;
 use crate::step::sandbox::{self, Grants, Sandbox};
+use crate::step::{cross, diagnose};
 
 impl WorkFolder<'_> {
     /// A command that starts among the inputs, with the step's whole environment.
@@ -39,7 +39,8 @@ impl WorkFolder<'_> {
             .env("CXX", "c++")
             .env("PYTHONDONTWRITEBYTECODE", "1")
             .env("GIT_CONFIG_NOSYSTEM", "1")
-            .env("SOURCE_DATE_EPOCH", SOURCE_DATE_EPOCH.to_string());
+            .env("SOURCE_DATE_EPOCH", SOURCE_DATE_EPOCH.to_string())
+            .envs(cross::variables(&self.path("bin"), self.step.processor));
         for (name, value) in &self.step.env {
             let value = value
                 .replace("{deps}", &self.path("deps").to_string_lossy())

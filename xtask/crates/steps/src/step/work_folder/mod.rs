@@ -22,7 +22,7 @@ use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 use super::host_tools::HostTools;
 use super::sandbox::Sandbox;
-use super::{BEHAVIOUR, Cache, Exposure, Mode, Output, Step, toolchain, wrappers};
+use super::{BEHAVIOUR, Cache, Exposure, Mode, Output, Step, cross, toolchain, wrappers};
 use crate::BuildContext;
 
 /// 1980-01-01, the earliest time that a zip can hold.
@@ -122,7 +122,8 @@ impl WorkFolder<'_> {
         for name in FRESH_EACH_RUN.into_iter().chain(CACHES) {
             disk::make_folder(&self.path(name))?;
         }
-        wrappers::write(&self.path("bin"), &self.toolchain)?;
+        wrappers::write(&self.path("bin"), &self.toolchain, self.step.processor)?;
+        cross::write_settings(&self.path("bin"), self.step.processor)?;
         self.host_tools.link_into(&self.path("host"))?;
         self.copy_inputs()?;
         self.copy_used_outputs()?;
