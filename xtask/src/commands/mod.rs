@@ -13,6 +13,7 @@ mod init;
 mod lock;
 mod matrix;
 mod payload;
+mod repack;
 mod rollback;
 mod schema;
 mod swap;
@@ -35,6 +36,8 @@ pub enum Verb {
     Host,
     /// What differs between two images or folders?
     Diff(diff::Args),
+    /// Write any image again in layers that follow its packages, so that updates are small
+    Repack(repack::Args),
     /// Run the checks and the tests, and bind the result to the digest
     Gate(gate::Args),
     /// Put a new front on a gated image, and write the proof
@@ -69,6 +72,7 @@ impl Verb {
             Self::Check(args) => args.run(context),
             Self::Host => Ok(host::run()),
             Self::Diff(args) => args.run(context),
+            Self::Repack(args) => args.run(context),
             Self::Gate(args) => args.run(context),
             Self::Swap(args) => args.run(context),
             Self::Verify(args) => args.run(context),

@@ -23,6 +23,7 @@ mod pipeline;
 mod preflight;
 mod python;
 mod registry;
+mod repack;
 mod repository;
 mod rocr;
 mod rules;

@@ -29,7 +29,7 @@ pub fn check_image_on_host(
     check_host(&files.map(|file| file.facts.clone()), &options, host)
 }
 
-fn as_started(image: &Image, declared: &CheckOptions) -> CheckOptions {
+pub(crate) fn as_started(image: &Image, declared: &CheckOptions) -> CheckOptions {
     CheckOptions {
         architecture: Some(image.platform().architecture.clone()),
         os: Some(image.platform().os.clone()),
@@ -93,7 +93,7 @@ pub(crate) fn program_of<'a, F>(
 }
 
 /// A string of the run configuration. An empty one counts as none.
-fn setting<'a>(image: &'a Image, key: &str) -> Option<&'a str> {
+pub(crate) fn setting<'a>(image: &'a Image, key: &str) -> Option<&'a str> {
     let value = image.run_config()[key].as_str();
     value.filter(|value| !value.is_empty())
 }

@@ -18,7 +18,7 @@ const KEPT_FOR_PAYLOAD: usize = 16;
 /// With fewer bytes of packages than this, a payload stays one layer.
 const WORTH_DIVIDING: u64 = 32_000_000;
 /// A package of this many bytes gets a layer of its own.
-const LARGE: u64 = 8_000_000;
+pub(crate) const LARGE: u64 = 8_000_000;
 /// Packages of this many bytes share no layer with smaller ones, and lie below them.
 const MEDIUM: u64 = 1_000_000;
 
@@ -31,10 +31,14 @@ pub(crate) enum Group {
         name: Arc<str>,
         is_from_nvidia: bool,
     },
+    /// The files of this package that record when it was installed, and so differ in every build.
+    Dated(Arc<str>),
     /// What the payload has from elsewhere than packages.
     Own,
     /// What comes with packages and belongs to none, such as indexes and empty folders.
     Unowned,
+    /// The program or the application of an image that is repacked.
+    Front,
 }
 
 impl Group {
@@ -90,7 +94,9 @@ enum Slot<'a> {
     Own,
     Medium(u8),
     Small(u8),
-    Last,
+    Dated(u8),
+    Rest,
+    Front,
 }
 
 /// Largest first. It goes by powers of two, so that a new version seldom moves a package.
@@ -109,7 +115,9 @@ impl Slot<'_> {
             Self::Own => "its own files".into(),
             Self::Medium(number) => format!("medium packages {number}"),
             Self::Small(number) => format!("small packages {number}"),
-            Self::Last => "the rest".into(),
+            Self::Dated(number) => format!("Python sources and bytecode {number}"),
+            Self::Rest => "the rest".into(),
+            Self::Front => "the front".into(),
         }
     }
 }
@@ -194,8 +202,11 @@ impl<'a> Budget<'a> {
             16.. => 2,
             _ => 1,
         };
-        // The two are for `Slot::Own` and `Slot::Last`.
+        // The two are for `Slot::Own` and `Slot::Rest`.
         let mut taken = 3 * usize::from(buckets) + 2;
+        if members.keys().any(|it| matches!(it, Group::Dated(_))) {
+            taken += usize::from(buckets);
+        }
 
         let mut total = 0;
         let mut alone = Vec::new();
@@ -207,7 +218,8 @@ impl<'a> Budget<'a> {
                         alone.push(size_rank(name, *size));
                     }
                 }
-                Group::Uncompressed(_) => taken += 1,
+                Group::Dated(_) => total += size,
+                Group::Uncompressed(_) | Group::Front => taken += 1,
                 Group::Own | Group::Unowned => {}
             }
         }
@@ -215,11 +227,17 @@ impl<'a> Budget<'a> {
         alone.truncate(allowance.checked_sub(taken)?);
         (total >= WORTH_DIVIDING).then_some(Self { buckets, alone })
     }
+
+    fn bucket_of(&self, name: &str) -> u8 {
+        Digest::of(name).as_bytes()[0] % self.buckets
+    }
 }
 
 fn slot_of<'a>(group: &'a Group, size: u64, budget: Option<&Budget>) -> Slot<'a> {
     let (name, is_from_nvidia, budget) = match (group, budget) {
         (Group::Uncompressed(file), _) => return Slot::Uncompressed(file),
+        (Group::Front, _) => return Slot::Front,
+        (Group::Dated(name), Some(budget)) => return Slot::Dated(budget.bucket_of(name)),
         (Group::Own, Some(_)) if size >= MEDIUM => return Slot::Own,
         (
             Group::Package {
@@ -228,12 +246,11 @@ fn slot_of<'a>(group: &'a Group, size: u64, budget: Option<&Budget>) -> Slot<'a>
             },
             Some(budget),
         ) => (name, *is_from_nvidia, budget),
-        _ => return Slot::Last,
+        _ => return Slot::Rest,
     };
 
     let rank = size_rank(name, size);
-    let hash = u8::from_str_radix(&Digest::of(&**name).hex()[..2], 16);
-    let bucket = hash.expect("a digest is hexadecimal") % budget.buckets;
+    let bucket = budget.bucket_of(name);
     match size {
         ..MEDIUM => Slot::Small(bucket),
         MEDIUM..LARGE => Slot::Medium(bucket),

@@ -1,4 +1,4 @@
-//! From payloads to layers to an image, for a build and for a swap.
+//! From payloads to layers to an image, for a build, a swap and a repack.
 
 mod accounts;
 mod checking;
@@ -13,6 +13,7 @@ mod parallel;
 mod payload;
 mod plan;
 mod preflight;
+mod repack;
 mod repro;
 mod request;
 mod stack;
@@ -31,6 +32,7 @@ pub use init::{Started, init};
 pub use install::{ArchiveFile, Install, InstallScope};
 pub use payload::secrets::KeyFile;
 pub use plan::{GroupedInputs, native_inputs};
+pub use repack::{LeftOut, Repack, Repacked};
 pub use repro::reproduce;
 pub use request::{BuildRequest, Delivery, expand};
 pub use stack::Stacked;

@@ -11,6 +11,8 @@ const EPOCH: &str = "1970-01-01T00:00:00Z";
 /// Begins the history item of a payload's layer, before the payload's name. The history is in the
 /// config, so unlike an annotation it survives Docker's classic store.
 const PAYLOAD_HISTORY: &str = "dunnage payload ";
+/// Likewise for a repacked layer, before what it holds.
+const REPACK_HISTORY: &str = "dunnage repack: ";
 
 pub struct Draft {
     manifest: Value,
@@ -59,7 +61,29 @@ impl Draft {
         }
     }
 
-    fn is_docker(&self) -> bool {
+    /// The same image with only its lowest `count` layers. The history still tells how the others
+    /// were made.
+    pub fn keeping_layers(image: &Image, count: usize) -> Self {
+        let mut draft = Self::revising(image);
+        draft.layers.truncate(count);
+
+        let mut layers_met = 0;
+        draft.history.retain_mut(|item| {
+            layers_met += usize::from(has_layer(item));
+            if layers_met <= count {
+                return true;
+            }
+            let created_by = item["created_by"].as_str();
+            let is_of_repack = created_by.is_some_and(|it| it.starts_with(REPACK_HISTORY));
+            if let Some(fields) = item.as_object_mut() {
+                fields.insert("empty_layer".into(), true.into());
+            }
+            item.is_object() && !is_of_repack
+        });
+        draft
+    }
+
+    pub fn is_docker(&self) -> bool {
         self.manifest["mediaType"] == media::DOCKER_MANIFEST
     }
 
@@ -70,7 +94,16 @@ impl Draft {
     }
 
     /// Adds a payload's layer, in the family of media types that the image has.
-    pub fn push_layer(&mut self, mut layer: Layer, payload: &str) -> Result<()> {
+    pub fn push_layer(&mut self, layer: Layer, payload: &str) -> Result<()> {
+        self.push(layer, format!("{PAYLOAD_HISTORY}{payload}"))
+    }
+
+    /// [`Draft::push_layer`] for a layer that holds `contents` of another image.
+    pub fn push_repacked(&mut self, layer: Layer, contents: &str) -> Result<()> {
+        self.push(layer, format!("{REPACK_HISTORY}{contents}"))
+    }
+
+    fn push(&mut self, mut layer: Layer, created_by: String) -> Result<()> {
         if self.is_docker() {
             let media_type = match &*layer.blob.media_type {
                 media::OCI_GZIP => media::DOCKER_GZIP,
@@ -80,7 +113,6 @@ impl Draft {
             layer.blob.media_type = media_type.into();
         }
         self.layers.push(layer);
-        let created_by = format!("{PAYLOAD_HISTORY}{payload}");
         self.history
             .push(json!({"created": EPOCH, "created_by": created_by}));
         Ok(())

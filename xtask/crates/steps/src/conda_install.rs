@@ -168,7 +168,7 @@ impl<'a> Installer<'a> {
         const SOURCE_TIME: std::ops::Range<usize> = 8..12;
 
         for name in &package.paths {
-            let Some(source) = source_of_bytecode(name) else {
+            let Some(source) = path::python_source_of(name) else {
                 continue;
             };
             // Such a source will change, so its bytecode must stay stale.
@@ -228,13 +228,6 @@ fn site_packages_of(python: &Pin) -> String {
     let is_free_threaded = python.build.contains("_cp3") && python.build.ends_with('t');
     let suffix = if is_free_threaded { "t" } else { "" };
     format!("/lib/python{}{suffix}/site-packages", version.join("."))
-}
-
-/// `a/b.py` for `a/__pycache__/b.cpython-312.pyc`.
-fn source_of_bytecode(name: &str) -> Option<String> {
-    let (folder, file) = name.strip_suffix(".pyc")?.rsplit_once("/__pycache__/")?;
-    let (module, _) = file.split_once('.')?;
-    Some(format!("{folder}/{module}.py"))
 }
 
 /// The name and the text of the script for `COMMAND = MODULE:FUNCTION [EXTRAS]`.

@@ -58,7 +58,15 @@ impl Package {
 
     /// Goes by the name and the licence, since no index says who a package is from.
     pub fn is_from_nvidia(&self) -> bool {
-        const NAMES: [&str; 12] = [
+        let license = self.license.as_deref().unwrap_or_default().to_lowercase();
+        // Such as `LicenseRef-cuSPARSELt-Software-License-Agreement`.
+        let is_of_cuda_library =
+            license.starts_with("licenseref-cu") && license.contains("agreement");
+        license.contains("nvidia") || is_of_cuda_library || Self::has_nvidia_name(&self.name)
+    }
+
+    pub fn has_nvidia_name(name: &str) -> bool {
+        const BEGINNINGS: [&str; 12] = [
             "cuda-",
             "cudatoolkit",
             "cudnn",
@@ -72,13 +80,6 @@ impl Package {
             "nvidia",
             "tensorrt",
         ];
-
-        let license = self.license.as_deref().unwrap_or_default().to_lowercase();
-        // Such as `LicenseRef-cuSPARSELt-Software-License-Agreement`.
-        let is_of_cuda_library =
-            license.starts_with("licenseref-cu") && license.contains("agreement");
-        license.contains("nvidia")
-            || is_of_cuda_library
-            || NAMES.iter().any(|start| self.name.starts_with(start))
+        BEGINNINGS.iter().any(|start| name.starts_with(start))
     }
 }

@@ -69,6 +69,17 @@ pub fn strip<'a>(path: &'a str, folder: &str) -> Option<&'a str> {
         .filter(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
+/// `a/b.py` for the bytecode `a/__pycache__/b.cpython-312.opt-1.pyc`, or Python 2's `a/b.pyc`.
+pub fn python_source_of(bytecode: &str) -> Option<String> {
+    let stem = bytecode.strip_suffix(".pyc")?;
+    let Some((folder, name)) = stem.rsplit_once("/__pycache__/") else {
+        return Some(format!("{stem}.py"));
+    };
+    let name = name.split(".opt-").next()?;
+    let (module, _interpreter) = name.rsplit_once('.')?;
+    Some(format!("{folder}/{module}.py"))
+}
+
 /// A file name as text. A byte that is not UTF-8 is written as a NUL and two hexadecimal digits.
 /// No real name holds a NUL, so different names always stay different.
 pub fn from_bytes(bytes: &[u8]) -> String {

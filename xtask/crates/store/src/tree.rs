@@ -191,8 +191,13 @@ impl<F> Tree<F> {
 
     /// The same tree, with something else known of each file.
     pub fn map<G>(&self, mut convert: impl FnMut(&F) -> G) -> Tree<G> {
+        self.map_named(|_, file| convert(file))
+    }
+
+    /// [`Tree::map`] for conversions that need the file's path.
+    pub fn map_named<G>(&self, mut convert: impl FnMut(&str, &F) -> G) -> Tree<G> {
         self.iter()
-            .map(|(path, entry)| (path.to_owned(), entry.map(&mut convert)))
+            .map(|(path, entry)| (path.to_owned(), entry.map(|file| convert(path, file))))
             .collect()
     }
 

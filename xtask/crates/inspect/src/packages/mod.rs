@@ -117,7 +117,7 @@ impl<'a> Packages<'a> {
     /// Bytecode is often compiled after its package was recorded. It goes with its source.
     fn grant_bytecode(&mut self) {
         let unowned = self.owners.iter().filter(|(_, owner)| owner.is_none());
-        let compiled = unowned.filter_map(|(&file, _)| Some((file, source_of_bytecode(file)?)));
+        let compiled = unowned.filter_map(|(&file, _)| Some((file, path::python_source_of(file)?)));
         for (bytecode, source) in Vec::from_iter(compiled) {
             let owner = self.position_of_owner(&source);
             self.owners.insert(bytecode, owner);
@@ -126,14 +126,6 @@ impl<'a> Packages<'a> {
             }
         }
     }
-}
-
-/// `a/b.py` for `a/__pycache__/b.cpython-312.opt-1.pyc`.
-fn source_of_bytecode(file: &str) -> Option<String> {
-    let (folder, name) = file.strip_suffix(".pyc")?.rsplit_once("/__pycache__/")?;
-    let name = name.split(".opt-").next()?;
-    let (module, _interpreter) = name.rsplit_once('.')?;
-    Some(format!("{folder}/{module}.py"))
 }
 
 /// A Python package whose record another package lists is a part of that one: Debian's

@@ -11,11 +11,8 @@ mod intact;
 mod read;
 mod refusals;
 mod split;
-mod spool;
 mod unpack;
 mod write;
-
-use std::convert::Infallible;
 
 use dunnage_store::{Digest, Entry, FileScanner, Result, Scanned, Store};
 use serde::{Deserialize, Serialize};
@@ -26,9 +23,9 @@ pub use deflated::Deflated;
 pub(crate) use entries::padding;
 pub use flatten::{apply, flatten};
 pub use intact::{LooseFile, require_intact};
+pub use read::{TarFile, read_and_copy};
 pub use refusals::{Refusal, refusals};
 pub use split::split;
-pub use spool::{Spool, Spooled};
 pub use unpack::{store_files, unpack};
 pub use write::{FileData, tar_size, write, write_changes};
 
@@ -58,11 +55,6 @@ impl<F> Change<F> {
             Self::Remove => Change::Remove,
             Self::Empty => Change::Empty,
         })
-    }
-
-    pub fn map<G>(&self, convert: impl FnOnce(&F) -> G) -> Change<G> {
-        let Ok(change) = self.try_map(|file| Ok::<G, Infallible>(convert(file)));
-        change
     }
 }
 

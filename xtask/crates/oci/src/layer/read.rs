@@ -11,13 +11,40 @@ use super::header::FileHeader;
 use super::{Change, Changes, decompress_ahead, entries};
 use crate::{Layer, Source};
 
+/// A regular file, with what only its tar knows of it.
+pub struct TarFile<Facts> {
+    pub scanned: Scanned<Facts>,
+    /// Whole seconds since 1970.
+    pub modified: u64,
+    /// How many bytes the files before it in the layer hold.
+    pub start: u64,
+}
+
 /// Hashes and scans every file, and checks the layer against both of its digests.
 pub fn read<S: FileScanner>(source: &dyn Source, layer: &Layer) -> Result<Changes<S::Facts>> {
+    read_and_copy::<S, _>(source, layer, io::sink(), |file| file.scanned)
+}
+
+/// Also writes the data of the files to `copy`, end to end, and has `keep` say what is kept of each.
+pub fn read_and_copy<S: FileScanner, F>(
+    source: &dyn Source,
+    layer: &Layer,
+    mut copy: impl Write,
+    keep: impl Fn(TarFile<S::Facts>) -> F,
+) -> Result<Vec<(String, Change<F>)>> {
     let mut changes = Vec::new();
     let mut buffer = vec![0; disk::BUFFER];
+    let mut copied = 0;
     visit(source, layer, |name, change, data| {
-        let scan =
-            |file: &FileHeader| scan_file::<S>(&name, file.size, data, &mut buffer, io::sink());
+        let scan = |header: &FileHeader| {
+            let file = TarFile {
+                scanned: scan_file::<S>(&name, header.size, data, &mut buffer, &mut copy)?,
+                modified: header.modified,
+                start: copied,
+            };
+            copied += header.size;
+            io::Result::Ok(keep(file))
+        };
         let change = change.try_map(scan)?;
         changes.push((name, change));
         Ok(())
@@ -25,8 +52,7 @@ pub fn read<S: FileScanner>(source: &dyn Source, layer: &Layer) -> Result<Change
     Ok(changes)
 }
 
-/// Also writes the data to `copy`.
-pub(super) fn scan_file<S: FileScanner>(
+fn scan_file<S: FileScanner>(
     name: &str,
     size: u64,
     data: &mut dyn Read,

@@ -19,18 +19,8 @@ pub struct Copied {
 
 /// An image that failed its gate is copied too, and its failure with it.
 pub fn copy(machine: &Machine, from: &Reference, to: &Reference) -> Result<Copied> {
-    require_source_survives(from, to)?;
-    machine.places.check_destination(to)?;
+    let written = destination(machine, from, to)?;
     let opened = machine.places.open(from)?;
-
-    let named = match from {
-        Reference::Layout(folder, None) => {
-            let only_tag = Layout::in_folder(folder)?.only_tag().map(str::to_owned);
-            Reference::Layout(folder.clone(), only_tag)
-        }
-        other => other.clone(),
-    };
-    let written = to.named_after(&named)?;
     let destinations = std::slice::from_ref(&written);
     let history = machine.history(&opened, None, destinations, &Trust::Anyone)?;
     let verdict = verdict(&history)?;
@@ -40,6 +30,24 @@ pub fn copy(machine: &Machine, from: &Reference, to: &Reference) -> Result<Copie
         written,
         verdict,
     })
+}
+
+/// `to`, with the tag of `from` if it has none. One that is sure to fail is refused.
+pub(super) fn destination(
+    machine: &Machine,
+    from: &Reference,
+    to: &Reference,
+) -> Result<Reference> {
+    require_source_survives(from, to)?;
+    machine.places.check_destination(to)?;
+    match from {
+        Reference::Layout(folder, None) => {
+            let layout = Layout::in_folder(folder).map_err(|error| error.within(from))?;
+            let only_tag = layout.only_tag().map(str::to_owned);
+            to.named_after(&Reference::Layout(folder.clone(), only_tag))
+        }
+        other => to.named_after(other),
+    }
 }
 
 /// An archive is replaced whole, so all else in it would be lost. A layout only gains.
@@ -70,7 +78,11 @@ fn archive_of(reference: &Reference) -> Option<&Path> {
 }
 
 /// Returns the history that went along.
-fn send(machine: &Machine, opened: &Opened, destinations: &[Reference]) -> Result<History> {
+pub(super) fn send(
+    machine: &Machine,
+    opened: &Opened,
+    destinations: &[Reference],
+) -> Result<History> {
     let history = machine.history(opened, None, &[], &Trust::Anyone)?;
     let carried = history.carried(machine.local())?;
     let gates = history.gates_if_one_failed()?;

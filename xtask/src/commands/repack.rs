@@ -1,0 +1,112 @@
+use dunnage_assemble::LeftOut;
+use dunnage_oci::layer::Compression;
+use dunnage_oci::{Image, Reference};
+use dunnage_release::verbs::repack::{Repack, Written};
+use dunnage_store::{Result, text};
+use serde_json::json;
+
+use crate::context::Context;
+use crate::options::{Declared, hinted};
+use crate::output::Output;
+
+#[derive(clap::Args)]
+#[command(mut_arg("arch", |arch| arch.help(ARCH_HELP)))]
+pub struct Args {
+    /// An image from any builder
+    #[arg(value_name = "REF", value_parser = hinted::<Reference>)]
+    from: Reference,
+    /// Where to write it. With no tag, it takes that of the image
+    #[arg(long, value_name = "REF", value_parser = hinted::<Reference>)]
+    to: Reference,
+    /// Leave the layers of this base as they are
+    #[arg(long, value_name = "REF", value_parser = hinted::<Reference>)]
+    keep_base: Option<Reference>,
+    /// Write zstd layers, which are quicker to pull, and need Docker 23 or later
+    #[arg(long)]
+    zstd: bool,
+    #[command(flatten)]
+    declared: Declared,
+}
+
+const ARCH_HELP: &str = "Leave out the files that serve only other GPUs, and check the rest";
+
+impl Args {
+    pub fn run(&self, context: &Context) -> Result<Output> {
+        let repack = Repack {
+            from: &self.from,
+            to: &self.to,
+            keep_base: self.keep_base.as_ref(),
+            declared: &self.declared.options()?,
+            compression: match self.zstd {
+                true => Compression::Zstd,
+                false => Compression::Gzip,
+            },
+        };
+        Ok(match repack.run(context.machine()?)? {
+            Ok(written) => output(&written),
+            Err(report) => Output::rejected(&report, "repacked"),
+        })
+    }
+}
+
+fn size_of(image: &Image) -> u64 {
+    image.layers().iter().map(|layer| layer.blob.size).sum()
+}
+
+fn layers_and_size(image: &Image) -> String {
+    let size = text::bytes(size_of(image));
+    match image.layers().len() {
+        1 => format!("1 layer, {size}"),
+        count => format!("{count} layers, {size}"),
+    }
+}
+
+fn left_out_lines(left_out: &[LeftOut]) -> String {
+    let mut largest_first: Vec<_> = left_out.iter().collect();
+    largest_first.sort_by_key(|item| std::cmp::Reverse(item.bytes));
+    let line = |it: &&LeftOut| format!("{} ({}): {}", it.path, text::bytes(it.bytes), it.reason);
+    let total = text::bytes(left_out.iter().map(|item| item.bytes).sum());
+    let listed = text::listing(largest_first.iter().map(line));
+    format!("left out {total} that serves only other GPUs:{listed}")
+}
+
+fn output(
+    Written {
+        original,
+        repacked,
+        to,
+    }: &Written,
+) -> Output {
+    let image = &repacked.opened.image;
+    let mut lines = Vec::new();
+    if !repacked.left_out.is_empty() {
+        lines.push(left_out_lines(&repacked.left_out));
+    }
+    lines.extend(repacked.report.iter().map(|report| report.summary()));
+    lines.extend([
+        format!(
+            "{} (was {})",
+            layers_and_size(image),
+            layers_and_size(original)
+        ),
+        format!(
+            "read back and compared: the run configuration and all {} paths are the original's, \
+             apart from times",
+            repacked.entries
+        ),
+        to.to_string(),
+        image.digest().to_string(),
+    ]);
+
+    let json = json!({
+        "digest": image.digest(),
+        "original": original.digest(),
+        "written": [to],
+        "size": size_of(image),
+        "layers": image.layers(),
+        "compared": repacked.entries,
+        "left_out": repacked.left_out,
+        "check": repacked.report,
+    });
+    Output::lines(lines, json)
+}

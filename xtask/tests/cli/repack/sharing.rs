@@ -1,0 +1,114 @@
+//! Two releases, each repacked by itself, share the layers of what did not change.
+
+use dunnage_testkit::{have, smallest_program};
+use serde_json::Value;
+
+use super::{BALLAST, layers_of};
+use crate::support::Project;
+
+/// Repacks both tags with nothing remembered, and returns the files in the second's new layers.
+fn new_files(project: &Project, old: &str, new: &str) -> String {
+    let old = project.repack(old, "");
+    project.sh("rm -r $DUNNAGE_CACHE");
+    let new = project.repack(new, "");
+
+    let is_new = |layer: &&Value| !layers_of(&old).contains(layer);
+    let mut files = Vec::new();
+    for layer in layers_of(&new).iter().filter(is_new) {
+        let blob = layer["blob"]["digest"].as_str().unwrap().replace(':', "/");
+        let listed = project.sh(&format!("tar -tzf ../out/blobs/{blob}"));
+        files.extend(
+            listed
+                .lines()
+                .filter(|it| !it.ends_with('/'))
+                .map(str::to_owned),
+        );
+    }
+    files.sort();
+    files.join(" ")
+}
+
+#[test]
+fn a_changed_front_over_one_payload_costs_only_the_front() {
+    if !have("umoci") {
+        return;
+    }
+    let project = Project::new();
+    project.sh(&format!(
+        "to=root/usr/lib/gpu; {BALLAST}; mkdir root/usr/bin; echo > root/usr/bin/other"
+    ));
+    for version in ["1", "2"] {
+        project.write_program(
+            "root/usr/bin/server",
+            [&smallest_program(), version.as_bytes()].concat(),
+        );
+        project.with_functions(&format!(
+            "find root -exec touch -d 202{version}-01-01 {{}} +
+            pack {version} root
+            umoci config --image ../in:{version} --config.entrypoint server --config.env PATH=/usr/bin"
+        ));
+    }
+    assert_eq!(new_files(&project, "1", "2"), "usr/bin/server");
+
+    // It is on top, so Docker's classic store pulls no more.
+    let [one, two] = ["1", "2"].map(|tag| project.repack(tag, ""));
+    let below = |image| layers_of(image).split_last().unwrap().1;
+    assert_eq!(below(&one), below(&two));
+}
+
+#[test]
+fn bytecode_stays_valid_or_stale_as_it_was_and_its_package_is_shared_all_the_same() {
+    if !have("umoci") || !have("python3") {
+        return;
+    }
+    let project = Project::new();
+    let site = "root/site-packages";
+    project.sh(&format!("to={site}/large; {BALLAST}"));
+    project.write(&format!("{site}/large/__init__.py"), "");
+    project.write(&format!("{site}/hashed.py"), "");
+    let record = ["a", "b", "c", "d", "__init__.py"].map(|it| format!("large/{it},,\n"));
+    project.write(&format!("{site}/large-1.dist-info/RECORD"), record.concat());
+    project.write(
+        &format!("{site}/large-1.dist-info/METADATA"),
+        "Name: large\nVersion: 1\n",
+    );
+    for year in ["2021", "2022"] {
+        project.with_functions(&format!(
+            "cd {site}
+            echo 'print(\"old\")' > edited.py; touch -d @0 edited.py
+            touch -d '{year}-01-01 00:00:00.7' large/* hashed.py
+            env -u SOURCE_DATE_EPOCH python3 -m compileall -fq large edited.py
+            python3 -m compileall -fq --invalidation-mode checked-hash hashed.py
+            echo 'print(\"new\")' > edited.py; touch -d 2020-01-01 edited.py
+            cd ../..
+            pack {year} root"
+        ));
+    }
+
+    let tag = project.sh("python3 -c 'import sys; print(sys.implementation.cache_tag)'");
+    let changed = new_files(&project, "2021", "2022");
+    let of_large = format!(
+        "site-packages/large/__init__.py site-packages/large/__pycache__/__init__.{tag}.pyc"
+    );
+    assert!(
+        changed.ends_with(&of_large) && !changed.contains("hashed"),
+        "{changed}"
+    );
+
+    project.assert_unpacks_alike("2022");
+    let ran = project
+        .try_sh("cd ../after/site-packages; python3 -Bvc 'import large, hashed, edited'")
+        .expect(0, &[]);
+    assert_eq!(ran.stdout, "new\n");
+    let is_compiled = |line: &&str| line.starts_with("# code object") && line.contains("after");
+    let compiled: Vec<_> = ran
+        .stderr
+        .lines()
+        .filter(is_compiled)
+        .filter(|it| it.ends_with(".py"))
+        .collect();
+    assert!(
+        matches!(compiled[..], [only] if only.ends_with("edited.py")),
+        "{compiled:?}"
+    );
+}
