@@ -5,8 +5,8 @@ use std::fs;
 use dunnage_store::Content;
 use serde_json::{Value, json};
 
-use crate::steps::{BUILD, PACK, with_payload};
-use crate::support::{APP_IMAGE, Project};
+use crate::steps::{BUILD, PACK, built_file, with_payload};
+use crate::support::{APP_IMAGE, Project, unique};
 
 const PLACEHOLDER: &str = "/the/long/path/of/the/build";
 
@@ -193,6 +193,40 @@ fn a_noarch_package_lands_where_python_looks_with_its_entry_points() {
         2,
         &["greeter-1-0.conda", "is not COMMAND = MODULE:FUNCTION"],
     );
+}
+
+#[test]
+fn toolchains_share_a_packages_files_but_not_its_prefix_and_not_damage() {
+    let project = with_payload(
+        "files = [{ step = 'make', to = '/app' }]
+        [command.make]
+        toolchain = ['all']
+        inputs = ['nonce']
+        run = 'cd $TOOLCHAIN; cat share/data > $OUT/data; [ $(cat share/prefix) = $TOOLCHAIN ]'",
+    );
+    let shared = Package::new(&project, "shared", json!({}))
+        .file("share/data", "right")
+        .file("share/prefix", PLACEHOLDER)
+        .with_prefix("text")
+        .pack("1");
+    let build_beside = |other: &str| {
+        let other = Package::new(&project, other, json!({})).file("share/other", other);
+        lock(&project, &[shared.clone(), other.pack("1")]);
+        let sets = "sets.'@cc' = []\nsets.'all with dependencies'";
+        project.replace("checksums/linux-64.toml", "sets.all", sets);
+        project.write("nonce", unique());
+        assert_eq!(built_file(&project, "data"), "right");
+    };
+    let copies = "$DUNNAGE_CACHE/v1/work/tools-*/share/data";
+
+    build_beside("one");
+    build_beside("two");
+    let inodes = project.sh(&format!("stat -c %i {copies} | uniq -c"));
+    assert!(inodes.trim().starts_with("2 "), "{inodes}");
+
+    project.sh(&format!("echo wrong | tee {copies}"));
+    build_beside("two");
+    build_beside("three");
 }
 
 #[test]

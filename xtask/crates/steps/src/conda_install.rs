@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Read, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use dunnage_recipe::pins::Pin;
-use dunnage_store::{Context, Result, bad_input, disk, path};
+use dunnage_store::{Context, FixedFolder, Kind, Result, bad_input, disk, path};
 use rattler_conda_types::package::{FileMode, PackageFile, PathsJson};
 use serde_json::Value;
 
@@ -39,6 +39,33 @@ impl<'a> Installer<'a> {
     pub fn install(&self, pin: &Pin) -> Result<Package> {
         conda_package::unpack(pin, self.context, &self.folder)?;
         self.arrange(pin).map_err(|error| error.within(&pin.file))
+    }
+
+    /// Adds a package whose files are shared with other folders, and so are never written to.
+    pub fn link(&self, pin: &Pin) -> Result<Package> {
+        let unpacked = conda_package::unpacked(pin, self.context)?;
+        disk::remove_folder(&self.folder.join("info"))?;
+        let linked = self.link_files(&unpacked).and_then(|()| self.arrange(pin));
+        linked.map_err(|error| error.within(&pin.file))
+    }
+
+    fn link_files(&self, package: &FixedFolder) -> Result<()> {
+        for (name, entry) in package.tree.iter() {
+            let from = disk::host_path(&package.path, name);
+            let to = self.make_way_to(name)?;
+            if entry.is_folder() {
+                disk::make_folder(&to)?;
+                continue;
+            }
+            // Of two packages with one path, the later wins.
+            let _ = fs::remove_file(&to);
+            let made = match entry.kind {
+                Kind::Link(_) => fs::read_link(from).and_then(|target| symlink(target, &to)),
+                _ => disk::link_or_copy(&from, &to),
+            };
+            made.or_failed(to.display())?;
+        }
+        Ok(())
     }
 
     fn arrange(&self, pin: &Pin) -> Result<Package> {

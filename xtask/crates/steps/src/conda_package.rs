@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use dunnage_recipe::pins::Pin;
-use dunnage_store::{Result, disk, progress};
+use dunnage_store::{FixedFolder, Result, disk, progress};
 use rattler_conda_types::{Channel, ChannelConfig};
 
 use crate::conda_install::{Installer, fill_text};
@@ -47,12 +47,19 @@ pub(crate) fn unpack(pin: &Pin, context: BuildContext, prefix: &Path) -> Result<
         .map_err(|error| error.within(&pin.file))
 }
 
+/// The package in a folder of its own, for every toolchain that has it to link to.
+pub(crate) fn unpacked(pin: &Pin, context: BuildContext) -> Result<FixedFolder> {
+    let name = format!("package-{}", pin.content.digest.short());
+    let fill = |folder: &Path| unpack(pin, context, folder);
+    context.store().fixed_folder(&name, fill)
+}
+
 /// Makes a toolchain in the empty `prefix`.
 pub(crate) fn install_all(pins: &[Pin], context: BuildContext, prefix: &Path) -> Result<()> {
     let installer = Installer::new(context, prefix, pins)?;
     for pin in pins {
         let _spinner = progress::waiting(&format!("unpacking {}", pin.file));
-        fill_text(&installer.install(pin)?.placeholders, prefix)?;
+        fill_text(&installer.link(pin)?.placeholders, prefix)?;
     }
     Ok(())
 }

@@ -4,7 +4,7 @@
 //! v1/blobs/sha256/<hex>       bytes under their digest
 //! v1/records/<kind>/<hex>     what cannot be recomputed: tags, referrers, origins
 //! v1/memo/<kind>/<hex>        what can: step results, layer indexes
-//! v1/work/<name>-<short>/     toolchains and compiler caches
+//! v1/work/<name>-<short>/     toolchains, their packages, and compiler caches
 //! v1/logs/<name>-<short>.log  what steps printed
 //! v1/tmp/                     locks, scratch folders, and files not yet renamed into place
 //! ```

@@ -53,6 +53,10 @@ impl Store {
         serde_json::from_slice(memo.json).ok()
     }
 
+    pub(crate) fn work_folder(&self, name: &str) -> PathBuf {
+        self.root().join(WORK).join(folders::work_folder_name(name))
+    }
+
     /// Lends `work` the folder `name`, which lasts from run to run and is used by one process at a
     /// time. The folder is emptied first unless it is exactly as the last borrower left it; `work`
     /// is told whether it is.
@@ -62,7 +66,7 @@ impl Store {
         work: impl FnOnce(&Path, bool) -> Result<T>,
     ) -> Result<T> {
         let _lock = self.lock(name)?;
-        let folder = self.root().join(WORK).join(folders::work_folder_name(name));
+        let folder = self.work_folder(name);
         let key = Digest::of(name);
 
         let left_as: Option<Digest> = self.recall(FINGERPRINTS, key);
@@ -80,7 +84,7 @@ impl Store {
 }
 
 /// Trimming goes by this time. A cache that cannot record it is still of use.
-fn mark_used(path: &Path) {
+pub(crate) fn mark_used(path: &Path) {
     let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
 }
 

@@ -2,8 +2,9 @@
 //! follows no link.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -38,20 +39,25 @@ pub struct Trimmed {
     pub left: u64,
 }
 
+/// The sizes of files by device and inode, so that one with several names counts once.
+type Sizes = HashMap<(u64, u64), u64>;
+
 /// A memo, a work folder or a log.
 struct Cached {
     path: PathBuf,
     used: SystemTime,
-    size: u64,
+    files: Sizes,
     needs: Vec<Content>,
 }
 
 impl Cached {
     fn new(path: PathBuf, needs: Vec<Content>) -> Self {
         let modified = fs::metadata(&path).and_then(|meta| meta.modified());
+        let mut files = Sizes::new();
+        measure(&path, &mut files);
         Self {
             used: modified.unwrap_or(SystemTime::UNIX_EPOCH),
-            size: size_of(&path),
+            files,
             needs,
             path,
         }
@@ -76,7 +82,11 @@ impl Usage {
 
 impl Store {
     pub fn usage(&self) -> Result<Usage> {
-        let size = |folder: &str| size_inside(&self.root().join(folder));
+        let size = |folder: &str| {
+            let mut files = Sizes::new();
+            measure_inside(&self.root().join(folder), &mut files);
+            files.values().sum::<u64>()
+        };
         Ok(Usage {
             blobs: size(BLOBS),
             work: size(WORK),
@@ -128,14 +138,21 @@ impl Store {
     ) -> Result<BTreeSet<Digest>> {
         let mut needed: BTreeSet<Digest> = pinned.iter().map(|blob| blob.digest).collect();
         let mut total: u64 = pinned.iter().map(|blob| blob.size).sum();
+        let mut kept_files = HashSet::new();
         for item in self.cached()? {
             let new_blobs = item
                 .needs
                 .iter()
                 .filter(|blob| !needed.contains(&blob.digest));
-            let cost = item.size + new_blobs.map(|blob| blob.size).sum::<u64>();
+            let new_files = item
+                .files
+                .iter()
+                .filter(|(id, _)| !kept_files.contains(*id));
+            let cost = new_files.map(|(_, size)| size).sum::<u64>()
+                + new_blobs.map(|blob| blob.size).sum::<u64>();
             if policy.keeps(&item, total + cost) {
                 needed.extend(item.needs.iter().map(|blob| blob.digest));
+                kept_files.extend(item.files.into_keys());
                 total += cost;
             } else {
                 remove(&item.path)?;
@@ -178,19 +195,18 @@ impl Store {
 }
 
 /// What vanishes under a running build counts as nothing.
-fn size_of(path: &Path) -> u64 {
+fn measure(path: &Path, files: &mut Sizes) {
     match fs::symlink_metadata(path) {
-        Ok(meta) if meta.is_dir() => size_inside(path),
-        Ok(meta) => meta.len(),
-        Err(_) => 0,
+        Ok(meta) if meta.is_dir() => measure_inside(path, files),
+        Ok(meta) => drop(files.insert((meta.dev(), meta.ino()), meta.len())),
+        Err(_) => {}
     }
 }
 
-fn size_inside(folder: &Path) -> u64 {
-    let Ok(children) = fs::read_dir(folder) else {
-        return 0;
-    };
-    children.flatten().map(|child| size_of(&child.path())).sum()
+fn measure_inside(folder: &Path, files: &mut Sizes) {
+    for child in fs::read_dir(folder).into_iter().flatten().flatten() {
+        measure(&child.path(), files);
+    }
 }
 
 fn remove(path: &Path) -> Result<()> {

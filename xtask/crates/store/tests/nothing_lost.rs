@@ -145,6 +145,27 @@ fn a_trim_removes_all_of_its_own_and_nothing_else() {
 }
 
 #[test]
+fn a_file_that_two_folders_share_counts_once() {
+    let folder = tempdir().unwrap();
+    let store = Store::open(folder.path()).unwrap();
+    let fill = |at: &Path| disk::replace(&at.join("file"), &[0; 100_000]);
+    let file = store.fixed_folder("one", fill).unwrap().path.join("file");
+    let link = |at: &Path| {
+        fs::hard_link(&file, at.join("file")).unwrap();
+        Ok(())
+    };
+    let linked = store.fixed_folder("two", link).unwrap().path.join("file");
+    assert_eq!(store.usage().unwrap().work, 100_000);
+
+    let policy = TrimPolicy {
+        max_age: None,
+        max_size: Some(150_000),
+    };
+    store.trim(&policy, || Ok(BTreeSet::new())).unwrap();
+    assert!(file.exists() && linked.exists());
+}
+
+#[test]
 fn a_trim_follows_no_link() {
     let elsewhere = tempdir().unwrap();
     let key = Digest::of("mine").hex();

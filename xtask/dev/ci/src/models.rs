@@ -19,13 +19,19 @@ const FILES: [&str; 6] = [
     "tokenizer.json",
     "tokenizer_config.json",
 ];
+const WEIGHTS_BLOB: &str =
+    "sha256-5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c";
 const TIME_TO_START: Duration = Duration::from_secs(60);
 
 pub fn install(peers: &Peers) -> Result {
     peers.once("models", &format!("{REPOSITORY} {REVISION}"), |store| {
         let weights = peers.folder.join("weights");
         download(peers, &weights)?;
-        convert(peers, &weights, store)
+        convert(peers, &weights, store)?;
+
+        // Ollama keeps a copy of its input among the blobs, where no model needs it.
+        fs::remove_file(store.join("blobs").join(WEIGHTS_BLOB))?;
+        Ok(fs::remove_dir_all(weights)?)
     })
 }
 

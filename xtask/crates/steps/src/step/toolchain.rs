@@ -1,12 +1,12 @@
 //! A step's toolchain: the pinned packages that it runs on.
 
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use dunnage_inspect::Target;
 use dunnage_recipe::pins::{PackageSet, Pin};
 use dunnage_recipe::{Processor, StepRecipe, Table};
-use dunnage_store::{Context, Digest, Result, failed};
+use dunnage_store::{Context, Digest, FixedFolder, Result, failed};
 
 use super::cross;
 use crate::{BuildContext, conda_package};
@@ -61,7 +61,7 @@ pub(crate) fn sets_for_any_target(step: &StepRecipe, processor: Processor) -> Ve
 }
 
 /// Returns the prefix that holds the packages, and unpacks them unless they are there untouched.
-pub(super) fn install(context: BuildContext, pins: &[Pin]) -> Result<PathBuf> {
+pub(super) fn install(context: BuildContext, pins: &[Pin]) -> Result<FixedFolder> {
     let can_run_them = cfg!(all(target_os = "linux", target_arch = "x86_64"));
     if !pins.is_empty() && !can_run_them {
         return Err(failed!("the pinned toolchains run on x86-64 Linux only")
@@ -69,13 +69,10 @@ pub(super) fn install(context: BuildContext, pins: &[Pin]) -> Result<PathBuf> {
     }
 
     let digests: Vec<_> = pins.iter().map(|pin| pin.content.digest).collect();
-    let name = format!("toolchain-{}", Digest::of_value(&digests).short());
-    context.store().with_work_folder(&name, |prefix, intact| {
-        if !intact {
-            conda_package::install_all(pins, context, prefix)?;
-            link_nvvm(prefix)?;
-        }
-        Ok(prefix.into())
+    let name = format!("tools-{}", Digest::of_value(&digests).short());
+    context.store().fixed_folder(&name, |prefix| {
+        conda_package::install_all(pins, context, prefix)?;
+        link_nvvm(prefix)
     })
 }
 

@@ -97,6 +97,20 @@ pub fn make_folder(folder: &Path) -> Result<()> {
     fs::create_dir_all(folder).or_failed(format_args!("cannot create {}", folder.display()))
 }
 
+/// Gives a file a second name. Where the file system cannot, that is a copy with the same time.
+pub fn link_or_copy(from: &Path, to: &Path) -> io::Result<()> {
+    match fs::hard_link(from, to) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => copy_with_time(from, to),
+        outcome => outcome,
+    }
+}
+
+/// Copies a file's bytes, mode and modification time.
+pub fn copy_with_time(from: &Path, to: &Path) -> io::Result<()> {
+    fs::copy(from, to)?;
+    File::open(to)?.set_modified(fs::metadata(from)?.modified()?)
+}
+
 /// Removes a folder and all in it, if it is there. No link is followed.
 pub fn remove_folder(folder: &Path) -> Result<()> {
     let removed = match fs::remove_dir_all(folder) {

@@ -123,7 +123,7 @@ impl Program {
 
     fn list_files(&self, planner: &Planner, go: &[Pin]) -> Result<Listing> {
         let project = planner.files.project;
-        let prefix = toolchain::install(planner.context, go)?;
+        let prefix = toolchain::install(planner.context, go)?.path;
         with_downloads(planner.context, |downloads| {
             let mut listing = Listing::default();
             for package in self.list(project, &prefix, downloads)? {

@@ -39,6 +39,7 @@ pub(super) struct WorkFolder<'a> {
     pub step: &'a Step,
     /// The prefix that holds the step's toolchain.
     pub toolchain: PathBuf,
+    toolchain_files: Tree,
     pub mode: Mode,
     used: Used<'a>,
     folder: &'a Path,
@@ -60,7 +61,7 @@ impl WorkFolder<'_> {
         let store = context.store();
         let host_tools = HostTools::find(&step.host_tools)?;
         let toolchain = toolchain::install(context, &step.toolchain)?;
-        let name = folder_name(project, step, &toolchain);
+        let name = folder_name(project, step, &toolchain.path);
         let log = format!("logs/{}-{}.log", step.label, step.key().short());
 
         store.with_work_folder(&name, |folder, _| {
@@ -68,7 +69,8 @@ impl WorkFolder<'_> {
                 context,
                 project,
                 step,
-                toolchain,
+                toolchain: toolchain.path,
+                toolchain_files: toolchain.tree,
                 mode,
                 used,
                 folder,

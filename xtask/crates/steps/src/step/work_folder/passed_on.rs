@@ -40,7 +40,12 @@ impl WorkFolder<'_> {
                 archives.push(self.context.store().blob_file(content)?);
             }
         }
-        for (_, content) in self.step.contents.files() {
+        for (_, content) in self
+            .step
+            .contents
+            .files()
+            .chain(self.toolchain_files.files())
+        {
             unexplained.contents.remove(content);
         }
 
@@ -52,11 +57,6 @@ impl WorkFolder<'_> {
             unexplained.compare_file(file)?;
             if ends_with_any(&file.path.to_string_lossy(), &ARCHIVE_ENDINGS) {
                 archives.push(file.clone());
-            }
-        }
-        if !unexplained.contents.is_empty() {
-            for (_, file) in disk::walk(&self.toolchain, &|_| true)?.files() {
-                unexplained.compare_file(file)?;
             }
         }
         for archive in archives {
