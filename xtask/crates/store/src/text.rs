@@ -1,5 +1,12 @@
 //! Text for people to read. What comes from outside is escaped, so it cannot act as markup.
 
+use std::borrow::Cow;
+
+/// A text file as editors and shells save it: UTF-8, or whatever its byte order mark says.
+pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
+}
+
 /// Safe on a terminal: control and text-direction characters are spelt out.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());

@@ -274,6 +274,39 @@ fn a_diverted_file_moves_aside_whether_it_is_a_packages_or_the_bases() {
         in_root("dpkg-divert --admindir var/lib/dpkg --truename /usr/bin/three"),
         "/usr/bin/three.distrib"
     );
+
+    repository.sh("deb middle 2 '' 'put usr/bin/one upgraded'; publish");
+    repository.write_recipe(
+        "app",
+        "base = 'oci:../base:image'",
+        "packages = ['middle=2']",
+    );
+    repository.build("app");
+    assert_eq!(
+        in_root("cat usr/bin/one usr/bin/one.real"),
+        "early\nupgraded"
+    );
+}
+
+#[test]
+fn a_backport_is_taken_only_where_it_is_needed() {
+    let packages = "deb lib 1 '' 'put usr/lib/data one'; deb tool 1 'Depends: lib' ''";
+    let Some(repository) = Repository::of(packages) else {
+        return;
+    };
+    repository.sh("cp -r ../mirror ../stable
+        deb lib 2 '' 'put usr/lib/data two'; deb tool 2 'Depends: lib' ''
+        rm ../mirror/pool/*_1.deb; publish 'NotAutomatic: yes\\n'
+        mv ../mirror ../stable/backports; mv ../stable ../mirror");
+    let keys = format!(
+        "packages = ['tool (>= 2)']\n\
+         repositories = [{{ suite = 'test', mirror = '{}/backports', keyring = 'key.asc' }}]",
+        repository.address
+    );
+    repository.write_recipe("app", "", &keys);
+    let pinned = &repository.project.json("dunnage lock")["debian"]["app/system"]["packages"];
+    assert_eq!(pinned["tool"]["version"], "2");
+    assert_eq!(pinned["lib"]["version"], "1");
 }
 
 #[test]

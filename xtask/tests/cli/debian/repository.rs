@@ -130,7 +130,9 @@ fn serve(folder: PathBuf) -> String {
             let lines = BufReader::new(&client).lines().map_while(Result::ok);
             let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
             let name = request.first().and_then(|line| line.split(' ').nth(1));
-            let (status, body) = match fs::read(folder.join(&name.unwrap_or("/")[1..])) {
+            // As S3 reads it.
+            let name = name.unwrap_or("/").replace('+', " ").replace("%2B", "+");
+            let (status, body) = match fs::read(folder.join(&name[1..])) {
                 Ok(body) => ("200 OK", body),
                 Err(_) => ("404 Not Found", Vec::new()),
             };

@@ -16,7 +16,10 @@ fn wheel_with_every_part() -> Wheel {
         .file("tool/a,b.txt", "comma")
         .program("tool/helper", "run me")
         .file("tool-1.0.dist-info/entry_points.txt", entry_points)
-        .program("tool-1.0.data/scripts/old", "#!python\nprint('old ran')\n")
+        .program(
+            "tool-1.0.data/scripts/old",
+            "#!python\r\nprint('old ran')\r\n",
+        )
         .file("tool-1.0.data/scripts/plain", "text")
         .file("tool-1.0.data/platlib/beside.py", "x = 1")
         .file("tool-1.0.data/headers/tool.h", "int x;")
@@ -158,6 +161,41 @@ fn a_stale_lock_is_an_error_and_other_settings_are_no_inputs() {
 }
 
 #[test]
+fn a_file_that_declares_dynamic_dependencies_makes_the_lock_stale_too() {
+    if !have("uv") {
+        return;
+    }
+    let project = uv_project();
+    let backend = "import pathlib
+def prepare_metadata_for_build_editable(folder, *_, **__):
+    needs = pathlib.Path('needs.txt').read_text().split()
+    lines = ['Metadata-Version: 2.1', 'Name: app', 'Version: 1', 'Requires-Python: >=3.12']
+    info = pathlib.Path(folder, 'app-1.dist-info')
+    info.mkdir()
+    (info / 'METADATA').write_text('\\n'.join(lines + [f'Requires-Dist: {it}' for it in needs]))
+    return info.name";
+    project.write("backend.py", backend);
+    project.write("needs.txt", "tool");
+    project.replace(
+        "pyproject.toml",
+        "dependencies = ['tool']",
+        "dynamic = ['dependencies']",
+    );
+    project.replace("pyproject.toml", "optional-dependencies", "# ");
+    project.replace("pyproject.toml", "sources.gpu", "# ");
+    project.replace("payloads/app.toml", "extras = ['gpu']", "");
+    project.append(
+        "pyproject.toml",
+        "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']\n\
+         [tool.setuptools.dynamic]\ndependencies.file = ['needs.txt']\n",
+    );
+    project.sh(&format!("{UV} lock; {BUILD}"));
+
+    project.append("needs.txt", " linter");
+    project.try_sh(BUILD).expect(2, &["needs to be updated"]);
+}
+
+#[test]
 fn a_member_of_a_workspace_is_chosen_and_another_must_be_omitted() {
     if !have("uv") || !have("umoci") {
         return;
@@ -178,7 +216,7 @@ fn a_member_of_a_workspace_is_chosen_and_another_must_be_omitted() {
     project.replace("payloads/app.toml", chosen, "package = 'server'");
     project.try_sh(BUILD).expect(2, &["no wheel of common"]);
     project.append("payloads/app.toml", "omit = ['common']\n");
-    assert_eq!(installed_packages(&project), "linter-1");
+    assert_eq!(installed_packages(&project), "linter-1 server-1");
 
     project.replace("members/common/pyproject.toml", "linter", "native");
     project.try_sh(BUILD).expect(2, &["needs to be updated"]);
@@ -208,6 +246,21 @@ fn a_requirements_file_is_held_to_its_own_hashes() {
     );
     project.write("requirements.txt", requirements);
     assert_eq!(installed_packages(&project), "local-1 remote-1");
+
+    // As PowerShell's `>` writes it, and for a glibc that uv has no name for.
+    let clean = project.read("requirements.txt");
+    let for_windows = format!("\u{feff}# made there\n{clean}").replace('\n', "\r\n");
+    let utf16 = for_windows.encode_utf16().flat_map(u16::to_le_bytes);
+    project.write("requirements.txt", Vec::from_iter(utf16));
+    project.append("payloads/app.toml", "glibc = '2.41'\n");
+    assert_eq!(installed_packages(&project), "local-1 remote-1");
+
+    let manifest = "project = { name = 'common', version = '1' }";
+    project.write("libs/common/pyproject.toml", manifest);
+    project.write("requirements.txt", clean + "./libs/common\n");
+    project.try_sh(BUILD).expect(2, &["common", "`omit`"]);
+    project.append("payloads/app.toml", "omit = ['common']\n");
+    project.sh(BUILD);
 
     project.replace("requirements.txt", "Remote==1", "Remote==2");
     project.try_sh(BUILD).expect(2, &["remote", "listed hash"]);

@@ -67,7 +67,9 @@ fn init_writes_the_example_and_its_image_serves_as_a_user_with_nothing_to_compil
     let process = &project.sh_json("cat ../bundle/config.json")["process"];
 
     // With -v, Python says of each module whether its code came from bytecode or from source.
-    let script = "import markupsafe._speedups, ssl, waitress
+    let script = "import ctypes, importlib.metadata, markupsafe._speedups, ssl, waitress
+assert importlib.metadata.version('greeter') == '1.0'
+ctypes.CDLL('libmvec.so.1')
 assert ssl.create_default_context().cert_store_stats()['x509_ca'] > 50";
     let mut python = in_image(&project, process);
     let ran = Ran::of(python.args(["python", "-Bvc", script]));
@@ -112,4 +114,26 @@ fn init_says_what_a_python_project_lacks() {
     project.append("pyproject.toml", "scripts.app = 'gone.cli:main'\n");
     init().expect(2, &["the module `gone`"]);
     assert!(!project.path("images").exists());
+}
+
+#[test]
+fn init_takes_every_package_of_a_flat_project_and_reads_past_comments() {
+    let project = pinned_project();
+    let manifest =
+        "[project]\nname = 'app'\nrequires-python = '>=3.11'\nscripts.app = 'app:main'\n";
+    project.write("pyproject.toml", manifest);
+    project.write("uv.lock", "");
+    for package in ["app", "common", "tests"] {
+        project.write(&format!("{package}/__init__.py"), "");
+    }
+    project.write(".python-version", "3.9\n");
+    project
+        .try_sh("dunnage init")
+        .expect(2, &[">=3.11", ".python-version"]);
+
+    project.write(".python-version", "# was 3.9\r\n3.12\r\n");
+    project.sh("dunnage init");
+    assert!(project.read("payloads/packages.toml").contains("3.12"));
+    let taken = project.sh("sed -n 's/^to = //p' payloads/app.toml | xargs");
+    assert_eq!(taken, "/app/app /app/common");
 }

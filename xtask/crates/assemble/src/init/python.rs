@@ -4,7 +4,7 @@ use std::fs;
 
 use dunnage_recipe::Project;
 use dunnage_steps::step::python_satisfies;
-use dunnage_store::{Context, Result, bad_input, disk, progress};
+use dunnage_store::{Context, Result, bad_input, disk, progress, text};
 use serde::Deserialize;
 
 use super::{Draft, quoted, setting, simple_name};
@@ -100,41 +100,70 @@ impl<'a> Script<'a> {
 }
 
 fn python_version(project: &Project, metadata: &Metadata) -> Result<String> {
-    if let Some(chosen) = disk::read_if_present(&project.root().join(".python-version"))? {
-        let chosen = String::from_utf8_lossy(&chosen);
-        let mut words = chosen.split(|c: char| !c.is_ascii_digit() && c != '.');
-        if let Some(version) = words.find(|word| word.starts_with("3.")) {
-            return Ok(version.into());
-        }
-    }
-    for version in PYTHON_VERSIONS {
+    let file = disk::read_if_present(&project.root().join(".python-version"))?;
+    let file = text::decode(file.as_deref().unwrap_or_default());
+    let lines = file.lines().filter(|it| !it.trim_start().starts_with('#'));
+    let mut words = lines.flat_map(|it| it.split(|c: char| !c.is_ascii_digit() && c != '.'));
+    let choices = match words.find(|word| word.starts_with("3.")) {
+        Some(chosen) => vec![chosen],
+        None => PYTHON_VERSIONS.into(),
+    };
+    for version in choices {
         // The solver takes the latest patch.
-        if python_satisfies(&format!("{version}.99"), &metadata.requires_python)? {
+        let latest = match version.matches('.').count() {
+            1 => format!("{version}.99"),
+            _ => version.into(),
+        };
+        if python_satisfies(&latest, &metadata.requires_python)? {
             return Ok(version.into());
         }
     }
     let error = bad_input!("cannot choose a Python for {}", metadata.requires_python);
-    Err(error.hint("write the version in .python-version"))
+    Err(error.hint("write a version that it allows in .python-version"))
 }
 
 /// The payload that puts the sources of `module` in /app.
 fn application(project: &Project, module: &str) -> Result<String> {
     let top = module.split('.').next().unwrap_or(module);
     let has = |name: String| project.root().join(name).exists();
-    let (from, to) = if has(format!("src/{top}")) || has(format!("src/{top}.py")) {
-        ("src", "/app".into())
-    } else if project.root().join(top).is_dir() {
-        (top, format!("/app/{top}"))
-    } else if has(format!("{top}.py")) {
-        ("*.py", "/app".into())
-    } else {
+    if has(format!("src/{top}")) || has(format!("src/{top}.py")) {
+        return Ok(rule_for_sources("src", "/app"));
+    }
+
+    let mut rules = Vec::new();
+    if has(format!("{top}.py")) {
+        rules.push(rule_for_sources("*.py", "/app"));
+    } else if !project.root().join(top).is_dir() {
         let error = bad_input!("the module `{top}` is neither in src/ nor beside {MANIFEST}");
         return Err(error.hint("write the recipes by hand, as docs/python.md shows"));
-    };
+    }
+    for package in packages_beside_manifest(project, top)? {
+        rules.push(rule_for_sources(&package, &format!("/app/{package}")));
+    }
+    Ok(rules.join("\n"))
+}
 
-    let mut recipe = String::from("[[files]]\n");
-    recipe += &setting("from", from);
-    recipe += &setting("to", &to);
-    recipe += "exclude = [\"**/__pycache__\", \"*.egg-info\"]\n";
-    Ok(recipe)
+/// The script's own, and the others that it may import.
+fn packages_beside_manifest(project: &Project, own: &str) -> Result<Vec<String>> {
+    const NO_PART_OF_A_SERVICE: [&str; 4] = ["docs", "examples", "test", "tests"];
+
+    let mut packages = Vec::new();
+    for child in fs::read_dir(project.root()).or_failed(MANIFEST)? {
+        let child = child.or_failed(MANIFEST)?;
+        let name = child.file_name().to_string_lossy().into_owned();
+        let is_package = child.path().join("__init__.py").exists();
+        let is_wanted = is_package && !NO_PART_OF_A_SERVICE.contains(&name.as_str());
+        if is_wanted || (name == own && child.path().is_dir()) {
+            packages.push(name);
+        }
+    }
+    packages.sort();
+    Ok(packages)
+}
+
+fn rule_for_sources(from: &str, to: &str) -> String {
+    let mut rule = String::from("[[files]]\n");
+    rule += &setting("from", from);
+    rule += &setting("to", to);
+    rule + "exclude = [\"**/__pycache__\", \"*.egg-info\"]\n"
 }

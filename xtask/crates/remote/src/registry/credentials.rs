@@ -4,12 +4,10 @@ use std::path::{Path, PathBuf};
 
 use docker_credential::CredentialRetrievalError as Failure;
 pub(super) use docker_credential::DockerCredential as Credential;
-use dunnage_store::{Context, Result, bad_input, disk, failed};
+use dunnage_store::{Context, Result, bad_input, disk, failed, text};
 use serde_json::Value;
 
 use super::name::{Name, is_default_registry};
-
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// The first credential for a repository, and the file that led to it. A file or helper that fails
 /// is an error only if no later one has a credential.
@@ -29,11 +27,11 @@ pub(super) fn find(files: &[PathBuf], name: &Name) -> Result<Option<(Credential,
 
 fn find_in(file: &Path, name: &Name) -> Result<Option<Credential>> {
     let bytes = disk::read_if_present(file)?.unwrap_or_default();
-    let bytes = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes);
-    if bytes.trim_ascii().is_empty() {
+    let json = text::decode(&bytes);
+    if json.trim().is_empty() {
         return Ok(None);
     }
-    let mut config: Value = serde_json::from_slice(bytes).or_bad_input("not JSON")?;
+    let mut config: Value = serde_json::from_str(&json).or_bad_input("not JSON")?;
     drop_empty_strings(&mut config);
 
     let key = key_for(&config, name);

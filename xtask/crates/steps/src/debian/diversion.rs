@@ -3,6 +3,8 @@
 //! Scripts also divert paths for the sake of old upgrades. So a diversion is made only where two
 //! files really meet.
 
+use std::collections::HashMap;
+
 use dunnage_store::{Result, Store, path};
 
 use super::archive::Deb;
@@ -42,6 +44,19 @@ impl Diversion {
             }
         }
         Ok(None)
+    }
+
+    /// Where the files of `deb` go that others have diverted already, by their real paths.
+    pub fn recorded_against(deb: &Deb, root: &Root) -> Result<HashMap<String, String>> {
+        let records = root.read(RECORDS)?;
+        let lines: Vec<_> = records.lines().collect();
+        let mut diverted = HashMap::new();
+        for [from, to, package] in lines.as_chunks().0 {
+            if *package != deb.name() {
+                diverted.insert(root.place_of(from)?, root.place_of(to)?);
+            }
+        }
+        Ok(diverted)
     }
 
     /// False if the base has this diversion already.

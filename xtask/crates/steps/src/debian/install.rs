@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use dunnage_recipe::pins::{LOCK_FILE, PinnedImage};
 use dunnage_recipe::{DebianRepository, PinnedDeb, PinnedDebs, Project, User};
 use dunnage_store::{Entry, Result, Store, Tree, bad_input, path};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use rayon::prelude::*;
 
 use super::archive::Deb;
@@ -14,6 +15,9 @@ use super::repository::mirror;
 use super::root::{Root, os_release_field};
 use super::{configure, database};
 use crate::{BuildContext, Package};
+
+/// In the address of a package. Mirrors on S3 would read a `+` as a space.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b'+').add(b'%').add(b' ').add(b'#').add(b'?');
 
 pub(crate) struct Installation {
     pub repositories: Vec<DebianRepository>,
@@ -83,15 +87,21 @@ impl Installation {
             if mirror.is_empty() && !context.store().has(content) {
                 *mirror = mirror::of(repository)?;
             }
-            downloads.push((format!("{mirror}/{}", pin.file), content));
+            let file = utf8_percent_encode(&pin.file, ESCAPED);
+            downloads.push((
+                format!("{mirror}/{file}"),
+                path::file_name(&pin.file),
+                content,
+            ));
         }
-        dunnage_oci::in_parallel(&downloads, |(url, content)| {
-            let fetched = context.fetch(url, *content, path::file_name(url));
+        dunnage_oci::in_parallel(&downloads, |(url, name, content)| {
+            let fetched = context.fetch(url, *content, name);
             fetched.map_err(|error| {
-                error.hint(
+                error.hint(format!(
                     "nothing was kept; a mirror drops a package once it is superseded, so run \
-                     `dunnage lock --update`, or name a snapshot as the `mirror`",
-                )
+                     `dunnage lock --update`, or name a snapshot as the `mirror`; {}",
+                    mirror::OF_HOST_HINT
+                ))
             })
         })
     }
@@ -124,8 +134,12 @@ fn read_pinned(name: &str, pin: &PinnedDeb, store: &Store) -> Result<Deb> {
 fn unpack<'a>(deb: &'a Deb, root: &mut Root, owners: &mut Owners<'a>, store: &Store) -> Result<()> {
     let conffiles = deb.control_text("conffiles", store)?;
     let bookkeeping = database::files_about(deb, store)?;
+    let diverted = Diversion::recorded_against(deb, root)?;
     for (name, entry) in deb.entries.iter().chain(&bookkeeping) {
         let mut place = root.place_of(name)?;
+        if let Some(instead) = diverted.get(&place) {
+            place.clone_from(instead);
+        }
         let there = root.all.get(&place).filter(|it| !it.is_folder());
         if there.is_some() && !entry.is_folder() {
             // An upgrade keeps the base's settings.

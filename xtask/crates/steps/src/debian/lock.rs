@@ -144,7 +144,8 @@ impl<'a> Request<'a> {
     }
 }
 
-/// What is pinned already comes first. Then packages go by priority and name, each newest first.
+/// What is pinned already comes first, and backports last. Otherwise packages go by priority and
+/// name, each newest first.
 fn sort_best_first(available: &mut [Candidate], old: Option<&PinnedDebs>) {
     // The versions of one package may differ in priority, and must still go by age.
     let mut priorities = BTreeMap::new();
@@ -155,7 +156,7 @@ fn sort_best_first(available: &mut [Candidate], old: Option<&PinnedDebs>) {
     let rank = |candidate: &Candidate| {
         let pinned = old.and_then(|old| old.packages.get(&candidate.relations.name));
         let is_new = pinned.is_none_or(|pinned| pinned.sha256 != candidate.pin.sha256);
-        (is_new, candidate.priority)
+        (is_new, candidate.is_on_request, candidate.priority)
     };
     available.sort_by(|a, b| {
         let by_name = a.relations.name.cmp(&b.relations.name);

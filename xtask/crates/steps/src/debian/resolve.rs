@@ -35,6 +35,7 @@ struct Search<'a> {
 /// A clause that is not met yet.
 struct Need<'a> {
     clause: Clause,
+    takes_providers: bool,
     /// Such as `curl 8.0 needs`.
     reason: String,
     /// The chosen packages without which there would be no such need.
@@ -84,6 +85,9 @@ impl<'a> Search<'a> {
         let mut first_message = None;
         for candidate in self.candidates(&need.clause) {
             let package = &candidate.relations;
+            if !need.takes_providers && package.name != need.clause[0].name {
+                continue;
+            }
             if let Some(rival) = self.rival_of(package) {
                 causes.insert(&rival.name);
                 first_message.get_or_insert_with(|| {
@@ -114,6 +118,11 @@ impl<'a> Search<'a> {
 
     /// A need with a choice of packages waits, since one of them may yet be needed outright.
     fn next_need(&self) -> Option<Need<'a>> {
+        let mut named_outright = self.problem.wanted.iter();
+        if let Some(need) = named_outright.find_map(|clause| self.need_of_real_package(clause)) {
+            return Some(need);
+        }
+
         let asked = self.problem.wanted.iter().map(|clause| (None, clause));
         let of_chosen = self.chosen.values().copied().flat_map(|candidate| {
             let package = &candidate.relations;
@@ -138,6 +147,26 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// A package that the recipe names is wanted itself, even if another one provides its name.
+    fn need_of_real_package(&self, clause: &Clause) -> Option<Need<'a>> {
+        let [wanted] = &clause[..] else {
+            return None;
+        };
+        let is_real = |package: &Relations| package.name == wanted.name;
+        let is_there = self.chosen.contains_key(&*wanted.name)
+            || self.installed_that_meet(wanted).into_iter().any(is_real)
+            || self.problem.without.contains(&wanted.name);
+        let is_offered = || {
+            self.candidates(clause)
+                .iter()
+                .any(|it| is_real(&it.relations))
+        };
+        (!is_there && is_offered()).then(|| Need {
+            takes_providers: false,
+            ..self.need(None, clause)
+        })
+    }
+
     fn need(&self, package: Option<&'a Relations>, clause: &Clause) -> Need<'a> {
         let mut causes = self.upgrades_that_unmet(clause);
         let mut reason = "the recipe asks for".into();
@@ -147,6 +176,7 @@ impl<'a> Search<'a> {
         }
         Need {
             clause: clause.clone(),
+            takes_providers: true,
             reason,
             causes,
         }
@@ -168,6 +198,7 @@ impl<'a> Search<'a> {
                 let newer = format!("{} (>> {})", package.name, package.version);
                 return Some(Need {
                     clause: Vec::from_iter(Relation::parse(&newer)),
+                    takes_providers: true,
                     reason: format!("{cause} breaks the base's {package}, so it needs"),
                     causes,
                 });
@@ -283,6 +314,13 @@ mod tests {
             solve("app", &available, &[]),
             "app 1, mawk 1, new 1, tool 1"
         );
+    }
+
+    #[test]
+    fn a_package_that_is_named_is_taken_although_another_provides_it() {
+        let available = ["alt 1; Provides: real, virtual", "real 1"];
+        assert_eq!(solve("alt,real,virtual", &available, &[]), "alt 1, real 1");
+        assert_eq!(solve("real", &available, &available[..1]), "real 1");
     }
 
     #[test]

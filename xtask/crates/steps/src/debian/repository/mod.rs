@@ -28,6 +28,8 @@ pub struct Candidate {
     pub is_essential: bool,
     /// Lower is more important.
     pub priority: usize,
+    /// Like a backport, it is taken only where no other version will do.
+    pub is_on_request: bool,
 }
 
 impl Candidate {
@@ -46,6 +48,7 @@ impl Candidate {
             },
             is_essential: paragraph.get("Essential") == "yes",
             priority: priority.unwrap_or(PRIORITIES.len()),
+            is_on_request: false,
         })
     }
 }
@@ -75,7 +78,11 @@ impl<'a> Repository<'a> {
         let url = format!("{folder}/InRelease");
         let label = urls::public(&url);
         let mut signed = Vec::new();
-        let download = context.fetcher.download(&url, None, "InRelease")?;
+        let download = context.fetcher.download(&url, None, "InRelease");
+        let download = download.map_err(|error| match recipe.mirror {
+            Some(_) => error,
+            None => error.hint(mirror::OF_HOST_HINT),
+        })?;
         let mut download = download.take(MAX_RELEASE_SIZE);
         download.read_to_end(&mut signed).or_failed(&label)?;
 
@@ -125,7 +132,10 @@ impl<'a> Repository<'a> {
             let _spinner = progress::waiting(&format!("reading {label}"));
             let mut add = |paragraph: Paragraph| {
                 if [architecture, "all"].contains(&paragraph.get("Architecture")) {
-                    candidates.push(Candidate::of(&paragraph, number)?);
+                    candidates.push(Candidate {
+                        is_on_request: self.release.get("NotAutomatic") == "yes",
+                        ..Candidate::of(&paragraph, number)?
+                    });
                 }
                 Ok(())
             };

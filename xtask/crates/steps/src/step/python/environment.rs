@@ -2,6 +2,7 @@
 
 use dunnage_store::{Content, Entry, Error, Result, Store, Tree, bad_input, path};
 
+use super::inputs::OwnPackage;
 use super::install::Installed;
 use super::{Install, bytecode, normalize_name};
 use crate::Package;
@@ -40,8 +41,27 @@ pub(super) fn join(
         }
         packages.push(package);
     }
+    if let Some(project) = &install.project
+        && packages.iter().all(|it| it.name != project.name)
+    {
+        add_metadata_of_project(&mut tree, store, install, project)?;
+    }
     packages.sort();
     Ok((tree, packages))
+}
+
+/// The project's files ship by a rule of their own. Many ask `importlib.metadata` for their version.
+fn add_metadata_of_project(
+    tree: &mut Tree,
+    store: &Store,
+    install: &Install,
+    OwnPackage { name, version }: &OwnPackage,
+) -> Result<()> {
+    let metadata = format!("Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n");
+    let place = format!("{}-{version}.dist-info/METADATA", name.replace('-', "_"));
+    let place = path::join(&install.layout.site_packages(), &path::normalize(&place)?);
+    tree.insert(place, Entry::file(store.put(metadata.as_bytes())?, false));
+    Ok(())
 }
 
 /// `files` and their bytecode. A source that is `taken` already keeps the bytecode that it has.

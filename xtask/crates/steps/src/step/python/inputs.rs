@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use dunnage_store::disk::{self, HostFile};
-use dunnage_store::{Context, Result, Tree, bad_input, path};
+use dunnage_store::{Context, Result, Tree, bad_input, path, text};
 use serde_json::json;
 use toml::Value;
 
-use super::{LockFormat, requirements};
+use super::{LockFormat, normalize_name, requirements};
 use crate::step::Planner;
 
 /// The keys of `[project]` that can make a lock stale.
@@ -21,11 +21,27 @@ const LOCKED_KEYS: [&str; 6] = [
     "dynamic",
 ];
 
+/// Beside a pyproject.toml, these may say what its `dynamic` dependencies are.
+const BACKEND_FILES: [&str; 2] = ["setup.cfg", "setup.py"];
+/// So may these tables of `[tool]`, or files that they name.
+const BACKEND_TABLES: [&[&str]; 3] = [
+    &["setuptools", "dynamic"],
+    &["hatch", "metadata"],
+    &["poetry"],
+];
+
 pub(super) struct Inputs {
-    /// The lock, and the wheels in the project that it names.
+    /// The lock, the wheels in the project that it names, and other files that can make it stale.
     pub files: Tree<HostFile>,
     /// What each pyproject.toml declares. Its other tables, such as a linter's, are no inputs.
     pub manifests: BTreeMap<String, String>,
+    pub project: Option<OwnPackage>,
+}
+
+/// The package whose dependencies are installed, if uv would install it too.
+pub(super) struct OwnPackage {
+    pub name: String,
+    pub version: String,
 }
 
 /// Paths relative to the lock's folder.
@@ -33,18 +49,20 @@ pub(super) struct Inputs {
 struct Named {
     wheels: Vec<String>,
     projects: Vec<String>,
+    own: Option<OwnPackage>,
 }
 
-pub(super) fn find(planner: &Planner, lock: &str) -> Result<Inputs> {
+/// `member` is the recipe's choice in a workspace.
+pub(super) fn find(planner: &Planner, lock: &str, member: Option<&str>) -> Result<Inputs> {
     let root = planner.files.project.root();
     let lock_name = &lock[1..];
     let Some(bytes) = disk::read_if_present(&disk::host_path(root, lock))? else {
         let error = bad_input!("there is no `{lock_name}` in the project");
         return Err(error.hint("write it, for example with `uv lock`, and commit it"));
     };
-    let text = String::from_utf8_lossy(&bytes);
+    let text = text::decode(&bytes);
     let named = match LockFormat::of(lock) {
-        LockFormat::Uv => in_uv_lock(&toml::from_str(&text).or_bad_input(lock_name)?),
+        LockFormat::Uv => in_uv_lock(&toml::from_str(&text).or_bad_input(lock_name)?, member),
         LockFormat::Pylock => in_pylock(&toml::from_str(&text).or_bad_input(lock_name)?),
         LockFormat::Requirements => Named {
             wheels: requirements::local_paths(&text),
@@ -76,24 +94,73 @@ pub(super) fn find(planner: &Planner, lock: &str) -> Result<Inputs> {
             let text = fs::read_to_string(disk::host_path(root, &name)).or_bad_input(&name[1..])?;
             let manifest = toml::from_str(&text).or_bad_input(&name[1..])?;
             manifests.insert(name[1..].to_owned(), declared_in(&manifest));
+
+            let beside = |file: &str| in_project(&format!("{folder}/{file}"));
+            let others = files_that_declare(&manifest).into_iter().filter_map(beside);
+            items.extend(others.filter(|name| disk::host_path(root, name).is_file()));
         }
     }
     Ok(Inputs {
         files: planner.files.select_all(&items)?,
         manifests,
+        project: named.own,
     })
 }
 
 fn declared_in(manifest: &Value) -> String {
     let project = LOCKED_KEYS.map(|key| at(manifest, &["project", key]));
     let groups = manifest.get("dependency-groups");
-    json!([project, groups, at(manifest, &["tool", "uv"])]).to_string()
+    let uv = at(manifest, &["tool", "uv"]);
+    json!([project, groups, uv, backend_tables(manifest)]).to_string()
 }
 
-fn in_uv_lock(lock: &Value) -> Named {
+fn has_dynamic_dependencies(manifest: &Value) -> bool {
+    let dynamic = manifest.get("project").map(|it| list(it, "dynamic"));
+    let mut keys = dynamic.into_iter().flatten().filter_map(Value::as_str);
+    keys.any(|key| key.ends_with("dependencies"))
+}
+
+fn backend_tables(manifest: &Value) -> Vec<&Value> {
+    let tool = manifest.get("tool");
+    let tool = tool.filter(|_| has_dynamic_dependencies(manifest));
+    let tables = BACKEND_TABLES.iter().filter_map(|keys| at(tool?, keys));
+    tables.collect()
+}
+
+/// What may name a file beside `manifest` that decides its dependencies.
+fn files_that_declare(manifest: &Value) -> Vec<&str> {
+    let mut names = vec!["uv.toml"];
+    if has_dynamic_dependencies(manifest) {
+        names.extend(BACKEND_FILES);
+    }
+    let mut values = backend_tables(manifest);
+    while let Some(value) = values.pop() {
+        match value {
+            Value::String(text) => names.push(text),
+            Value::Array(items) => values.extend(items),
+            Value::Table(table) => {
+                let others = table.iter().filter(|(key, _)| *key != "readme");
+                values.extend(others.map(|(_, value)| value));
+            }
+            _ => {}
+        }
+    }
+    names
+}
+
+fn own_package(package: &Value, member: Option<&str>) -> Option<OwnPackage> {
+    let name = text_at(package, &["name"])?;
+    let folder = text_at(package, &["source", "editable"])?;
+    let is_chosen = member.map_or(folder == ".", |member| normalize_name(member) == name);
+    let version = text_at(package, &["version"]).filter(|_| is_chosen)?;
+    Some(OwnPackage { name, version })
+}
+
+fn in_uv_lock(lock: &Value, member: Option<&str>) -> Named {
     let mut named = Named::default();
     named.projects.push(".".into());
     for package in list(lock, "package") {
+        named.own = named.own.or_else(|| own_package(package, member));
         let source = |kind| text_at(package, &["source", kind]);
         let folders = ["editable", "virtual", "directory"].map(source);
         named.projects.extend(folders.into_iter().flatten());

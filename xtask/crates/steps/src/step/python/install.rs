@@ -185,7 +185,11 @@ impl Installer<'_> {
             return Ok(script);
         };
         let rest_of_word = after.iter().take_while(|it| !it.is_ascii_whitespace());
-        let replaced = PLACEHOLDER.len() + rest_of_word.count();
+        let mut replaced = PLACEHOLDER.len() + rest_of_word.count();
+        // The kernel would take a carriage return for a part of the name.
+        if start[replaced..].starts_with(b"\r\n") {
+            replaced += 1;
+        }
         reader.consume(replaced);
 
         let shebang = format!("#!{}", self.layout.script("python"));

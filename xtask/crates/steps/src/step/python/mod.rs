@@ -41,6 +41,7 @@ struct Install {
     layout: Layout,
     /// The package of the Python that compiles the bytecode.
     compiler: Digest,
+    project: Option<inputs::OwnPackage>,
 }
 
 /// What the wheels must run on.
@@ -99,13 +100,14 @@ pub(super) fn derive(
         python_name,
     };
 
-    let inputs = inputs::find(planner, &lock)?;
+    let inputs = inputs::find(planner, &lock, table.package.as_deref())?;
     let install = Install {
         table: table.clone(),
         lock,
         platform,
         layout,
         compiler: python.content.digest,
+        project: inputs.project,
     };
     let mut derived = Derived::new(inputs.files, install);
     if planner.recipe.processor() != Processor::Amd64 {

@@ -27,7 +27,9 @@ pub(super) fn read(text: &str, is_left_out: impl Fn(&str) -> bool) -> Result<Req
         if ["-e .", "."].contains(&line.as_str()) {
             continue;
         }
-        if line.starts_with('-') {
+        // A folder has no hash, and only uv can tell which package it holds.
+        let is_folder = first.starts_with(['.', '/']) && !first.ends_with(".whl");
+        if line.starts_with('-') || is_folder {
             kept.push(line);
             continue;
         }

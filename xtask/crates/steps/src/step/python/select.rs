@@ -5,7 +5,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use dunnage_recipe::urls;
-use dunnage_store::{Context, Digest, Result, bad_input, disk, path};
+use dunnage_store::{Context, Digest, Result, bad_input, disk, path, text};
 use percent_encoding::percent_decode_str;
 
 use super::markers::{Environment, satisfies};
@@ -105,7 +105,10 @@ impl Selector<'_> {
 
     fn read_lock(&mut self, is_left_out: impl Fn(&str) -> bool) -> Result<Pylock> {
         let lock = &self.install.lock;
-        let read = || fs::read_to_string(self.work.input(lock)).or_bad_input("cannot read it");
+        let read = || {
+            let bytes = fs::read(self.work.input(lock)).or_bad_input("cannot read it")?;
+            Result::Ok(text::decode(&bytes).into_owned())
+        };
         let pylock = match LockFormat::of(lock) {
             LockFormat::Pylock => read()?,
             LockFormat::Uv => uv::export(self.install, self.work)?,

@@ -36,7 +36,7 @@ pub(super) fn export(install: &Install, work: &WorkFolder) -> Result<String> {
 /// Looks each of the `requirements` up in its index. Nothing is resolved or built.
 pub(super) fn look_up(install: &Install, work: &WorkFolder, requirements: &str) -> Result<String> {
     let mut uv = command(install, work, &["pip", "compile", "-"]);
-    let glibc = install.platform.glibc_minor;
+    let glibc = glibc_that_uv_knows(install.platform.glibc_minor);
     let machine = install.platform.processor.machine();
     uv.args(["--no-deps", "--no-build"])
         .arg(format!("--python-platform={machine}-manylinux_2_{glibc}"));
@@ -44,6 +44,14 @@ pub(super) fn look_up(install: &Install, work: &WorkFolder, requirements: &str) 
     let printed = process::output_with(&mut uv, requirements.as_bytes())
         .map_err(|error| of_input(error, super::select::NO_WHEEL_HINT))?;
     Ok(String::from_utf8_lossy(&printed).into_owned())
+}
+
+/// Rounded up, since the wheels that uv lists are held to the real version afterwards.
+fn glibc_that_uv_knows(minor: u32) -> u32 {
+    match minor {
+        ..=28 => 28,
+        later => later.clamp(31, 40),
+    }
 }
 
 fn command(install: &Install, work: &WorkFolder, verb: &[&str]) -> Command {
