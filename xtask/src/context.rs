@@ -19,8 +19,8 @@ pub struct Global {
     /// Print one JSON document
     #[arg(long, global = true)]
     pub json: bool,
-    /// Which image of an index to take, or which platforms to lock
-    #[arg(long, global = true, value_name = "OS/ARCH", value_delimiter = ',')]
+    /// The platforms to build, lock or gate, or the one image of an index to take
+    #[arg(long, global = true, value_name = "OS/ARCH[,…]", value_delimiter = ',')]
     platform: Vec<Platform>,
     /// A registry to reach without TLS. One on loopback need not be named
     #[arg(long, global = true, value_name = "HOST[:PORT]")]

@@ -29,6 +29,39 @@ impl Output {
         Self::new(lines.join("\n"), json)
     }
 
+    /// What a verb says of each image of an index, under its platform, and then of the whole. `json`
+    /// gains each image's own as `images`.
+    pub fn of_index(images: Vec<(String, Self)>, lines: Vec<String>, mut json: Value) -> Self {
+        let mut all_lines = Vec::new();
+        let mut documents = Vec::new();
+        let mut exit_status = 0;
+        for (platform, mut image) in images {
+            all_lines.push(format!("{platform}:"));
+            all_lines.extend(image.text.lines().map(|line| format!("  {line}")));
+            image.json["platform"] = platform.into();
+            documents.push(image.json);
+            exit_status = exit_status.max(image.exit_status);
+        }
+        all_lines.extend(lines);
+        json["images"] = documents.into();
+        Self {
+            text: all_lines.join("\n"),
+            json,
+            exit_status,
+        }
+    }
+
+    /// Adds lines at the end, and the fields of the object `json`.
+    pub fn and(mut self, lines: Vec<String>, json: Value) -> Self {
+        for line in lines {
+            self.text += &format!("\n{line}");
+        }
+        for (key, value) in json.as_object().into_iter().flatten() {
+            self.json[key] = value.clone();
+        }
+        self
+    }
+
     /// Exits with status 1 unless `passed`.
     pub fn passed_if(mut self, passed: bool) -> Self {
         if !passed {

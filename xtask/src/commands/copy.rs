@@ -1,5 +1,5 @@
 use dunnage_oci::Reference;
-use dunnage_release::verbs::copy::copy;
+use dunnage_release::verbs::copy::{CopyVerdict, copy};
 use dunnage_release::{Failure, Verdict};
 use dunnage_store::{Result, progress};
 use serde_json::json;
@@ -20,30 +20,31 @@ pub struct Args {
 impl Args {
     pub fn run(&self, context: &Context) -> Result<Output> {
         let copied = copy(context.machine()?, &self.from, &self.to)?;
-        let (verdict, tested) = match &copied.verdict {
-            Verdict::Fit(gated) => {
-                progress::note(format!("it is gated\n{}", gated.tested()));
-                ("fit", Some(gated.tested()))
+        let mut json = match &copied.verdict {
+            CopyVerdict::OfImage(verdict) => {
+                progress::note(sentence(verdict));
+                let tested = verdict.tested();
+                json!({"digest": copied.digest, "verdict": verdict.word(), "tested": tested})
             }
-            Verdict::Failed(Failure(error)) => {
-                progress::note(format!("warning: {error}; the copy carries that failure"));
-                ("failed", None)
-            }
-            Verdict::Ungated(_) => {
-                progress::note("it has no gate");
-                ("ungated", None)
+            CopyVerdict::OfIndex(verdict) => {
+                progress::note(verdict.lines().join("\n"));
+                verdict.to_json()
             }
         };
-
-        let json = json!({
-            "digest": copied.digest,
-            "written": [copied.written],
-            "verdict": verdict,
-            "tested": tested,
-        });
+        json["written"] = json!([copied.written]);
         Ok(Output::new(
             format!("{}\n{}", copied.written, copied.digest),
             json,
         ))
+    }
+}
+
+fn sentence(verdict: &Verdict) -> String {
+    match verdict {
+        Verdict::Fit(gated) => format!("it is gated\n{}", gated.tested()),
+        Verdict::Failed(Failure(error)) => {
+            format!("warning: {error}; the copy carries that failure")
+        }
+        Verdict::Ungated(_) => "it has no gate".into(),
     }
 }

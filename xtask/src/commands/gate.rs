@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use dunnage_oci::Reference;
 use dunnage_release::Keys;
 use dunnage_release::runs::{Rules, RunFile};
-use dunnage_release::verbs::gate::{Claims, Gating, Recording, Tests, system_clock};
+use dunnage_release::verbs::gate::{Claims, Gates, Gating, Recording, Tests, system_clock};
 use dunnage_store::Result;
 use serde_json::json;
 
@@ -18,8 +18,8 @@ pub struct Args {
     /// A preflight run or a JUnit report of this image. TARGET is what it ran on, if it does not say
     #[arg(long, value_name = "[TARGET=]FILE", value_parser = hinted::<RunFile>)]
     run: Vec<RunFile>,
-    /// Your own tests, as a shell command. It finds the image in $DUNNAGE_IMAGE, $DUNNAGE_DIGEST
-    /// and $DUNNAGE_VERSION
+    /// Your own tests, as a shell command. It finds the image in $DUNNAGE_IMAGE, $DUNNAGE_DIGEST,
+    /// $DUNNAGE_PLATFORM and $DUNNAGE_VERSION
     #[arg(long, value_name = "CMD")]
     exec: Option<String>,
     /// A model for the smoke test's prompts
@@ -45,7 +45,7 @@ pub struct Args {
     /// For an image with no version label: the version that it is
     #[arg(long, value_name = "VERSION")]
     stamp: Option<String>,
-    /// Also write the record here, for committing
+    /// Also write the record here, for committing. May hold {platform}
     #[arg(long, value_name = "FILE")]
     record: Option<PathBuf>,
     /// Sign the record and the image with this private key
@@ -82,9 +82,23 @@ impl Args {
             record: self.record.as_deref(),
             clock: &system_clock,
         };
-        Ok(match gating.run(context.machine()?)? {
-            Ok(recording) => output(&recording),
-            Err(report) => Output::rejected(&report, "gated"),
+        let machine = context.machine_for_several_platforms()?;
+        let Gates { each, index } = gating.run(machine, &context.platforms())?;
+
+        let mut outputs = Vec::new();
+        for (platform, checked) in each {
+            let output = match checked {
+                Ok(recording) => output(&recording),
+                Err(report) => Output::rejected(&report, "gated"),
+            };
+            outputs.push((platform.to_string(), output));
+        }
+        let lines = index.iter().flat_map(|index| index.lines()).collect();
+        let whole = index.map(|index| json!({"index": index.to_json()}));
+        let whole = whole.unwrap_or_default();
+        Ok(match <[_; 1]>::try_from(outputs) {
+            Ok([(_, only)]) => only.and(lines, whole),
+            Err(several) => Output::of_index(several, lines, whole),
         })
     }
 }

@@ -1,10 +1,10 @@
 use std::path::PathBuf;
 
-use dunnage_assemble::{BuildRequest, Built};
+use dunnage_assemble::{BuildRequest, Built, Update};
 use dunnage_release::Keys;
-use dunnage_release::verbs::build::{Build, Published};
-use dunnage_store::{Result, text};
-use serde_json::json;
+use dunnage_release::verbs::build::Build;
+use dunnage_store::{Digest, Result, text};
+use serde_json::{Value, json};
 
 use crate::context::Context;
 use crate::options::{Caches, Destinations, Targets, hinted};
@@ -40,77 +40,95 @@ pub struct BuildArgs {
 }
 
 impl BuildArgs {
-    /// Reads the recipe and the stamp, and lends the build that they describe to `run`.
-    pub fn with_build(
+    /// Reads the recipe and the stamp, and lends `run` the build of each platform.
+    pub fn with_builds(
         &self,
         context: &Context,
-        run: impl FnOnce(Build) -> Result<Output>,
+        run: impl FnOnce(&[Build]) -> Result<Output>,
     ) -> Result<Output> {
         let project = context.project()?;
-        let platform = context.platforms().pop();
-        let request = BuildRequest {
-            project: &project,
-            recipe: &project.recipe_to_build(
-                self.name.as_deref(),
-                &self.arch.0,
-                platform.as_ref(),
-            )?,
-            targets: &self.arch.0,
-            stamp: &context.stamp()?,
-        };
-        run(Build {
-            request,
+        let targets = &self.arch.0;
+        let recipe_for =
+            |platform| project.recipe_to_build(self.name.as_deref(), targets, platform);
+        let platforms = context.platforms();
+        let mut recipes = vec![recipe_for(platforms.first())?];
+        for platform in platforms.iter().skip(1) {
+            recipes.push(recipe_for(Some(platform))?);
+        }
+
+        let stamp = context.stamp()?;
+        let builds = recipes.iter().map(|recipe| Build {
+            request: BuildRequest {
+                project: &project,
+                recipe,
+                targets,
+                stamp: &stamp,
+            },
             release: self.release,
             reproduce: self.repro,
             caches: self.caches.shared(),
-        })
+        });
+        run(&Vec::from_iter(builds))
     }
 }
 
 impl Args {
     pub fn run(&self, context: &Context) -> Result<Output> {
         let keys = Keys::private(self.key.as_deref())?;
-        self.build.with_build(context, |build| {
-            Ok(
-                match build.image(context.machine()?, &self.destinations.to, &keys)? {
-                    Ok(published) => output(&build, &published),
-                    Err(report) => Output::rejected(&report, "tagged"),
-                },
-            )
+        let to = &self.destinations.to;
+        self.build.with_builds(context, |builds| {
+            let machine = context.machine_for_several_platforms()?;
+            let made = match builds {
+                [build] => build.image(machine, to, &keys)?.map(|image| {
+                    let digest = image.built.opened.image.digest();
+                    let (lines, json) = about_whole(build, digest, &image.names);
+                    about_image(&image.built, &image.update).and(lines, json)
+                }),
+                _ => Build::index(builds, machine, to, &keys)?.map(|index| {
+                    let (lines, json) = about_whole(&builds[0], index.digest, &index.names);
+                    let images = index.images.iter().map(|(built, update)| {
+                        let platform = built.opened.image.platform().to_string();
+                        (platform, about_image(built, update))
+                    });
+                    Output::of_index(images.collect(), lines, json)
+                }),
+            };
+            Ok(made.unwrap_or_else(|report| Output::rejected(&report, "tagged")))
         })
     }
 }
 
-fn output(build: &Build, published: &Published) -> Output {
-    let Built {
-        opened,
-        report,
-        reused,
-    } = &published.built;
-    let digest = opened.image.digest();
-    let layers = opened.image.layers();
+/// The names and the digest of an image or an index.
+fn about_whole(build: &Build, digest: Digest, names: &[String]) -> (Vec<String>, Value) {
+    let json = json!({
+        "digest": digest,
+        "name": names[0],
+        "version": build.request.stamp.version,
+        "written": names,
+        "reproduced": build.reproduce,
+    });
+    (vec![names.join("\n"), digest.to_string()], json)
+}
+
+fn about_image(built: &Built, update: &Option<Update>) -> Output {
+    let image = &built.opened.image;
+    let layers = image.layers();
     let size = layers.iter().map(|layer| layer.blob.size).sum();
 
     let summary = format!(
         "{} layers, {}; {}",
         layers.len(),
         text::bytes(size),
-        report.summary()
+        built.report.summary()
     );
     let json = json!({
-        "digest": digest,
-        "name": published.names[0],
-        "version": build.request.stamp.version,
-        "written": published.names,
+        "digest": image.digest(),
+        "platform": image.platform().to_string(),
         "size": size,
         "layers": layers,
-        "new": published.update,
-        "check": report,
-        "reused": reused,
-        "reproduced": build.reproduce,
+        "new": update,
+        "check": built.report,
+        "reused": built.reused,
     });
-    Output::lines(
-        vec![summary, published.names.join("\n"), digest.to_string()],
-        json,
-    )
+    Output::new(summary, json)
 }

@@ -17,8 +17,8 @@ pub struct Args {
 
 impl Args {
     pub fn run(&self, context: &Context) -> Result<Output> {
-        self.build.with_build(context, |build| {
-            Ok(match build.archive(context.machine()?, &self.out)? {
+        self.build.with_builds(context, |builds| {
+            Ok(match builds[0].archive(context.machine()?, &self.out)? {
                 Ok(archived) => output(&archived),
                 Err(report) => Output::rejected(&report, "tagged"),
             })

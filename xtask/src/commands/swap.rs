@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use dunnage_oci::Reference;
 use dunnage_release::Keys;
 use dunnage_release::swap::Waiver;
-use dunnage_release::verbs::swap::{Swap, Swapped};
+use dunnage_release::verbs::swap::{Binary, Swap, Swapped, SwappedImage};
 use dunnage_store::Result;
 use serde_json::json;
 
@@ -13,12 +13,12 @@ use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A gated image, or a swap of one
+    /// A gated image, a swap of one, or an index of such images
     #[arg(value_name = "GATED", value_parser = hinted::<Reference>)]
     gated: Reference,
-    /// Take this file as the front, instead of building it
-    #[arg(long, value_name = "FILE")]
-    binary: Option<PathBuf>,
+    /// Take this file as the front, instead of building it. An index needs one for each platform
+    #[arg(long, value_name = "[PLATFORM=]FILE", value_parser = hinted::<Binary>)]
+    binary: Vec<Binary>,
     /// Where the front is in the image [default: what the gate says]
     #[arg(long, value_name = "PATH")]
     front: Option<String>,
@@ -47,7 +47,7 @@ impl Args {
             gated: &self.gated,
             project: project.as_ref(),
             stamp: &context.stamp()?,
-            binary: self.binary.as_deref(),
+            binaries: &self.binary,
             front: self.front.as_deref(),
             waivers: &Waiver::all(&self.waive, &self.reason)?,
             release: self.release,
@@ -66,22 +66,27 @@ fn output(swapped: &Swapped, version: &str) -> Output {
     let Swapped {
         digest,
         names,
-        proof,
-        tested,
+        images,
     } = swapped;
-    let mut lines = vec![proof.sentence()];
-    lines.extend(tested.lines());
-    lines.extend(names.iter().cloned());
+    let mut lines = names.clone();
     lines.push(digest.to_string());
+    let json = json!({"digest": digest, "name": names[0], "version": version, "written": names});
 
+    if let [only] = &images[..] {
+        return about_image(only).and(lines, json);
+    }
+    let labelled = |image: &SwappedImage| (image.platform.to_string(), about_image(image));
+    Output::of_index(images.iter().map(labelled).collect(), lines, json)
+}
+
+fn about_image(image: &SwappedImage) -> Output {
+    let mut lines = vec![image.proof.sentence()];
+    lines.extend(image.tested.lines());
     let json = json!({
-        "digest": digest,
-        "name": names[0],
-        "version": version,
-        "written": names,
-        "record": proof.sentence(),
-        "proof": proof,
-        "tested": tested,
+        "digest": image.digest,
+        "record": image.proof.sentence(),
+        "proof": image.proof,
+        "tested": image.tested,
     });
     Output::lines(lines, json)
 }

@@ -2,8 +2,9 @@ use std::path::PathBuf;
 
 use dunnage_oci::Reference;
 use dunnage_release::Keys;
-use dunnage_release::verbs::verify::{Verified, Verify};
-use dunnage_store::Result;
+use dunnage_release::verbs::verify::{Verification, Verified, Verify};
+use dunnage_store::{Digest, Result};
+use serde_json::json;
 
 use crate::context::Context;
 use crate::options::hinted;
@@ -36,23 +37,44 @@ impl Args {
             bytes_only: self.bytes_only,
             trust: &Keys::public_or_private(self.key.as_deref())?.trust,
         };
-        let verified = verify.run(context.machine()?)?;
-
-        let mut lines = about_bytes(&verified);
-        lines.extend(about_evidence(&verified));
-        lines.push(match self.key {
-            Some(_) => "signatures: valid".into(),
-            None => "signatures: not checked".into(),
-        });
-        let digest = verified.digest;
-        lines.push(
-            match verified.tested.is_some() || verified.against.is_some() {
-                true => format!("verified {digest}"),
-                false => format!("only the bytes were checked of {digest}"),
-            },
-        );
-        Ok(Output::lines(lines, verified))
+        Ok(match verify.run(context.machine()?)? {
+            Verification::OfImage(image) => {
+                let conclusion = self.conclusion(image.digest, is_vouched_for(&image));
+                about_image(&image).and(conclusion, json!({}))
+            }
+            Verification::OfIndex(index) => {
+                let all_are = index.images.iter().all(is_vouched_for);
+                let labelled = |image: &Verified| (image.platform.clone(), about_image(image));
+                Output::of_index(
+                    index.images.iter().map(labelled).collect(),
+                    self.conclusion(index.digest, all_are),
+                    json!({"digest": index.digest}),
+                )
+            }
+        })
     }
+
+    fn conclusion(&self, digest: Digest, is_vouched_for: bool) -> Vec<String> {
+        let signatures = match self.key {
+            Some(_) => "signatures: valid",
+            None => "signatures: not checked",
+        };
+        let verdict = match is_vouched_for {
+            true => format!("verified {digest}"),
+            false => format!("only the bytes were checked of {digest}"),
+        };
+        vec![signatures.into(), verdict]
+    }
+}
+
+fn is_vouched_for(verified: &Verified) -> bool {
+    verified.tested.is_some() || verified.against.is_some()
+}
+
+fn about_image(verified: &Verified) -> Output {
+    let mut lines = about_bytes(verified);
+    lines.extend(about_evidence(verified));
+    Output::lines(lines, verified)
 }
 
 fn about_bytes(verified: &Verified) -> Vec<String> {

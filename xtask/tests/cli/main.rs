@@ -13,6 +13,7 @@ mod endurance;
 mod engines;
 mod folder_front;
 mod hosts;
+mod indexes;
 mod init;
 mod kernels;
 mod layers;

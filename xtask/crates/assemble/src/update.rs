@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use dunnage_oci::{Image, Layer};
+use dunnage_oci::{Image, Layer, Platform};
 use dunnage_store::{Digest, Result, Store, text};
 use serde::Serialize;
 
@@ -23,11 +23,11 @@ pub struct Update {
 }
 
 impl Update {
-    /// Records `image` as the last build of its name and targets, whatever its tag. `None` if it is
+    /// Records `image` as the last build of its name, targets and platform, whatever its tag. `None` if it is
     /// the first.
     pub fn record(store: &Store, request: BuildRequest, image: &Image) -> Result<Option<Self>> {
         let name = &request.recipe.image.name;
-        let key = Digest::of_value(&(name, request.targets));
+        let key = Digest::of_value(&(name, request.targets, image.platform()));
         let last: Option<Vec<Digest>> = store.recall(LAST_BUILD, key);
 
         let layers = image.layers();
@@ -40,8 +40,12 @@ impl Update {
         let size = |layer: &Layer| layer.blob.size;
         let new = layers.iter().filter(|it| !last.contains(&it.blob.digest));
         let in_common = last.iter().zip(&digests).take_while(|(a, b)| a == b);
+        let name = match image.platform() {
+            usual if *usual == Platform::usual() => name.clone(),
+            other => format!("{name} for {other}"),
+        };
         Ok(Some(Self {
-            name: name.clone(),
+            name,
             layers: new.clone().count(),
             bytes: new.map(size).sum(),
             bytes_on_classic_store: layers[in_common.count()..].iter().map(size).sum(),

@@ -15,7 +15,7 @@ use crate::{
 /// Signatures on evidence are two deep. Anything far deeper is no evidence.
 const MAX_DEPTH: usize = 4;
 
-/// An artifact whose subject is an image, or other evidence.
+/// An artifact whose subject is an image, an index or other evidence.
 ///
 /// Anyone who can push can attach one, so this type can be listed and copied but has no way to be
 /// read. `dunnage_release` reads what has passed its trust check.
@@ -73,7 +73,7 @@ impl Evidence {
     /// Makes the manifest. Its blobs are the caller's to store, and [`Sink::put_manifest`](crate::Sink) attaches it.
     pub fn new(
         store: &Store,
-        subject: &Manifest,
+        subject: impl Into<Descriptor>,
         artifact_type: &str,
         blobs: &[Descriptor],
         annotations: &BTreeMap<String, String>,
@@ -84,7 +84,7 @@ impl Evidence {
             "artifactType": artifact_type,
             "config": Descriptor::new(media::OCI_EMPTY, store.put(b"{}")?),
             "layers": blobs,
-            "subject": Descriptor::new(subject.media_type(), Content::of(subject.bytes())),
+            "subject": subject.into(),
         });
         if !annotations.is_empty() {
             manifest["annotations"] = json!(annotations);

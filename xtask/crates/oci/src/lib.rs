@@ -4,6 +4,7 @@
 mod draft;
 mod evidence;
 mod image;
+mod index;
 pub mod layer;
 mod manifest;
 pub mod media;
@@ -17,6 +18,7 @@ mod transport;
 pub use draft::Draft;
 pub use evidence::{Evidence, Statement, Subject};
 pub use image::{Image, Layer};
+pub use index::{IndexDocument, Named, OpenedIndex};
 pub use manifest::{Descriptor, Index, MAX_DOCUMENT, Manifest, canonical_json};
 pub use name::{ImageName, validate_tag};
 pub use opened::{Cache, Opened, in_parallel};

@@ -74,7 +74,7 @@ impl Descriptor {
     }
 
     /// BuildKit lists its attestations as images for `unknown/unknown`.
-    fn is_attestation(&self) -> bool {
+    pub(crate) fn is_attestation(&self) -> bool {
         self.platform()
             .is_some_and(|platform| platform.os == "unknown")
     }
@@ -156,6 +156,13 @@ impl Manifest {
     }
 }
 
+/// How evidence names its subject.
+impl From<&Manifest> for Descriptor {
+    fn from(manifest: &Manifest) -> Self {
+        Self::new(manifest.media_type(), Content::of(manifest.bytes()))
+    }
+}
+
 /// A list of manifests: a multi-platform image, a layout's `index.json`, or the referrers of a
 /// digest.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -180,6 +187,24 @@ impl Index {
 
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         serde_json::from_slice(bytes).or_bad_input("not an image index")
+    }
+
+    /// `None` if the document is no index. One that is a manifest too is refused, since an engine
+    /// might run the half that was not looked at.
+    pub(crate) fn if_it_is_one(document: &[u8]) -> Result<Option<Self>> {
+        let Ok(index) = Self::parse(document) else {
+            return Ok(None);
+        };
+        if index.other.contains_key("layers") || index.other.contains_key("config") {
+            let digest = Digest::of(document);
+            return Err(bad_input!("{digest} is both an index and a manifest"));
+        }
+        Ok(Some(index))
+    }
+
+    pub(crate) fn media_type(&self) -> &str {
+        let stated = self.other.get("mediaType").and_then(Value::as_str);
+        stated.unwrap_or(media::OCI_INDEX)
     }
 
     /// The image for `wanted`. An only image is always taken. The default is Linux on this

@@ -12,7 +12,7 @@ use crate::layer::{self, Changes};
 use crate::{Evidence, Image, Index, MAX_DOCUMENT, Manifest, Platform, Sink, Source};
 
 /// Real tools nest indexes two deep at most.
-const MAX_INDEX_DEPTH: usize = 4;
+pub(crate) const MAX_INDEX_DEPTH: usize = 4;
 
 #[derive(Clone)]
 pub struct Opened {
@@ -35,7 +35,7 @@ impl Opened {
         platform: Option<&Platform>,
     ) -> Result<Self> {
         for _ in 0..MAX_INDEX_DEPTH {
-            let Ok(index) = Index::parse(&document) else {
+            let Some(index) = Index::if_it_is_one(&document)? else {
                 break;
             };
             let digest = index.select(platform)?.digest;
@@ -47,12 +47,18 @@ impl Opened {
         let manifest = Manifest::parse(&document)?;
         let config = source.read(manifest.config.content(), MAX_DOCUMENT)?;
         let image = Image::new(manifest, &config)?;
-        match platform {
-            Some(wanted) if !image.platform().serves(wanted) => Err(bad_input!(
-                "the image is for {}, not {wanted}",
-                image.platform()
-            )),
-            _ => Ok(Self { image, source }),
+        let opened = Self { image, source };
+        if let Some(wanted) = platform {
+            opened.require_platform(wanted)?;
+        }
+        Ok(opened)
+    }
+
+    pub fn require_platform(&self, wanted: &Platform) -> Result<()> {
+        let own = self.image.platform();
+        match own.serves(wanted) {
+            true => Ok(()),
+            false => Err(bad_input!("the image is for {own}, not {wanted}")),
         }
     }
 
@@ -80,15 +86,7 @@ impl Opened {
         let evidence = Evidence::all_about(&*self.source, self.image.digest())?;
         let mut manifests = vec![self.image.manifest()];
         manifests.extend(evidence.iter().map(|item| &item.manifest));
-
-        let blobs: BTreeSet<Content> = manifests
-            .iter()
-            .flat_map(|manifest| manifest.blobs())
-            .collect();
-        let largest_first: Vec<_> = blobs.into_iter().rev().collect();
-        in_parallel(&largest_first, |blob| sink.put_blob(*blob, &*self.source))?;
-
-        sink.put_manifests(&manifests)?;
+        put_all(&manifests, &*self.source, sink)?;
         if tag.is_some() {
             sink.put_manifest(self.image.manifest(), tag)?;
         }
@@ -102,6 +100,17 @@ impl Opened {
         };
         Self::new(source, manifest, None).map(Some)
     }
+}
+
+/// Copies the blobs of some manifests, and then the manifests in order.
+pub(crate) fn put_all(manifests: &[&Manifest], from: &dyn Source, sink: &dyn Sink) -> Result<()> {
+    let blobs: BTreeSet<Content> = manifests
+        .iter()
+        .flat_map(|manifest| manifest.blobs())
+        .collect();
+    let largest_first: Vec<_> = blobs.into_iter().rev().collect();
+    in_parallel(&largest_first, |blob| sink.put_blob(*blob, from))?;
+    sink.put_manifests(manifests)
 }
 
 /// Runs `transfer` on several items at once. Transfers wait on a network or a disk, so their number

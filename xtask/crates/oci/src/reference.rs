@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fmt, str::FromStr};
 
-use dunnage_store::{Error, Result, bad_input};
+use dunnage_store::{Digest, Error, Result, bad_input};
 use serde::{Deserialize, Serialize};
 
 use crate::ImageName;
@@ -13,7 +13,7 @@ use crate::ImageName;
 pub enum Reference {
     /// `NAME:TAG`, `NAME@sha256:…` or `sha256:…` in the store.
     Local(ImageName),
-    /// `oci:DIR[:TAG]`
+    /// `oci:DIR[:TAG]`. Here and in an archive, a digest may stand for the tag.
     Layout(PathBuf, Option<String>),
     /// `oci-archive:FILE[:TAG]`
     OciArchive(PathBuf, Option<String>),
@@ -75,7 +75,23 @@ impl Reference {
     pub fn tag(&self) -> Option<String> {
         match self.name() {
             Some(name) => name.tag().map(str::to_owned),
-            None => self.label().map(str::to_owned),
+            None => {
+                let is_tag = |label: &&str| label.parse::<Digest>().is_err();
+                self.label().filter(is_tag).map(str::to_owned)
+            }
+        }
+    }
+
+    /// The image of the same place that has `digest`. Docker and folders hold no others.
+    pub fn at_digest(&self, digest: Digest) -> Self {
+        let label = Some(digest.to_string());
+        match self {
+            Self::Local(name) => Self::Local(name.at_digest(digest)),
+            Self::Registry(name) => Self::Registry(name.at_digest(digest)),
+            Self::Layout(folder, _) => Self::Layout(folder.clone(), label),
+            Self::OciArchive(file, _) => Self::OciArchive(file.clone(), label),
+            Self::DockerArchive(file, _) => Self::DockerArchive(file.clone(), label),
+            Self::Daemon(_) | Self::Folder(_) => self.clone(),
         }
     }
 
@@ -202,7 +218,6 @@ impl From<Reference> for String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use dunnage_store::Digest;
 
     #[test]
     fn every_transport_round_trips() {

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use dunnage_store::{Content, Context, Digest, Error, Hashing, Result, bad_input};
 
 use crate::layer::LooseFile;
-use crate::{Descriptor, Layer, Manifest, Reference};
+use crate::{Descriptor, IndexDocument, Layer, Manifest, Reference};
 
 pub type BlobReader = Box<dyn Read + Send>;
 
@@ -67,6 +67,9 @@ pub trait Sink: Sync {
     /// Stores a manifest whose blobs are here, and lists it among its subject's referrers. A tag
     /// that named another digest is moved, with a note.
     fn put_manifest(&self, manifest: &Manifest, tag: Option<&str>) -> Result<()>;
+
+    /// Stores an index whose manifests are here. A tag is moved as for a manifest.
+    fn put_index(&self, index: &IndexDocument, tag: Option<&str>) -> Result<()>;
 
     /// [`Sink::put_manifest`] for several in order, with no tag.
     fn put_manifests(&self, manifests: &[&Manifest]) -> Result<()> {

@@ -5,6 +5,7 @@
 mod evidence;
 pub mod gate;
 pub mod host;
+mod index_verdict;
 mod machine;
 pub mod matrix;
 pub mod probes;
@@ -15,5 +16,6 @@ pub mod verbs;
 mod verdict;
 
 pub use evidence::{History, Keys, Trust, description};
+pub use index_verdict::{IndexVerdict, PlatformVerdict};
 pub use machine::Machine;
 pub use verdict::{Failure, Gated, Verdict, verdict};

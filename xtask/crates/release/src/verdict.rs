@@ -74,6 +74,23 @@ fn overlooked_gpu(gate: &Gate, history: &History) -> Result<Option<Target>> {
 }
 
 impl Verdict {
+    /// `fit`, `failed` or `ungated`.
+    pub fn word(&self) -> &'static str {
+        match self {
+            Self::Fit(_) => "fit",
+            Self::Failed(_) => "failed",
+            Self::Ungated(_) => "ungated",
+        }
+    }
+
+    /// What the gate that vouches for the image tested.
+    pub fn tested(&self) -> Option<Tested> {
+        match self {
+            Self::Fit(gated) => Some(gated.tested()),
+            _ => None,
+        }
+    }
+
     pub fn require_fit(self) -> Result<Gated> {
         match self {
             Self::Fit(gated) => Ok(*gated),

@@ -2,9 +2,13 @@
 
 use std::sync::{Arc, OnceLock, Weak};
 
-use dunnage_oci::place::{Archive, Layout, LayoutSink, Local, archive_output, save_archive};
-use dunnage_oci::{ImageName, Manifest, Opened, Platform, Reference, Sink, Source};
-use dunnage_store::{Context, Error, Result, Store, bad_input, failed};
+use dunnage_oci::place::{
+    Archive, Layout, LayoutSink, Local, archive_output, save_archive, save_index_archive,
+};
+use dunnage_oci::{
+    ImageName, Manifest, Named, Opened, OpenedIndex, Platform, Reference, Sink, Source,
+};
+use dunnage_store::{Context, Digest, Error, Result, Store, bad_input, failed, progress};
 
 use crate::docker::{Daemon, Engine};
 use crate::registry::Registries;
@@ -18,6 +22,22 @@ pub struct Places {
 
 fn no_image(folder: &Reference) -> Error {
     bad_input!("a plain folder is no image").hint(format!("for an OCI layout, write oci:{folder}"))
+}
+
+/// A destination that is named by a digest takes nothing else.
+fn require_digest(to: &Reference, digest: Digest) -> Result<()> {
+    match to.name().and_then(|name| name.digest()) {
+        Some(named) if named != digest => Err(bad_input!("{to}: the image is {digest}")),
+        _ => Ok(()),
+    }
+}
+
+/// In an archive, a label with a colon is a whole name.
+fn require_archive_name(label: Option<&str>) -> Result<()> {
+    match label.filter(|label| label.contains(':')) {
+        Some(name) => name.parse::<ImageName>().map(drop),
+        None => Ok(()),
+    }
 }
 
 impl Places {
@@ -56,12 +76,12 @@ impl Places {
         self.engine.get()?.as_ref().ok()
     }
 
-    fn daemon(&self, name: &ImageName) -> Result<Daemon> {
+    fn daemon(&self, name: &ImageName, platform: Option<&Platform>) -> Result<Daemon> {
         Daemon::new(
             self.engine()?.clone(),
             self.local.clone(),
             &name.to_string(),
-            self.platform.as_ref(),
+            platform,
         )
     }
 
@@ -84,7 +104,7 @@ impl Places {
         Ok(match reference {
             Reference::Local(_) => Arc::new(self.local.clone()),
             Reference::Registry(name) => self.registries.repository(name)?,
-            Reference::Daemon(name) => Arc::new(self.daemon(name)?),
+            Reference::Daemon(name) => Arc::new(self.daemon(name, self.platform.as_ref())?),
             on_disk => Arc::new(self.layout(on_disk)?),
         })
     }
@@ -95,14 +115,44 @@ impl Places {
 
     /// [`Places::open`], with another choice among the images of an index.
     pub fn open_for(&self, reference: &Reference, platform: Option<&Platform>) -> Result<Opened> {
-        self.open_unnamed(reference, platform)
-            .map_err(|error| error.within(reference))
+        let open = || match reference {
+            Reference::Daemon(name) => self.daemon(name, platform)?.open(),
+            _ => {
+                let (source, document) = self.document(reference)?;
+                Opened::new(source, document, platform)
+            }
+        };
+        open().map_err(|error| error.within(reference))
     }
 
-    fn open_unnamed(&self, reference: &Reference, platform: Option<&Platform>) -> Result<Opened> {
-        let (source, document): (Arc<dyn Source>, _) = match reference {
-            Reference::Local(name) => return self.local.open(name),
-            Reference::Daemon(name) => return self.daemon(name)?.open(),
+    /// The image that `--platform` chooses or, without that, all that the reference names.
+    pub fn open_chosen_or_all(&self, reference: &Reference) -> Result<Named> {
+        match self.platform {
+            Some(_) => self.open(reference).map(Named::Image),
+            None => self.open_all(reference),
+        }
+    }
+
+    /// All that the reference names. Docker, and what it saved, may hold only part of an index, and
+    /// then stand for one image.
+    pub fn open_all(&self, reference: &Reference) -> Result<Named> {
+        if let Reference::Daemon(_) = reference {
+            return self.open(reference).map(Named::Image);
+        }
+        let document = self.document(reference);
+        let named = document.and_then(|(source, document)| Named::new(source, document));
+        match (named.map_err(|error| error.within(reference))?, reference) {
+            (Named::Index(index), Reference::DockerArchive(..)) if !index.is_whole() => {
+                self.open(reference).map(Named::Image)
+            }
+            (named, _) => Ok(named),
+        }
+    }
+
+    /// The manifest or the index that a reference names, and its place.
+    fn document(&self, reference: &Reference) -> Result<(Arc<dyn Source>, Vec<u8>)> {
+        Ok(match reference {
+            Reference::Local(name) => (Arc::new(self.local.clone()), self.local.document(name)?),
             Reference::Registry(name) => {
                 let repository = self.registries.repository(name)?;
                 let document = match name.digest() {
@@ -121,9 +171,8 @@ impl Places {
                 let document = layout.select(tag.as_deref())?;
                 (Arc::new(layout), document)
             }
-            Reference::Folder(_) => return Err(no_image(reference)),
-        };
-        Opened::new(source, document, platform)
+            Reference::Daemon(_) | Reference::Folder(_) => return Err(no_image(reference)),
+        })
     }
 
     /// A registry's repository or a layout, to be written a blob at a time.
@@ -150,9 +199,7 @@ impl Places {
             Reference::Daemon(_) => self.engine().map(drop),
             Reference::Layout(folder, _) => LayoutSink::check(folder),
             Reference::OciArchive(file, name) | Reference::DockerArchive(file, name) => {
-                if let Some(name) = name.as_deref().filter(|name| name.contains(':')) {
-                    name.parse::<ImageName>()?;
-                }
+                require_archive_name(name.as_deref())?;
                 archive_output(file).and_then(|output| output.require_writable())
             }
             Reference::Folder(_) => Err(no_image(to)),
@@ -162,12 +209,40 @@ impl Places {
 
     /// Copies an image with the evidence that is beside it.
     pub fn send(&self, opened: &Opened, to: &Reference) -> Result<()> {
-        let digest = opened.image.digest();
-        let named_digest = to.name().and_then(|name| name.digest());
-        if named_digest.is_some_and(|named| named != digest) {
-            return Err(bad_input!("{to}: the image is {digest}"));
-        }
+        require_digest(to, opened.image.digest())?;
         self.write(opened, to).map_err(|error| error.within(to))
+    }
+
+    /// Copies an index with all that it lists. Docker is given the image for its own platform.
+    pub fn send_index(&self, index: &OpenedIndex, to: &Reference) -> Result<()> {
+        require_digest(to, index.digest())?;
+        self.write_index(index, to)
+            .map_err(|error| error.within(to))
+    }
+
+    fn write_index(&self, index: &OpenedIndex, to: &Reference) -> Result<()> {
+        match to {
+            Reference::Local(name) => index.copy_to(&self.local, Some(&name.tagged()?)),
+            Reference::Registry(name) => index.copy_to(&*self.sink(to)?, name.tag()),
+            Reference::Layout(_, tag) => index.copy_to(&*self.sink(to)?, tag.as_deref()),
+            Reference::Daemon(_) => self.write(self.image_for_engine(index)?, to),
+            Reference::OciArchive(file, name) | Reference::DockerArchive(file, name) => {
+                require_archive_name(name.as_deref())?;
+                save_index_archive(index, name.as_deref(), file)
+            }
+            Reference::Folder(_) => Err(no_image(to)),
+        }
+    }
+
+    /// The image of an index that Docker would pull. It says which, if there was a choice.
+    pub fn image_for_engine<'a>(&self, index: &'a OpenedIndex) -> Result<&'a Opened> {
+        if let [only] = &index.images[..] {
+            return Ok(only);
+        }
+        let platform = self.engine()?.platform()?;
+        let chosen = index.image_for(Some(&platform))?;
+        progress::note(format!("note: Docker gets the image for {platform} alone"));
+        Ok(chosen)
     }
 
     fn write(&self, opened: &Opened, to: &Reference) -> Result<()> {
@@ -177,10 +252,7 @@ impl Places {
             Reference::Layout(_, tag) => opened.copy_to(&*self.sink(to)?, tag.as_deref()),
             Reference::Daemon(name) => self.load(opened, Some(name)).map(drop),
             Reference::OciArchive(file, name) | Reference::DockerArchive(file, name) => {
-                name.as_deref()
-                    .filter(|name| name.contains(':'))
-                    .map(str::parse::<ImageName>)
-                    .transpose()?;
+                require_archive_name(name.as_deref())?;
                 save_archive(opened, name.as_deref(), file)
             }
             Reference::Folder(_) => Err(no_image(to)),

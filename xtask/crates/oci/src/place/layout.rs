@@ -98,7 +98,7 @@ impl Layout {
         })
     }
 
-    /// The image with this tag or name, or the only one.
+    /// The image with this tag, name or digest, or the only one.
     pub fn select(&self, tag: Option<&str>) -> Result<Vec<u8>> {
         let mut images: Vec<_> = self
             .entries
@@ -109,7 +109,11 @@ impl Layout {
         let hint = format!("add one of its tags to the reference: {}", tags.join(", "));
         if let Some(tag) = tag {
             let missing = || bad_input!("there is no image `{tag}`").hint(hint);
-            return self.tagged(tag)?.ok_or_else(missing);
+            let found = match tag.parse() {
+                Ok(digest) => self.manifest(digest)?,
+                Err(_) => self.tagged(tag)?,
+            };
+            return found.ok_or_else(missing);
         }
 
         images.sort_by_key(|entry| entry.digest);

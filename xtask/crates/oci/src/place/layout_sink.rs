@@ -10,7 +10,7 @@ use tempfile::NamedTempFile;
 use super::layout::{INDEX, MARKER, MARKER_JSON, blob_name, tag_of};
 use super::note_moved_tag;
 use crate::media::ANNOTATION_REF_NAME;
-use crate::{BlobReader, Descriptor, Index, Manifest, Sink, Source, canonical_json};
+use crate::{BlobReader, Descriptor, Index, IndexDocument, Manifest, Sink, Source, canonical_json};
 
 /// A layout in a folder, for writing. Any number of processes may write to one.
 pub struct LayoutSink {
@@ -93,6 +93,11 @@ impl LayoutSink {
         seal_and_rename(file, &path)
     }
 
+    fn write_document(&self, bytes: &[u8]) -> Result<()> {
+        let open = || Ok(Box::new(Cursor::new(bytes.to_vec())) as BlobReader);
+        self.write_blob(Content::of(bytes), open)
+    }
+
     fn update_index(&self, change: impl FnOnce(&mut Index)) -> Result<()> {
         let _lock = self.lock()?;
         let path = self.folder.join(INDEX);
@@ -118,8 +123,7 @@ impl Sink for LayoutSink {
 
     fn put_manifest(&self, manifest: &Manifest, tag: Option<&str>) -> Result<()> {
         let entry = manifest.descriptor();
-        let bytes = Cursor::new(manifest.bytes().to_vec());
-        self.write_blob(entry.content(), || Ok(Box::new(bytes)))?;
+        self.write_document(manifest.bytes())?;
 
         let is_referrer = manifest.subject.is_some();
         self.update_index(|index| {
@@ -129,6 +133,14 @@ impl Sink for LayoutSink {
                 index.manifests.push(entry);
             }
         })
+    }
+
+    fn put_index(&self, document: &IndexDocument, tag: Option<&str>) -> Result<()> {
+        self.write_document(document.bytes())?;
+        match tag {
+            Some(tag) => self.update_index(|index| set_tag(index, tag, document.descriptor())),
+            None => Ok(()),
+        }
     }
 }
 

@@ -11,8 +11,8 @@ use rayon::prelude::*;
 
 use super::note_moved_tag;
 use crate::{
-    BlobReader, Descriptor, Evidence, ImageName, Layer, MAX_DOCUMENT, Manifest, Opened, Reference,
-    Sink, Source, Verified, media,
+    BlobReader, Descriptor, Evidence, ImageName, Index, IndexDocument, Layer, MAX_DOCUMENT,
+    Manifest, Opened, Reference, Sink, Source, Verified, media,
 };
 
 // The kinds of record that are kept in the store.
@@ -43,6 +43,11 @@ impl Local {
 
     /// The image `NAME:TAG`, `NAME@DIGEST` or `DIGEST`.
     pub fn open(&self, name: &ImageName) -> Result<Opened> {
+        Opened::new(Arc::new(self.clone()), self.document(name)?, None)
+    }
+
+    /// The manifest or the index of that name.
+    pub fn document(&self, name: &ImageName) -> Result<Vec<u8>> {
         let manifest = match name.digest() {
             Some(digest) => self.manifest(digest)?,
             None => self.tagged(&name.tagged()?)?,
@@ -54,11 +59,21 @@ impl Local {
             );
             return Err(bad_input!("there is no such image in the store").hint(hint));
         };
-        Opened::new(Arc::new(self.clone()), manifest, None)
+        Ok(manifest)
     }
 
     pub fn tags(&self) -> Result<Vec<(String, Descriptor)>> {
         self.store.records(TAGS)
+    }
+
+    fn set_tag(&self, name: Option<&str>, entry: &Descriptor) -> Result<()> {
+        let Some(name) = name else {
+            return Ok(());
+        };
+        // A record that cannot be read is no error here, since it is about to be replaced.
+        let old = self.store.record::<Descriptor>(TAGS, name).ok().flatten();
+        note_moved_tag(name, old.map(|old| old.digest), entry.digest);
+        self.store.set_record(TAGS, name, entry)
     }
 
     pub fn untag(&self, name: &ImageName) -> Result<()> {
@@ -138,15 +153,24 @@ impl Local {
         self.store.trim(policy, || self.pinned())
     }
 
-    /// A tagged image stays with its evidence. Of one that was only gated, the evidence stays, so
+    /// A tagged image or index stays with its evidence. Of one that was only gated, the evidence stays, so
     /// that a failure is still known if the image is built again.
     fn pinned(&self) -> Result<BTreeSet<Content>> {
         let mut manifests = Vec::new();
         let mut subjects = BTreeSet::new();
-        for (_, entry) in self.tags()? {
-            subjects.insert(entry.digest);
-            if let Some(bytes) = self.manifest(entry.digest)? {
-                manifests.push(Manifest::parse(&bytes)?);
+        let mut pinned = BTreeSet::new();
+        let mut pending = Vec::from_iter(self.tags()?.into_iter().map(|(_, entry)| entry));
+        while let Some(entry) = pending.pop() {
+            if !subjects.insert(entry.digest) {
+                continue;
+            }
+            let Some(bytes) = self.manifest(entry.digest)? else {
+                continue;
+            };
+            pinned.insert(Content::of(&bytes));
+            match Index::parse(&bytes) {
+                Ok(index) => pending.extend(index.manifests),
+                Err(_) => manifests.push(Manifest::parse(&bytes)?),
             }
         }
 
@@ -160,7 +184,8 @@ impl Local {
             let evidence = Evidence::all_about(self, subject)?;
             manifests.extend(evidence.into_iter().map(|it| it.manifest));
         }
-        Ok(manifests.iter().flat_map(Manifest::with_blobs).collect())
+        pinned.extend(manifests.iter().flat_map(Manifest::with_blobs));
+        Ok(pinned)
     }
 
     /// Rehashes every blob. Returns how many there were, and the damaged ones, which are now gone.
@@ -283,15 +308,12 @@ impl Sink for Local {
 
     fn put_manifest(&self, manifest: &Manifest, tag: Option<&str>) -> Result<()> {
         self.store.put(manifest.bytes())?;
-        let entry = manifest.descriptor();
         self.list_referrer(manifest, |_| true)?;
-        let Some(name) = tag else {
-            return Ok(());
-        };
+        self.set_tag(tag, &manifest.descriptor())
+    }
 
-        // A record that cannot be read is no error here, since it is about to be replaced.
-        let old = self.store.record::<Descriptor>(TAGS, name).ok().flatten();
-        note_moved_tag(name, old.map(|old| old.digest), entry.digest);
-        self.store.set_record(TAGS, name, &entry)
+    fn put_index(&self, index: &IndexDocument, tag: Option<&str>) -> Result<()> {
+        self.store.put(index.bytes())?;
+        self.set_tag(tag, &index.descriptor())
     }
 }

@@ -8,7 +8,9 @@ mod layout_sink;
 mod local;
 
 pub use archive::Archive;
-pub use archive_writer::{Loading, archive_output, save_archive, write_archive};
+pub use archive_writer::{
+    Loading, archive_output, save_archive, save_index_archive, write_archive,
+};
 pub use layout::Layout;
 pub use layout_sink::LayoutSink;
 pub use local::{Local, OpenOrigin};

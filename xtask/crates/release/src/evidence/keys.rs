@@ -4,7 +4,7 @@ use std::path::Path;
 
 use dunnage_assemble::KeyFile;
 use dunnage_oci::place::Local;
-use dunnage_oci::{Evidence, Manifest, Opened, Sink, media};
+use dunnage_oci::{Descriptor, Evidence, Manifest, Opened, Sink, media};
 use dunnage_store::Result;
 
 use super::Trust;
@@ -51,16 +51,22 @@ impl Keys {
         })
     }
 
-    /// Signs a manifest in the store, unless this key already has. Returns its signatures there.
-    pub(crate) fn sign(&self, local: &Local, subject: &Manifest) -> Result<Vec<Manifest>> {
+    /// Signs a manifest or an index in the store, unless this key already has. Returns its
+    /// signatures there.
+    pub(crate) fn sign(
+        &self,
+        local: &Local,
+        subject: impl Into<Descriptor>,
+    ) -> Result<Vec<Manifest>> {
+        let subject = subject.into();
         let Some(key) = &self.signing else {
             return Ok(Vec::new());
         };
-        if self.trust.require_signed(local, subject.digest()).is_err() {
-            let signature = signing::sign(local.store(), key, subject)?;
+        if self.trust.require_signed(local, subject.digest).is_err() {
+            let signature = signing::sign(local.store(), key, subject.clone())?;
             local.put_manifest(&signature.manifest, None)?;
         }
-        let signatures = Evidence::find(local, subject.digest(), media::SIGNATURE)?;
+        let signatures = Evidence::find(local, subject.digest, media::SIGNATURE)?;
         Ok(signatures.into_iter().map(|it| it.manifest).collect())
     }
 

@@ -10,10 +10,12 @@ mod sight;
 mod trust;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use dunnage_assemble::evidence::{Description, PROVENANCE_PREDICATE, Provenance};
 use dunnage_inspect::Target;
-use dunnage_oci::{Opened, media};
+use dunnage_oci::place::Local;
+use dunnage_oci::{Opened, Source, media};
 use dunnage_store::Result;
 use serde::Deserialize;
 
@@ -22,6 +24,11 @@ pub(crate) use history::{GateRecord, ProofRecord};
 pub use keys::Keys;
 pub use trust::Trust;
 pub(crate) use trust::Trusted;
+
+/// A place, with the signatures and gates that the store has for what is in it.
+pub(crate) fn with_stored(place: &Arc<dyn Source>, store: &Local) -> Arc<dyn Source> {
+    Arc::new(sight::Sight::new(place, store))
+}
 
 /// What the build of an image says of it, from the trusted provenance that was attached last.
 pub fn description(opened: &Opened, trust: &Trust) -> Result<Option<Description>> {

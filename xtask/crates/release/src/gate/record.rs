@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use dunnage_assemble::FileSystem;
 use dunnage_assemble::evidence::{Description, FileRecord};
 use dunnage_inspect::{Acceptance, Accepted, CheckOptions, Host, Status, Target};
-use dunnage_oci::Statement;
+use dunnage_oci::{Platform, Statement};
 use dunnage_store::{Context, Digest, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -25,6 +25,8 @@ pub struct Gate {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub swap_of: Vec<Digest>,
     pub version: Option<String>,
+    /// That of the image.
+    pub platform: Option<Platform>,
     #[serde(default)]
     pub targets: Vec<Target>,
     /// For each target, the checks that ran on it.
@@ -93,6 +95,13 @@ impl Gate {
             Some(seen) => seen.contains(&other),
             None => other_clock.is_some_and(|other| other < self.created.as_str()),
         }
+    }
+
+    /// The platform, where the targets do not imply it: `metal` is for macOS, and the rest are for
+    /// linux/amd64 unless this says otherwise.
+    pub fn other_platform(&self) -> Option<&Platform> {
+        let is_other = |it: &&Platform| it.os == "linux" && **it != Platform::usual();
+        self.platform.as_ref().filter(is_other)
     }
 
     /// What the build said of the image, if dunnage built it.

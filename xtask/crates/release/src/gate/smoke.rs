@@ -4,11 +4,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use dunnage_inspect::{Status, Target};
-use dunnage_oci::Opened;
+use dunnage_oci::{Opened, Platform};
 use dunnage_recipe::{ImageRecipe, Service, SmokeCommand};
 use dunnage_remote::Places;
-use dunnage_remote::docker::{Engine, Setting};
-use dunnage_store::{Context, Fault, Result, bad_input, progress, refused};
+use dunnage_remote::docker::{Engine, Setting, Trial};
+use dunnage_store::{Context, Fault, Result, bad_input, failed, progress, refused};
 
 use super::criteria::{Candidate, Outcome};
 use crate::probes::{Prober, excerpt};
@@ -23,6 +23,8 @@ const COMMAND_LIMIT: Duration = Duration::from_secs(1800);
 pub(crate) struct SmokeTest<'a> {
     pub recipe: &'a ImageRecipe,
     pub candidate: &'a Candidate<'a>,
+    /// That of the image.
+    pub platform: &'a Platform,
     /// What `--model` names on the host.
     pub model: Option<&'a Path>,
 }
@@ -98,6 +100,19 @@ impl SmokeTest<'_> {
         }
     }
 
+    /// An engine that cannot run another processor's programs has found no fault in them.
+    fn require_emulator(&self, engine: &Engine, trial: &Trial) -> Result<()> {
+        let native = engine.platform()?;
+        if native.architecture == self.platform.architecture || !trial.could_not_be_executed() {
+            return Ok(());
+        }
+        let platform = self.platform;
+        let error = failed!("Docker is on {native}, and has no emulator for {platform}");
+        Err(error.hint(
+            "gate it on a machine of that platform, install qemu-user-static, or use --no-smoke",
+        ))
+    }
+
     fn try_service(
         &self,
         engine: &Engine,
@@ -117,6 +132,9 @@ impl SmokeTest<'_> {
         let probed = prober
             .await_answer(container, START_LIMIT)
             .and_then(|()| prober.put_all(container, &service.probes));
+        if probed.is_err() {
+            self.require_emulator(engine, &trial)?;
+        }
         let status = status_of(SERVICE, probed.map(|()| Status::Passed))?;
         outcomes.push(self.candidate.outcome_of_probes(SERVICE, status));
 
@@ -142,7 +160,9 @@ impl SmokeTest<'_> {
         let wanted = wanted.replace("{version}", self.version());
 
         let mut printed = String::new();
-        let finished = engine.try_out(id, &setting)?.finish(COMMAND_LIMIT);
+        let trial = engine.try_out(id, &setting)?;
+        let finished = trial.finish(COMMAND_LIMIT);
+        self.require_emulator(engine, &trial)?;
         let result = finished.and_then(|(exit_status, output)| {
             printed = output;
             match exit_status {

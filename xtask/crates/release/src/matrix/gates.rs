@@ -17,6 +17,9 @@ pub struct GateSummary {
     pub version: Option<String>,
     pub created: Time,
     pub targets: Vec<Target>,
+    /// Left out for linux/amd64 and for macOS.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub platform: Option<String>,
     pub checks: BTreeMap<String, Status>,
     pub tested: Tested,
     #[serde(skip)]
@@ -40,6 +43,7 @@ impl GateSummary {
             version: record.version.clone(),
             created: record.created.clone().try_into()?,
             targets: record.targets.clone(),
+            platform: record.other_platform().map(ToString::to_string),
             checks: record.checks.clone(),
             tested: record.tested(),
             record,
@@ -59,7 +63,7 @@ impl GateSummary {
     }
 }
 
-/// For each set of targets, the image that was gated last. Of its gates, a failure that stands is
+/// For each platform and set of targets, the image that was gated last. Of its gates, a failure that stands is
 /// shown before any pass.
 pub(super) fn to_show(all: Vec<GateSummary>) -> Vec<GateSummary> {
     let mut last_gated = BTreeMap::new();
@@ -73,11 +77,18 @@ pub(super) fn to_show(all: Vec<GateSummary>) -> Vec<GateSummary> {
     shown.sort_by_key(|gate| {
         let image = (Reverse(last_gated[&gate.digest]), gate.digest);
         let among_its_gates = (gate.record.passed(), Reverse(gate.created));
-        (gate.targets.clone(), image, among_its_gates)
+        (
+            gate.targets.clone(),
+            gate.platform.clone(),
+            image,
+            among_its_gates,
+        )
     });
 
     // Images with no declared target have nothing but their digests to tell them apart.
-    shown
-        .dedup_by(|a, b| a.targets == b.targets && (!a.targets.is_empty() || a.digest == b.digest));
+    shown.dedup_by(|a, b| {
+        let is_same_kind = a.targets == b.targets && a.platform == b.platform;
+        is_same_kind && (!a.targets.is_empty() || a.digest == b.digest)
+    });
     shown
 }

@@ -64,11 +64,15 @@ impl Matrix {
 }
 
 fn title_of(gate: &GateSummary) -> String {
-    if gate.targets.is_empty() {
-        return "no target".into();
-    }
     let names: Vec<_> = gate.targets.iter().map(Target::to_string).collect();
-    names.join(", ")
+    let targets = match names.is_empty() {
+        true => "no target".into(),
+        false => names.join(", "),
+    };
+    match &gate.platform {
+        Some(platform) => format!("{targets} on {platform}"),
+        None => targets,
+    }
 }
 
 fn write_header(

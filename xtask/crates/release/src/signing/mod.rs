@@ -5,7 +5,7 @@ mod encrypted;
 mod keys;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use dunnage_oci::{Descriptor, Evidence, Manifest, Source, Statement, canonical_json, media};
+use dunnage_oci::{Descriptor, Evidence, Source, Statement, canonical_json, media};
 use dunnage_store::{Digest, Fault, Result, Store, refused};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -19,10 +19,11 @@ pub const BUNDLE: &str = media::SIGNATURE;
 const SIGNED: &str = "https://sigstore.dev/cosign/sign/v1";
 const MAX_BUNDLE: u64 = 1 << 20;
 
-/// Signs a manifest, and stores the blobs of the signature. Each call makes another, since ECDSA is
+/// Signs a manifest or an index, and stores the blobs of the signature. Each call makes another, since ECDSA is
 /// randomised.
-pub fn sign(store: &Store, key: &SigningKey, subject: &Manifest) -> Result<Evidence> {
-    let statement = canonical_json(&Statement::new(subject.digest(), SIGNED, json!({})));
+pub fn sign(store: &Store, key: &SigningKey, subject: impl Into<Descriptor>) -> Result<Evidence> {
+    let subject = subject.into();
+    let statement = canonical_json(&Statement::new(subject.digest, SIGNED, json!({})));
     let signature = key.sign(&signed_bytes(&statement))?;
     let bundle = json!({
         "mediaType": BUNDLE,

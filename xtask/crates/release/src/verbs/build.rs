@@ -37,6 +37,14 @@ pub struct Published {
     pub update: Option<Update>,
 }
 
+pub struct PublishedIndex {
+    pub digest: Digest,
+    /// Its name in the store comes first.
+    pub names: Vec<String>,
+    /// Each with what is new since the last build for its platform.
+    pub images: Vec<(Built, Option<Update>)>,
+}
+
 pub struct Archived {
     pub image: Digest,
     pub file: PathBuf,
@@ -75,28 +83,92 @@ impl Build<'_> {
     ) -> Result<Checked<Published>> {
         let naming = self.naming()?;
         let destinations = naming.destinations(machine, to)?;
-        let mut delivery = self.delivery();
-        let outputs = destinations.iter().filter_map(Reference::on_disk);
-        delivery.outputs.extend(outputs.map(PathBuf::from));
-        delivery.signing_key = keys.private_file.as_ref();
-
         machine.store().despite_damage(|| {
-            let built = self.run(machine, &delivery)?;
+            let built = self.run_and_sign(machine, &destinations, keys)?;
             if !built.report.passed() {
                 return Ok(Err(built.report.into()));
             }
-            keys.sign_build(machine.local(), &built.opened)?;
             let names = naming.publish(machine, &built.opened, &destinations)?;
-            let update = Update::record(machine.store(), self.request, &built.opened.image)?;
-            if let Some(update) = &update {
-                progress::note(update.to_string());
-            }
+            let update = self.note_update(machine, &built)?;
             Ok(Ok(Published {
                 built,
                 names,
                 update,
             }))
         })
+    }
+
+    /// Makes one index of `builds` that differ only in their platform. Nothing is tagged or sent
+    /// until every image has passed its check.
+    pub fn index(
+        builds: &[Self],
+        machine: &Machine,
+        to: &[String],
+        keys: &Keys,
+    ) -> Result<Checked<PublishedIndex>> {
+        let naming = builds[0].naming()?;
+        let destinations = naming.destinations(machine, to)?;
+        // A fault in the last platform's recipe or pins must not cost the first one's build.
+        for build in &builds[1..] {
+            let platform = build.request.recipe.platform_or_default();
+            assemble::native_inputs(machine.build_context(), build.request, Mode::Usual)
+                .map_err(|error| error.within(platform))?;
+        }
+
+        machine.store().despite_damage(|| {
+            let mut all = Vec::new();
+            for build in builds {
+                let platform = build.request.recipe.platform_or_default();
+                progress::note(format!("building for {platform}"));
+                let built = build
+                    .run_and_sign(machine, &destinations, keys)
+                    .map_err(|error| error.within(platform))?;
+                if !built.report.passed() {
+                    return Ok(Err(built.report.into()));
+                }
+                all.push(built);
+            }
+
+            let opened = all.iter().map(|built| built.opened.clone()).collect();
+            let (digest, names) = naming.publish_index(machine, opened, keys, &destinations)?;
+            let mut images = Vec::new();
+            for (build, built) in builds.iter().zip(all) {
+                let update = build.note_update(machine, &built)?;
+                images.push((built, update));
+            }
+            Ok(Ok(PublishedIndex {
+                digest,
+                names,
+                images,
+            }))
+        })
+    }
+
+    /// An image that fails its check is not signed.
+    fn run_and_sign(
+        &self,
+        machine: &Machine,
+        destinations: &[Reference],
+        keys: &Keys,
+    ) -> Result<Built> {
+        let mut delivery = self.delivery();
+        let outputs = destinations.iter().filter_map(Reference::on_disk);
+        delivery.outputs.extend(outputs.map(PathBuf::from));
+        delivery.signing_key = keys.private_file.as_ref();
+
+        let built = self.run(machine, &delivery)?;
+        if built.report.passed() {
+            keys.sign_build(machine.local(), &built.opened)?;
+        }
+        Ok(built)
+    }
+
+    fn note_update(&self, machine: &Machine, built: &Built) -> Result<Option<Update>> {
+        let update = Update::record(machine.store(), self.request, &built.opened.image)?;
+        if let Some(update) = &update {
+            progress::note(update.to_string());
+        }
+        Ok(update)
     }
 
     pub fn archive(&self, machine: &Machine, out: &str) -> Result<Checked<Archived>> {

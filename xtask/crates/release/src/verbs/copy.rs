@@ -1,32 +1,55 @@
-//! Sending an image somewhere, always with its history.
+//! Sending an image or an index somewhere, always with its history.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use dunnage_assemble::expand;
 use dunnage_inspect::Target;
 use dunnage_oci::place::Layout;
-use dunnage_oci::{ImageName, Opened, Reference, Sink};
+use dunnage_oci::{ImageName, Named, Opened, OpenedIndex, Reference, Sink};
 use dunnage_store::{Digest, Result, bad_input, disk, progress};
 
-use crate::{Failure, History, Machine, Trust, Verdict, verdict};
+use crate::evidence::with_stored;
+use crate::{Failure, IndexVerdict, Keys, Machine, Trust, Verdict, verdict};
 
 pub struct Copied {
     pub digest: Digest,
     pub written: Reference,
     /// From all that is known at the source, at the destination and in the store.
-    pub verdict: Verdict,
+    pub verdict: CopyVerdict,
+}
+
+pub enum CopyVerdict {
+    OfImage(Verdict),
+    OfIndex(IndexVerdict),
 }
 
 /// An image that failed its gate is copied too, and its failure with it.
 pub fn copy(machine: &Machine, from: &Reference, to: &Reference) -> Result<Copied> {
     let written = destination(machine, from, to)?;
-    let opened = machine.places.open(from)?;
+    let found = match (machine.places.open_chosen_or_all(from)?, to) {
+        (Named::Index(index), Reference::Daemon(_)) => {
+            Named::Image(machine.places.image_for_engine(&index)?.clone())
+        }
+        (found, _) => found,
+    };
     let destinations = std::slice::from_ref(&written);
-    let history = machine.history(&opened, None, destinations, &Trust::Anyone)?;
-    let verdict = verdict(&history)?;
-    send(machine, &opened, destinations)?;
+    let (digest, verdict) = match &found {
+        Named::Image(opened) => {
+            let history = machine.history(opened, None, destinations, &Trust::Anyone)?;
+            let verdict = verdict(&history)?;
+            send(machine, opened, destinations)?;
+            (opened.image.digest(), CopyVerdict::OfImage(verdict))
+        }
+        Named::Index(index) => {
+            index.require_whole().map_err(|error| error.within(from))?;
+            let verdict = IndexVerdict::of(machine, index, destinations, &Trust::Anyone)?;
+            send_index(machine, index, destinations)?;
+            (index.digest(), CopyVerdict::OfIndex(verdict))
+        }
+    };
     Ok(Copied {
-        digest: opened.image.digest(),
+        digest,
         written,
         verdict,
     })
@@ -77,23 +100,58 @@ fn archive_of(reference: &Reference) -> Option<&Path> {
     }
 }
 
-/// Returns the history that went along.
+/// An image that is ready to be sent.
+struct Packed {
+    /// From a source that lists all of its history.
+    carried: Opened,
+    failure: Option<Failure>,
+}
+
+/// Also puts its failed gates at the `destinations`, ahead of anything that could be taken for fit.
+fn pack(machine: &Machine, opened: &Opened, destinations: &[Reference]) -> Result<Packed> {
+    let history = machine.history(opened, None, &[], &Trust::Anyone)?;
+    let carried = history.carried(machine.local())?;
+    // An envelope is found only from the swap, and its base may be at the destination too.
+    for gate in history.gates_if_one_failed()? {
+        for destination in destinations {
+            machine.places.attach(&gate, destination)?;
+        }
+    }
+    let failure = history.standing_failures().next();
+    Ok(Packed { carried, failure })
+}
+
+/// Returns a failure that went along.
 pub(super) fn send(
     machine: &Machine,
     opened: &Opened,
     destinations: &[Reference],
-) -> Result<History> {
-    let history = machine.history(opened, None, &[], &Trust::Anyone)?;
-    let carried = history.carried(machine.local())?;
-    let gates = history.gates_if_one_failed()?;
+) -> Result<Option<Failure>> {
+    let packed = pack(machine, opened, destinations)?;
     for destination in destinations {
-        // An envelope is found only from the swap, and its base may be at the destination too.
-        for gate in &gates {
-            machine.places.attach(gate, destination)?;
-        }
-        machine.places.send(&carried, destination)?;
+        machine.places.send(&packed.carried, destination)?;
     }
-    Ok(history)
+    Ok(packed.failure)
+}
+
+/// Returns the failures that went along.
+fn send_index(
+    machine: &Machine,
+    index: &OpenedIndex,
+    destinations: &[Reference],
+) -> Result<Vec<Failure>> {
+    let mut carried = index.clone();
+    carried.source = with_stored(&index.source, machine.local());
+    let mut failures = Vec::new();
+    for image in &mut carried.images {
+        let packed = pack(machine, image, destinations)?;
+        *image = packed.carried;
+        failures.extend(packed.failure);
+    }
+    for destination in destinations {
+        machine.places.send_index(&carried, destination)?;
+    }
+    Ok(failures)
 }
 
 /// What an image that is being made will be called.
@@ -140,13 +198,39 @@ impl Naming<'_> {
         local.put_manifest(opened.image.manifest(), Some(&self.name.tagged()?))?;
 
         if !destinations.is_empty() {
-            let history = send(machine, opened, destinations)?;
-            if let Some(Failure(error)) = history.standing_failures().next() {
-                progress::note(format!("warning: {error}; that failure went with it"));
-            }
+            warn_of(send(machine, opened, destinations)?);
         }
+        Ok(self.all_names(destinations))
+    }
+
+    /// [`Naming::publish`] for the index of several images in the store. Also returns its digest.
+    pub(super) fn publish_index(
+        &self,
+        machine: &Machine,
+        images: Vec<Opened>,
+        keys: &Keys,
+        destinations: &[Reference],
+    ) -> Result<(Digest, Vec<String>)> {
+        let local = machine.local();
+        let index = OpenedIndex::of(images, Arc::new(local.clone()))?;
+        keys.sign(local, index.document.descriptor())?;
+        local.put_index(&index.document, Some(&self.name.tagged()?))?;
+
+        if !destinations.is_empty() {
+            warn_of(send_index(machine, &index, destinations)?);
+        }
+        Ok((index.digest(), self.all_names(destinations)))
+    }
+
+    fn all_names(&self, destinations: &[Reference]) -> Vec<String> {
         let mut names = vec![self.name.to_string()];
         names.extend(destinations.iter().map(Reference::to_string));
-        Ok(names)
+        names
+    }
+}
+
+fn warn_of(failures: impl IntoIterator<Item = Failure>) {
+    for Failure(error) in failures {
+        progress::note(format!("warning: {error}; that failure went with it"));
     }
 }

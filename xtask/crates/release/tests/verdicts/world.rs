@@ -14,7 +14,7 @@ use dunnage_release::verbs::build::Build;
 use dunnage_release::verbs::copy::copy;
 use dunnage_release::verbs::gate::{Claims, Gating, Recording, Tests};
 use dunnage_release::verbs::swap::Swap;
-use dunnage_release::verbs::verify::{Verified, Verify};
+use dunnage_release::verbs::verify::{Verification, Verified, Verify};
 use dunnage_release::{History, Keys, Machine, Verdict, verdict};
 use dunnage_remote::registry::Registries;
 use dunnage_store::{Digest, Result, Store};
@@ -149,7 +149,8 @@ impl World {
             record: None,
             clock: &clock,
         };
-        gating.run(&self.machine(machine)).unwrap().unwrap()
+        let mut gates = gating.run(&self.machine(machine), &[]).unwrap();
+        gates.each.remove(0).1.unwrap()
     }
 
     /// Swaps `gated` to a version, into the machine's store.
@@ -165,7 +166,7 @@ impl World {
             gated,
             project: Some(&self.project),
             stamp: &stamp(version),
-            binary: None,
+            binaries: &[],
             front: None,
             waivers: &[],
             release: false,
@@ -188,7 +189,10 @@ impl World {
             bytes_only: false,
             trust: &keys.trust,
         };
-        verify.run(&self.machine(machine))
+        match verify.run(&self.machine(machine))? {
+            Verification::OfImage(verified) => Ok(*verified),
+            Verification::OfIndex(_) => panic!("{image} is an index"),
+        }
     }
 
     /// `fit`, `failed` or `ungated`.

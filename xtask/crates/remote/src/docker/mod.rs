@@ -12,6 +12,7 @@ use std::time::Duration;
 use bollard::Docker;
 use bollard::errors::Error as DockerError;
 use bollard::models::SystemVersion;
+use dunnage_oci::Platform;
 use dunnage_store::{Context, Result, failed};
 
 pub use container::Container;
@@ -88,6 +89,13 @@ impl Engine {
     pub fn version(&self) -> Result<&SystemVersion> {
         let ask = || self.wait("say its version", self.docker.version());
         self.version.get_or_init(ask).as_ref().map_err(Clone::clone)
+    }
+
+    /// What its containers run on without an emulator.
+    pub fn platform(&self) -> Result<Platform> {
+        let version = self.version()?;
+        let named = version.os.as_deref().zip(version.arch.as_deref());
+        Ok(named.map_or_else(Platform::host, |(os, arch)| Platform::new(os, arch)))
     }
 
     /// Such as `28.5.2`.

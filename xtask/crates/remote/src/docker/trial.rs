@@ -108,6 +108,12 @@ fn start_with_gpus_if_any<T>(
 }
 
 impl Trial<'_> {
+    /// Whether the kernel refused its program, as it does one for another processor.
+    pub fn could_not_be_executed(&self) -> bool {
+        let output = self.0.logs(2).to_lowercase();
+        output.lines().count() == 1 && output.contains("exec format error")
+    }
+
     /// Its exit status and all that it printed.
     pub fn finish(&self, limit: Duration) -> Result<(i64, String)> {
         let started = Instant::now();

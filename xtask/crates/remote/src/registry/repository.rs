@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use dunnage_oci::place::note_moved_tag;
 use dunnage_oci::{
-    BlobReader, Descriptor, Layer, MAX_DOCUMENT, Manifest, Reference, Sink, Source, Verified,
+    BlobReader, Descriptor, IndexDocument, Layer, MAX_DOCUMENT, Manifest, Reference, Sink, Source,
+    Verified,
 };
 use dunnage_oci::{media, validate_tag};
 use dunnage_store::{Content, Digest, Result, bad_input, damaged, progress};
@@ -186,7 +187,7 @@ impl Repository {
     fn store_manifest(&self, manifest: &Manifest, tag: Option<&str>) -> Result<Option<Digest>> {
         let has_own_tag = self.store_under_own_tag(manifest)?;
         let response = match tag {
-            Some(tag) => self.move_tag(tag, manifest)?,
+            Some(tag) => self.move_tag(tag, manifest.media_type(), manifest.bytes())?,
             None if has_own_tag || self.has_manifest(manifest)? => None,
             None => {
                 let digest = manifest.digest().to_string();
@@ -206,19 +207,16 @@ impl Repository {
         Ok((!registry_lists_it).then_some(subject.digest))
     }
 
-    /// Gives the registry's answer, or `None` if the tag named this manifest already.
-    fn move_tag(&self, tag: &str, manifest: &Manifest) -> Result<Option<Response>> {
+    /// Gives the registry's answer, or `None` if the tag named this document already.
+    fn move_tag(&self, tag: &str, media_type: &str, bytes: &[u8]) -> Result<Option<Response>> {
         validate_tag(tag)?;
+        let digest = Digest::of(bytes);
         let old = self.resolve(tag)?;
-        if old == Some(manifest.digest()) {
+        if old == Some(digest) {
             return Ok(None);
         }
-        let response = self.send_manifest(tag, manifest.media_type(), manifest.bytes())?;
-        note_moved_tag(
-            &format!("{}:{tag}", self.session.name),
-            old,
-            manifest.digest(),
-        );
+        let response = self.send_manifest(tag, media_type, bytes)?;
+        note_moved_tag(&format!("{}:{tag}", self.session.name), old, digest);
         Ok(Some(response))
     }
 }
@@ -294,6 +292,17 @@ impl Sink for Repository {
     fn put_manifest(&self, manifest: &Manifest, tag: Option<&str>) -> Result<()> {
         if let Some(subject) = self.store_manifest(manifest, tag)? {
             self.add_to_shared_index(subject, &[manifest.descriptor()])?;
+        }
+        Ok(())
+    }
+
+    fn put_index(&self, index: &IndexDocument, tag: Option<&str>) -> Result<()> {
+        let media_type = index.descriptor().media_type;
+        let digest = index.digest().to_string();
+        if let Some(tag) = tag {
+            self.move_tag(tag, &media_type, index.bytes())?;
+        } else if self.resolve(&digest)?.is_none() {
+            self.send_manifest(&digest, &media_type, index.bytes())?;
         }
         Ok(())
     }

@@ -1,15 +1,16 @@
 //! `gate`: checks an image, gathers the outcomes of its tests, and binds them to its digest.
 
 mod background;
+mod platforms;
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use dunnage_assemble::evidence::store_json;
 use dunnage_assemble::{check_image_and_layers, find_front};
 use dunnage_inspect::{CheckOptions, Host, Scanner, Status};
-use dunnage_oci::{Cache, Evidence, Opened, Reference, Sink, Statement, layer, media};
+use dunnage_oci::{Cache, Evidence, Opened, Platform, Reference, Sink, Statement, layer, media};
 use dunnage_recipe::Project;
 use dunnage_store::disk::Output;
 use dunnage_store::{Context, Digest, Result, bad_input, progress, text};
@@ -21,6 +22,7 @@ use crate::gate::{Gate, GateFile, LayerIndex};
 use crate::runs::{Recorded, Rules, Run, RunFile};
 use crate::{History, Keys, Machine, Trust, host};
 use background::Background;
+pub use platforms::Gates;
 
 pub struct Gating<'a> {
     pub image: &'a Reference,
@@ -30,7 +32,7 @@ pub struct Gating<'a> {
     /// What the user says of the image, on top of its provenance.
     pub claims: Claims<'a>,
     pub tests: Tests<'a>,
-    /// A file to write the record to as well.
+    /// A file to write the record to as well. It may hold `{platform}`.
     pub record: Option<&'a Path>,
     /// The time that the record will show.
     pub clock: &'a dyn Fn() -> jiff::Timestamp,
@@ -70,19 +72,17 @@ pub fn system_clock() -> jiff::Timestamp {
 }
 
 impl Gating<'_> {
-    pub fn run(&self, machine: &Machine) -> Result<Checked<Recording>> {
-        if let Some(script) = self.tests.exec {
-            criteria::require_a_command("--exec", script)?;
-        }
-        if let Some(file) = self.record {
-            require_replaceable(file)?;
-        }
-
+    /// `exact` names this image and no other, for the user's tests.
+    fn gate_one(
+        &self,
+        machine: &Machine,
+        opened: &Opened,
+        exact: &Reference,
+    ) -> Result<Checked<Recording>> {
         // Gathered before any test, since a gate overrules only what it could see when it began.
         // A failure that another key signed is seen too.
-        let opened = machine.places.open(self.image)?;
-        let history = machine.history(&opened, None, &[], &Trust::Anyone)?;
-        let background = Background::of(self, machine, &opened)?;
+        let history = machine.history(opened, None, &[], &Trust::Anyone)?;
+        let background = Background::of(self, machine, opened)?;
 
         let changes = opened.all_changes::<Scanner>(Cache::Use(machine.store()))?;
         let files = layer::flatten(&changes)?;
@@ -100,7 +100,7 @@ impl Gating<'_> {
             has_untracked_inputs: background.has_untracked_inputs,
             targets: criteria::targets_to_test(&background.options.targets, &report),
         };
-        let (runs, outcomes) = self.test(machine, &opened, &background, &candidate)?;
+        let (runs, outcomes) = self.test(machine, opened, exact, &background, &candidate)?;
         let judgement = candidate.judge(&outcomes, self.tests.allow_untested)?;
 
         let mut checks = report.statuses();
@@ -113,6 +113,7 @@ impl Gating<'_> {
             supersedes: Some(seen),
             swap_of: history.lineage(opened.image.digest()).split_off(1),
             version: background.version.clone(),
+            platform: Some(opened.image.platform().clone()),
             targets: background.options.targets.clone(),
             tested_by: Some(judgement.tested_by),
             host: host_of_tests(machine),
@@ -134,6 +135,7 @@ impl Gating<'_> {
         &self,
         machine: &Machine,
         opened: &Opened,
+        exact: &Reference,
         background: &Background,
         candidate: &Candidate,
     ) -> Result<(Vec<Run>, Vec<Outcome>)> {
@@ -154,6 +156,7 @@ impl Gating<'_> {
         let smoke_test = background.recipe.as_ref().map(|recipe| SmokeTest {
             recipe: &recipe.image,
             candidate,
+            platform: opened.image.platform(),
             model: self.tests.model,
         });
         let mut run_the_rest = || {
@@ -164,7 +167,8 @@ impl Gating<'_> {
                 smoke_test.run(&machine.places, opened, &mut outcomes)?;
             }
             if let Some(script) = self.tests.exec {
-                outcomes.push(candidate.outcome_of_exec(self.exec(script, opened, candidate)?));
+                let passed = exec(script, opened, exact, candidate)?;
+                outcomes.push(candidate.outcome_of_exec(passed));
             }
             Result::Ok(())
         };
@@ -211,16 +215,16 @@ impl Gating<'_> {
         Ok((record, outcome))
     }
 
-    /// Says whether the user's command passed.
-    fn exec(&self, script: &str, opened: &Opened, candidate: &Candidate) -> Result<bool> {
-        let status = Command::new("/bin/sh")
-            .args(["-c", script])
-            .env("DUNNAGE_IMAGE", self.image.to_string())
-            .env("DUNNAGE_DIGEST", opened.image.digest().to_string())
-            .env("DUNNAGE_VERSION", candidate.version.unwrap_or_default())
-            .stdout(std::io::stderr())
-            .status();
-        Ok(status.or_failed("cannot run --exec")?.success())
+    /// Where `--record` puts the gate of an image for `platform`.
+    fn record_file(&self, platform: &Platform) -> Option<PathBuf> {
+        let pattern = self.record?;
+        let name = platform
+            .to_string()
+            .replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        Some(match pattern.to_str() {
+            Some(pattern) => pattern.replace("{platform}", &name).into(),
+            None => pattern.into(),
+        })
     }
 
     /// Attaches the gate in the store and beside the image, whether or not it passed.
@@ -258,9 +262,10 @@ impl Gating<'_> {
         }
 
         let file = GateFile::new(statement, evidence.digest());
-        if let Some(path) = self.record {
+        let platform = history.image.image.platform();
+        if let Some(path) = self.record_file(platform) {
             let json = serde_json::json!(file);
-            Output::at(path)?.write(format!("{json:#}\n").as_bytes())?;
+            Output::at(&path)?.write(format!("{json:#}\n").as_bytes())?;
         }
         Ok(Recording {
             image: image.digest(),
@@ -273,6 +278,19 @@ impl Gating<'_> {
             },
         })
     }
+}
+
+/// Says whether the user's command passed.
+fn exec(script: &str, opened: &Opened, exact: &Reference, candidate: &Candidate) -> Result<bool> {
+    let status = Command::new("/bin/sh")
+        .args(["-c", script])
+        .env("DUNNAGE_IMAGE", exact.to_string())
+        .env("DUNNAGE_DIGEST", opened.image.digest().to_string())
+        .env("DUNNAGE_PLATFORM", opened.image.platform().to_string())
+        .env("DUNNAGE_VERSION", candidate.version.unwrap_or_default())
+        .stdout(std::io::stderr())
+        .status();
+    Ok(status.or_failed("cannot run --exec")?.success())
 }
 
 /// An error here must not lose the outcomes of the tests, so it only leaves the host unknown.

@@ -1,15 +1,19 @@
 //! `verify`: rechecks an image and all that is claimed of it, from its bytes.
 
+mod index;
+
 use std::collections::{BTreeSet, HashMap};
 use std::io;
 
 use dunnage_assemble::evidence::{FileRecord, PayloadManifests};
 use dunnage_assemble::{FileSystem, LayerChanges, check_image, find_front};
 use dunnage_inspect::Scanner;
-use dunnage_oci::{Cache, Evidence, Layer, Opened, Reference, layer, media};
+use dunnage_oci::{Cache, Evidence, Layer, Named, Opened, Reference, layer, media};
 use dunnage_store::{Content, Context, DiffId, Digest, Error, Fault, Result, disk, refused, text};
 use rayon::prelude::*;
 use serde::Serialize;
+
+pub use index::VerifiedIndex;
 
 use crate::evidence::ProofRecord;
 use crate::gate::Tested;
@@ -28,10 +32,16 @@ pub struct Verify<'a> {
     pub trust: &'a Trust,
 }
 
+pub enum Verification {
+    OfImage(Box<Verified>),
+    OfIndex(VerifiedIndex),
+}
+
 /// What was found to hold.
 #[derive(Serialize)]
 pub struct Verified {
     pub digest: Digest,
+    pub platform: String,
     pub layers: usize,
     pub files: usize,
     /// Whether the image has trusted payload manifests, which then match it.
@@ -54,20 +64,30 @@ pub struct Admitted {
 }
 
 impl Verify<'_> {
-    pub fn run(&self, machine: &Machine) -> Result<Verified> {
-        let opened = machine
-            .places
-            .open(self.image)
-            .map_err(|error| match error.fault {
-                Fault::Damaged => as_finding(error),
-                _ => error,
-            })?;
+    pub fn run(&self, machine: &Machine) -> Result<Verification> {
+        let named = machine.places.open_chosen_or_all(self.image);
+        let named = named.map_err(|error| match error.fault {
+            Fault::Damaged => as_finding(error),
+            _ => error,
+        })?;
+        let opened = match named.or_only_image() {
+            Named::Image(opened) => opened,
+            Named::Index(index) => {
+                return self
+                    .examine_index(machine, &index)
+                    .map(Verification::OfIndex);
+            }
+        };
+
+        let platform = opened.image.platform();
         let against = self
             .against
-            .map(|gated| machine.places.open(gated))
-            .transpose()?;
-        self.examine(machine, &opened, against.as_ref())
-            .map_err(as_finding)
+            .map(|gated| match machine.places.open_all(gated)? {
+                Named::Image(base) => Ok(base),
+                Named::Index(index) => index.image_for(Some(platform)).cloned(),
+            });
+        let verified = self.examine(machine, &opened, against.transpose()?.as_ref());
+        Ok(Verification::OfImage(verified.map_err(as_finding)?.into()))
     }
 
     fn examine(
@@ -203,6 +223,7 @@ impl<'a> Auditor<'a> {
 
         let verified = Verified {
             digest: opened.image.digest(),
+            platform: opened.image.platform().to_string(),
             layers: changes.len(),
             files: files.files().count(),
             payload_manifests,
