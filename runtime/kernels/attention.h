@@ -1,13 +1,14 @@
 // Attention with a running softmax, on the matrix units.
 //
-// The queries that share a key head, over all tokens, are the rows of one matrix, so keys and
-// values are read once for all of them. The caches lie in the order that the matrix unit wants, so
-// each warp works alone, from memory to registers. The query is `input` and the result is `output`,
-// and they have the same stride. SIZE is the size of a head.
+// The queries that share a key head, over all tokens of a sequence, are the rows of one matrix, so
+// keys and values are read once for all of them. The caches lie in the order that the matrix unit
+// wants, so each warp works alone, from memory to registers. SIZE is the size of a head.
 //
 // A warp takes 16 rows. Those that one lane has a share of are its sides. Which they are depends on
 // the matrix unit: see mma/ and wmma/.
 #pragma once
+
+#include "heads.h"
 
 #ifdef HAS_WMMA
 #include "wmma/attention.h"
@@ -22,21 +23,22 @@ enum : u32 {
     WARP_QUERIES = 16,
     // The rows that a block of attend_one takes.
     BLOCK_QUERIES = 8,
-    MERGE_WARPS = 2,
-    // The splits whose loads merge_head has in flight at once.
-    MERGE_SPLITS = 16,
+    MERGE_WARPS = 4,
+    MAX_SPLITS = 16,
 };
 
-// For a batch: a warp takes 16 rows over all their keys.
+// For a run of tokens of one sequence: a warp takes 16 rows over all their keys.
 template <u32 SIZE>
 FN void attend_batch(CONSTANT Args& args, Place at) {
     admit_next_kernel();
+    Token first = args.batch[args.first_token];
     await_previous_kernel();
 
-    u32 kv_head = at.block_x;
+    u32 kv_head = at.block_x / Head<SIZE>::SLICES;
+    u32 first_column = at.block_x % Head<SIZE>::SLICES * Head<SIZE>::COLUMNS;
+    Head<SIZE> head = cached_head<SIZE>(args, first.sequence, kv_head, first_column);
     u32 heads_per_key = args.heads / args.kv_heads;
     u32 rows = args.tokens * heads_per_key;
-    u32 position = *args.position;
 
     // Late tokens have the most keys, so they go to the warps that start first.
     u32 rank = at.block_y * ATTENTION_WARPS + at.warp;
@@ -50,22 +52,23 @@ FN void attend_batch(CONSTANT Args& args, Place at) {
     UNROLL for (u32 side = 0; side < LANE_SIDES; side++) {
         u32 row = smaller(side_row(first_row, side, at.lane), rows - 1);
         u32 token = row / heads_per_key;
-        u32 token_start = token * args.output_stride;
-        u32 head = kv_head * heads_per_key + row % heads_per_key;
-        offsets[side] = token_start + head * SIZE;
-        load_query(state, side, args.input + offsets[side], position + token, at.lane);
+        u32 token_start = (args.first_token + token) * args.output_stride;
+        u32 query_head = kv_head * heads_per_key + row % heads_per_key;
+        offsets[side] = token_start + query_head * SIZE;
+        load_query(state, side, args.query + offsets[side], first.position + token, at.lane);
     }
 
     u32 last_row = smaller(first_row + (WARP_QUERIES - 1), rows - 1);
-    u32 last_key = position + last_row / heads_per_key;
-    for (u32 block = 0; block <= last_key / KEY_BLOCK; block++) {
-        attend_block<SIZE, LANE_SIDES>(args, state, kv_head, block, at.lane);
+    u32 first_block = first_visible_block(args, first.position + first_row / heads_per_key);
+    u32 last_block = (first.position + last_row / heads_per_key) / KEY_BLOCK;
+    for (u32 block = first_block; block <= last_block; block++) {
+        attend_block<SIZE, LANE_SIDES>(args, state, head, block, at.lane);
     }
 
     UNROLL for (u32 side = 0; side < LANE_SIDES; side++) {
         float scale = reciprocal(row_total(state, side, at.lane));
         if (side_row(first_row, side, at.lane) >= rows) continue;
-        store_row(state, side, scale, args.output + offsets[side], at.lane);
+        store_row(state, side, scale, args.output + offsets[side] + first_column, at.lane);
     }
 }
 
@@ -90,40 +93,72 @@ FN void store_attended(DEVICE u16* to, Partial whole) {
 // Each row holds its sums in pairs, then its peak and total, then padding against bank conflicts.
 template <u32 SIZE>
 struct AttentionScratch {
-    f32x2 rows[ATTENTION_WARPS][BLOCK_QUERIES][SIZE / 2 + 4];
+    f32x2 rows[ATTENTION_WARPS][BLOCK_QUERIES][Head<SIZE>::COLUMNS / 2 + 4];
 };
 
-// For one token: a block takes up to eight queries of a key head, and its warps share out the keys.
-// A long context is split over block_y as well, and then merge_head follows.
+// A head's results for each split: its sums in pairs, then their peak and total.
+FN DEVICE f32x2* head_partials(CONSTANT Args& args, u32 token, u32 head) {
+    u32 start = (token * args.heads + head) * args.splits * (args.head_size / 2 + 1);
+    return (DEVICE f32x2*)args.partials + start;
+}
+
+template <u32 SIZE>
+FN void prefetch_block(Head<SIZE> head, u32 block, u32 lane) {
+    u32 start = block * KEY_BLOCK * SIZE;
+    prefetch(head.keys + start, F16_BYTES * KEY_BLOCK * SIZE, lane);
+    prefetch(head.values + start, F16_BYTES * KEY_BLOCK * Head<SIZE>::COLUMNS, lane);
+}
+
+// For tokens that are each alone in their sequence: a block takes up to eight queries of a key head,
+// and its warps share out the keys. A long context is split over several blocks as well, and then
+// merge_head follows.
 template <u32 SIZE>
 FN void attend_one(CONSTANT Args& args, Place at, SHARED AttentionScratch<SIZE>& scratch) {
-    enum : u32 { PAIRS = SIZE / 2, KEY_BLOCK_BYTES = F16_BYTES * KEY_BLOCK * SIZE };
+    enum : u32 { PAIRS = Head<SIZE>::COLUMNS / 2, SLICES = Head<SIZE>::SLICES };
     admit_next_kernel();
 
-    // The block's queries.
+    // The block's queries, and the columns of their results.
+    u32 token = at.block_y / args.splits;
+    u32 split = at.block_y % args.splits;
     u32 heads_per_key = args.heads / args.kv_heads;
-    u32 kv_head = at.block_x % args.kv_heads;
-    u32 first_row = at.block_x / args.kv_heads * BLOCK_QUERIES;
+    u32 first_column = at.block_x % SLICES * Head<SIZE>::COLUMNS;
+    u32 kv_head = at.block_x / SLICES % args.kv_heads;
+    u32 first_row = at.block_x / SLICES / args.kv_heads * BLOCK_QUERIES;
     u32 first_head = kv_head * heads_per_key + first_row;
     u32 rows = smaller(BLOCK_QUERIES, heads_per_key - first_row);
 
     // The warp's blocks of keys. The first few are prefetched while the previous kernel runs.
-    u32 position = *args.position;
-    u32 first_block = at.warp * args.splits + at.block_y;
+    Target target = target_of(args, token);
+    Head<SIZE> head = cached_head<SIZE>(args, target.sequence, kv_head, first_column);
+    u32 oldest_block = first_visible_block(args, target.position);
+    u32 last_block = target.position / KEY_BLOCK;
+    u32 first_block = oldest_block + at.warp * args.splits + split;
     u32 step = ATTENTION_WARPS * args.splits;
-    u32 blocks = position / KEY_BLOCK + 1;
-    for (u32 block = first_block; block < smaller(blocks, args.lookahead * step); block += step) {
-        prefetch(args.keys + block_offset<SIZE>(args, kv_head, block), KEY_BLOCK_BYTES, at.lane);
-        prefetch(args.values + block_offset<SIZE>(args, kv_head, block), KEY_BLOCK_BYTES, at.lane);
+    u32 ahead = args.lookahead * step;
+    u32 prefetched_end = smaller(last_block + 1, first_block + ahead);
+    for (u32 block = first_block; block < prefetched_end; block += step) {
+        prefetch_block(head, block, at.lane);
     }
+    if (at.warp == 0) prefetch_head_factors(args, at.lane);
     await_previous_kernel();
+
+    // Where the heads are still products, a block finishes those that it reads, which spares a
+    // launch. Blocks that read the same head write the same values.
+    if (args.parts > 0) {
+        bool reads_new_key = (last_block - oldest_block) % args.splits == split;
+        HeadList list = {first_head, rows, kv_head, reads_new_key};
+        finish_heads<SIZE, ATTENTION_WARPS>(args, at, target, list);
+        barrier();
+    }
 
     Attention<SIZE> state = {};
     u32 own_row = side_row(0, 0, at.lane);
-    DEVICE const u16* query = args.input + (first_head + smaller(own_row, rows - 1)) * SIZE;
-    load_query(state, 0, query, position, at.lane);
-    for (u32 block = first_block; block < blocks; block += step) {
-        attend_block<SIZE, 1>(args, state, kv_head, block, at.lane);
+    u32 token_start = token * args.output_stride;
+    u32 own_head = first_head + smaller(own_row, rows - 1);
+    load_query(state, 0, args.query + token_start + own_head * SIZE, target.position, at.lane);
+    for (u32 block = first_block; block <= last_block; block += step) {
+        if (block + ahead <= last_block) prefetch_block(head, block + ahead, at.lane);
+        attend_block<SIZE, 1>(args, state, head, block, at.lane);
     }
 
     // Each warp leaves its partial result in shared memory.
@@ -138,44 +173,44 @@ FN void attend_one(CONSTANT Args& args, Place at, SHARED AttentionScratch<SIZE>&
     for (u32 index = thread_index(at); index < rows * PAIRS; index += ATTENTION_THREADS) {
         u32 row = index / PAIRS;
         u32 pair = index % PAIRS;
-        u32 head = first_head + row;
         Partial merged = {f32x2{0, 0}, VERY_LOW, 0};
         UNROLL for (u32 warp = 0; warp < ATTENTION_WARPS; warp++) {
             SHARED const f32x2* from = scratch.rows[warp][row];
             merged = combine(merged, Partial{from[pair], from[PAIRS][0], from[PAIRS][1]});
         }
 
+        u32 column = first_column + 2 * pair;
         if (args.splits == 1) {
-            store_attended(args.output + head * SIZE + 2 * pair, merged);
+            store_attended(args.output + token_start + (first_head + row) * SIZE + column, merged);
         } else {
-            DEVICE f32x2* partials = (DEVICE f32x2*)args.partials;
-            DEVICE f32x2* to = partials + (head * args.splits + at.block_y) * (PAIRS + 1);
-            to[pair] = merged.sums;
-            if (pair == 0) to[PAIRS] = f32x2{merged.peak, merged.total};
+            DEVICE f32x2* to = head_partials(args, token, first_head + row) + split * (SIZE / 2 + 1);
+            to[column / 2] = merged.sums;
+            if (column == 0) to[SIZE / 2] = f32x2{merged.peak, merged.total};
         }
     }
 }
 
-// Merges the splits of attend_one, whose number is a multiple of MERGE_SPLITS. A block takes one
-// head, and a thread one pair of its columns.
+// Merges the splits of attend_one. A block takes one head of one token, and a thread one pair of its
+// columns.
 FN void merge_head(CONSTANT Args& args, Place at) {
     admit_next_kernel();
     await_previous_kernel();
 
     u32 head = at.block_x;
+    u32 token = at.block_y;
     u32 pair = thread_index(at);
     u32 pairs = args.head_size / 2;
     if (pair >= pairs) return;
 
-    DEVICE const f32x2* partials = (DEVICE const f32x2*)args.partials;
-    DEVICE const f32x2* first = partials + head * args.splits * (pairs + 1);
+    // Every load is made, without a branch, so that all are in flight at once.
+    DEVICE const f32x2* partials = head_partials(args, token, head);
     Partial merged = {f32x2{0, 0}, VERY_LOW, 0};
-    for (u32 split = 0; split < args.splits; split += MERGE_SPLITS) {
-        UNROLL for (u32 i = 0; i < MERGE_SPLITS; i++) {
-            DEVICE const f32x2* from = first + (split + i) * (pairs + 1);
-            f32x2 peak_and_total = from[pairs];
-            merged = combine(merged, Partial{from[pair], peak_and_total[0], peak_and_total[1]});
-        }
+    UNROLL for (u32 split = 0; split < MAX_SPLITS; split++) {
+        DEVICE const f32x2* from = partials + smaller(split, args.splits - 1) * (pairs + 1);
+        f32x2 peak_and_total = from[pairs];
+        float peak = split < args.splits ? peak_and_total[0] : VERY_LOW;
+        merged = combine(merged, Partial{from[pair], peak, peak_and_total[1]});
     }
-    store_attended(args.output + head * args.head_size + 2 * pair, merged);
+    u32 start = token * args.output_stride + head * args.head_size;
+    store_attended(args.output + start + 2 * pair, merged);
 }

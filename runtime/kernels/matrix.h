@@ -1,12 +1,17 @@
 // A matrix times a batch of tokens, on the matrix units. This is nearly all the time of reading a
-// prompt.
+// prompt, and of decoding for several sequences.
 //
-// A block takes 64 tokens by 128 rows. The activations pass through shared memory a chunk at a
+// A block takes TOKENS tokens by 128 rows. The activations pass through shared memory a chunk at a
 // time. Each warp has rows of its own, so its weights go straight from memory to registers, and
 // become f16 there. Which lane holds what depends on the matrix unit: see mma/ and wmma/.
+//
+// With few tokens, that would be too few blocks to fill the GPU. So the columns can be cut into
+// parts, whose products a later kernel adds up. With `members`, a block takes one expert's matrix
+// and some of the choices that name it: see routing.h.
 #pragma once
 
 #include "epilogue.h"
+#include "routing.h"
 
 #ifdef HAS_WMMA
 #include "wmma/matrix.h"
@@ -16,78 +21,169 @@
 
 enum : u32 {
     MATRIX_WARPS = 4,
+    BLOCK_TILES = MATRIX_WARPS * WARP_TILES,
     // The tokens whose chunk a block copies at once, with a unit for each thread.
     COPY_TOKENS = LANES * MATRIX_WARPS / CHUNK_UNITS,
 };
 
-// One chunk is multiplied while the next arrives.
+// One chunk is multiplied while DEPTH more arrive. Fewer tokens take less time, so they need more.
+template <class P, u32 TOKENS>
 struct MatrixScratch {
-    u32x4 stages[2][BLOCK_TOKENS * CHUNK_UNITS];
+    enum : u32 { DEPTH = TOKENS < 64 && P::BITS <= 8 ? 2 : 1, STAGES = DEPTH + 1 };
+    u32x4 stages[STAGES][TOKENS * CHUNK_UNITS];
 };
 
-// Starts copying one chunk of the block's tokens into `stage`.
-FN void start_stage(CONSTANT Args& args, Place at, u32 chunk, SHARED u32x4* stage) {
-    u32 index = thread_index(at);
-    u32 unit = index % CHUNK_UNITS;
-    u32 token = index / CHUNK_UNITS;
-    u32 stride = args.chunks * CHUNK_UNITS;
+// A block's tokens.
+struct Members {
+    DEVICE const u32* list;  // null if they are consecutive
+    u32 first, count;
+};
 
-    DEVICE const u32x4* input = (DEVICE const u32x4*)args.input;
-    u32 batch_token = at.block_x * BLOCK_TOKENS + token;
-    DEVICE const u32x4* from = input + (batch_token * stride + chunk * CHUNK_UNITS + unit);
-    UNROLL for (u32 i = 0; i < BLOCK_TOKENS / COPY_TOKENS; i++) {
-        SHARED u32x4* to = stage + staged_index(token, unit) + i * COPY_TOKENS * CHUNK_UNITS;
-        start_copy(to, from + i * COPY_TOKENS * stride);
+// The index of the block's token i. Past the end it is the last one's.
+FN u32 member(Members members, u32 i) {
+    u32 index = members.first + smaller(i, members.count - 1);
+    return members.list ? members.list[index] : index;
+}
+
+// The units that a thread copies of each chunk, as offsets into `input`.
+template <u32 TOKENS>
+struct Sources {
+    u32 units[TOKENS / COPY_TOKENS];
+};
+
+template <u32 TOKENS>
+FN Sources<TOKENS> find_sources(CONSTANT Args& args, Place at, Members members) {
+    Sources<TOKENS> sources;
+    UNROLL for (u32 i = 0; i < TOKENS / COPY_TOKENS; i++) {
+        u32 token = member(members, thread_index(at) / CHUNK_UNITS + i * COPY_TOKENS);
+        // All of a token's experts take the same input to their gates.
+        if (members.list && args.epilogue == GATE) token %= args.tokens;
+        sources.units[i] = token * args.chunks * CHUNK_UNITS + thread_index(at) % CHUNK_UNITS;
+    }
+    return sources;
+}
+
+// Starts copying one chunk of the block's tokens into `stage`.
+template <u32 TOKENS>
+FN void start_stage(CONSTANT Args& args, Place at, THREAD const Sources<TOKENS>& sources, u32 count,
+                    u32 chunk, SHARED u32x4* stage) {
+    u32 token = thread_index(at) / CHUNK_UNITS;
+    SHARED u32x4* to = stage + staged_index(token, thread_index(at) % CHUNK_UNITS);
+    DEVICE const u32x4* from = (DEVICE const u32x4*)args.input + chunk * CHUNK_UNITS;
+    UNROLL for (u32 i = 0; i < TOKENS / COPY_TOKENS; i++) {
+        // What is left in the place of a missing token reaches only products that are dropped.
+        if (TOKENS == 16 && token + i * COPY_TOKENS >= count) break;
+        start_copy(to + i * COPY_TOKENS * CHUNK_UNITS, from + sources.units[i]);
     }
 }
 
-template <u32 EPILOGUE>
-FN void finish_warp(CONSTANT Args& args, Place at, u32 first_tile, THREAD const WarpSums& sums) {
-    u32 position = *args.position;
-    u32 first_token = at.block_x * BLOCK_TOKENS + first_lane_token(at.lane);
+template <u32 EPILOGUE, u32 TOKENS>
+FN void finish_warp(CONSTANT Args& args, Place at, Members members, u32 part, u32 first_tile,
+                    THREAD const WarpSums<TOKENS>& sums) {
+    enum : u32 { LANE_TOKENS = TOKENS / TOKENS_PER_LANE_TOKEN };
+    u32 first_token = first_lane_token(at.lane);
+
+    // All loads go first, or each would wait for the store before it.
+    Target targets[LANE_TOKENS];
+    float weights[LANE_TOKENS];
+    if (EPILOGUE == ADD || EPILOGUE == ROTATE) members.list = nullptr;
+    UNROLL for (u32 i = 0; i < LANE_TOKENS; i++) {
+        u32 token = member(members, lane_token(first_token, i));
+        targets[i] = EPILOGUE == ROTATE ? target_of(args, token)
+                                        : Target{part * args.tokens + token, 0, 0};
+        weights[i] = EPILOGUE == GATE && members.list ? args.choices[token].weight : 1;
+    }
+
     UNROLL for (u32 pair = 0; pair < LANE_ROW_PAIRS; pair++) {
         u32 row = lane_row(first_tile, pair, at.lane);
         if (row >= args.rows) break;
 
-        // All loads go first, or each would wait for the store before it.
         f32x2 operands[LANE_TOKENS];
         UNROLL for (u32 i = 0; i < LANE_TOKENS; i++) {
-            u32 token = smaller(lane_token(first_token, i), args.tokens - 1);
-            operands[i] = load_operand(args, EPILOGUE, position, token, row);
+            operands[i] = load_operand(args, EPILOGUE, targets[i].position, targets[i].token, row);
         }
-
         UNROLL for (u32 i = 0; i < LANE_TOKENS; i++) {
-            u32 token = lane_token(first_token, i);
-            f32x2 products = {lane_product(sums, pair, 0, i), lane_product(sums, pair, 1, i)};
-            if (token < args.tokens) {
-                finish(args, EPILOGUE, position, token, row, products, operands[i]);
+            float odd = lane_product(sums, pair, 1, i) * weights[i];
+            f32x2 products = {lane_product(sums, pair, 0, i), odd};
+            if (lane_token(first_token, i) < members.count) {
+                finish(args, EPILOGUE, targets[i], row, products, operands[i]);
             }
         }
     }
 }
 
-// This kernel need not await its predecessor: the host starts it only when that has finished.
-template <class P>
-FN void multiply_matrix(CONSTANT Args& args, Place at, SHARED MatrixScratch& scratch) {
-    admit_next_kernel();
-    u32 first_tile = (at.block_y * MATRIX_WARPS + at.warp) * WARP_TILES;
-    WarpTiles<P> next = load_warp_tiles<P>(args, first_tile, 0, at.lane);
-    start_stage(args, at, 0, scratch.stages[0]);
+// block_x counts blocks of tokens. block_y counts blocks of rows, for each part or expert in turn.
+template <class P, u32 TOKENS>
+FN void multiply_matrix(CONSTANT Args& args, Place at, SHARED MatrixScratch<P, TOKENS>& scratch) {
+    enum : u32 {
+        DEPTH = MatrixScratch<P, TOKENS>::DEPTH,
+        STAGES = MatrixScratch<P, TOKENS>::STAGES,
+        // Only the widest blocks share their weights with many others.
+        ONCE = TOKENS < 64,
+    };
 
-    WarpSums sums = {};
-    for (u32 chunk = 0; chunk < args.chunks; chunk++) {
-        WarpTiles<P> weights = next;
-        await_copies();
-        barrier();
-        if (chunk + 1 < args.chunks) {
-            start_stage(args, at, chunk + 1, scratch.stages[(chunk + 1) % 2]);
-            next = load_warp_tiles<P>(args, first_tile, chunk + 1, at.lane);
+    u32 row_tiles = divide_up(args.rows, TILE_ROWS);
+    u32 row_blocks = divide_up(row_tiles, BLOCK_TILES);
+    u32 first_tile = at.block_y % row_blocks * BLOCK_TILES + at.warp * WARP_TILES;
+    u32 part = args.members ? 0 : at.block_y / row_blocks;
+    u32 expert = args.members ? at.block_y / row_blocks : 0;
+    Band band = {expert * row_tiles + first_tile, (expert + 1) * row_tiles - 1};
+    u32 begin = args.chunks * part / args.parts;
+    u32 end = args.chunks * (part + 1) / args.parts;
+
+    Members members = {nullptr, at.block_x * TOKENS, args.tokens};
+    if (args.members) {
+        await_previous_kernel();
+        DEVICE const u32* list = expert_members(args, expert);
+        members.list = list + 1;
+        members.count = list[0];
+    }
+    if (members.first >= members.count) return;
+    members.count -= members.first;
+
+    // Weights do not depend on the previous kernel, so they are fetched while it runs.
+    WarpTiles<P> ring[DEPTH];
+    UNROLL for (u32 slot = 0; slot < DEPTH; slot++) {
+        ring[slot] = load_warp_tiles<P, ONCE>(args, band, smaller(begin + slot, end - 1), at.lane);
+    }
+    Sources<TOKENS> sources = find_sources<TOKENS>(args, at, members);
+    await_previous_kernel();
+
+    UNROLL for (u32 slot = 0; slot < DEPTH; slot++) {
+        if (begin + slot < end) {
+            start_stage(args, at, sources, members.count, begin + slot, scratch.stages[slot]);
         }
-        multiply_chunk(weights, scratch.stages[chunk % 2], sums, at.lane);
+        close_copies();
     }
 
-    if (args.epilogue == ADD) finish_warp<ADD>(args, at, first_tile, sums);
-    if (args.epilogue == ROTATE) finish_warp<ROTATE>(args, at, first_tile, sums);
-    if (args.epilogue == GATE) finish_warp<GATE>(args, at, first_tile, sums);
-    if (args.epilogue == LOGITS) finish_warp<LOGITS>(args, at, first_tile, sums);
+    WarpSums<TOKENS> sums = {};
+    u32 stage = 0;
+    u32 free_stage = DEPTH;
+    for (u32 chunk = begin; chunk < end; chunk += DEPTH) {
+        UNROLL for (u32 slot = 0; slot < DEPTH; slot++) {
+            if (chunk + slot >= end) break;
+
+            WarpTiles<P> weights = ring[slot];
+            await_copies<DEPTH - 1>();
+            barrier();
+            u32 ahead = chunk + slot + DEPTH;
+            if (ahead < end) {
+                start_stage(args, at, sources, members.count, ahead, scratch.stages[free_stage]);
+                ring[slot] = load_warp_tiles<P, ONCE>(args, band, ahead, at.lane);
+            }
+            close_copies();
+
+            multiply_chunk(weights, scratch.stages[stage], sums, at.lane);
+            free_stage = stage;
+            stage = stage + 1 == STAGES ? 0 : stage + 1;
+        }
+    }
+
+    // Any earlier, and the next kernel's blocks would crowd onto the cores that have room.
+    admit_next_kernel();
+
+    if (args.epilogue == ADD) finish_warp<ADD>(args, at, members, 0, first_tile, sums);
+    if (args.epilogue == ROTATE) finish_warp<ROTATE>(args, at, members, 0, first_tile, sums);
+    if (args.epilogue == GATE) finish_warp<GATE>(args, at, members, 0, first_tile, sums);
+    if (args.epilogue == STORE) finish_warp<STORE>(args, at, members, part, first_tile, sums);
 }

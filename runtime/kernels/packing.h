@@ -58,6 +58,13 @@ FN Tile<P> load_tile(DEVICE const u32* from, u32 lane) {
     return tile;
 }
 
+// Which byte of four_quants holds each of the four weights. With four bits the middle two change
+// places, so that one mask picks two neighbours, each in its own half of a word.
+template <class P>
+FN u32 byte_of(u32 weight) {
+    return P::BITS == 4 ? weight % 2 * 2 + weight / 2 : weight;
+}
+
 // The quants of weights 4i to 4i + 3 of the lane's row 0 or 1, a byte each.
 template <class P>
 FN u32 four_quants(THREAD const Tile<P>& tile, u32 row, u32 i) {
@@ -84,6 +91,25 @@ FN u32 factors(THREAD const Tile<P>& tile, u32 row) {
 // Multiplying 16 bits by this copies them into both halves of a word.
 enum : u32 { BOTH_HALVES = 0x10001 };
 
+// The f16 with the bits 0xe400 + n is −(1024 + n).
+FN u32 minus_1024_and(u32 n) { return (0xe400 + n) * BOTH_HALVES; }
+
+// Quants 4i + 2 × pair and the next of a row, minus ZERO, as f16.
+template <class P>
+FN u32 two_centred_quants(THREAD const Tile<P>& tile, u32 row, u32 i, u32 pair) {
+    if (P::BITS > 4) {
+        u32 raised = bytes_plus_1024(four_quants(tile, row, i), pair);
+        return add_halves(raised, minus_1024_and(P::ZERO));
+    }
+
+    u32 nibbles = tile.words[4 * row + i / 2] >> (8 * pair);
+    if (i % 2 == 0) return add_halves(bits_plus_1024(nibbles, 0x000f000f), minus_1024_and(P::ZERO));
+
+    // An upper nibble is left where it is, and so counts 16 times.
+    enum : u32 { ONE_SIXTEENTH = 0x2c00 * BOTH_HALVES, MINUS_72 = 0xd480 * BOTH_HALVES };
+    return fma_halves(bits_plus_1024(nibbles, 0x00f000f0), ONE_SIXTEENTH, MINUS_72);
+}
+
 // Weights 4i to 4i + 3 of a row, as f16.
 template <class P>
 FN u32x2 four_halves(THREAD const Tile<P>& tile, u32 row, u32 i) {
@@ -97,10 +123,6 @@ FN u32x2 four_halves(THREAD const Tile<P>& tile, u32 row, u32 i) {
     u32 second = (both >> 16) * BOTH_HALVES;
     u32 scale = P::HAS_TWO_SCALES && i >= 4 ? second : first;
     u32 offset = P::HAS_OFFSET ? second : 0;
-
-    // The f16 with the bits 0xe400 + n is −(1024 + n). Adding `bias` leaves quant − ZERO.
-    u32 quants = four_quants(tile, row, i);
-    u32 bias = (0xe400 + P::ZERO) * BOTH_HALVES;
-    return u32x2{fma_halves(add_halves(bytes_plus_1024(quants, 0), bias), scale, offset),
-                 fma_halves(add_halves(bytes_plus_1024(quants, 1), bias), scale, offset)};
+    return u32x2{fma_halves(two_centred_quants(tile, row, i, 0), scale, offset),
+                 fma_halves(two_centred_quants(tile, row, i, 1), scale, offset)};
 }

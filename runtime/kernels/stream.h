@@ -1,20 +1,20 @@
-// The two kernels that only pass over the residual stream. A block takes one token.
+// The kernels that only pass over the residual stream, or copy. A block takes one token.
 #pragma once
 
 #include "packing.h"
 
-enum : u32 { STREAM_WARPS = 8, STREAM_THREADS = LANES * STREAM_WARPS };
+enum : u32 { STREAM_WARPS = 16, STREAM_THREADS = LANES * STREAM_WARPS };
 
-// stream = the token's row of the weights. This kernel also copies the position to the device.
-// Later kernels read that as soon as they start, so it admits none early.
+// stream = the token's row of the weights, times `scale`. This kernel also copies the batch to the
+// device. Later kernels read that as soon as they start, so it admits none early.
 template <class P>
 FN void embed(CONSTANT Args& args, Place at) {
     u32 index = thread_index(at);
-    u32 row = args.request[1 + at.block_x];
-    if (at.block_x == 0 && index == STREAM_THREADS - 1) *args.position = args.request[0];
+    if (index == STREAM_THREADS - 1) args.batch[at.block_x] = args.request[at.block_x];
 
     // A thread takes one group of 32 weights at a time, and a chunk has four.
     for (u32 group = index; group < 4 * args.chunks; group += STREAM_THREADS) {
+        u32 row = args.request[at.block_x].id;
         u32 owner = row % TILE_ROWS / 2 * 4 + group % 4;
         DEVICE const u32* from = tile_address<P>(args, row / TILE_ROWS, group / 4);
         Tile<P> tile = load_tile<P, false>(from, owner);
@@ -22,38 +22,95 @@ FN void embed(CONSTANT Args& args, Place at) {
         DEVICE f32x4* to = (DEVICE f32x4*)(token_stream(args, at.block_x) + 32 * group);
         UNROLL for (u32 i = 0; i < 8; i++) {
             u32x2 halves = row % 2 ? four_halves(tile, 1, i) : four_halves(tile, 0, i);
-            to[i] = floats_of(halves);
+            to[i] = floats_of(halves) * args.scale;
         }
     }
 }
 
-FN float sum_of_squares(f32x4 x) { return x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3]; }
+struct NormScratch {
+    float product_squares[STREAM_WARPS];
+    float stream_squares[STREAM_WARPS];
+};
 
-// The factor of the RMS norm, from each warp's sum of squares.
-template <u32 WARPS>
-FN float norm_scale(CONSTANT Args& args, SHARED const float* squares) {
-    float total = 0;
-    UNROLL for (u32 warp = 0; warp < WARPS; warp++) total += squares[warp];
-    return inverse_root(total * reciprocal(float(args.width)) + args.epsilon);
+FN f32x4 whole_product(CONSTANT Args& args, u32 token, u32 quad) {
+    f32x4 sum = {};
+    add_parts<1, 8>(args, token, quad, 0, &sum);
+    return sum;
 }
 
-// output = rms_norm(stream) × gains, ahead of a matrix kernel. Vector kernels do this themselves.
-FN void normalize_token(CONSTANT Args& args, Place at, SHARED float* squares) {
+// What the products are multiplied by, apart from their gains, as they join the stream.
+FN float product_scale(CONSTANT Args& args, Place at, SHARED NormScratch& scratch) {
+    if (!args.product_gains) return args.scale;
+
+    float squares = 0;
+    for (u32 quad = thread_index(at); quad < args.width / 4; quad += STREAM_THREADS) {
+        squares += sum_of_squares(whole_product(args, at.block_x, quad));
+    }
+    squares = sum_across_block<STREAM_WARPS>(squares, at, scratch.product_squares);
+    return args.scale * norm_scale(args, squares, args.width);
+}
+
+// Adds the products to the stream, if there are any parts. Then, if there are gains, it writes
+// output = rms_norm(stream) × gains for a matrix kernel. Vector kernels normalise by themselves.
+FN void add_and_normalize(CONSTANT Args& args, Place at, SHARED NormScratch& scratch) {
     admit_next_kernel();
+    u32 index = thread_index(at);
+    u32 quads = args.width / 4;
+    DEVICE const f32x4* gains = (DEVICE const f32x4*)args.gains;
+    DEVICE const f32x4* product_gains = (DEVICE const f32x4*)args.product_gains;
+
+    // These are all the gains of most models. They arrive while the previous kernel runs.
+    f32x4 first_gains[2] = {};
+    UNROLL for (u32 i = 0; i < 2; i++) {
+        u32 quad = index + i * STREAM_THREADS;
+        if (gains && quad < quads) first_gains[i] = gains[quad];
+    }
     await_previous_kernel();
 
-    DEVICE const f32x4* from = (DEVICE const f32x4*)token_stream(args, at.block_x);
-    u32 index = thread_index(at);
-    float sum = 0;
-    for (u32 i = index; i < args.width / 4; i += STREAM_THREADS) sum += sum_of_squares(from[i]);
-    sum = sum_across<0, 5>(sum, at.lane);
-    if (at.lane == 0) squares[at.warp] = sum;
-    barrier();
-
-    float scale = norm_scale<STREAM_WARPS>(args, squares);
-    DEVICE u32x2* to = (DEVICE u32x2*)(args.output + at.block_x * args.output_stride);
-    for (u32 i = index; i < args.width / 4; i += STREAM_THREADS) {
-        f32x4 x = from[i] * scale * ((DEVICE const f32x4*)args.gains)[i];
-        to[i] = u32x2{pack_halves(x[0], x[1]), pack_halves(x[2], x[3])};
+    DEVICE f32x4* stream = (DEVICE f32x4*)token_stream(args, at.block_x);
+    float scale = product_scale(args, at, scratch);
+    float squares = 0;
+    for (u32 quad = index; quad < quads; quad += STREAM_THREADS) {
+        f32x4 x = stream[quad];
+        if (args.parts > 0) {
+            f32x4 added = whole_product(args, at.block_x, quad) * scale;
+            x += product_gains ? added * product_gains[quad] : added;
+            stream[quad] = x;
+        }
+        squares += sum_of_squares(x);
     }
+    if (!gains) return;
+
+    squares = sum_across_block<STREAM_WARPS>(squares, at, scratch.stream_squares);
+    scale = norm_scale(args, squares, args.width);
+    DEVICE u32x2* to = (DEVICE u32x2*)(args.output + at.block_x * args.stream_stride);
+    for (u32 quad = index; quad < quads; quad += STREAM_THREADS) {
+        f32x4 gain = quad < STREAM_THREADS ? first_gains[0] : first_gains[1];
+        if (quad >= 2 * STREAM_THREADS) gain = gains[quad];
+        f32x4 x = stream[quad] * scale * gain;
+        to[quad] = u32x2{pack_halves(x[0], x[1]), pack_halves(x[2], x[3])};
+    }
+}
+
+// Copies the stream of each token that gets logits to its row of `products`.
+FN void keep_output(CONSTANT Args& args, Place at) {
+    admit_next_kernel();
+    await_previous_kernel();
+    u32 output = args.batch[at.block_x].output;
+    if (output == NO_OUTPUT) return;
+
+    DEVICE const f32x4* from = (DEVICE const f32x4*)token_stream(args, at.block_x);
+    DEVICE f32x4* to = (DEVICE f32x4*)(args.products + output * args.stream_stride);
+    for (u32 quad = thread_index(at); quad < args.width / 4; quad += STREAM_THREADS) {
+        to[quad] = from[quad];
+    }
+}
+
+// Copies the first `width` f16 of a row of `input` to `output`. Each block_y is a row.
+FN void copy_row(CONSTANT Args& args, Place at) {
+    u64 start = u64(at.block_y) * args.output_stride;
+    DEVICE const u32x4* from = (DEVICE const u32x4*)(args.input + start);
+    DEVICE u32x4* to = (DEVICE u32x4*)(args.output + start);
+    u32 unit = at.block_x * STREAM_THREADS + thread_index(at);
+    if (unit < args.width / 8) to[unit] = from[unit];
 }

@@ -7,17 +7,16 @@
 // columns, so it is applied to the gathered sums.
 //
 // With NORMED, the activations are rms_norm(stream) × gains. Otherwise they are `input`.
+//
+// With ROUTED, the matrix is that of the experts which the router's scores choose. Their gate and
+// up matrices each get a block_y. Their down matrices are taken side by side, as one.
 #pragma once
 
 #include "epilogue.h"
-#include "stream.h"
+#include "packing.h"
+#include "routing.h"
 
-enum : u32 {
-    VECTOR_WARPS = 16,
-    MAX_BLOCK_TILES = 16,
-    // The rows that a warp finishes, two to a lane. Their logits share an entry of `peaks`.
-    PEAK_SPAN = 2 * LANES,
-};
+enum : u32 { VECTOR_WARPS = 16, MAX_BLOCK_TILES = 16 };
 
 // 1.5 × 2²³. Adding it to a small float leaves the nearest integer in the low bits.
 #define ROUNDER 12582912.0f
@@ -27,6 +26,7 @@ enum : u32 {
 struct alignas(16) VectorScratch {
     float sums[VECTOR_WARPS][MAX_BLOCK_TILES * TILE_ROWS];
     float squares[VECTOR_WARPS];
+    Routing routing;
 };
 
 // Lane 4g + t's part of a chunk as it is loaded: values 4g to 4g + 3 of group t.
@@ -78,7 +78,7 @@ FN Group share_group(Loaded loaded, u32 lane) {
 
     f32x4 rounded = values * reciprocal(group.scale) + ROUNDER;
     u32 bytes = 0;
-    UNROLL for (u32 i = 0; i < 4; i++) bytes |= (bits_of(rounded[i]) & 0xff) << (8 * i);
+    UNROLL for (u32 i = 0; i < 4; i++) bytes |= (bits_of(rounded[i]) & 0xff) << (8 * byte_of<P>(i));
 
     int sums[2] = {0, 0};
     UNROLL for (u32 i = 0; i < 8; i++) {
@@ -137,9 +137,14 @@ FN Cursor advance(Cursor cursor, u32 tiles) {
     return ends_chunk ? Cursor{cursor.chunk + 1, 0} : Cursor{cursor.chunk, cursor.tile + 1};
 }
 
-template <class P>
-FN Tile<P> fetch_tile(CONSTANT Args& args, u32 first_tile, Cursor cursor, u32 lane) {
-    return load_tile<P, true>(tile_address<P>(args, first_tile + cursor.tile, cursor.chunk), lane);
+template <class P, bool SIDE_BY_SIDE>
+FN DEVICE const u32* address_at(CONSTANT Args& args, u32 first_tile, Cursor cursor,
+                                SHARED const Routing& routing) {
+    if (!SIDE_BY_SIDE) return tile_address<P>(args, first_tile + cursor.tile, cursor.chunk);
+
+    u32 expert = routing.chosen[cursor.chunk / args.chunks];
+    u32 row_tile = expert_tile(args, expert) + first_tile + cursor.tile;
+    return tile_address<P>(args, row_tile, cursor.chunk % args.chunks);
 }
 
 // Adds the four lanes of each row into a tile's sums. Even lanes collect the even row, and odd
@@ -160,46 +165,65 @@ FN f32x2 gather_sums(CONSTANT Args& args, u32 index, SHARED VectorScratch& scrat
     UNROLL for (u32 warp = 0; warp < VECTOR_WARPS; warp++) {
         pair += ((SHARED const f32x2*)scratch.sums[warp])[index];
     }
-    return NORMED ? pair * norm_scale<VECTOR_WARPS>(args, scratch.squares) : pair;
+    if (!NORMED) return pair;
+
+    float squares = 0;
+    UNROLL for (u32 warp = 0; warp < VECTOR_WARPS; warp++) squares += scratch.squares[warp];
+    return pair * norm_scale(args, squares, args.width);
 }
 
-template <class P, bool NORMED>
+template <class P, bool NORMED, bool ROUTED>
 FN void multiply_vector(CONSTANT Args& args, Place at, SHARED VectorScratch& scratch) {
-    // Tiles that a warp has in flight: as many as fit its registers while two blocks share a core.
-    enum : u32 { DEPTH = P::BITS == 4 ? 2 : 1 };
+    enum : u32 {
+        // Tiles that a warp has in flight: as many as fit its registers while two blocks share a core.
+        DEPTH = P::BITS == 4 ? 2 : 1,
+        SIDE_BY_SIDE = ROUTED && !NORMED,
+    };
+
+    // The experts' first kernel admits their second only once the router has finished. So the second
+    // can read the scores, and then its weights, without waiting.
+    if (ROUTED && NORMED) await_previous_kernel();
     admit_next_kernel();
+    if (ROUTED) choose_experts<VECTOR_WARPS>(args, at, 0, scratch.routing);
 
     // The block's row tiles, and this warp's run of `count` tiles among them.
     u32 first_tile = at.block_x * args.block_tiles;
     u32 tiles = smaller(args.block_tiles, divide_up(args.rows, TILE_ROWS) - first_tile);
-    u32 begin = tiles * args.chunks * at.warp / VECTOR_WARPS;
-    u32 end = tiles * args.chunks * (at.warp + 1) / VECTOR_WARPS;
+    u32 chunks = SIDE_BY_SIDE ? args.chunks * args.used_experts : args.chunks;
+    u32 begin = tiles * chunks * at.warp / VECTOR_WARPS;
+    u32 end = tiles * chunks * (at.warp + 1) / VECTOR_WARPS;
     u32 count = end - begin;
     Cursor current = {begin / tiles, begin % tiles};
     Cursor ahead = current;
+    u32 stored_tile = first_tile;
+    if (ROUTED && NORMED) stored_tile += expert_tile(args, scratch.routing.chosen[at.block_y]);
 
     // Weights do not depend on the previous kernel, so they are fetched while it runs.
-    Tile<P> ring[DEPTH];
+    Tile<P> ring[DEPTH] = {};
     UNROLL for (u32 slot = 0; slot < DEPTH; slot++) {
-        if (slot < count) ring[slot] = fetch_tile<P>(args, first_tile, ahead, at.lane);
+        if (slot < count) {
+            ring[slot] = load_tile<P, true>(
+                address_at<P, SIDE_BY_SIDE>(args, stored_tile, ahead, scratch.routing), at.lane);
+        }
         ahead = advance(ahead, tiles);
     }
     if (NORMED && at.block_x == 0 && at.warp == 0) {
         prefetch(args.gains, F32_BYTES * CHUNK * args.chunks, at.lane);
     }
     for (u32 row = at.lane; row < tiles * TILE_ROWS; row += LANES) scratch.sums[at.warp][row] = 0;
-    u32 position = NORMED ? *args.position : 0;
+    u32 position = NORMED && !ROUTED ? args.batch->position : 0;
     barrier();
-    await_previous_kernel();
+    if (!(ROUTED && NORMED)) await_previous_kernel();
 
     // Start loading the first activations, and the operand of the two rows that this thread will
     // finish.
     Loaded next = load_activations<NORMED>(args, current.chunk, at.lane);
     u32 index = thread_index(at);
     u32 row = first_tile * TILE_ROWS + 2 * index;
-    u32 epilogue = NORMED ? args.epilogue : u32(ADD);
+    u32 epilogue = ROUTED && NORMED ? u32(GATE) : args.epilogue;
     bool has_rows = 2 * index < tiles * TILE_ROWS && row < args.rows;
     f32x2 operand = has_rows ? load_operand(args, epilogue, position, 0, row) : f32x2{0, 0};
+    u32 sequence = NORMED && !ROUTED ? args.batch->sequence : 0;
 
     // Multiply the run, refilling each slot of the ring as soon as it has been used.
     Group group = {};
@@ -213,13 +237,14 @@ FN void multiply_vector(CONSTANT Args& args, Place at, SHARED VectorScratch& scr
                 // Two warps may share a chunk. The one that has its first tile counts its squares.
                 if (NORMED && current.tile == 0) squares += sum_of_squares(next.values);
                 group = share_group<P, NORMED>(next, at.lane);
-                u32 next_chunk = smaller(current.chunk + 1, args.chunks - 1);
+                u32 next_chunk = smaller(current.chunk + 1, chunks - 1);
                 next = load_activations<NORMED>(args, next_chunk, at.lane);
             }
 
             f32x2 dots = dot_tile(ring[slot], group, at.lane);
             if (item + slot + DEPTH < count) {
-                ring[slot] = fetch_tile<P>(args, first_tile, ahead, at.lane);
+                ring[slot] = load_tile<P, true>(
+                    address_at<P, SIDE_BY_SIDE>(args, stored_tile, ahead, scratch.routing), at.lane);
             }
             add_dots(scratch.sums[at.warp] + current.tile * TILE_ROWS, dots, at.lane);
             current = advance(current, tiles);
@@ -233,15 +258,8 @@ FN void multiply_vector(CONSTANT Args& args, Place at, SHARED VectorScratch& scr
     barrier();
 
     // The first warps gather the sums and finish the rows.
-    if (PEAK_SPAN * at.warp >= tiles * TILE_ROWS) return;
-    float peak = VERY_LOW;
-    if (has_rows) {
-        f32x2 pair = gather_sums<NORMED>(args, index, scratch);
-        finish(args, epilogue, position, 0, row, pair, operand);
-        peak = row + 1 < args.rows ? larger(pair[0], pair[1]) : pair[0];
-    }
-    if (epilogue == LOGITS) {
-        peak = largest_across<0, 5>(peak, at.lane);
-        if (at.lane == 0) args.peaks[row / PEAK_SPAN] = peak;
-    }
+    if (!has_rows) return;
+    f32x2 pair = gather_sums<NORMED>(args, index, scratch);
+    if (ROUTED && NORMED) pair[1] *= expert_weight(args, scratch.routing, at.block_y);
+    finish(args, epilogue, Target{at.block_y, sequence, position}, row, pair, operand);
 }

@@ -6,7 +6,6 @@
 enum : u32 {
     // The row tiles that a warp takes.
     WARP_TILES = 2,
-    BLOCK_TOKENS = 64,
     // A unit is 16 bytes: eight activations.
     CHUNK_UNITS = CHUNK / 8,
 };
@@ -17,10 +16,12 @@ struct WarpTiles {
     Tile<P> tiles[WARP_TILES];
 };
 
-// Loads what the lane `owner` owns of a tile. Past the matrix's end a warp repeats the last tile,
-// and later drops the result.
+// A warp's row tiles. Past the matrix's end it repeats the last tile, and later drops the result.
+struct Band {
+    u32 first_tile, last_tile;
+};
+
 template <class P>
-FN Tile<P> load_share(CONSTANT Args& args, u32 row_tile, u32 chunk, u32 owner) {
-    u32 tile = smaller(row_tile, (args.rows - 1) / TILE_ROWS);
-    return load_tile<P, false>(tile_address<P>(args, tile, chunk), owner);
+FN DEVICE const u32* band_address(CONSTANT Args& args, Band band, u32 tile, u32 chunk) {
+    return tile_address<P>(args, smaller(band.first_tile + tile, band.last_tile), chunk);
 }

@@ -1,71 +1,124 @@
-//! What a back end provides: six fused operations over activations that it keeps itself.
+//! What a back end provides: a few fused operations over activations that it keeps itself.
 //!
-//! The activations of a batch are `stream [token][width]`, `query [token][heads × head_size]`,
-//! `attended` (the same size), `hidden [token][hidden]` and the logits. Their precision and layout
-//! are the back end's choice.
+//! Between operations, the activations of a batch are `stream [token][width]`,
+//! `attended [token][heads × head_size]` and the logits. Their precision and layout are the back
+//! end's choice.
 
 use gguf::Tensor;
+use half::f16;
 
-use crate::{Result, Shape};
+use crate::architecture::Activation;
+use crate::weights::Weights;
+use crate::{Memory, Result, Shape};
 
 /// The sizes that a back end allocates for.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capacity {
     pub shape: Shape,
+    pub sequences: usize,
+    /// The most tokens in each sequence.
     pub context: usize,
-    /// The most tokens in a [`Batch`].
+    /// The most tokens in a batch.
     pub batch: usize,
 }
 
-/// The tokens of a batch that get logits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Logits {
-    None,
-    Last,
-    All,
+impl Capacity {
+    pub fn rope_bytes(&self, weights: &Weights) -> usize {
+        weights.frequencies.len() * self.context * self.shape.head_size * size_of::<f32>()
+    }
 }
 
-/// Consecutive tokens, all in the vocabulary and inside the context. The caches already hold
-/// everything before them.
-#[derive(Clone, Copy)]
-pub(crate) struct Batch<'a> {
-    pub tokens: &'a [u32],
+/// One token of a batch. It is in the vocabulary and inside the context, and the caches hold all of
+/// its sequence that comes before the batch.
+///
+/// The tokens of a sequence are adjacent and in order: they are a run. Runs of one token come first.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Token {
+    pub id: u32,
+    pub sequence: usize,
     pub position: usize,
-    pub logits: Logits,
+    /// Whether it gets logits. Outputs are numbered in the batch's order.
+    pub is_output: bool,
 }
 
-/// The activations that [`Device::add_projection`] multiplies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Input {
-    Attended,
-    Hidden,
+pub(crate) fn runs(batch: &[Token]) -> impl Iterator<Item = &[Token]> {
+    batch.chunk_by(|a, b| a.sequence == b.sequence)
+}
+
+pub(crate) fn count_outputs(batch: &[Token]) -> usize {
+    batch.iter().filter(|token| token.is_output).count()
+}
+
+/// The first `length` positions of the sequence `from`, which the sequence `to` is to start with.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Prefix {
+    pub from: usize,
+    pub to: usize,
+    pub length: usize,
+}
+
+pub(crate) struct Attention<D: Device> {
+    pub norm: D::Vector,
+    pub qkv: D::Qkv,
+    /// For the rows of query, key and value in turn.
+    pub bias: Option<D::Vector>,
+    /// The gains for every query head, then those for every key head.
+    pub head_norms: Option<D::Vector>,
+    pub scale: f32,
+    /// How many positions a query sees, counting back from its own.
+    pub window: usize,
+}
+
+pub(crate) struct FeedForward<D: Device> {
+    pub norm: D::Vector,
+    pub gate_up: D::GateUp,
+    pub activation: Activation,
+    pub down: D::Matrix,
+}
+
+/// How a product joins the stream: `stream += scale × rms_norm(product)`, or without the norm.
+pub(crate) struct Residual<D: Device> {
+    pub norm: Option<D::Vector>,
+    pub scale: f32,
 }
 
 /// A token and its logit.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C)]
 pub struct Candidate {
     pub token: u32,
     pub logit: f32,
 }
 
 impl Candidate {
-    /// The candidates whose logits these are, counting tokens from `first_token`.
-    pub(crate) fn numbered(first_token: u32, logits: &[f32]) -> impl Iterator<Item = Self> {
-        (first_token..)
+    pub(crate) fn numbered(logits: &[f32]) -> impl Iterator<Item = Self> {
+        (0..)
             .zip(logits)
             .map(|(token, &logit)| Self { token, logit })
     }
 }
 
 pub(crate) trait Device: Send + Sized {
-    type Vector: Send;
-    type Matrix: Send;
+    type Vector: Send + Sync;
+    type Matrix: Send + Sync;
     /// The query, key and value matrices, which may differ in format.
-    type Qkv: Send;
+    type Qkv: Send + Sync;
     /// The gate and up matrices, which may differ in format.
-    type GateUp: Send;
-    /// One layer's keys and values.
+    type GateUp: Send + Sync;
+    /// One layer's keys and values, for every sequence.
     type Cache: Send;
+
+    /// What a model will take. By default: its file's weights, and keys and values in f16.
+    fn memory(capacity: &Capacity, weights: &Weights) -> Memory {
+        let tensors = weights.matrices().into_iter().flatten();
+        let positions = capacity.sequences * capacity.context;
+        let cached_values = 2 * weights.layers.len() * positions * capacity.shape.kv_width();
+        Memory {
+            weights: tensors.map(|tensor| tensor.bytes().len() as u64).sum(),
+            cache: (cached_values * size_of::<f16>()) as u64,
+            scratch: capacity.rope_bytes(weights) as u64,
+        }
+    }
 
     // These move a model onto the device.
     fn vector(&mut self, values: Vec<f32>) -> Result<Self::Vector>;
@@ -75,55 +128,61 @@ pub(crate) trait Device: Send + Sized {
     fn cache(&mut self) -> Result<Self::Cache>;
 
     /// Runs the operations that `pass` issues on `batch`, and waits for them. Which operations it
-    /// issues depends only on `batch.logits`, so a back end may replay a recording instead.
-    fn run(&mut self, batch: Batch, pass: impl FnOnce(&mut Self) + Send) -> Result<()>;
+    /// issues depends only on whether there are outputs, so a back end may replay a recording instead.
+    fn run(&mut self, batch: &[Token], pass: impl FnOnce(&mut Self) + Send) -> Result<()>;
 
-    /// `stream = table[token]`
-    fn embed(&mut self, table: &Self::Matrix);
+    /// `stream = scale × table[token]`
+    fn embed(&mut self, table: &Self::Matrix, scale: f32);
 
-    /// `query, key, value = qkv × rms_norm(stream)`; rotates adjacent pairs of query and key by
-    /// `rope [position][head_size / 2][cos, sin]`, and caches key and value.
-    fn project_qkv(
+    /// 1. `query, key, value = qkv × rms_norm(stream) + bias`
+    /// 2. Normalises each head of query and key, and rotates its adjacent pairs by
+    ///    `rope [position][head_size / 2][cos, sin]`.
+    /// 3. Caches key and value.
+    /// 4. `attended = softmax(scale × query × keys) × values`, over the window.
+    fn attend(&mut self, attention: &Attention<Self>, rope: &Self::Vector, cache: &mut Self::Cache);
+
+    /// Adds `matrix × attended` to the stream.
+    fn add_attended(&mut self, matrix: &Self::Matrix, residual: &Residual<Self>);
+
+    /// Adds `down × (activation(gate × x) * (up × x))` to the stream, where `x = rms_norm(stream)`.
+    fn add_feed_forward(&mut self, block: &FeedForward<Self>, residual: &Residual<Self>);
+
+    /// The same, summed over the experts whose scores in `router × x` are highest, and weighted by
+    /// the softmax of those scores. Of equal scores the lower expert wins.
+    fn add_experts(
         &mut self,
-        norm: &Self::Vector,
-        qkv: &Self::Qkv,
-        rope: &Self::Vector,
-        cache: &mut Self::Cache,
+        router: &Self::Matrix,
+        experts: &FeedForward<Self>,
+        residual: &Residual<Self>,
     );
 
-    /// `attended = softmax(query × keys / √head_size) × values`, over each token's own and earlier
-    /// positions.
-    fn attend(&mut self, cache: &Self::Cache);
+    /// Drops the tokens that are not outputs from the batch. At least one is left.
+    fn keep_outputs(&mut self);
 
-    /// `hidden = silu(gate × rms_norm(stream)) * (up × rms_norm(stream))`
-    fn project_gated(&mut self, norm: &Self::Vector, gate_up: &Self::GateUp);
-
-    /// `stream += matrix × input`
-    fn add_projection(&mut self, matrix: &Self::Matrix, input: Input);
-
-    /// `logits = matrix × rms_norm(stream)`, for the tokens that the batch names.
+    /// `logits = matrix × rms_norm(stream)`
     fn project_logits(&mut self, norm: &Self::Vector, matrix: &Self::Matrix);
 
-    /// `[token][vocabulary]`, from the last run.
-    fn logits(&mut self) -> Result<&[f32]>;
+    /// It may overwrite positions after the prefix too.
+    fn copy_prefix(&mut self, caches: &mut [Self::Cache], prefix: Prefix) -> Result<()>;
 
-    /// The `count` likeliest tokens, best first, after a run with [`Logits::Last`].
-    fn best(&mut self, count: usize) -> Result<Vec<Candidate>> {
-        let candidates = Candidate::numbered(0, self.logits()?);
-        Ok(best_of(candidates, count))
+    /// The logits of one of the last run's outputs.
+    fn logits(&mut self, output: usize) -> Result<&[f32]>;
+
+    /// The `count` best of them, best first.
+    fn best(&mut self, output: usize, count: usize) -> Result<Vec<Candidate>> {
+        Ok(best_of(self.logits(output)?, count))
     }
 }
 
-/// The `count` highest logits, best first. Of equal logits the lowest token wins, provided that the
-/// candidates come in token order.
-pub(crate) fn best_of(candidates: impl Iterator<Item = Candidate>, count: usize) -> Vec<Candidate> {
+/// The `count` highest logits, best first. Of equal logits the lowest token wins.
+pub(crate) fn best_of(logits: &[f32], count: usize) -> Vec<Candidate> {
     let best_first =
         |a: &Candidate, b: &Candidate| b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token));
 
     let mut best = Vec::new();
     // The highest logit that has been dropped. Most candidates are below it, and cost one test.
     let mut floor = None;
-    for candidate in candidates {
+    for candidate in Candidate::numbered(logits) {
         if floor.is_none_or(|floor| candidate.logit > floor) {
             best.push(candidate);
             if best.len() / 2 > count {

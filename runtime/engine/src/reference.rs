@@ -1,28 +1,28 @@
 //! The device interface in the plainest f32 arithmetic. The self-test compares the fast back ends
 //! with it.
 
+use std::ops::Range;
+
 use gguf::Tensor;
 use rayon::prelude::*;
 
 use crate::Result;
-use crate::device::{Batch, Capacity, Device, Input, Logits};
+use crate::architecture::Activation;
+use crate::device::{Attention, Capacity, Device, FeedForward, Prefix, Residual, Token, best_of};
 use crate::shape::Shape;
 
 pub(crate) struct Reference {
     shape: Shape,
-    tokens: Vec<u32>,
-    position: usize,
-    wanted: Logits,
+    sequences: usize,
+    batch: Vec<Token>,
     stream: Vec<f32>,
-    query: Vec<f32>,
     attended: Vec<f32>,
-    hidden: Vec<f32>,
     logits: Vec<f32>,
 }
 
-/// `[position][kv_heads × head_size]`
-#[derive(Default)]
-pub(crate) struct Cache {
+/// One sequence's keys and values, as `[position][kv_heads × head_size]`.
+#[derive(Clone, Default)]
+pub(crate) struct History {
     keys: Vec<f32>,
     values: Vec<f32>,
 }
@@ -31,21 +31,18 @@ impl Reference {
     pub fn new(capacity: Capacity) -> Self {
         Self {
             shape: capacity.shape,
-            tokens: Vec::new(),
-            position: 0,
-            wanted: Logits::None,
+            sequences: capacity.sequences,
+            batch: Vec::new(),
             stream: Vec::new(),
-            query: Vec::new(),
             attended: Vec::new(),
-            hidden: Vec::new(),
             logits: Vec::new(),
         }
     }
 
-    /// `rms_norm(stream) * gains`
-    fn normed(&self, gains: &[f32]) -> Vec<f32> {
+    /// `rms_norm(row) * gains` for each row.
+    fn normed(&self, rows: &[f32], gains: &[f32]) -> Vec<f32> {
         let mut normed = Vec::new();
-        for row in self.stream.chunks(gains.len()) {
+        for row in rows.chunks(gains.len()) {
             let mean_square = dot(row, row) / row.len() as f32;
             let scale = (mean_square + self.shape.norm_epsilon).sqrt().recip();
             for (value, gain) in row.iter().zip(gains) {
@@ -55,18 +52,66 @@ impl Reference {
         normed
     }
 
+    /// The queries, keys and values, before RoPE.
+    fn project_qkv(&self, attention: &Attention<Self>) -> [Vec<f32>; 3] {
+        let input = self.normed(&self.stream, &attention.norm);
+        let mut products = attention.qkv.each_ref().map(|it| multiply(it, &input));
+
+        if let Some(bias) = &attention.bias {
+            let mut rest = &bias[..];
+            for (products, matrix) in products.iter_mut().zip(&attention.qkv) {
+                let own = rest.split_off(..matrix.rows).expect("a bias for each row");
+                for (product, bias) in products.iter_mut().zip(own.iter().cycle()) {
+                    *product += bias;
+                }
+            }
+        }
+        if let Some(gains) = &attention.head_norms {
+            for (products, gains) in products.iter_mut().zip(gains.chunks(self.shape.head_size)) {
+                *products = self.normed(products, gains);
+            }
+        }
+        products
+    }
+
     /// Applies RoPE to every head of `rows`, which has a row for each token.
     fn rotate(&self, rows: &mut [f32], rope: &[f32]) {
-        let width = rows.len() / self.tokens.len();
-        let angles_by_token = rope.chunks(self.shape.head_size).skip(self.position);
-        for (row, angles) in rows.chunks_mut(width).zip(angles_by_token) {
+        let width = rows.len() / self.batch.len();
+        let size = self.shape.head_size;
+        for (row, token) in rows.chunks_mut(width).zip(&self.batch) {
             let (pairs, _) = row.as_chunks_mut();
-            let (angles, _) = angles.as_chunks();
+            let (angles, _) = rope[token.position * size..][..size].as_chunks();
             for (pair, [cos, sin]) in pairs.iter_mut().zip(angles.iter().cycle()) {
                 let [x, y] = *pair;
                 *pair = [x * cos - y * sin, x * sin + y * cos];
             }
         }
+    }
+
+    /// One expert's products for each of the inputs. A dense block is expert 0.
+    fn feed_forward(&self, block: &FeedForward<Self>, expert: usize, inputs: &[f32]) -> Vec<f32> {
+        let rows = |count: usize| expert * count..(expert + 1) * count;
+        let [gates, mut hidden] = block
+            .gate_up
+            .each_ref()
+            .map(|matrix| multiply_rows(matrix, rows(self.shape.hidden), inputs));
+        for (value, gate) in hidden.iter_mut().zip(gates) {
+            *value *= activate(block.activation, gate);
+        }
+        multiply_rows(&block.down, rows(self.shape.width), &hidden)
+    }
+
+    fn add(&mut self, mut products: Vec<f32>, residual: &Residual<Self>) {
+        if let Some(gains) = &residual.norm {
+            products = self.normed(&products, gains);
+        }
+        add_scaled(&mut self.stream, residual.scale, &products);
+    }
+}
+
+fn add_scaled(sums: &mut [f32], scale: f32, values: &[f32]) {
+    for (sum, value) in sums.iter_mut().zip(values) {
+        *sum += scale * value;
     }
 }
 
@@ -81,6 +126,10 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
 
 /// From `inputs [token][column]`, the products `[token][row]`.
 fn multiply(matrix: &Tensor, inputs: &[f32]) -> Vec<f32> {
+    multiply_rows(matrix, 0..matrix.rows, inputs)
+}
+
+fn multiply_rows(matrix: &Tensor, rows: Range<usize>, inputs: &[f32]) -> Vec<f32> {
     let row_products = |row| {
         let mut weights = vec![0.0; matrix.columns];
         matrix.format.dequantize(matrix.row(row), &mut weights);
@@ -89,7 +138,7 @@ fn multiply(matrix: &Tensor, inputs: &[f32]) -> Vec<f32> {
             .map(|input| dot(&weights, input))
             .collect()
     };
-    let by_row: Vec<Vec<f32>> = (0..matrix.rows).into_par_iter().map(row_products).collect();
+    let by_row: Vec<Vec<f32>> = rows.into_par_iter().map(row_products).collect();
 
     let tokens = inputs.len() / matrix.columns;
     let mut by_token = Vec::new();
@@ -99,28 +148,21 @@ fn multiply(matrix: &Tensor, inputs: &[f32]) -> Vec<f32> {
     by_token
 }
 
-/// Adds to `out` the values, weighted by the softmax of the query's products with the keys.
-fn attend_head<'a>(
-    query: &[f32],
-    keys: impl Iterator<Item = &'a [f32]>,
-    values: impl Iterator<Item = &'a [f32]>,
-    out: &mut [f32],
-) {
-    let root_of_size = (query.len() as f32).sqrt();
-    let scores: Vec<f32> = keys.map(|key| dot(query, key) / root_of_size).collect();
+fn softmax(scores: Vec<f32>) -> Vec<f32> {
     let peak = scores.iter().copied().fold(f32::MIN, f32::max);
-    let total: f32 = scores.iter().map(|score| (score - peak).exp()).sum();
-
-    for (score, value) in scores.iter().zip(values) {
-        let weight = (score - peak).exp() / total;
-        for (sum, x) in out.iter_mut().zip(value) {
-            *sum += weight * x;
-        }
-    }
+    let weight = |score: &f32| (score - peak).exp();
+    let total: f32 = scores.iter().map(weight).sum();
+    scores.iter().map(|score| weight(score) / total).collect()
 }
 
-fn silu(x: f32) -> f32 {
-    x / (1.0 + (-x).exp())
+fn activate(activation: Activation, x: f32) -> f32 {
+    match activation {
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Gelu => {
+            let inner = std::f32::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3));
+            x * (1.0 + inner.tanh()) / 2.0
+        }
+    }
 }
 
 impl Device for Reference {
@@ -128,7 +170,7 @@ impl Device for Reference {
     type Matrix = Tensor;
     type Qkv = [Tensor; 3];
     type GateUp = [Tensor; 2];
-    type Cache = Cache;
+    type Cache = Vec<History>;
 
     fn vector(&mut self, values: Vec<f32>) -> Result<Vec<f32>> {
         Ok(values)
@@ -146,103 +188,114 @@ impl Device for Reference {
         Ok(tensors.clone())
     }
 
-    fn cache(&mut self) -> Result<Cache> {
-        Ok(Cache::default())
+    fn cache(&mut self) -> Result<Self::Cache> {
+        Ok(vec![History::default(); self.sequences])
     }
 
-    fn run(&mut self, batch: Batch, pass: impl FnOnce(&mut Self) + Send) -> Result<()> {
-        self.tokens = batch.tokens.to_vec();
-        self.position = batch.position;
-        self.wanted = batch.logits;
+    fn run(&mut self, batch: &[Token], pass: impl FnOnce(&mut Self) + Send) -> Result<()> {
+        self.batch = batch.to_vec();
         pass(self);
         Ok(())
     }
 
-    fn embed(&mut self, table: &Tensor) {
-        self.stream.resize(self.tokens.len() * table.columns, 0.0);
-        for (row, &token) in self.stream.chunks_mut(table.columns).zip(&self.tokens) {
-            table.format.dequantize(table.row(token as usize), row);
+    fn embed(&mut self, table: &Tensor, scale: f32) {
+        self.stream.resize(self.batch.len() * table.columns, 0.0);
+        for (row, token) in self.stream.chunks_mut(table.columns).zip(&self.batch) {
+            table.format.dequantize(table.row(token.id as usize), row);
+        }
+        for value in &mut self.stream {
+            *value *= scale;
         }
     }
 
-    fn project_qkv(
-        &mut self,
-        norm: &Vec<f32>,
-        qkv: &Self::Qkv,
-        rope: &Vec<f32>,
-        cache: &mut Cache,
-    ) {
-        let input = self.normed(norm);
-        let [mut query, mut keys, values] = qkv.each_ref().map(|matrix| multiply(matrix, &input));
-        self.rotate(&mut query, rope);
+    fn attend(&mut self, attention: &Attention<Self>, rope: &Vec<f32>, cache: &mut Self::Cache) {
+        let shape = self.shape;
+        let [mut queries, mut keys, values] = self.project_qkv(attention);
+        self.rotate(&mut queries, rope);
         self.rotate(&mut keys, rope);
-        self.query = query;
 
-        // Whatever an earlier sequence left from this position on is replaced.
-        let start = self.position * self.shape.kv_width();
-        cache.keys.splice(start.., keys);
-        cache.values.splice(start.., values);
-    }
-
-    fn attend(&mut self, cache: &Cache) {
-        let Shape {
-            heads,
-            kv_heads,
-            head_size,
-            ..
-        } = self.shape;
-        self.attended = vec![0.0; self.query.len()];
-
-        let outputs = self.attended.par_chunks_mut(head_size);
-        let queries = self.query.par_chunks(head_size);
-        outputs
-            .zip(queries)
-            .enumerate()
-            .for_each(|(index, (out, query))| {
-                let token = index / heads;
-                let head = index % heads;
-                let kv_head = head / self.shape.heads_per_kv_head();
-                let visible = self.position + token + 1;
-
-                let keys = cache.keys.chunks(head_size).skip(kv_head).step_by(kv_heads);
-                let values = cache
-                    .values
-                    .chunks(head_size)
-                    .skip(kv_head)
-                    .step_by(kv_heads);
-                attend_head(query, keys.take(visible), values.take(visible), out);
-            });
-    }
-
-    fn project_gated(&mut self, norm: &Vec<f32>, [gate, up]: &Self::GateUp) {
-        let input = self.normed(norm);
-        let gates = multiply(gate, &input);
-        self.hidden = multiply(up, &input);
-        for (value, gate) in self.hidden.iter_mut().zip(gates) {
-            *value *= silu(gate);
+        // Whatever the sequence held from a token's position on is replaced.
+        let width = shape.kv_width();
+        for (index, token) in self.batch.iter().enumerate() {
+            let history = &mut cache[token.sequence];
+            for (cached, new) in [(&mut history.keys, &keys), (&mut history.values, &values)] {
+                cached.truncate(token.position * width);
+                cached.extend(&new[index * width..][..width]);
+            }
         }
+
+        let size = shape.head_size;
+        self.attended = vec![0.0; queries.len()];
+        let heads = self
+            .attended
+            .par_chunks_mut(size)
+            .zip(queries.par_chunks(size));
+        heads.enumerate().for_each(|(index, (out, query))| {
+            let token = self.batch[index / shape.heads];
+            let History { keys, values } = &cache[token.sequence];
+            let kv_head = index % shape.heads / shape.heads_per_kv_head();
+            let end = token.position + 1;
+            let starts = (end.saturating_sub(attention.window)..end)
+                .map(|position| position * width + kv_head * size);
+
+            let score = |start: usize| attention.scale * dot(query, &keys[start..][..size]);
+            let weights = softmax(starts.clone().map(score).collect());
+            for (weight, start) in weights.into_iter().zip(starts) {
+                add_scaled(out, weight, &values[start..]);
+            }
+        });
     }
 
-    fn add_projection(&mut self, matrix: &Tensor, input: Input) {
-        let inputs = match input {
-            Input::Attended => &self.attended,
-            Input::Hidden => &self.hidden,
-        };
-        for (value, product) in self.stream.iter_mut().zip(multiply(matrix, inputs)) {
-            *value += product;
+    fn add_attended(&mut self, matrix: &Tensor, residual: &Residual<Self>) {
+        self.add(multiply(matrix, &self.attended), residual);
+    }
+
+    fn add_feed_forward(&mut self, block: &FeedForward<Self>, residual: &Residual<Self>) {
+        let inputs = self.normed(&self.stream, &block.norm);
+        self.add(self.feed_forward(block, 0, &inputs), residual);
+    }
+
+    fn add_experts(
+        &mut self,
+        router: &Tensor,
+        experts: &FeedForward<Self>,
+        residual: &Residual<Self>,
+    ) {
+        let mut products = Vec::new();
+        for row in self.stream.chunks(self.shape.width) {
+            let input = self.normed(row, &experts.norm);
+            let chosen = best_of(&multiply(router, &input), self.shape.used_experts);
+            let weights = softmax(chosen.iter().map(|expert| expert.logit).collect());
+
+            let mut sum = vec![0.0; row.len()];
+            for (expert, weight) in chosen.iter().zip(weights) {
+                let own = self.feed_forward(experts, expert.token as usize, &input);
+                add_scaled(&mut sum, weight, &own);
+            }
+            products.extend(sum);
         }
+        self.add(products, residual);
+    }
+
+    fn keep_outputs(&mut self) {
+        let rows = self.stream.chunks(self.shape.width).zip(&self.batch);
+        let kept = rows.filter(|(_, token)| token.is_output);
+        self.stream = kept.flat_map(|(row, _)| row).copied().collect();
     }
 
     fn project_logits(&mut self, norm: &Vec<f32>, matrix: &Tensor) {
-        let first_token = match self.wanted {
-            Logits::All => 0,
-            Logits::Last | Logits::None => self.tokens.len() - 1,
-        };
-        let normed = self.normed(norm);
-        self.logits = multiply(matrix, &normed[first_token * matrix.columns..]);
+        self.logits = multiply(matrix, &self.normed(&self.stream, norm));
     }
 
-    fn logits(&mut self) -> Result<&[f32]> {
-        Ok(&self.logits)
+    fn copy_prefix(&mut self, caches: &mut [Self::Cache], prefix: Prefix) -> Result<()> {
+        for cache in caches {
+            cache[prefix.to] = cache[prefix.from].clone();
+        }
+        Ok(())
+    }
+
+    fn logits(&mut self, output: usize) -> Result<&[f32]> {
+        let vocabulary = self.shape.vocabulary;
+        Ok(&self.logits[output * vocabulary..][..vocabulary])
     }
 }

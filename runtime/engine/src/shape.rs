@@ -2,7 +2,8 @@
 
 use gguf::{GROUP, Gguf};
 
-use crate::{Error, Result};
+use crate::architecture::Keys;
+use crate::{Architecture, Error, Result};
 
 /// The longest context that can be asked for, in tokens.
 pub const MAX_CONTEXT: usize = 1 << 20;
@@ -10,11 +11,16 @@ const MAX_DIMENSION: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Shape {
+    pub architecture: Architecture,
     pub layers: usize,
     /// The width of the residual stream. Like `hidden` and `head_size`, a multiple of 32.
     pub width: usize,
-    /// The width of the feed-forward block.
+    /// The width of the feed-forward block, or of one expert.
     pub hidden: usize,
+    /// In each layer of a mixture of experts. A dense model has 0.
+    pub experts: usize,
+    /// How many of them a token goes to.
+    pub used_experts: usize,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
@@ -26,26 +32,31 @@ pub struct Shape {
 
 impl Shape {
     pub fn read(file: &Gguf) -> Result<Self> {
-        check_architecture(file)?;
+        let architecture = Architecture::read(file)?;
+        let definition = architecture.definition();
+        let keys = Keys { file, architecture };
+        check_whole(file)?;
 
-        let width = dimension(file, "llama.embedding_length", None, GROUP)?;
-        let heads = dimension(file, "llama.attention.head_count", None, 1)?;
+        let width = dimension(keys, "embedding_length", None, GROUP)?;
+        let heads = dimension(keys, "attention.head_count", None, 1)?;
+        let hidden_key = definition.expert_width_key.unwrap_or("feed_forward_length");
+        let (experts, used_experts) = read_experts(keys)?;
         let embedding = file.tensors().get("token_embd.weight");
+        let epsilon_key = "attention.layer_norm_rms_epsilon";
+
         let shape = Self {
-            layers: dimension(file, "llama.block_count", None, 1)?,
+            architecture,
+            layers: dimension(keys, "block_count", None, 1)?,
             width,
-            hidden: dimension(file, "llama.feed_forward_length", None, GROUP)?,
+            hidden: dimension(keys, hidden_key, None, GROUP)?,
+            experts,
+            used_experts,
             heads,
-            kv_heads: dimension(file, "llama.attention.head_count_kv", Some(heads), 1)?,
-            head_size: dimension(
-                file,
-                "llama.attention.key_length",
-                Some(width / heads),
-                GROUP,
-            )?,
+            kv_heads: dimension(keys, "attention.head_count_kv", Some(heads), 1)?,
+            head_size: dimension(keys, "attention.key_length", Some(width / heads), GROUP)?,
             vocabulary: embedding.map_or(0, |table| table.rows),
-            trained_context: file.require("llama.context_length")?,
-            norm_epsilon: file.require("llama.attention.layer_norm_rms_epsilon")?,
+            trained_context: keys.require("context_length")?,
+            norm_epsilon: keys.get_or(epsilon_key, definition.norm_epsilon)?,
         };
         shape.check()?;
         Ok(shape)
@@ -56,6 +67,12 @@ impl Shape {
             return refuse(format!(
                 "{} attention heads cannot share {} key heads evenly",
                 self.heads, self.kv_heads
+            ));
+        }
+        if self.used_experts > self.experts {
+            return refuse(format!(
+                "a token cannot go to {} of {} experts",
+                self.used_experts, self.experts
             ));
         }
         if self.vocabulary == 0 {
@@ -88,20 +105,23 @@ fn refuse<T>(message: impl Into<String>) -> Result<T> {
     Err(Error::Model(message.into()))
 }
 
-/// Accepts a dense llama model in a single file.
-fn check_architecture(file: &Gguf) -> Result<()> {
-    let architecture: &str = file.require("general.architecture")?;
-    if architecture != "llama" {
+/// How many experts a layer has, and how many a token goes to.
+fn read_experts(keys: Keys) -> Result<(usize, usize)> {
+    if keys.architecture.definition().expert_width_key.is_some() {
+        let experts = dimension(keys, "expert_count", None, 1)?;
+        return Ok((experts, dimension(keys, "expert_used_count", None, 1)?));
+    }
+
+    if keys.get("expert_count")?.unwrap_or(0usize) > 0 {
         return refuse(format!(
-            "the architecture {architecture:?} is not supported; use a \"llama\" model"
+            "mixture-of-experts models of the architecture {:?} are not supported",
+            keys.architecture.name()
         ));
     }
+    Ok((0, 0))
+}
 
-    let experts: usize = file.get("llama.expert_count")?.unwrap_or(0);
-    if experts > 0 {
-        return refuse("mixture-of-experts models are not supported; use a dense one");
-    }
-
+fn check_whole(file: &Gguf) -> Result<()> {
     let files: usize = file.get("split.count")?.unwrap_or(1);
     if files > 1 {
         return refuse(
@@ -112,14 +132,11 @@ fn check_architecture(file: &Gguf) -> Result<()> {
 }
 
 /// The value of `key`, which must be a multiple of `step`. Without a default, the key is required.
-fn dimension(file: &Gguf, key: &str, default: Option<usize>, step: usize) -> Result<usize> {
-    let value = match default {
-        Some(default) => file.get(key)?.unwrap_or(default),
-        None => file.require(key)?,
-    };
-
+fn dimension(keys: Keys, key: &str, default: Option<usize>, step: usize) -> Result<usize> {
+    let value = keys.get_or(key, default)?;
     let is_supported = (1..=MAX_DIMENSION).contains(&value) && value.is_multiple_of(step);
     if !is_supported {
+        let key = keys.full_name(key);
         return refuse(format!(
             "the model's {key} is {value}; \
              this runtime supports values from {step} to {MAX_DIMENSION} in steps of {step}"

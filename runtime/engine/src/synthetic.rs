@@ -1,15 +1,19 @@
 //! Models with seeded random weights, for the self-test and for tests.
 
-use gguf::{Format, Gguf, Tensor, Writer};
+use gguf::{Format, Gguf, Tensor, Value, Writer};
 use half::{bf16, f16};
 
-use crate::Shape;
+use crate::weights::{Expected, Layer};
+use crate::{Architecture, Shape};
 
 /// A small model whose rows are long enough for every format.
 pub const SMALL: Shape = Shape {
+    architecture: Architecture::Llama,
     layers: 2,
     width: 256,
     hidden: 512,
+    experts: 0,
+    used_experts: 0,
     heads: 4,
     kv_heads: 2,
     head_size: 64,
@@ -17,6 +21,26 @@ pub const SMALL: Shape = Shape {
     trained_context: 4096,
     norm_epsilon: 1e-5,
 };
+
+/// The positions that a sliding layer sees. It is short, and ends inside a block of keys.
+const WINDOW: u32 = 45;
+
+/// [`SMALL`] in any architecture.
+pub fn small(architecture: Architecture) -> Shape {
+    let dense = Shape {
+        architecture,
+        ..SMALL
+    };
+    if architecture.definition().expert_width_key.is_none() {
+        return dense;
+    }
+    Shape {
+        hidden: 256,
+        experts: 6,
+        used_experts: 2,
+        ..dense
+    }
+}
 
 /// SplitMix64, from a seed.
 pub struct Random(pub u64);
@@ -100,14 +124,39 @@ pub fn model(shape: &Shape, formats: &[Format], tied: bool) -> Writer {
     let mut random = Random(1);
     let mut formats = formats.iter().cycle();
 
-    for (name, columns, rows) in tensor_sizes(shape, tied) {
+    let mut generate = |expected: Expected| {
+        let Expected { columns, rows, .. } = expected;
+        let name = &expected.name;
         let tensor = if rows == 1 {
             random.gains(columns)
+        } else if name.contains("ffn_gate_inp") {
+            random.matrix(Format::F32, columns, rows)
         } else {
             let format = *formats.next().expect("at least one format");
             random.matrix(format, columns, rows)
         };
-        file.tensor(&format!("{name}.weight"), tensor);
+
+        let matrices = if name.contains("_exps") {
+            shape.experts
+        } else {
+            1
+        };
+        file.stack(name, tensor.clone(), matrices);
+        tensor
+    };
+
+    generate(Expected::weight(
+        "token_embd",
+        shape.width,
+        shape.vocabulary,
+    ));
+    generate(Expected::weight("output_norm", shape.width, 1));
+    if !tied {
+        generate(Expected::weight("output", shape.width, shape.vocabulary));
+    }
+    for index in 0..shape.layers {
+        Layer::new(index, shape, &mut |expected| Ok(generate(expected)))
+            .expect("every tensor is generated");
     }
     file
 }
@@ -118,12 +167,12 @@ pub(crate) fn file(shape: &Shape, formats: &[Format], tied: bool) -> gguf::Resul
 }
 
 fn metadata(shape: &Shape) -> Writer {
+    let name = shape.architecture.name();
     let mut file = Writer::default();
-    file.set("general.architecture", "llama");
+    file.set("general.architecture", name);
     file.set("tokenizer.ggml.model", "none");
-    file.set("llama.attention.layer_norm_rms_epsilon", shape.norm_epsilon);
 
-    let dimensions = [
+    let mut dimensions = vec![
         ("block_count", shape.layers),
         ("context_length", shape.trained_context),
         ("embedding_length", shape.width),
@@ -134,38 +183,41 @@ fn metadata(shape: &Shape) -> Writer {
         ("attention.value_length", shape.head_size),
         ("vocab_size", shape.vocabulary),
     ];
+    if let Some(width_key) = shape.architecture.definition().expert_width_key {
+        dimensions.extend([
+            (width_key, shape.hidden),
+            ("expert_count", shape.experts),
+            ("expert_used_count", shape.used_experts),
+        ]);
+    }
     for (key, value) in dimensions {
-        file.set(&format!("llama.{key}"), value as u32);
+        file.set(&format!("{name}.{key}"), value as u32);
+    }
+
+    let epsilon_key = format!("{name}.attention.layer_norm_rms_epsilon");
+    file.set(&epsilon_key, shape.norm_epsilon);
+    for (key, value) in settings(shape.architecture) {
+        file.set(&format!("{name}.{key}"), value);
     }
     file
 }
 
-/// Each tensor's name, columns and rows.
-fn tensor_sizes(shape: &Shape, tied: bool) -> Vec<(String, usize, usize)> {
-    let &Shape { width, hidden, .. } = shape;
-    let mut tensors = vec![
-        ("token_embd".to_owned(), width, shape.vocabulary),
-        ("output_norm".to_owned(), width, 1),
-    ];
-    if !tied {
-        tensors.push(("output".to_owned(), width, shape.vocabulary));
+/// Values that make each of the architecture's features matter in a small model.
+fn settings(architecture: Architecture) -> Vec<(&'static str, Value)> {
+    match architecture {
+        Architecture::Gemma3 => vec![
+            ("attention.sliding_window", WINDOW.into()),
+            ("attention.sliding_window_pattern", 2u32.into()),
+            ("rope.freq_base", 1_000_000.0.into()),
+            ("rope.scaling.type", "linear".into()),
+            ("rope.scaling.factor", 8.0.into()),
+        ],
+        Architecture::GraniteMoe => vec![
+            ("embedding_scale", 12.0.into()),
+            ("attention.scale", 0.2.into()),
+            ("residual_scale", 0.6.into()),
+            ("logit_scale", 1.5.into()),
+        ],
+        _ => Vec::new(),
     }
-
-    let layer_tensors = [
-        ("attn_norm", width, 1),
-        ("attn_q", width, shape.query_width()),
-        ("attn_k", width, shape.kv_width()),
-        ("attn_v", width, shape.kv_width()),
-        ("attn_output", shape.query_width(), width),
-        ("ffn_norm", width, 1),
-        ("ffn_gate", width, hidden),
-        ("ffn_up", width, hidden),
-        ("ffn_down", hidden, width),
-    ];
-    for layer in 0..shape.layers {
-        for (name, columns, rows) in layer_tensors {
-            tensors.push((format!("blk.{layer}.{name}"), columns, rows));
-        }
-    }
-    tensors
 }

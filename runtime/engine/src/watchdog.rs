@@ -40,9 +40,17 @@ pub(crate) fn attention_work(query_width: usize, context: usize) -> u64 {
     2 * query_width as u64 * context as u64
 }
 
+#[cfg(target_os = "macos")]
+pub(crate) fn limit_batch(shape: &Shape, options: &crate::Options) -> crate::Options {
+    crate::Options {
+        batch: options.batch.min(largest_batch(shape, options.context)),
+        ..options.clone()
+    }
+}
+
 /// A launch cannot be cut, so a large model or a long context needs a smaller batch.
-pub(crate) fn largest_batch(shape: &Shape, context: usize) -> usize {
-    let gate_and_up = 2 * shape.hidden as u64 * shape.width as u64;
+fn largest_batch(shape: &Shape, context: usize) -> usize {
+    let gate_and_up = 2 * (shape.used_experts.max(1) * shape.hidden) as u64 * shape.width as u64;
     let token_work = gate_and_up.max(attention_work(shape.query_width(), context));
     let tokens = (MAX_LAUNCH_WORK / token_work.max(1)) as usize;
     (tokens / BATCH_STEP).max(1) * BATCH_STEP

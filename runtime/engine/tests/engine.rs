@@ -1,7 +1,7 @@
 //! The public interface, on the CPU.
 
 use engine::synthetic::{self, Random, SMALL};
-use engine::{Engine, Error, Options, Shape};
+use engine::{Append, Architecture, Engine, Error, Logits, Options, Shape};
 use gguf::{Format, Gguf, Tensor, Value, Writer};
 
 fn model() -> Writer {
@@ -12,6 +12,7 @@ fn load(model: &Writer, context: usize) -> engine::Result<Engine> {
     let file = Gguf::from_bytes(model.to_bytes()).unwrap();
     let options = Options {
         gpu: None,
+        sequences: 3,
         context,
         batch: 4,
         threads: 1,
@@ -20,9 +21,11 @@ fn load(model: &Writer, context: usize) -> engine::Result<Engine> {
 }
 
 fn logits(model: &Writer) -> Vec<f32> {
-    let mut engine = load(model, 16).unwrap();
-    engine.eval(&Random(1).tokens(9, SMALL.vocabulary)).unwrap();
-    engine.logits().unwrap().to_vec()
+    let mut engine = load(model, 64).unwrap();
+    engine
+        .eval(0, &Random(1).tokens(60, SMALL.vocabulary))
+        .unwrap();
+    engine.logits(0).unwrap().to_vec()
 }
 
 fn floats(values: &[f32]) -> Tensor {
@@ -43,8 +46,8 @@ fn unsupported_models_are_refused_with_the_cause() {
     let cases: [(&str, Value, &str); _] = [
         (
             "general.architecture",
-            "gemma3".into(),
-            "the architecture \"gemma3\" is not supported",
+            "mamba".into(),
+            "the architecture \"mamba\" is not supported",
         ),
         ("llama.expert_count", 8u32.into(), "mixture-of-experts"),
         ("split.count", 2u32.into(), "split over several files"),
@@ -96,34 +99,113 @@ fn unsupported_models_are_refused_with_the_cause() {
 fn bad_input_leaves_the_sequence_as_it_was() {
     assert!(matches!(load(&model(), 0), Err(Error::Input(_))));
     let mut engine = load(&model(), 8).unwrap();
-    assert!(matches!(engine.logits(), Err(Error::Input(_))));
-    engine.eval(&[1, 2, 3]).unwrap();
-    let before = engine.best(3).unwrap();
+    assert!(matches!(engine.logits(0), Err(Error::Input(_))));
+    engine.eval(0, &[1, 2, 3]).unwrap();
+    let before = engine.best(0, 3).unwrap();
 
-    let cases = [
-        (&[][..], "no tokens"),
-        (&[1, 300], "token 300 is outside"),
-        (&[1; 6], "9 tokens do not fit"),
+    let cases: [(&[Append], &str); _] = [
+        (&[], "from 1 to 4 tokens, not 0"),
+        (&[append(0, &[])], "no tokens"),
+        (
+            &[append(0, &[1]), append(1, &[300])],
+            "token 300 is outside",
+        ),
+        (&[append(0, &[1; 6])], "9 tokens do not fit"),
+        (&[append(0, &[1]), append(0, &[1])], "appears twice"),
+        (
+            &[append(0, &[1]), append(1, &[1; 4])],
+            "from 1 to 4 tokens, not 5",
+        ),
     ];
-    for (tokens, expected) in cases {
-        let Err(Error::Input(message)) = engine.eval(tokens) else {
-            panic!("{tokens:?} was accepted")
+    for (appends, expected) in cases {
+        let Err(Error::Input(message)) = engine.step(appends) else {
+            panic!("{appends:?} was accepted")
         };
         assert!(message.contains(expected), "{message}");
     }
 
-    assert_eq!(engine.tokens(), [1, 2, 3]);
-    assert_eq!(engine.best(3).unwrap(), before);
+    assert_eq!(engine.tokens(0), [1, 2, 3]);
+    assert_eq!(engine.best(0, 3).unwrap(), before);
+}
+
+fn append(sequence: usize, tokens: &[u32]) -> Append<'_> {
+    Append {
+        sequence,
+        tokens,
+        logits: Logits::Last,
+    }
 }
 
 #[test]
 fn a_prompt_keeps_its_common_prefix_but_never_its_last_token() {
     let mut engine = load(&model(), 8).unwrap();
-    engine.eval(&[1, 2, 3, 4, 5]).unwrap();
-    assert_eq!(engine.reuse_prefix(&[1, 2, 3, 4, 5, 6]), 5);
-    assert_eq!(engine.reuse_prefix(&[1, 2, 3, 4, 5]), 4);
-    assert_eq!(engine.reuse_prefix(&[1, 2, 9, 4, 5]), 2);
-    assert_eq!(engine.reuse_prefix(&[]), 0);
+    engine.eval(0, &[1, 2, 3, 4, 5]).unwrap();
+    let mut reuse = |prompt: &[u32]| engine.reuse_prefix(0, prompt).unwrap();
+    assert_eq!(reuse(&[1, 2, 3, 4, 5, 6]), 5);
+    assert_eq!(reuse(&[1, 2, 3, 4, 5]), 4);
+    assert_eq!(reuse(&[1, 2, 9, 4, 5]), 2);
+    assert_eq!(reuse(&[]), 0);
+}
+
+#[test]
+fn a_sequence_gets_the_logits_that_it_would_get_alone() {
+    let model = synthetic::model(&SMALL, &[Format::Q4_0], true);
+    let alone = |tokens: &[u32]| {
+        let mut engine = load(&model, 64).unwrap();
+        engine.eval(0, tokens).unwrap();
+        engine.logits(0).unwrap().to_vec()
+    };
+    let first = Random(1).tokens(50, SMALL.vocabulary);
+    let second = [&first[..35], &[7, 8]].concat();
+
+    // The second takes its start from the first, over what an earlier sequence left.
+    let mut engine = load(&model, 64).unwrap();
+    engine.feed(1, &[9; 60]).unwrap();
+    engine.feed(2, &first[..49]).unwrap();
+    assert_eq!(engine.reuse_prefix(1, &second).unwrap(), 35);
+    let appends = [
+        append(1, &second[35..]),
+        append(2, &first[49..]),
+        append(0, &[5]),
+    ];
+    engine.step(&appends).unwrap();
+
+    assert_eq!(engine.logits(0).unwrap(), alone(&[5]));
+    assert_eq!(engine.logits(1).unwrap(), alone(&second));
+    assert_eq!(engine.logits(2).unwrap(), alone(&first));
+
+    // Logits last only until the next step.
+    engine.step(&[append(0, &[6])]).unwrap();
+    assert!(matches!(engine.logits(1), Err(Error::Input(_))));
+}
+
+#[test]
+fn gemma_is_read_as_ollama_writes_it() {
+    let shape = Shape {
+        trained_context: 131_072,
+        norm_epsilon: 1e-6,
+        ..synthetic::small(Architecture::Gemma3)
+    };
+    let mut model = synthetic::model(&shape, &[Format::F16], true);
+    model.set("gemma3.rope.freq_base", 500_000.0);
+    model.set("gemma3.rope.freq_base_swa", 100.0);
+    let expected = logits(&model);
+
+    for key in [
+        "attention.layer_norm_rms_epsilon",
+        "rope.freq_base",
+        "rope.freq_base_swa",
+        "rope.scaling.type",
+        "rope.scaling.factor",
+    ] {
+        model.remove(&format!("gemma3.{key}"));
+    }
+    model.set("gemma3.rope.global.freq_base", 500_000.0);
+    model.set("gemma3.rope.local.freq_base", 100.0);
+    model.set("gemma3.attention.sliding_window_pattern", vec![true, false]);
+    model.tensor("v.blk.0.attn_q.weight", floats(&[0.0; 8]));
+    model.tensor("mm.mm_soft_emb_norm.weight", floats(&[0.0; 8]));
+    assert_eq!(logits(&model), expected);
 }
 
 #[test]

@@ -117,7 +117,7 @@ impl Format {
     }
 
     /// Group `index` of quantised `bytes`.
-    #[inline]
+    #[inline(always)]
     pub fn group(self, bytes: &[u8], index: usize) -> Group {
         let groups_per_block = self.block_weights() / GROUP;
         let start = index / groups_per_block * self.block_bytes();
@@ -203,7 +203,7 @@ impl<'a> Block<'a> {
 
     /// Group `part` of Q4_K or Q5_K. The block starts with an f16 that multiplies all eight scales,
     /// another for the minimums, and then those scales and minimums in six bits each.
-    #[inline]
+    #[inline(always)]
     fn k_group(self, has_fifth_bits: bool, part: usize) -> Group {
         const QUANTS_AT: usize = 16;
 

@@ -9,22 +9,32 @@ const VERSION: u32 = 3;
 #[derive(Clone, Default)]
 pub struct Writer {
     metadata: Vec<(String, Value)>,
-    tensors: Vec<(String, Tensor)>,
+    /// Each with the number of matrices that its rows make.
+    tensors: Vec<(String, Tensor, usize)>,
 }
 
 impl Writer {
     /// Sets `key`, replacing an earlier value. Numbers are written 32 bits wide, as llama.cpp
     /// expects.
     pub fn set(&mut self, key: &str, value: impl Into<Value>) -> &mut Self {
-        self.metadata.retain(|(other, _)| other != key);
+        self.remove(key);
         self.metadata.push((key.into(), value.into()));
         self
     }
 
+    pub fn remove(&mut self, key: &str) {
+        self.metadata.retain(|(other, _)| other != key);
+    }
+
     /// Adds the tensor `name`, replacing an earlier one.
     pub fn tensor(&mut self, name: &str, tensor: Tensor) -> &mut Self {
-        self.tensors.retain(|(other, _)| other != name);
-        self.tensors.push((name.into(), tensor));
+        self.stack(name, tensor, 1)
+    }
+
+    /// The same for a tensor of three dimensions, whose rows are those of several matrices.
+    pub fn stack(&mut self, name: &str, tensor: Tensor, matrices: usize) -> &mut Self {
+        self.tensors.retain(|(other, ..)| other != name);
+        self.tensors.push((name.into(), tensor, matrices));
         self
     }
 
@@ -41,16 +51,16 @@ impl Writer {
         }
 
         let mut offset = 0;
-        for (name, tensor) in &self.tensors {
+        for (name, tensor, matrices) in &self.tensors {
             put_text(&mut out, name);
-            put_dimensions(&mut out, tensor);
+            put_dimensions(&mut out, tensor, *matrices);
             put_u32(&mut out, tensor.format as u32);
             put_count(&mut out, offset);
             offset += tensor.bytes().len().next_multiple_of(DEFAULT_ALIGNMENT);
         }
         pad(&mut out);
 
-        for (_, tensor) in &self.tensors {
+        for (_, tensor, _) in &self.tensors {
             out.extend(tensor.bytes());
             pad(&mut out);
         }
@@ -63,10 +73,11 @@ fn pad(out: &mut Vec<u8>) {
 }
 
 /// A single row is written as a vector, with one dimension.
-fn put_dimensions(out: &mut Vec<u8>, tensor: &Tensor) {
-    let dimensions: &[usize] = match tensor.rows {
-        1 => &[tensor.columns],
-        rows => &[tensor.columns, rows],
+fn put_dimensions(out: &mut Vec<u8>, tensor: &Tensor, matrices: usize) {
+    let dimensions: &[usize] = match (tensor.rows, matrices) {
+        (1, _) => &[tensor.columns],
+        (rows, 1) => &[tensor.columns, rows],
+        (rows, _) => &[tensor.columns, rows / matrices, matrices],
     };
     put_u32(out, dimensions.len() as u32);
     for &size in dimensions {

@@ -73,6 +73,13 @@ FN u32 bytes_plus_1024(u32 bytes, u32 pair) {
     return __nvvm_prmt(bytes, 0x64646464, selector);
 }
 
+#define HAS_MASKED_OR
+// 0xea is the truth table of (a & b) | c. Left to itself, ptxas takes two instructions.
+FN u32 bits_plus_1024(u32 bits, u32 mask) {
+    asm("lop3.b32 %0, %0, %1, 0x64006400, 0xea;" : "+r"(bits) : "r"(mask));
+    return bits;
+}
+
 FN void multiply_tile(u32x4 x, u32x2 y, f32x4& sum) {
     float s0 = sum[0], s1 = sum[1], s2 = sum[2], s3 = sum[3];
 #if __CUDA_ARCH__ >= 800
@@ -127,7 +134,12 @@ FN void start_copy(u32x4* to, const u32x4* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
 }
 
-FN void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+FN void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <u32 PENDING>
+FN void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 #endif
 
 // The host knows this limit too, and does not let older kernels overlap.

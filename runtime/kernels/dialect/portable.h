@@ -11,6 +11,11 @@ FN u32 bytes_plus_1024(u32 bytes, u32 pair) {
 }
 #endif
 
+#ifndef HAS_MASKED_OR
+// The same for the bits under a mask, which covers at most the low byte of each half.
+FN u32 bits_plus_1024(u32 bits, u32 mask) { return (bits & mask) | 0x64006400; }
+#endif
+
 #ifndef HAS_MMA
 FN float dot_halves(u32 x, u32 y, float sum) {
     return sum + low_half(x) * low_half(y) + high_half(x) * high_half(y);
@@ -57,18 +62,21 @@ FN u32 load_once(DEVICE const u32* from) { return *from; }
 #endif
 
 #ifndef HAS_ASYNC_COPY
-// A copy that is complete once the same thread has called await_copies.
+// A thread starts copies, closes each group of them, and later waits until no more than PENDING
+// groups are incomplete.
 FN void start_copy(SHARED u32x4* to, DEVICE const u32x4* from) { *to = *from; }
+FN void close_copies() {}
+
+template <u32 PENDING>
 FN void await_copies() {}
 #endif
 
 #ifndef HAS_OVERLAP
 // A kernel may start once its predecessor admits it. Until it has awaited that kernel, it may read
-// only what no kernel in flight writes (weights and the position), and write only shared memory.
+// only what no kernel in flight writes (weights and the batch), and write only shared memory.
 FN void admit_next_kernel() {}
 FN void await_previous_kernel() {}
 
-// A warp's hint, ahead of that wait, that it will read these bytes. Address and size are multiples
-// of 16.
+// A warp's hint that it will read these bytes. Address and size are multiples of 16.
 FN void prefetch(DEVICE const void*, u32, u32) {}
 #endif

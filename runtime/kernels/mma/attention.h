@@ -9,10 +9,10 @@ enum : u32 { LANE_SIDES = 2 };
 template <u32 SIZE>
 struct Attention {
     u32x4 query[SIZE / 16];
-    u32 last_key[2];       // the last position that the row may see
-    f32x4 sums[SIZE / 8];  // of the weighted values
-    float peak[2];         // the largest score so far, times log₂e
-    float total[2];        // this lane's share of the sum of the weights
+    u32 last_key[2];                      // the last position that the row may see
+    f32x4 sums[Head<SIZE>::COLUMNS / 8];  // of the weighted values
+    float peak[2];                        // the largest score so far, times log₂e
+    float total[2];                       // this lane's share of the sum of the weights
 };
 
 template <u32 SIZE>
@@ -45,15 +45,14 @@ FN RightTiles<COUNT> load_right_tiles(DEVICE const u32x4* from, u32 stride) {
     return tiles;
 }
 
-// Adds one block of keys and values to `state`. In the first block that a row is given, it must be
-// able to see at least one key.
+// Adds one block of keys and values to `state`. Until a row has seen a key its sums mean nothing,
+// and the first key that it sees fades them to zero.
 template <u32 SIZE, u32 SIDES>
-FN void attend_block(CONSTANT Args& args, THREAD Attention<SIZE>& state, u32 kv_head, u32 block,
+FN void attend_block(CONSTANT Args& args, THREAD Attention<SIZE>& state, Head<SIZE> head, u32 block,
                      u32 lane) {
-    DEVICE const u32x4* keys =
-        (DEVICE const u32x4*)(args.keys + block_offset<SIZE>(args, kv_head, block));
-    DEVICE const u32x4* values =
-        (DEVICE const u32x4*)(args.values + block_offset<SIZE>(args, kv_head, block));
+    enum : u32 { COLUMN_TILES = Head<SIZE>::COLUMNS / 8 };
+    DEVICE const u32x4* keys = (DEVICE const u32x4*)(head.keys + block * KEY_BLOCK * SIZE);
+    DEVICE const u32x4* values = (DEVICE const u32x4*)(head.values + block * KEY_BLOCK * SIZE);
 
     // scores = query × keys. The keys are dealt to the four products so that lane 4g + t ends with
     // the scores of keys 8t to 8t + 7.
@@ -65,7 +64,7 @@ FN void attend_block(CONSTANT Args& args, THREAD Attention<SIZE>& state, u32 kv_
         multiply_tiles<1, 4>(&state.query[2 * part], key_tiles.parts[0], scores, lane);
         multiply_tiles<1, 4>(&state.query[2 * part + 1], key_tiles.parts[1], scores, lane);
     }
-    RightTiles<SIZE / 8> value_tiles = load_right_tiles<SIZE / 8>(values + lane, LANES);
+    RightTiles<COLUMN_TILES> value_tiles = load_right_tiles<COLUMN_TILES>(values + lane, LANES);
 
     // weights = 2^(score − peak). When the peak rises, what was summed before fades to match.
     u32x4 weights[2] = {};
@@ -74,8 +73,8 @@ FN void attend_block(CONSTANT Args& args, THREAD Attention<SIZE>& state, u32 kv_
         float scaled[8];
         float peak = state.peak[side];
         UNROLL for (u32 i = 0; i < 8; i++) {
-            bool visible = block * KEY_BLOCK + lane % 4 * 8 + i <= state.last_key[side];
-            scaled[i] = visible ? scores[i / 2][2 * side + i % 2] * score_scale<SIZE>() : VERY_LOW;
+            bool visible = sees(args, state.last_key[side], block * KEY_BLOCK + lane % 4 * 8 + i);
+            scaled[i] = visible ? scores[i / 2][2 * side + i % 2] * score_scale(args) : VERY_LOW;
             peak = larger(peak, scaled[i]);
         }
         peak = largest_across<0, 2>(peak, lane);
@@ -95,9 +94,9 @@ FN void attend_block(CONSTANT Args& args, THREAD Attention<SIZE>& state, u32 kv_
     }
 
     // sums = sums × fade + weights × values
-    UNROLL for (u32 i = 0; i < SIZE / 8; i++) state.sums[i] *= fade;
+    UNROLL for (u32 i = 0; i < COLUMN_TILES; i++) state.sums[i] *= fade;
     UNROLL for (u32 i = 0; i < 2; i++) {
-        multiply_tiles<1, SIZE / 8>(&weights[i], value_tiles.parts[i], state.sums, lane);
+        multiply_tiles<1, COLUMN_TILES>(&weights[i], value_tiles.parts[i], state.sums, lane);
     }
 }
 
@@ -116,7 +115,7 @@ FN float row_total(THREAD const Attention<SIZE>& state, u32 side, u32 lane) {
 template <u32 SIZE>
 FN void store_row(THREAD const Attention<SIZE>& state, u32 side, float scale, DEVICE u16* row,
                   u32 lane) {
-    UNROLL for (u32 i = 0; i < SIZE / 8; i++) {
+    UNROLL for (u32 i = 0; i < Head<SIZE>::COLUMNS / 8; i++) {
         f32x4 result = state.sums[i] * scale;
         store_halves(row + 8 * i + lane % 4 * 2, result[2 * side], result[2 * side + 1]);
     }
@@ -125,7 +124,7 @@ FN void store_row(THREAD const Attention<SIZE>& state, u32 side, float scale, DE
 // Copies the lane's share of the sums of its side 0.
 template <u32 SIZE>
 FN void copy_sums(THREAD const Attention<SIZE>& state, SHARED f32x2* row, u32 lane) {
-    UNROLL for (u32 i = 0; i < SIZE / 8; i++) {
+    UNROLL for (u32 i = 0; i < Head<SIZE>::COLUMNS / 8; i++) {
         row[4 * i + lane % 4] = f32x2{state.sums[i][0], state.sums[i][1]};
     }
 }

@@ -4,37 +4,35 @@
 
 #include "../warp_tiles.h"
 
-enum : u32 {
-    // A token tile is the eight tokens of one right tile of multiply_tiles.
-    TOKEN_TILES = BLOCK_TOKENS / 8,
-    // A lane ends with a pair of rows in each row tile, for two adjacent tokens in each token tile.
-    LANE_ROW_PAIRS = WARP_TILES,
-    LANE_TOKENS = 2 * TOKEN_TILES,
-};
+// A lane ends with a pair of rows in each row tile, for two adjacent tokens of every eight.
+enum : u32 { LANE_ROW_PAIRS = WARP_TILES, TOKENS_PER_LANE_TOKEN = 4 };
 
 // Where a unit lies in a stage. The swizzle keeps both writes and reads free of bank conflicts.
 FN u32 staged_index(u32 token, u32 unit) {
     return token * CHUNK_UNITS + (unit ^ (unit / 8 * 2) ^ (token % 2));
 }
 
-template <class P>
-FN WarpTiles<P> load_warp_tiles(CONSTANT Args& args, u32 first_tile, u32 chunk, u32 lane) {
+template <class P, bool ONCE>
+FN WarpTiles<P> load_warp_tiles(CONSTANT Args& args, Band band, u32 chunk, u32 lane) {
     WarpTiles<P> loaded;
     UNROLL for (u32 i = 0; i < WARP_TILES; i++) {
-        loaded.tiles[i] = load_share<P>(args, first_tile + i, chunk, lane);
+        loaded.tiles[i] = load_tile<P, ONCE>(band_address<P>(args, band, i, chunk), lane);
     }
     return loaded;
 }
 
-// [row tile][token tile], as multiply_tiles leaves them. In each, a lane has two tokens of its even
-// row, and then the same two of its odd row.
+// [row tile][token tile], as multiply_tiles leaves them. A token tile is eight tokens. In each, a
+// lane has two tokens of its even row, and then the same two of its odd row.
+template <u32 TOKENS>
 struct WarpSums {
-    f32x4 tiles[WARP_TILES * TOKEN_TILES];
+    f32x4 tiles[WARP_TILES * TOKENS / 8];
 };
 
-template <class P>
+template <class P, u32 TOKENS>
 FN void multiply_chunk(THREAD const WarpTiles<P>& weights, SHARED const u32x4* stage,
-                       THREAD WarpSums& sums, u32 lane) {
+                       THREAD WarpSums<TOKENS>& sums, u32 lane) {
+    enum : u32 { TOKEN_TILES = TOKENS / 8 };
+
     // A lane's group is four units, and each unit feeds two products.
     UNROLL for (u32 unit = 0; unit < 4; unit++) {
         u32x2 right[2][TOKEN_TILES];
@@ -66,7 +64,8 @@ FN u32 first_lane_token(u32 lane) { return lane % 4 * 2; }
 FN u32 lane_token(u32 first_token, u32 i) { return first_token + i / 2 * 8 + i % 2; }
 
 // The product of row 0 or 1 of a pair with the lane's token i.
-FN float lane_product(THREAD const WarpSums& sums, u32 pair, u32 row, u32 i) {
-    f32x4 four = sums.tiles[pair * TOKEN_TILES + i / 2];
+template <u32 TOKENS>
+FN float lane_product(THREAD const WarpSums<TOKENS>& sums, u32 pair, u32 row, u32 i) {
+    f32x4 four = sums.tiles[pair * TOKENS / 8 + i / 2];
     return four[2 * row + i % 2];
 }

@@ -12,10 +12,10 @@ enum : u32 { LANE_SIDES = 1, KEY_SQUARES = KEY_BLOCK / 16 };
 template <u32 SIZE>
 struct Attention {
     SquareRow query[SIZE / 16];
-    u32 last_key;            // the last position that the row may see
-    f32x8 sums[SIZE / 16];   // of the weighted values
-    float peak[LANE_SIDES];  // the largest score so far, times log₂e
-    float total;             // this lane's share of the sum of the weights
+    u32 last_key;                          // the last position that the row may see
+    f32x8 sums[Head<SIZE>::COLUMNS / 16];  // of the weighted values
+    float peak[LANE_SIDES];                // the largest score so far, times log₂e
+    float total;                           // this lane's share of the sum of the weights
 };
 
 FN SquareRow load_square_row(const u16* from) {
@@ -48,13 +48,13 @@ FN SquareRow join_weights(const f32x8& weights, u32 lane) {
 // Turns a block's scores into weights = 2^(score − peak). When the peak rises, what was summed
 // before fades to match.
 template <u32 SIZE>
-FN void weigh_scores(Attention<SIZE>& state, f32x8* scores, u32 block, u32 lane) {
+FN void weigh_scores(const Args& args, Attention<SIZE>& state, f32x8* scores, u32 block, u32 lane) {
     float peak = state.peak[0];
     UNROLL for (u32 square = 0; square < KEY_SQUARES; square++) {
         u32 first_key = block * KEY_BLOCK + 16 * square + lane / 16 * 8;
         UNROLL for (u32 i = 0; i < 8; i++) {
-            bool visible = first_key + i <= state.last_key;
-            scores[square][i] = visible ? scores[square][i] * score_scale<SIZE>() : VERY_LOW;
+            bool visible = sees(args, state.last_key, first_key + i);
+            scores[square][i] = visible ? scores[square][i] * score_scale(args) : VERY_LOW;
             peak = larger(peak, scores[square][i]);
         }
     }
@@ -63,7 +63,7 @@ FN void weigh_scores(Attention<SIZE>& state, f32x8* scores, u32 block, u32 lane)
     float fade = power_of_two(state.peak[0] - peak);
     state.peak[0] = peak;
     state.total *= fade;
-    UNROLL for (u32 i = 0; i < SIZE / 16; i++) state.sums[i] *= fade;
+    UNROLL for (u32 i = 0; i < Head<SIZE>::COLUMNS / 16; i++) state.sums[i] *= fade;
 
     UNROLL for (u32 square = 0; square < KEY_SQUARES; square++) {
         UNROLL for (u32 i = 0; i < 8; i++) {
@@ -74,10 +74,10 @@ FN void weigh_scores(Attention<SIZE>& state, f32x8* scores, u32 block, u32 lane)
 }
 
 template <u32 SIZE, u32 SIDES>
-FN void attend_block(const Args& args, Attention<SIZE>& state, u32 kv_head, u32 block, u32 lane) {
-    u64 offset = block_offset<SIZE>(args, kv_head, block);
-    const u16* keys = args.keys + offset + left_row(lane) * SIZE;
-    const u16* values = args.values + offset + left_row(lane) * KEY_BLOCK;
+FN void attend_block(const Args& args, Attention<SIZE>& state, Head<SIZE> head, u32 block,
+                     u32 lane) {
+    const u16* keys = head.keys + block * KEY_BLOCK * SIZE + left_row(lane) * SIZE;
+    const u16* values = head.values + block * KEY_BLOCK * SIZE + left_row(lane) * KEY_BLOCK;
 
     // scores = keys × query
     f32x8 scores[KEY_SQUARES] = {};
@@ -87,12 +87,12 @@ FN void attend_block(const Args& args, Attention<SIZE>& state, u32 kv_head, u32 
             multiply_squares(key, state.query[part], scores[square]);
         }
     }
-    weigh_scores(state, scores, block, lane);
+    weigh_scores(args, state, scores, block, lane);
 
     // sums += values × weights
     UNROLL for (u32 square = 0; square < KEY_SQUARES; square++) {
         SquareRow weights = join_weights(scores[square], lane);
-        UNROLL for (u32 part = 0; part < SIZE / 16; part++) {
+        UNROLL for (u32 part = 0; part < Head<SIZE>::COLUMNS / 16; part++) {
             SquareRow column = load_square_row(values + 16 * part * KEY_BLOCK + 16 * square);
             multiply_squares(column, weights, state.sums[part]);
         }
@@ -109,7 +109,7 @@ FN float row_total(const Attention<SIZE>& state, u32, u32 lane) {
 
 template <u32 SIZE>
 FN void store_row(const Attention<SIZE>& state, u32, float scale, u16* row, u32 lane) {
-    UNROLL for (u32 part = 0; part < SIZE / 16; part++) {
+    UNROLL for (u32 part = 0; part < Head<SIZE>::COLUMNS / 16; part++) {
         f32x8 result = state.sums[part] * scale;
         u32x4 unit;
         UNROLL for (u32 i = 0; i < 4; i++) unit[i] = pack_halves(result[2 * i], result[2 * i + 1]);
@@ -119,7 +119,7 @@ FN void store_row(const Attention<SIZE>& state, u32, float scale, u16* row, u32 
 
 template <u32 SIZE>
 FN void copy_sums(const Attention<SIZE>& state, f32x2* row, u32 lane) {
-    UNROLL for (u32 part = 0; part < SIZE / 16; part++) {
+    UNROLL for (u32 part = 0; part < Head<SIZE>::COLUMNS / 16; part++) {
         f32x2* to = row + 8 * part + lane / 16 * 4;
         UNROLL for (u32 i = 0; i < 4; i++) {
             to[i] = f32x2{state.sums[part][2 * i], state.sums[part][2 * i + 1]};

@@ -7,13 +7,8 @@
 
 #include "../warp_tiles.h"
 
-enum : u32 {
-    // A token square is the 16 tokens of one left operand.
-    TOKEN_SQUARES = BLOCK_TOKENS / 16,
-    // A lane ends with one pair of rows, for every second token.
-    LANE_ROW_PAIRS = 1,
-    LANE_TOKENS = BLOCK_TOKENS / 2,
-};
+// A lane ends with one pair of rows, for every second token.
+enum : u32 { LANE_ROW_PAIRS = 1, TOKENS_PER_LANE_TOKEN = 2 };
 
 // Where a unit lies in a stage. The swizzle spreads the same unit of eight tokens over all banks.
 FN u32 staged_index(u32 token, u32 unit) { return token * CHUNK_UNITS + (unit ^ (token % 8)); }
@@ -26,14 +21,14 @@ FN u32x4 staged_unit(const u32x4* stage, u32 square, u32 unit, u32 lane) {
 }
 
 // A chunk has four groups of columns. Lane 16h + j loads groups 2h and 2h + 1 of its rows.
-template <class P>
-FN WarpTiles<P> load_warp_tiles(const Args& args, u32 first_tile, u32 chunk, u32 lane) {
-    u32 row_tile = first_tile + lane % 16 / 8;
+template <class P, bool ONCE>
+FN WarpTiles<P> load_warp_tiles(const Args& args, Band band, u32 chunk, u32 lane) {
+    const u32* tile = band_address<P>(args, band, lane % 16 / 8, chunk);
     u32 first_owner = lane % 8 * 4 + lane / 16 * 2;
 
     WarpTiles<P> loaded;
     UNROLL for (u32 i = 0; i < WARP_TILES; i++) {
-        loaded.tiles[i] = load_share<P>(args, row_tile, chunk, first_owner + i);
+        loaded.tiles[i] = load_tile<P, ONCE>(tile, first_owner + i);
     }
     return loaded;
 }
@@ -61,13 +56,15 @@ FN SquareRow sixteen_halves(const Tile<P>& tile, u32 row, u32 part) {
     return halves;
 }
 
-// [even or odd rows][token square]
+// [even or odd rows][token square], where a token square is the 16 tokens of one left operand.
+template <u32 TOKENS>
 struct WarpSums {
-    f32x8 squares[2][TOKEN_SQUARES];
+    f32x8 squares[2][TOKENS / 16];
 };
 
-template <class P>
-FN void multiply_chunk(const WarpTiles<P>& weights, const u32x4* stage, WarpSums& sums, u32 lane) {
+template <class P, u32 TOKENS>
+FN void multiply_chunk(const WarpTiles<P>& weights, const u32x4* stage, WarpSums<TOKENS>& sums,
+                       u32 lane) {
     UNROLL for (u32 group = 0; group < 4; group++) {
         Tile<P> tile = broadcast_group(weights, group, lane);
 
@@ -76,7 +73,7 @@ FN void multiply_chunk(const WarpTiles<P>& weights, const u32x4* stage, WarpSums
             SquareRow odd = sixteen_halves(tile, 1, part);
             u32 unit = 4 * group + 2 * part;
 
-            UNROLL for (u32 square = 0; square < TOKEN_SQUARES; square++) {
+            UNROLL for (u32 square = 0; square < TOKENS / 16; square++) {
                 SquareRow activations = {{staged_unit(stage, square, unit, lane),
                                           staged_unit(stage, square, unit + 1, lane)}};
                 multiply_squares(activations, even, sums.squares[0][square]);
@@ -93,6 +90,7 @@ FN u32 first_lane_token(u32 lane) { return lane / 16; }
 FN u32 lane_token(u32 first_token, u32 i) { return first_token + 2 * i; }
 
 // The product of row 0 or 1 of the pair with the lane's token i.
-FN float lane_product(const WarpSums& sums, u32, u32 row, u32 i) {
+template <u32 TOKENS>
+FN float lane_product(const WarpSums<TOKENS>& sums, u32, u32 row, u32 i) {
     return sums.squares[row][i / 8][i % 8];
 }

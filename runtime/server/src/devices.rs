@@ -26,11 +26,12 @@ impl Choice {
 }
 
 /// Loads the model onto the device that the flags choose.
-pub fn load(flags: &Flags, file: &Gguf, context: usize) -> Result<Engine> {
+pub fn load(flags: &Flags, file: &Gguf, context: usize, sequences: usize) -> Result<Engine> {
     let shape = Shape::read(file)?;
     let Choice { gpus, reason } = choose(flags)?;
     let mut options = Options {
         gpu: gpus.into_iter().next(),
+        sequences,
         context,
         batch: flags.batch(),
         threads: flags.threads(),
@@ -38,7 +39,7 @@ pub fn load(flags: &Flags, file: &Gguf, context: usize) -> Result<Engine> {
 
     let Some(gpu) = &options.gpu else {
         log::info!("using the CPU: {reason}");
-        memory::check_fit(file, &shape, context)?;
+        memory::check_fit(file, &shape, sequences * context)?;
         options.batch = options.batch.min(MAX_CPU_BATCH);
         return Ok(Engine::load(file, &options)?);
     };

@@ -53,7 +53,7 @@ pub struct Flags {
     pub ctx_size: Option<usize>,
     /// (-np) Each request gets this share of --ctx-size. Requests still run one at a time
     #[arg(long, value_name = "N", default_value = "1")]
-    parallel: NonZeroUsize,
+    pub parallel: NonZeroUsize,
     /// Requests running or waiting before more are refused
     #[arg(long, value_name = "N", default_value_t = 512)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]

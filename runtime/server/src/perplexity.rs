@@ -32,7 +32,7 @@ pub fn run(flags: &Flags, path: &Path) -> Result<()> {
         tokens.len()
     );
 
-    let mut engine = devices::load(flags, &file, chunk_size)?;
+    let mut engine = devices::load(flags, &file, chunk_size, 1)?;
     let mut losses = Vec::new();
     for chunk in tokens.chunks_exact_mut(chunk_size) {
         if let Some(bos) = tokenizer.added_bos() {
@@ -62,13 +62,13 @@ fn read_text(path: &Path) -> Result<String> {
 
 fn second_half_losses(engine: &mut Engine, chunk: &[u32]) -> Result<Vec<f64>> {
     let (history, scored) = chunk.split_at(chunk.len() / 2);
-    engine.truncate(0);
-    engine.feed(history)?;
+    engine.truncate(0, 0);
+    engine.feed(0, history)?;
 
     // Each token's logits predict the token after it, so those of the last one are not used.
     let mut following = scored[1..].iter();
     let mut losses = Vec::new();
-    engine.eval_each(scored, |logits| {
+    engine.eval_each(0, scored, |logits| {
         if let Some(&token) = following.next() {
             losses.push(loss(logits, token));
         }

@@ -116,14 +116,14 @@ impl Worker {
 fn run_job(engine: &mut Engine, job: Job, events: &UnboundedSender<Event>) -> engine::Result<()> {
     let started = Instant::now();
     if !job.reuse_prefix {
-        engine.truncate(0);
+        engine.truncate(0, 0);
     }
-    let reused = engine.reuse_prefix(&job.prompt);
+    let reused = engine.reuse_prefix(0, &job.prompt)?;
 
     let mut batches = job.prompt[reused..].chunks(engine.batch()).peekable();
     while let Some(batch) = batches.next() {
         if events.is_closed() {
-            let done = engine.tokens().len();
+            let done = engine.tokens(0).len();
             log::info!(
                 "cancelled after {done} of {} prompt tokens",
                 job.prompt.len()
@@ -133,9 +133,9 @@ fn run_job(engine: &mut Engine, job: Job, events: &UnboundedSender<Event>) -> en
         // Only the last batch's logits are needed.
         let is_last = batches.peek().is_none();
         if is_last {
-            engine.eval(batch)?;
+            engine.eval(0, batch)?;
         } else {
-            engine.feed(batch)?;
+            engine.feed(0, batch)?;
         }
     }
     let elapsed = started.elapsed();
@@ -156,7 +156,7 @@ fn generate(engine: &mut Engine, job: Job, events: &UnboundedSender<Event>) -> e
         if is_cancelled || is_last {
             break;
         }
-        engine.eval(&[token])?;
+        engine.eval(0, &[token])?;
     }
     Ok(())
 }

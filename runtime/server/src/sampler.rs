@@ -104,10 +104,10 @@ impl Sampler {
     }
 
     pub fn next(&mut self, engine: &mut Engine) -> Result<u32> {
-        let repeats = self.repeats(engine.tokens());
+        let repeats = self.repeats(engine.tokens(0));
         let candidates = match self.shortlist_size(&repeats) {
-            Some(count) => engine.best(count)?,
-            None => every_candidate(engine.logits()?),
+            Some(count) => engine.best(0, count)?,
+            None => every_candidate(engine.logits(0)?),
         };
 
         let is_finite = |candidate: &Candidate| candidate.logit.is_finite();

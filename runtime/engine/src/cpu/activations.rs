@@ -99,13 +99,18 @@ pub(super) fn reduce(mut lanes: Lanes, combine: impl Fn(f32, f32) -> f32) -> f32
     lanes[0]
 }
 
-/// `blocks = silu(gates) * ups`
+/// `blocks = activation(gates) * ups`, for the activation that has these coefficients.
 #[inline(always)]
-pub(super) fn gate(gates: &[Lanes], ups: &[Lanes], blocks: &mut [Block]) {
+pub(super) fn gate(
+    [linear, cubic]: [f32; 2],
+    gates: &[Lanes],
+    ups: &[Lanes],
+    blocks: &mut [Block],
+) {
     for ((gates, ups), block) in gates.iter().zip(ups).zip(blocks) {
         let mut values = *ups;
         for (value, gate) in values.iter_mut().zip(gates) {
-            *value *= gate / (1.0 + exp(-gate));
+            *value *= gate / (1.0 + exp(-gate * (linear + cubic * gate * gate)));
         }
         block.set(&values);
     }

@@ -66,8 +66,8 @@ kernels! {
         attention::attend(simd, head, queries, lengths, scores)
     }
 
-    fn gate(gates: &[Lanes], ups: &[Lanes], blocks: &mut [Block]) {
-        activations::gate(gates, ups, blocks)
+    fn gate(coefficients: [f32; 2], gates: &[Lanes], ups: &[Lanes], blocks: &mut [Block]) {
+        activations::gate(coefficients, gates, ups, blocks)
     }
 
     fn scale(stream: &[Lanes], gains: &Lanes, scales: &[f32], blocks: &mut [Block]) {

@@ -6,6 +6,8 @@
 
 mod activations;
 mod attention;
+mod experts;
+mod heads;
 mod kernels;
 mod multiply;
 mod packing;
@@ -15,17 +17,18 @@ mod tests;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use std::array::from_fn;
+use std::mem::take;
 use std::sync::Arc;
 
 use gguf::Tensor;
 use rayon::ThreadPool;
 use rayon::prelude::*;
 
-use crate::device::{Batch, Capacity, Device, Input, Logits};
-use crate::{Error, Result, Shape};
+use crate::device::{Attention, Capacity, Device, FeedForward, Prefix, Residual, Token};
+use crate::{Error, Result};
 use activations::Block;
-use attention::{Cache, QUERIES};
+use attention::Cache;
+use experts::Expert;
 use kernels::Kernels;
 use packing::{Arena, Matrix};
 use simd::{LANES, Lanes};
@@ -41,10 +44,7 @@ pub(crate) struct Cpu {
     pool: Arc<ThreadPool>,
     arena: Arena,
 
-    // The current batch.
-    tokens: Vec<u32>,
-    position: usize,
-    wanted: Logits,
+    batch: Vec<Token>,
 
     // Its activations.
     stream: Vec<Lanes>,
@@ -55,6 +55,8 @@ pub(crate) struct Cpu {
     heads: Vec<Lanes>,
     attended: Vec<Block>,
     hidden: Vec<Block>,
+    experts: Vec<Expert>,
+    /// `[output][vocabulary]`
     logits: Vec<f32>,
 }
 
@@ -76,87 +78,142 @@ impl Cpu {
             kernels,
             pool: Arc::new(pool),
             arena: Arena::default(),
-            tokens: Vec::new(),
-            position: 0,
-            wanted: Logits::None,
+            batch: Vec::new(),
             stream: Vec::new(),
             normed: Vec::new(),
             products: Vec::new(),
             heads: Vec::new(),
             attended: Vec::new(),
             hidden: Vec::new(),
+            experts: Vec::new(),
             logits: Vec::new(),
         })
     }
 
-    /// `normed = rms_norm(stream)`, for the tokens from `first` on.
-    fn normalize(&mut self, gains: &[f32], first: usize) {
-        let tokens = self.tokens.len();
+    /// `normed = rms_norm(stream)`
+    fn normalize(&mut self, gains: &[f32]) {
+        let tokens = self.batch.len();
         let kernels = &*self.kernels;
-        let scale_of = |token: usize| {
-            let squares = kernels.sum_of_squares(&self.stream[token..], tokens);
-            let mean_square = squares / gains.len() as f32;
-            (mean_square + self.capacity.shape.norm_epsilon)
-                .sqrt()
-                .recip()
-        };
-        let scales: Vec<f32> = (first..tokens).map(scale_of).collect();
+        let epsilon = self.capacity.shape.norm_epsilon;
+        let scales = norm_scales(kernels, &self.stream, tokens, epsilon);
 
-        let (gains, _) = gains.as_chunks::<LANES>();
-        let normed_tokens = scales.len();
+        self.normed.resize(self.stream.len(), Block::default());
         self.normed
-            .resize(gains.len() * normed_tokens, Block::default());
-        self.normed
-            .par_chunks_mut(normed_tokens)
+            .par_chunks_mut(tokens)
             .zip(self.stream.par_chunks(tokens))
-            .zip(gains)
-            .with_min_len(MIN_GROUPS_PER_THREAD.div_ceil(normed_tokens))
-            .for_each(|((normed, stream), gains)| {
-                kernels.scale(&stream[first..], gains, &scales, normed)
-            });
+            .zip(gains.as_chunks().0)
+            .with_min_len(MIN_GROUPS_PER_THREAD.div_ceil(tokens))
+            .for_each(|((normed, stream), gains)| kernels.scale(stream, gains, &scales, normed));
     }
 
-    /// Moves the queries from `products` to `heads`, and the keys and values to the cache.
-    fn distribute_qkv(&mut self, cache: &mut Cache) {
-        let tokens = self.tokens.len();
-        let shape = &self.capacity.shape;
-        let (queries, rest) = self.products.split_at(shape.query_width() / LANES * tokens);
-        let (keys, values) = rest.split_at(shape.kv_width() / LANES * tokens);
-
-        self.heads.resize(queries.len(), ZERO);
-        for (index, query) in queries.iter().enumerate() {
-            self.heads[index_in_heads(shape, tokens, index)] = *query;
-        }
-
-        for (index, (keys, values)) in keys.iter().zip(values).enumerate() {
-            let group = index / tokens;
-            let token = index % tokens;
-            cache.store(self.position + token, group, keys, values);
-        }
+    /// `products = matrix × inputs`
+    fn multiply(&self, matrix: &Matrix, inputs: &[Block], products: &mut Vec<Lanes>) {
+        let tokens = self.batch.len();
+        products.resize(matrix.strips * tokens, ZERO);
+        let outputs = products.par_chunks_mut(tokens);
+        outputs.enumerate().for_each(|(index, out)| {
+            out.fill(ZERO);
+            let strip = self.arena.strip(matrix, index);
+            self.kernels.multiply(strip, inputs, out);
+        });
     }
 
-    /// Rounds attention's results, and puts them back in the order `[group][token]`.
-    fn collect_attended(&mut self) {
-        let tokens = self.tokens.len();
-        self.attended.resize(self.heads.len(), Block::default());
-        self.attended
-            .par_iter_mut()
-            .enumerate()
-            .with_min_len(MIN_GROUPS_PER_THREAD)
-            .for_each(|(index, block)| {
-                let values = &self.heads[index_in_heads(&self.capacity.shape, tokens, index)];
-                self.kernels.set(block, values);
-            });
+    /// `matrix × normed` as `[token][row]`, without the rows that pad the last strip.
+    fn multiply_normed(&mut self, matrix: &Matrix, rows: usize) -> Vec<f32> {
+        let mut products = take(&mut self.products);
+        self.multiply(matrix, &self.normed, &mut products);
+
+        let tokens = self.batch.len();
+        let mut by_token = Vec::with_capacity(tokens * rows + LANES);
+        for token in 0..tokens {
+            for group in products[token..].iter().step_by(tokens) {
+                by_token.extend(group);
+            }
+            by_token.truncate((token + 1) * rows);
+        }
+        self.products = products;
+        by_token
+    }
+
+    /// `hidden = activation(gate × inputs) * (up × inputs)`, for the strips from `first_strip` on.
+    fn gate(
+        &self,
+        block: &FeedForward<Self>,
+        first_strip: usize,
+        inputs: &[Block],
+        hidden: &mut [Block],
+    ) {
+        let tokens = inputs.len() / (self.capacity.shape.width / LANES);
+        let coefficients = block.activation.coefficients();
+        let scratch = || vec![ZERO; 2 * tokens];
+
+        let outputs = hidden.par_chunks_mut(tokens).enumerate();
+        outputs.for_each_init(scratch, |products, (index, hidden)| {
+            products.fill(ZERO);
+            for (matrix, out) in block.gate_up.iter().zip(products.chunks_mut(tokens)) {
+                let strip = self.arena.strip(matrix, first_strip + index);
+                self.kernels.multiply(strip, inputs, out);
+            }
+            let (gates, ups) = products.split_at(tokens);
+            self.kernels.gate(coefficients, gates, ups, hidden);
+        });
+    }
+
+    /// Adds `matrix × inputs` to the stream.
+    fn add_product(&mut self, matrix: &Matrix, inputs: &[Block], residual: &Residual<Self>) {
+        if residual.norm.is_some() || residual.scale != 1.0 {
+            let mut products = take(&mut self.products);
+            self.multiply(matrix, inputs, &mut products);
+            self.products = products;
+            return self.add_products(residual);
+        }
+
+        let outputs = self.stream.par_chunks_mut(self.batch.len());
+        outputs.enumerate().for_each(|(index, stream)| {
+            let strip = self.arena.strip(matrix, index);
+            self.kernels.multiply(strip, inputs, stream);
+        });
+    }
+
+    /// Adds `products` to the stream.
+    fn add_products(&mut self, residual: &Residual<Self>) {
+        if let Some(gains) = &residual.norm {
+            let epsilon = self.capacity.shape.norm_epsilon;
+            normalize_in_place(&*self.kernels, &mut self.products, gains, epsilon);
+        }
+        for (sums, products) in self.stream.iter_mut().zip(&self.products) {
+            add_scaled(sums, residual.scale, products);
+        }
     }
 }
 
-/// Converts an index in the order `[group][token]` to the order of [`Cpu::heads`].
-fn index_in_heads(shape: &Shape, tokens: usize, index: usize) -> usize {
-    let group = index / tokens;
-    let token = index % tokens;
-    let groups_per_kv_head = shape.query_width() / shape.kv_heads / LANES;
-    let kv_head = group / groups_per_kv_head;
-    (kv_head * tokens + token) * groups_per_kv_head + group % groups_per_kv_head
+/// The factor of the RMS norm for each token of `values`.
+fn norm_scales(kernels: &dyn Kernels, values: &[Lanes], tokens: usize, epsilon: f32) -> Vec<f32> {
+    let width = values.len() / tokens * LANES;
+    let scale = |token: usize| {
+        let mean_square = kernels.sum_of_squares(&values[token..], tokens) / width as f32;
+        (mean_square + epsilon).sqrt().recip()
+    };
+    (0..tokens).map(scale).collect()
+}
+
+/// `values = rms_norm(values) * gains`
+fn normalize_in_place(kernels: &dyn Kernels, values: &mut [Lanes], gains: &[f32], epsilon: f32) {
+    let tokens = values.len() * LANES / gains.len();
+    let scales = norm_scales(kernels, values, tokens, epsilon);
+    for (group, gains) in values.chunks_mut(tokens).zip(gains.chunks(LANES)) {
+        for (values, scale) in group.iter_mut().zip(&scales) {
+            for (value, gain) in values.iter_mut().zip(gains) {
+                *value *= scale * gain;
+            }
+        }
+    }
+}
+
+fn add_scaled(sums: &mut Lanes, scale: f32, values: &Lanes) {
+    for (sum, value) in sums.iter_mut().zip(values) {
+        *sum += scale * value;
+    }
 }
 
 impl Device for Cpu {
@@ -186,149 +243,83 @@ impl Device for Cpu {
         Cache::new(&self.capacity)
     }
 
-    fn run(&mut self, batch: Batch, pass: impl FnOnce(&mut Self) + Send) -> Result<()> {
-        self.tokens = batch.tokens.to_vec();
-        self.position = batch.position;
-        self.wanted = batch.logits;
+    fn run(&mut self, batch: &[Token], pass: impl FnOnce(&mut Self) + Send) -> Result<()> {
+        self.batch = batch.to_vec();
         self.pool.clone().install(|| pass(self));
         Ok(())
     }
 
-    fn embed(&mut self, table: &Matrix) {
-        let tokens = self.tokens.len();
+    fn embed(&mut self, table: &Matrix, scale: f32) {
+        let tokens = self.batch.len();
         let groups = self.capacity.shape.width / LANES;
         self.stream.resize(groups * tokens, ZERO);
 
-        for (index, &token) in self.tokens.iter().enumerate() {
-            let row = token as usize;
+        for (index, token) in self.batch.iter().enumerate() {
+            let row = token.id as usize;
             let strip = self.arena.strip(table, row / LANES);
             for (group, values) in strip.row(row % LANES).enumerate() {
-                self.stream[group * tokens + index] = values;
+                self.stream[group * tokens + index] = values.map(|value| scale * value);
             }
         }
     }
 
-    fn project_qkv(
-        &mut self,
-        norm: &Vec<f32>,
-        [query, key, value]: &Self::Qkv,
-        rope: &Vec<f32>,
-        cache: &mut Cache,
-    ) {
-        self.normalize(norm, 0);
-
-        let tokens = self.tokens.len();
-        let groups_per_head = self.capacity.shape.head_size / LANES;
-        let (angles, _) = rope.as_chunks::<LANES>();
-        let angles = &angles[self.position * groups_per_head..];
-
-        // The three matrices are multiplied as one stack. RoPE turns the first two.
-        let rotated_strips = query.strips + key.strips;
-        let all_strips = rotated_strips + value.strips;
-        self.products.resize(all_strips * tokens, ZERO);
-        let outputs = self.products.par_chunks_mut(tokens);
-        outputs.enumerate().for_each(|(index, out)| {
-            let strip = if index < query.strips {
-                self.arena.strip(query, index)
-            } else if index < rotated_strips {
-                self.arena.strip(key, index - query.strips)
-            } else {
-                self.arena.strip(value, index - rotated_strips)
-            };
-            out.fill(ZERO);
-            self.kernels.multiply(strip, &self.normed, out);
-
-            if index < rotated_strips {
-                let group_in_head = index % groups_per_head;
-                let angles_by_token = angles[group_in_head..].iter().step_by(groups_per_head);
-                for (values, angles) in out.iter_mut().zip(angles_by_token) {
-                    self.kernels.rotate(values, angles);
-                }
-            }
-        });
-
+    fn attend(&mut self, attention: &Attention<Self>, rope: &Vec<f32>, cache: &mut Cache) {
+        self.project_qkv(attention, rope);
         self.distribute_qkv(cache);
-    }
-
-    fn attend(&mut self, cache: &Cache) {
-        let tokens = self.tokens.len();
-        let heads_per_kv_head = self.capacity.shape.heads_per_kv_head();
-        let groups_per_head = self.capacity.shape.head_size / LANES;
-        let visible_positions = |query: usize| self.position + query / heads_per_kv_head + 1;
-
-        let groups_per_kv_head = tokens * heads_per_kv_head * groups_per_head;
-        let kv_heads = self.heads.par_chunks_mut(groups_per_kv_head);
-        kv_heads.enumerate().for_each(|(kv_head, queries)| {
-            let tiles = queries
-                .par_chunks_mut(QUERIES * groups_per_head)
-                .enumerate();
-            tiles.for_each_init(Vec::new, |scores, (tile, queries)| {
-                let lengths: [_; QUERIES] = from_fn(|row| visible_positions(tile * QUERIES + row));
-                let rows = queries.len() / groups_per_head;
-                let head = cache.head(kv_head);
-                self.kernels.attend(head, queries, &lengths[..rows], scores);
-            });
-        });
-
+        self.attend_heads(attention, cache);
         self.collect_attended();
     }
 
-    fn project_gated(&mut self, norm: &Vec<f32>, [gate, up]: &Self::GateUp) {
-        self.normalize(norm, 0);
-
-        let tokens = self.tokens.len();
-        let kernels = &*self.kernels;
-        let scratch = || vec![ZERO; 2 * tokens];
-        self.hidden.resize(gate.strips * tokens, Block::default());
-        let outputs = self.hidden.par_chunks_mut(tokens).enumerate();
-        outputs.for_each_init(scratch, |products, (index, hidden)| {
-            products.fill(ZERO);
-            let (gates, ups) = products.split_at_mut(tokens);
-            kernels.multiply(self.arena.strip(gate, index), &self.normed, gates);
-            kernels.multiply(self.arena.strip(up, index), &self.normed, ups);
-            kernels.gate(gates, ups, hidden);
-        });
+    fn add_attended(&mut self, matrix: &Matrix, residual: &Residual<Self>) {
+        let attended = take(&mut self.attended);
+        self.add_product(matrix, &attended, residual);
+        self.attended = attended;
     }
 
-    fn add_projection(&mut self, matrix: &Matrix, input: Input) {
-        let inputs = match input {
-            Input::Attended => &self.attended,
-            Input::Hidden => &self.hidden,
-        };
-        let outputs = self.stream.par_chunks_mut(self.tokens.len());
-        outputs.enumerate().for_each(|(index, stream)| {
-            let strip = self.arena.strip(matrix, index);
-            self.kernels.multiply(strip, inputs, stream);
-        });
+    fn add_feed_forward(&mut self, block: &FeedForward<Self>, residual: &Residual<Self>) {
+        self.normalize(&block.norm);
+        let mut hidden = take(&mut self.hidden);
+        let groups = self.capacity.shape.hidden / LANES;
+        hidden.resize(groups * self.batch.len(), Block::default());
+
+        self.gate(block, 0, &self.normed, &mut hidden);
+        self.add_product(&block.down, &hidden, residual);
+        self.hidden = hidden;
+    }
+
+    fn add_experts(
+        &mut self,
+        router: &Matrix,
+        experts: &FeedForward<Self>,
+        residual: &Residual<Self>,
+    ) {
+        self.normalize(&experts.norm);
+        self.route(router);
+        self.gate_experts(experts);
+        self.sum_experts(&experts.down);
+        self.add_products(residual);
+    }
+
+    fn keep_outputs(&mut self) {
+        let mut tokens = self.batch.iter().cycle();
+        self.stream
+            .retain(|_| tokens.next().is_some_and(|token| token.is_output));
+        self.batch.retain(|token| token.is_output);
     }
 
     fn project_logits(&mut self, norm: &Vec<f32>, matrix: &Matrix) {
-        let tokens = match self.wanted {
-            Logits::All => self.tokens.len(),
-            Logits::Last | Logits::None => 1,
-        };
-        self.normalize(norm, self.tokens.len() - tokens);
-
-        self.products.resize(matrix.strips * tokens, ZERO);
-        let outputs = self.products.par_chunks_mut(tokens);
-        outputs.enumerate().for_each(|(index, out)| {
-            out.fill(ZERO);
-            let strip = self.arena.strip(matrix, index);
-            self.kernels.multiply(strip, &self.normed, out);
-        });
-
-        let vocabulary = self.capacity.shape.vocabulary;
-        self.logits.clear();
-        for token in 0..tokens {
-            for group in self.products[token..].iter().step_by(tokens) {
-                self.logits.extend(group);
-            }
-            // Drops the rows that pad the last strip.
-            self.logits.truncate((token + 1) * vocabulary);
-        }
+        self.normalize(norm);
+        self.logits = self.multiply_normed(matrix, self.capacity.shape.vocabulary);
     }
 
-    fn logits(&mut self) -> Result<&[f32]> {
-        Ok(&self.logits)
+    fn copy_prefix(&mut self, caches: &mut [Cache], prefix: Prefix) -> Result<()> {
+        let copy = || caches.par_iter_mut().for_each(|cache| cache.copy(prefix));
+        self.pool.install(copy);
+        Ok(())
+    }
+
+    fn logits(&mut self, output: usize) -> Result<&[f32]> {
+        let vocabulary = self.capacity.shape.vocabulary;
+        Ok(&self.logits[output * vocabulary..][..vocabulary])
     }
 }

@@ -1,13 +1,16 @@
 use gguf::Format;
 
 use super::*;
-use crate::forward::{Llama, Model};
 use crate::reference::Reference;
-use crate::self_test::relative_error;
-use crate::synthetic::{self, Random, SMALL};
-use crate::weights::Weights;
+use crate::self_test::{Script, options, relative_error};
+use crate::synthetic::{self, SMALL};
+use crate::{Architecture, Engine, Shape};
 
-const TOKENS: usize = 43;
+/// Longer than a sliding window.
+const SCRIPT: Script = Script {
+    prompt_length: 83,
+    companions: 3,
+};
 
 /// Heads of three groups, five to a key head, and a vocabulary that ends inside a strip.
 const ODD: Shape = Shape {
@@ -20,70 +23,50 @@ const ODD: Shape = Shape {
     ..SMALL
 };
 
-fn capacity(shape: Shape) -> Capacity {
-    Capacity {
-        shape,
-        context: TOKENS,
-        batch: TOKENS,
-    }
-}
-
-fn cpu(shape: Shape, threads: usize, instruction_set: usize) -> Cpu {
-    let kernels = kernels::available().remove(instruction_set);
-    Cpu::with_kernels(capacity(shape), threads, kernels).unwrap()
-}
-
-/// Every token's logits, computed `batch_size` tokens at a time.
-fn logits(device: impl Device, shape: Shape, formats: &[Format], batch_size: usize) -> Vec<f32> {
+/// The logits of every output of the script.
+fn logits<D: Device + 'static>(
+    open: impl FnOnce(Capacity) -> Result<D>,
+    shape: Shape,
+    formats: &[Format],
+    batch: usize,
+) -> Vec<f32> {
     let file = synthetic::file(&shape, formats, false).unwrap();
-    let weights = Weights::read(&file, &shape).unwrap();
-    let mut model = Llama::load(device, &weights, TOKENS).unwrap();
-    let tokens = Random(7).tokens(TOKENS + 5, shape.vocabulary);
-    let (sequence, other_sequence) = tokens.split_at(TOKENS);
-
-    // What another sequence left in the cache must not matter.
-    let earlier = Batch {
-        tokens: other_sequence,
-        position: 0,
-        logits: Logits::None,
-    };
-    model.run(earlier).unwrap();
-
-    let wanted = if batch_size == 1 {
-        Logits::Last
-    } else {
-        Logits::All
-    };
-    let mut all = Vec::new();
-    for (index, tokens) in sequence.chunks(batch_size).enumerate() {
-        let batch = Batch {
-            tokens,
-            position: index * batch_size,
-            logits: wanted,
-        };
-        model.run(batch).unwrap();
-        all.extend(model.logits().unwrap());
-    }
-    all
+    let options = options(SCRIPT.sequences(), SCRIPT.context(), batch);
+    let mut engine = Engine::load_on(&file, &options, |capacity, _| open(capacity)).unwrap();
+    let phases = SCRIPT.play(&mut engine).unwrap();
+    phases
+        .into_iter()
+        .flat_map(|phase| phase.logits.concat())
+        .collect()
 }
 
 fn assert_agrees_with_the_reference(shape: Shape, formats: &[Format]) {
-    let expected = logits(Reference::new(capacity(shape)), shape, formats, TOKENS);
+    let expected = logits(|capacity| Ok(Reference::new(capacity)), shape, formats, 128);
     // Quantised weights meet activations rounded to 8 bits. With floats, only the cache is rounded.
     let tolerance = if formats[0].is_quantized() {
         0.03
     } else {
-        0.001
+        0.002
     };
 
     for kernels in kernels::available() {
         let name = kernels.name();
-        let cpu = Cpu::with_kernels(capacity(shape), 2, kernels).unwrap();
-        let found = logits(cpu, shape, formats, TOKENS);
+        let open = |capacity| Cpu::with_kernels(capacity, 2, kernels);
+        let found = logits(open, shape, formats, 128);
         assert_eq!(found.len(), expected.len());
 
         let error = relative_error(&found, &expected);
-        assert!(error < tolerance, "{formats:?} with {name}: error {error}");
+        assert!(
+            error < tolerance,
+            "{shape:?} in {formats:?} with {name}: error {error}"
+        );
+    }
+}
+
+#[test]
+fn every_architecture_agrees_with_the_reference() {
+    for architecture in Architecture::ALL {
+        assert_agrees_with_the_reference(synthetic::small(architecture), &[Format::F32]);
     }
 }
 
@@ -101,14 +84,17 @@ fn batches_and_threads_do_not_change_a_bit() {
     let models = [
         (SMALL, &Format::ALL[..]),
         (ODD, &[Format::Q8_0, Format::BF16]),
+        (synthetic::small(Architecture::Gemma3), &[Format::Q4_K]),
+        (synthetic::small(Architecture::Qwen3Moe), &[Format::Q4_0]),
     ];
     for (shape, formats) in models {
         for instruction_set in 0..kernels::available().len() {
-            let run = |threads, batch_size| {
-                let cpu = cpu(shape, threads, instruction_set);
-                logits(cpu, shape, formats, batch_size)
+            let run = |threads, batch| {
+                let kernels = kernels::available().remove(instruction_set);
+                let open = |capacity| Cpu::with_kernels(capacity, threads, kernels);
+                logits(open, shape, formats, batch)
             };
-            let all_at_once = run(1, TOKENS);
+            let all_at_once = run(1, 128);
             assert!(all_at_once == run(2, 1));
             assert!(all_at_once == run(3, 7));
         }

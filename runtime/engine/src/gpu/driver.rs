@@ -2,11 +2,22 @@
 
 use std::ptr::NonNull;
 
+use rayon::prelude::*;
+
 use super::launch::Launch;
 use crate::Result;
 
 /// A pointer as kernels see it.
 pub(super) type Address = u64;
+
+/// Writes one piece of an upload. It is given the index of the piece's first word.
+pub(super) type Fill<'a> = &'a (dyn Fn(usize, &mut [u32]) + Sync);
+
+/// Fills `words`, which start at the index `first` of an upload, with all of the host's cores.
+pub(super) fn fill_pieces(words: &mut [u32], first: usize, piece_words: usize, fill: Fill) {
+    let pieces = words.par_chunks_mut(piece_words).enumerate();
+    pieces.for_each(|(index, piece)| fill(first + index * piece_words, piece));
+}
 
 /// One GPU with the kernels loaded. It owns all memory that it hands out, and frees it when
 /// dropped.
@@ -24,17 +35,16 @@ pub(super) trait Driver: Send {
         Ok(address)
     }
 
-    fn upload(&mut self, words: &[u32]) -> Result<Address> {
-        let (address, host) = self.map(size_of_val(words))?;
-        let source = NonNull::from(words).cast::<u32>();
-        // SAFETY: the new buffer is aligned and at least as large as `words`.
-        unsafe { source.copy_to_nonoverlapping(host.cast(), words.len()) };
-        Ok(address)
+    /// Device memory for `count` words, which `fill` writes in pieces of `piece_words`.
+    fn upload(&mut self, count: usize, piece_words: usize, fill: Fill) -> Result<Address> {
+        let mut words = Mapped::new(self, count)?;
+        fill_pieces(words.items(), 0, piece_words, fill);
+        Ok(words.address)
     }
 
-    /// Runs the launches in order and waits for them. A list that is `repeated` will come again
-    /// unchanged.
-    fn run(&mut self, launches: &[Launch], repeated: bool) -> Result<()>;
+    /// Runs the launches in order and waits for them. A list with the number of a `recording` will
+    /// come again unchanged, under the same number.
+    fn run(&mut self, launches: &[Launch], recording: Option<usize>) -> Result<()>;
 }
 
 /// Numbers that kernels read or write in the host's memory. The owner must keep the driver alive,
@@ -48,7 +58,7 @@ pub(super) struct Mapped<T> {
 unsafe impl<T: Send> Send for Mapped<T> {}
 
 impl<T: Copy + Default> Mapped<T> {
-    pub fn new(driver: &mut dyn Driver, count: usize) -> Result<Self> {
+    pub fn new(driver: &mut (impl Driver + ?Sized), count: usize) -> Result<Self> {
         let (address, host) = driver.map(count * size_of::<T>())?;
         // SAFETY: the driver returned aligned room for `count` items, and zero bytes are a valid
         // number.

@@ -11,7 +11,7 @@ use libloading::Library;
 use super::driver::{Address, Driver};
 use super::launch::{Args, Kernel, Launch};
 use super::operations::Gpu;
-use crate::{Engine, Result};
+use crate::{Engine, Options, Result};
 
 const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../kernels/kernels.cu");
 
@@ -79,8 +79,7 @@ struct Emulator {
 
 pub(super) fn load(
     file: &Gguf,
-    context: usize,
-    batch: usize,
+    options: &Options,
     unit: MatrixUnit,
     coverage: &Coverage,
 ) -> Result<Engine> {
@@ -89,9 +88,7 @@ pub(super) fn load(
         buffers: Vec::new(),
         coverage: coverage.clone(),
     });
-    Engine::load_on(file, context, batch, |capacity, _| {
-        Gpu::new(driver, capacity)
-    })
+    Engine::load_on(file, options, |capacity, _| Gpu::new(driver, capacity))
 }
 
 impl Driver for Emulator {
@@ -109,7 +106,7 @@ impl Driver for Emulator {
         Ok((host.as_ptr() as Address, host))
     }
 
-    fn run(&mut self, launches: &[Launch], _repeated: bool) -> Result<()> {
+    fn run(&mut self, launches: &[Launch], _recording: Option<usize>) -> Result<()> {
         for launch in launches {
             self.coverage.lock().unwrap().insert(launch.kernel);
 

@@ -15,7 +15,7 @@ use objc2_metal::{
 };
 
 use super::driver::{Address, Driver};
-use super::launch::{CHUNK, Kernel, LANES, Launch};
+use super::launch::{CHUNK, Kernel, LANES, Launch, NULL};
 use super::memory::mebibytes;
 use super::{GpuInfo, Survey, installed, no_such_device};
 use crate::{Error, Result, watchdog};
@@ -58,6 +58,7 @@ pub(super) fn survey(survey: &mut Survey) {
         target: "metal".into(),
         total_bytes,
         free_bytes,
+        _context: None,
     });
 }
 
@@ -141,8 +142,13 @@ fn size(width: u32, height: u32) -> MTLSize {
 fn work_of(launch: &Launch) -> u64 {
     let args = &launch.args;
     let token_work = match launch.kernel {
-        Kernel::Vector(_) | Kernel::Matrix(_) => {
-            u64::from(args.rows) * u64::from(args.chunks) * CHUNK as u64
+        Kernel::Vector(_) | Kernel::Experts(_) | Kernel::Matrix(..) => {
+            let matrices = if args.members == NULL {
+                1
+            } else {
+                args.used_experts
+            };
+            u64::from(matrices * args.rows) * u64::from(args.chunks) * CHUNK as u64
         }
         Kernel::AttendBatch(head_size) | Kernel::AttendOne(head_size) => {
             watchdog::attention_work(args.heads as usize * head_size, args.context as usize)
@@ -234,7 +240,7 @@ impl Driver for Session {
         Ok((address, host))
     }
 
-    fn run(&mut self, launches: &[Launch], _repeated: bool) -> Result<()> {
+    fn run(&mut self, launches: &[Launch], _recording: Option<usize>) -> Result<()> {
         for part in watchdog::split(launches, work_of) {
             self.run_command_buffer(part)?;
         }

@@ -1,12 +1,15 @@
 //! The GPU back end. The kernels are installed beside the executable, and the vendor's driver is
 //! opened at run time.
 
+mod attention;
 mod driver;
 #[cfg(test)]
 mod emulator;
 mod launch;
 mod memory;
+mod multiply;
 mod operations;
+mod outputs;
 mod packing;
 #[cfg(test)]
 mod tests;
@@ -15,11 +18,14 @@ mod tests;
 #[cfg_attr(not(target_os = "macos"), path = "cuda_hip/mod.rs")]
 mod platform;
 
+use std::any::Any;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use gguf::Gguf;
 
-use crate::{Engine, Error, Result};
+use crate::{Engine, Error, Options, Result};
+pub use launch::SHORTLIST;
 
 #[derive(Clone, Debug)]
 pub struct GpuInfo {
@@ -30,6 +36,8 @@ pub struct GpuInfo {
     pub target: String,
     pub total_bytes: u64,
     pub free_bytes: u64,
+    /// Keeps the device open, since opening it again would take tenths of a second.
+    _context: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 /// What the installed back ends found.
@@ -47,8 +55,10 @@ pub fn survey() -> Survey {
     survey
 }
 
-pub(crate) fn load(file: &Gguf, gpu: &GpuInfo, context: usize, batch: usize) -> Result<Engine> {
-    Engine::load_on(file, context, batch, |capacity, weights| {
+pub(crate) fn load(file: &Gguf, gpu: &GpuInfo, options: &Options) -> Result<Engine> {
+    #[cfg(target_os = "macos")]
+    let options = &crate::watchdog::limit_batch(&crate::Shape::read(file)?, options);
+    Engine::load_on(file, options, |capacity, weights| {
         memory::check_fit(gpu, &capacity, weights)?;
         let driver = platform::open(gpu)?;
         operations::Gpu::new(driver, capacity)

@@ -1,225 +1,245 @@
 //! The device interface on a GPU: each operation adds launches to a list, which the driver then
 //! runs.
 
+use std::collections::HashMap;
+
 use gguf::Tensor;
-use half::f16;
 
-use super::driver::{Address, Driver, Mapped};
+use super::attention::{Cache, key_splits};
+use super::driver::{Address, Driver};
 use super::launch::*;
-use super::memory::{Activations, SPLITS, cache_bytes, cache_positions, stride};
+use super::memory::{self, Activations, cache_bytes, cache_positions, stride};
+use super::multiply::Matrix;
+use super::outputs::Outputs;
 use super::packing::Packing;
-use crate::Result;
-use crate::device::{Batch, Candidate, Capacity, Device, Input, Logits, best_of};
+use crate::device::{
+    Attention, Candidate, Capacity, Device, FeedForward, Prefix, Residual, Token, count_outputs,
+    runs,
+};
+use crate::weights::Weights;
+use crate::{Memory, Result};
 
-/// From this many keys on, splitting attention over more blocks repays the launch that merges them.
-const SPLIT_FROM: usize = 128;
-/// How much of the keys and values attention fetches into the L2 cache while its predecessor runs.
-const PREFETCH_BYTES: usize = 8 << 20;
+/// A matrix kernel for more tokens than this is slower if it starts early.
+const MAX_EARLY_TOKENS: usize = 32;
 
 pub(super) struct Gpu {
-    capacity: Capacity,
-    activations: Activations,
-    /// Room for a whole batch's logits, made when they are first asked for.
-    all_logits: Option<Mapped<f32>>,
+    pub capacity: Capacity,
+    pub activations: Activations,
+    pub outputs: Outputs,
+    pub batch: Vec<Token>,
     /// The arguments that all launches of the current run share.
-    shared: Args,
-    wanted: Logits,
+    pub shared: Args,
+    pending: Option<Pending>,
     launches: Vec<Launch>,
-    /// Reused between uploads, which spares the page faults.
-    staging: Vec<u32>,
-    driver: Box<dyn Driver>,
+    /// The launches of each kind of decoding step so far.
+    recordings: HashMap<Step, Recording>,
+    pub driver: Box<dyn Driver>,
 }
 
-pub(super) struct Matrix {
-    address: Address,
-    packing: Packing,
-    rows: usize,
-    chunks: usize,
+/// Products that have yet to join the stream. The next norm adds them, which spares a launch.
+#[derive(Clone, Copy, Default)]
+struct Pending {
+    parts: u32,
+    gains: Address,
+    scale: f32,
 }
 
-pub(super) struct Cache {
-    keys: Address,
-    values: Address,
+/// All that the launches depend on when each token is alone in its sequence and gets logits.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Step {
+    tokens: u32,
+    splits: u32,
+}
+
+struct Recording {
+    number: usize,
+    launches: Vec<Launch>,
 }
 
 impl Gpu {
     pub fn new(mut driver: Box<dyn Driver>, capacity: Capacity) -> Result<Self> {
-        let activations = Activations::new(&mut *driver, &capacity)?;
-        let shared = Args {
-            request: activations.request.address,
-            position: activations.position,
-            stream: activations.stream,
-            partials: activations.partials,
-            peaks: activations.peaks.address,
-            width: capacity.shape.width as u32,
-            stream_stride: stride(capacity.shape.width) as u32,
-            heads: capacity.shape.heads as u32,
-            kv_heads: capacity.shape.kv_heads as u32,
-            head_size: capacity.shape.head_size as u32,
-            context: cache_positions(&capacity) as u32,
-            epsilon: capacity.shape.norm_epsilon,
-            ..Args::default()
-        };
-
         Ok(Self {
             capacity,
-            activations,
-            all_logits: None,
-            shared,
-            wanted: Logits::None,
+            activations: Activations::new(&mut *driver, &capacity)?,
+            outputs: Outputs::new(&mut *driver, &capacity)?,
+            batch: Vec::new(),
+            shared: Args::default(),
+            pending: None,
             launches: Vec::new(),
-            staging: Vec::new(),
+            recordings: HashMap::new(),
             driver,
         })
     }
 
-    /// Packs `rows`, each a tensor and a row of it, into one matrix on the device.
-    fn upload(&mut self, packing: Packing, rows: Vec<(&Tensor, usize)>) -> Result<Matrix> {
-        packing.pack(&rows, &mut self.staging);
-        let address = self.driver.upload(&self.staging)?;
-        let (first_tensor, _) = rows[0];
-        Ok(Matrix {
-            address,
-            packing,
-            rows: rows.len(),
-            chunks: first_tensor.columns.div_ceil(CHUNK),
-        })
+    fn start_batch(&mut self, batch: &[Token]) {
+        let mut outputs = 0..;
+        for (entry, token) in self.activations.request.items().iter_mut().zip(batch) {
+            let output = if token.is_output {
+                outputs.next()
+            } else {
+                None
+            };
+            *entry = DeviceToken {
+                id: token.id,
+                sequence: token.sequence as u32,
+                position: token.position as u32,
+                output: output.unwrap_or(NO_OUTPUT),
+            };
+        }
+
+        let shape = &self.capacity.shape;
+        self.batch = batch.to_vec();
+        self.pending = None;
+        self.shared = Args {
+            request: self.activations.request.address,
+            batch: self.activations.batch,
+            stream: self.activations.stream,
+            products: self.activations.products,
+            tokens: batch.len() as u32,
+            width: shape.width as u32,
+            stream_stride: stride(shape.width) as u32,
+            product_stride: stride(shape.width) as u32,
+            heads: shape.heads as u32,
+            kv_heads: shape.kv_heads as u32,
+            head_size: shape.head_size as u32,
+            context: cache_positions(&self.capacity) as u32,
+            splits: key_splits(shape, batch, self.driver.cores()) as u32,
+            experts: shape.experts as u32,
+            used_experts: shape.used_experts as u32,
+            epsilon: shape.norm_epsilon,
+            ..Args::default()
+        };
     }
 
-    /// Uploads the tensors as one matrix, one below the other.
-    fn upload_stacked(&mut self, tensors: &[Tensor]) -> Result<Matrix> {
-        let rows = tensors
-            .iter()
-            .flat_map(|tensor| (0..tensor.rows).map(move |row| (tensor, row)));
-        self.upload(Packing::common(tensors), rows.collect())
+    fn list_launches(&mut self, pass: impl FnOnce(&mut Self)) -> Vec<Launch> {
+        pass(self);
+        std::mem::take(&mut self.launches)
     }
 
-    fn launch(&mut self, kernel: Kernel, blocks: [usize; 2], args: Args) {
+    pub fn launch(&mut self, kernel: Kernel, blocks: [usize; 2], args: Args) {
         self.launches.push(Launch {
             kernel,
             blocks: blocks.map(|count| count as u32),
-            overlaps: self.may_start_early(kernel),
+            overlaps: self.may_start_early(kernel, &args),
             args,
         });
     }
 
     /// Whether `kernel` may start while the last one in the list still runs.
-    fn may_start_early(&self, kernel: Kernel) -> bool {
+    fn may_start_early(&self, kernel: Kernel, args: &Args) -> bool {
         let Some(previous) = self.launches.last() else {
             return false;
         };
-        // Kernels read the position as soon as they start, so its writer must have finished.
-        let previous_writes_position = matches!(previous.kernel, Kernel::Embed(_));
-        // A matrix kernel that starts early crowds onto the cores that come free first.
-        let is_slower_when_early = matches!(kernel, Kernel::Matrix(_));
-        !previous_writes_position && !is_slower_when_early
+        // Kernels read the batch as soon as they start, so its writer must have finished.
+        let previous_writes_batch = matches!(previous.kernel, Kernel::Embed(_));
+        // A large matrix kernel that starts early crowds onto the cores that come free first.
+        let is_slower_when_early =
+            matches!(kernel, Kernel::Matrix(..)) && args.tokens as usize > MAX_EARLY_TOKENS;
+        !previous_writes_batch && !is_slower_when_early
+    }
+
+    /// Brings the stream up to date. With gains, also writes its norm to `normed`.
+    fn update_stream(&mut self, gains: Address) {
+        let pending = self.pending.take().unwrap_or_default();
+        if pending.parts == 0 && gains == NULL {
+            return;
+        }
+        let args = Args {
+            gains,
+            output: self.activations.normed,
+            parts: pending.parts,
+            product_gains: pending.gains,
+            scale: pending.scale,
+            ..self.shared
+        };
+        self.launch(Kernel::Normalize, [args.tokens as usize, 1], args);
     }
 
     /// Returns `args` with the normalised stream as their input.
-    fn normalize(&mut self, gains: Address, args: Args) -> Args {
-        let normed = self.activations.normed;
+    pub fn normalize(&mut self, gains: Address, args: Args) -> Args {
         // A single token goes to a vector kernel, which normalises by itself.
-        if args.tokens > 1 {
-            let args = Args {
-                gains,
-                output: normed,
-                output_stride: args.stream_stride,
-                ..args
-            };
-            self.launch(Kernel::Normalize, [args.tokens as usize, 1], args);
-        }
+        self.update_stream(if args.tokens > 1 { gains } else { NULL });
         Args {
             gains,
-            input: normed,
+            input: self.activations.normed,
             ..args
         }
     }
 
-    fn multiply(&mut self, matrix: &Matrix, epilogue: Epilogue, args: Args) {
-        let mut args = Args {
-            weights: matrix.address,
-            rows: matrix.rows as u32,
-            chunks: matrix.chunks as u32,
-            epilogue,
+    /// Chooses what becomes of a product that is in this many parts and must join the stream.
+    fn join_stream(&mut self, residual: &Residual<Self>, parts: usize, args: Args) -> Args {
+        if parts == 1 && residual.norm.is_none() {
+            return Args {
+                epilogue: Epilogue::Add,
+                scale: residual.scale,
+                ..args
+            };
+        }
+
+        self.pending = Some(Pending {
+            parts: parts as u32,
+            gains: residual.norm.unwrap_or(NULL),
+            scale: residual.scale,
+        });
+        Args {
+            epilogue: Epilogue::Store,
+            ..args
+        }
+    }
+
+    fn add_product(&mut self, matrix: &Matrix, input: Address, residual: &Residual<Self>) {
+        let parts = self.parts(matrix);
+        let args = self.join_stream(
+            residual,
+            parts,
+            Args {
+                input,
+                ..self.shared
+            },
+        );
+        self.multiply(matrix, parts, args);
+    }
+
+    fn gate_args(&mut self, block: &FeedForward<Self>) -> Args {
+        let args = Args {
+            epilogue: Epilogue::Gate,
+            sigmoid: block.activation.coefficients(),
+            output: self.activations.hidden,
+            output_stride: stride(self.capacity.shape.hidden) as u32,
+            ..self.shared
+        };
+        self.normalize(block.norm, args)
+    }
+
+    /// Scores the experts for the normalised input in `args`. For a matrix kernel, it also lists each
+    /// expert's tokens.
+    fn route(&mut self, router: &Matrix, args: Args) {
+        let experts = self.capacity.shape.experts;
+        let parts = self.parts(router);
+        let scoring = Args {
+            epilogue: Epilogue::Store,
+            products: self.activations.scores,
+            product_stride: stride(experts) as u32,
             ..args
         };
+        self.multiply(router, parts, scoring);
 
         if args.tokens > 1 {
-            let token_blocks = (args.tokens as usize).div_ceil(BLOCK_TOKENS);
-            let row_blocks = matrix.rows.div_ceil(BLOCK_ROWS);
-            self.launch(
-                Kernel::Matrix(matrix.packing),
-                [token_blocks, row_blocks],
-                args,
-            );
-        } else {
-            let tiles = matrix.rows.div_ceil(TILE_ROWS);
-            let block_tiles = self.vector_block_tiles(tiles, epilogue);
-            args.block_tiles = block_tiles as u32;
-            let blocks = tiles.div_ceil(block_tiles);
-            self.launch(Kernel::Vector(matrix.packing), [blocks, 1], args);
+            let args = Args {
+                parts: parts as u32,
+                ..self.routed(args)
+            };
+            self.launch(Kernel::Route, [args.tokens as usize, 1], args);
+            self.launch(Kernel::GroupChoices, [experts, 1], args);
         }
     }
 
-    /// The row tiles for each block of a vector kernel. They are spread evenly over the cores, in
-    /// as few rounds of one block for each core as possible.
-    fn vector_block_tiles(&self, tiles: usize, epilogue: Epilogue) -> usize {
-        let cores = self.driver.cores();
-        let rounds = tiles.div_ceil(cores * MAX_BLOCK_TILES);
-        let block_tiles = tiles.div_ceil(cores * rounds);
-        if epilogue == Epilogue::Logits {
-            // The logits that share a peak must be in one block.
-            block_tiles.next_multiple_of(PEAK_SPAN / TILE_ROWS)
-        } else {
-            block_tiles
-        }
-    }
-
-    /// The arguments of a kernel that uses `cache`, and whose output has the size of the query.
-    fn attention_args(&self, cache: &Cache) -> Args {
-        let output_stride = stride(self.capacity.shape.query_width()) as u32;
+    fn routed(&self, args: Args) -> Args {
         Args {
-            keys: cache.keys,
-            values: cache.values,
-            output_stride,
-            ..self.shared
-        }
-    }
-
-    fn attend_batch(&mut self, args: Args) {
-        let shape = self.capacity.shape;
-        let kernel = Kernel::AttendBatch(shape.head_size);
-        let queries = args.tokens as usize * shape.heads_per_kv_head();
-        let query_blocks = queries.div_ceil(WARP_QUERIES * kernel.warps());
-        self.launch(kernel, [shape.kv_heads, query_blocks], args);
-    }
-
-    fn attend_one(&mut self, args: Args) {
-        let shape = self.capacity.shape;
-        let kernel = Kernel::AttendOne(shape.head_size);
-        let query_blocks = shape.kv_heads * shape.heads_per_kv_head().div_ceil(BLOCK_QUERIES);
-        let splits = args.splits as usize;
-
-        // In a round, every warp reads one block of keys and one of values.
-        let warps = query_blocks * splits * kernel.warps();
-        let key_block_bytes = size_of::<f16>() * KEY_BLOCK * shape.head_size;
-        let round_bytes = warps * 2 * key_block_bytes;
-        let lookahead = PREFETCH_BYTES.div_ceil(round_bytes) as u32;
-
-        self.launch(kernel, [query_blocks, splits], Args { lookahead, ..args });
-        if splits > 1 {
-            self.launch(Kernel::MergeSplits, [shape.heads, 1], args);
-        }
-    }
-
-    /// The arguments that treat the batch's last token as a batch of its own.
-    fn last_token_args(&self) -> Args {
-        let earlier_values = (self.shared.tokens - 1) * self.shared.stream_stride;
-        let offset = size_of::<f32>() * earlier_values as usize;
-        Args {
-            stream: self.shared.stream + offset as Address,
-            tokens: 1,
-            ..self.shared
+            scores: self.activations.scores,
+            choices: self.activations.choices,
+            members: self.activations.members,
+            ..args
         }
     }
 }
@@ -233,27 +253,32 @@ impl Device for Gpu {
     type GateUp = Matrix;
     type Cache = Cache;
 
+    fn memory(capacity: &Capacity, weights: &Weights) -> Memory {
+        memory::needed(capacity, weights)
+    }
+
     fn vector(&mut self, mut values: Vec<f32>) -> Result<Address> {
         values.resize(stride(values.len()), 0.0);
-        let words: Vec<u32> = values.into_iter().map(f32::to_bits).collect();
-        self.driver.upload(&words)
+        self.driver.upload(values.len(), CHUNK, &|first, words| {
+            for (word, value) in words.iter_mut().zip(&values[first..]) {
+                *word = value.to_bits();
+            }
+        })
     }
 
     fn matrix(&mut self, tensor: &Tensor) -> Result<Matrix> {
-        self.upload_stacked(std::slice::from_ref(tensor))
+        Matrix::stacked(&mut *self.driver, std::slice::from_ref(tensor))
     }
 
     fn qkv(&mut self, tensors: &[Tensor; 3]) -> Result<Vec<Matrix>> {
         tensors
             .chunk_by(|a, b| Packing::of(a.format) == Packing::of(b.format))
-            .map(|run| self.upload_stacked(run))
+            .map(|run| Matrix::stacked(&mut *self.driver, run))
             .collect()
     }
 
     fn gate_up(&mut self, tensors: &[Tensor; 2]) -> Result<Matrix> {
-        let [gate, up] = tensors;
-        let rows = (0..gate.rows).flat_map(|row| [(gate, row), (up, row)]);
-        self.upload(Packing::common(tensors), rows.collect())
+        Matrix::interleaved(&mut *self.driver, tensors)
     }
 
     fn cache(&mut self) -> Result<Cache> {
@@ -264,129 +289,115 @@ impl Device for Gpu {
         })
     }
 
-    fn run(&mut self, batch: Batch, pass: impl FnOnce(&mut Self) + Send) -> Result<()> {
-        // Loading is over, so this memory can go.
-        self.staging = Vec::new();
-        if batch.logits == Logits::All && self.all_logits.is_none() {
-            let count = self.capacity.batch * self.capacity.shape.vocabulary;
-            self.all_logits = Some(Mapped::new(&mut *self.driver, count)?);
+    fn run(&mut self, batch: &[Token], pass: impl FnOnce(&mut Self) + Send) -> Result<()> {
+        let outputs = count_outputs(batch);
+        self.outputs.prepare(&mut *self.driver, outputs)?;
+        self.start_batch(batch);
+
+        let is_decoding = runs(batch).count() == batch.len() && outputs == batch.len();
+        if !is_decoding {
+            let launches = self.list_launches(pass);
+            return self.driver.run(&launches, None);
         }
 
-        let request = self.activations.request.items();
-        request[0] = batch.position as u32;
-        request[1..][..batch.tokens.len()].copy_from_slice(batch.tokens);
-        self.shared.tokens = batch.tokens.len() as u32;
-        self.shared.splits = if batch.position < SPLIT_FROM {
-            1
-        } else {
-            SPLITS as u32
+        let step = Step {
+            tokens: self.shared.tokens,
+            splits: self.shared.splits,
         };
-        self.wanted = batch.logits;
-
-        self.launches.clear();
-        pass(self);
-        let repeated = batch.tokens.len() == 1;
-        self.driver.run(&self.launches, repeated)
+        if !self.recordings.contains_key(&step) {
+            let recording = Recording {
+                number: self.recordings.len(),
+                launches: self.list_launches(pass),
+            };
+            self.recordings.insert(step, recording);
+        }
+        let Recording { number, launches } = &self.recordings[&step];
+        self.driver.run(launches, Some(*number))
     }
 
-    fn embed(&mut self, table: &Matrix) {
+    fn embed(&mut self, table: &Matrix, scale: f32) {
         let args = Args {
-            weights: table.address,
-            chunks: table.chunks as u32,
-            ..self.shared
+            scale,
+            ..table.args(self.shared)
         };
         let blocks = [args.tokens as usize, 1];
         self.launch(Kernel::Embed(table.packing), blocks, args);
     }
 
-    fn project_qkv(
+    fn attend(&mut self, attention: &Attention<Self>, &rope: &Address, cache: &mut Cache) {
+        let args = self.project_qkv(attention, rope, cache);
+        self.attend_runs(args);
+    }
+
+    fn add_attended(&mut self, matrix: &Matrix, residual: &Residual<Self>) {
+        self.add_product(matrix, self.activations.attended, residual);
+    }
+
+    fn add_feed_forward(&mut self, block: &FeedForward<Self>, residual: &Residual<Self>) {
+        let args = self.gate_args(block);
+        self.multiply(&block.gate_up, 1, args);
+        self.add_product(&block.down, self.activations.hidden, residual);
+    }
+
+    fn add_experts(
         &mut self,
-        &gains: &Address,
-        qkv: &Vec<Matrix>,
-        &rope: &Address,
-        cache: &mut Cache,
+        router: &Matrix,
+        experts: &FeedForward<Self>,
+        residual: &Residual<Self>,
     ) {
+        let args = self.gate_args(experts);
+        self.route(router, args);
+        self.multiply_experts(&experts.gate_up, self.routed(args));
+
+        // The vector kernel sums over the experts itself.
+        let used_experts = self.capacity.shape.used_experts;
+        let parts = if args.tokens > 1 { used_experts } else { 1 };
         let args = Args {
-            rope,
-            output: self.activations.query,
-            ..self.attention_args(cache)
+            input: self.activations.hidden,
+            ..self.routed(self.shared)
         };
-        let mut args = self.normalize(gains, args);
-        for matrix in qkv {
-            self.multiply(matrix, Epilogue::Rotate, args);
-            args.first_row += matrix.rows as u32;
-        }
+        let args = self.join_stream(residual, parts, args);
+        self.multiply_experts(&experts.down, args);
     }
 
-    fn attend(&mut self, cache: &Cache) {
-        let args = Args {
-            input: self.activations.query,
-            output: self.activations.attended,
-            ..self.attention_args(cache)
-        };
-        if args.tokens > 1 {
-            self.attend_batch(args);
-        } else {
-            self.attend_one(args);
+    fn keep_outputs(&mut self) {
+        let outputs = count_outputs(&self.batch);
+        if outputs == self.batch.len() {
+            return;
         }
-    }
 
-    fn project_gated(&mut self, &gains: &Address, gate_up: &Matrix) {
+        self.update_stream(NULL);
         let args = Args {
-            output: self.activations.hidden,
-            output_stride: stride(self.capacity.shape.hidden) as u32,
+            products: self.activations.kept,
             ..self.shared
         };
-        let args = self.normalize(gains, args);
-        self.multiply(gate_up, Epilogue::Gate, args);
-    }
-
-    fn add_projection(&mut self, matrix: &Matrix, input: Input) {
-        let mut args = self.shared;
-        args.input = match input {
-            Input::Attended => self.activations.attended,
-            Input::Hidden => self.activations.hidden,
-        };
-        self.multiply(matrix, Epilogue::Add, args);
+        self.launch(Kernel::KeepOutputs, [self.batch.len(), 1], args);
+        self.shared.stream = self.activations.kept;
+        self.shared.tokens = outputs as u32;
     }
 
     fn project_logits(&mut self, &gains: &Address, matrix: &Matrix) {
-        let args = match (self.wanted, &self.all_logits) {
-            (Logits::All, Some(all)) => Args {
-                logits: all.address,
-                ..self.shared
-            },
-            _ => Args {
-                logits: self.activations.logits.address,
-                ..self.last_token_args()
-            },
-        };
+        let args = self.outputs.args(self.shared);
         let args = self.normalize(gains, args);
-        self.multiply(matrix, Epilogue::Logits, args);
+        self.multiply(matrix, 1, args);
+
+        let outputs = args.tokens as usize;
+        self.launch(Kernel::FindPeaks, [BANDS, outputs], args);
+        self.launch(Kernel::PickShortlists, [1, outputs], args);
     }
 
-    fn logits(&mut self) -> Result<&[f32]> {
-        match (self.wanted, &mut self.all_logits) {
-            (Logits::All, Some(all)) => {
-                let count = self.shared.tokens as usize * self.capacity.shape.vocabulary;
-                Ok(&all.items()[..count])
-            }
-            _ => Ok(self.activations.logits.items()),
-        }
+    fn copy_prefix(&mut self, caches: &mut [Cache], prefix: Prefix) -> Result<()> {
+        let copies = caches
+            .iter()
+            .flat_map(|it| it.copies(&self.capacity, prefix));
+        self.driver.run(&copies.collect::<Vec<_>>(), None)
     }
 
-    /// The best tokens all lie in the spans with the best peaks, so the host reads no other logits.
-    fn best(&mut self, count: usize) -> Result<Vec<Candidate>> {
-        // Here a candidate's `token` is the number of a span.
-        let peaks = Candidate::numbered(0, self.activations.peaks.items());
-        let mut spans = best_of(peaks, count);
-        spans.sort_unstable_by_key(|span| span.token);
+    fn logits(&mut self, output: usize) -> Result<&[f32]> {
+        self.outputs.logits(&mut *self.driver, output)
+    }
 
-        let logits = &*self.activations.logits.items();
-        let candidates = spans.iter().flat_map(|span| {
-            let first_token = span.token * PEAK_SPAN as u32;
-            Candidate::numbered(first_token, &logits[first_token as usize..]).take(PEAK_SPAN)
-        });
-        Ok(best_of(candidates, count))
+    fn best(&mut self, output: usize, count: usize) -> Result<Vec<Candidate>> {
+        self.outputs.best(&mut *self.driver, output, count)
     }
 }

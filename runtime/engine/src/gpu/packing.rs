@@ -1,9 +1,10 @@
 //! Repacks GGUF rows into the tiles that `kernels/packing.h` describes.
 
+use std::array::from_fn;
+
 use gguf::{Format, GROUP, Group, Tensor};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use rayon::prelude::*;
 
 use super::launch::{CHUNK, LANES, TILE_ROWS};
 
@@ -40,6 +41,7 @@ impl Packing {
         Self::F16,
     ];
 
+    #[inline(always)]
     pub fn of(format: Format) -> Self {
         match format {
             Format::Q4_0 => Self::Q4,
@@ -89,7 +91,7 @@ impl Packing {
         LANES * self.lane_words()
     }
 
-    fn words(self, columns: usize, rows: usize) -> usize {
+    pub fn words(self, columns: usize, rows: usize) -> usize {
         let tiles = rows.div_ceil(TILE_ROWS) * columns.div_ceil(CHUNK);
         tiles * self.tile_words()
     }
@@ -98,84 +100,61 @@ impl Packing {
         size_of::<u32>() * self.words(columns, rows)
     }
 
-    /// Packs `rows`, each a tensor and a row of it, into `out`. Tiles at the edges are padded with
-    /// weights of zero.
-    pub fn pack(self, rows: &[(&Tensor, usize)], out: &mut Vec<u32>) {
-        let (first_tensor, _) = rows[0];
-        let columns = first_tensor.columns;
-        out.resize(self.words(columns, rows.len()), 0);
-
-        // A band is the tiles that hold the same 16 rows.
-        let bands = out.par_chunks_mut(self.words(columns, TILE_ROWS));
-        let rows_by_band = rows.par_chunks(TILE_ROWS);
-        bands.zip(rows_by_band).for_each(|(band, rows)| {
-            band.fill(0);
-            for (index, &(tensor, row)) in rows.iter().enumerate() {
-                self.pack_row(tensor.format, tensor.row(row), columns, index, band);
-            }
-        });
-    }
-
-    /// Packs `bytes` as row `row` of `band`.
-    fn pack_row(self, format: Format, bytes: &[u8], columns: usize, row: usize, band: &mut [u32]) {
-        let lane_words = self.lane_words();
-        let tile_words = self.tile_words();
-        let halves = if self == Self::F16 {
-            to_halves(format, bytes, columns)
-        } else {
-            Vec::new()
-        };
-
-        for group in 0..columns / GROUP {
-            let chunk = group / GROUPS_PER_CHUNK;
-            let mut lane = Lane {
-                tile: &mut band[chunk * tile_words..][..tile_words],
-                index: row / 2 * GROUPS_PER_CHUNK + group % GROUPS_PER_CHUNK,
-                words: lane_words,
-                side: row % 2,
-            };
-            if self == Self::F16 {
-                lane.put_halves(&halves[group * GROUP..][..GROUP]);
-            } else {
-                self.pack_group(format, format.group(bytes, group), &mut lane);
+    /// Packs up to 16 rows, each a tensor and a row of it, into the tiles that hold them. What the
+    /// rows do not fill gets weights of zero.
+    pub fn pack_band<'a>(self, rows: impl Iterator<Item = (&'a Tensor, usize)>, band: &mut [u32]) {
+        band.fill(0);
+        for (index, (tensor, row)) in rows.enumerate() {
+            let bytes = tensor.row(row);
+            let row = Row { band, index };
+            // With a constant format, every shift and address in the inner loop is a constant too.
+            match tensor.format {
+                format if self == Self::F16 => row.put_floats(format, bytes, tensor.columns),
+                Format::Q4_0 => row.put_groups(Format::Q4_0, bytes),
+                Format::Q4_K => row.put_groups(Format::Q4_K, bytes),
+                Format::Q6_K => row.put_groups(Format::Q6_K, bytes),
+                Format::Q8_0 => row.put_groups(Format::Q8_0, bytes),
+                format => row.put_groups(format, bytes),
             }
         }
     }
+}
 
-    fn pack_group(self, format: Format, group: Group, lane: &mut Lane) {
-        let Layout {
-            bits, factor_words, ..
-        } = self.layout();
-        let [scale, second_scale] = group.scales;
+/// One row of a band of tiles, while it is written.
+struct Row<'a> {
+    band: &'a mut [u32],
+    index: usize,
+}
 
-        // The kernels subtract `zero` from every quant. To make up for that, it is added to signed
-        // quants, and the offset of unsigned ones grows by its worth.
-        let zero: u8 = 1 << (bits - 1);
-        let is_signed = matches!(
-            format,
-            Format::Q4_0 | Format::Q5_0 | Format::Q6_K | Format::Q8_0
-        );
-        let added_to_quants = if is_signed { zero } else { 0 };
-        let offset = group.offset + scale * f32::from(zero - added_to_quants);
+impl Row<'_> {
+    /// The lane that owns a group of the row.
+    #[inline(always)]
+    fn lane(&mut self, packing: Packing, group: usize) -> Lane<'_> {
+        let tile_words = packing.tile_words();
+        Lane {
+            tile: &mut self.band[group / GROUPS_PER_CHUNK * tile_words..][..tile_words],
+            index: self.index % TILE_ROWS / 2 * GROUPS_PER_CHUNK + group % GROUPS_PER_CHUNK,
+            words: packing.lane_words(),
+            side: self.index % 2,
+        }
+    }
 
-        let quants = group
-            .quants
-            .map(|quant| quant.cast_unsigned().wrapping_add(added_to_quants));
-        lane.put_quants(&quants, bits);
+    fn put_floats(mut self, format: Format, bytes: &[u8], columns: usize) {
+        let halves = to_halves(format, bytes, columns);
+        for (index, group) in halves.chunks(GROUP).enumerate() {
+            self.lane(Packing::F16, index).put_halves(group);
+        }
+    }
 
-        let first_factor_word = 2 * bits;
-        let scale = f16::from_f32(scale);
-        if factor_words == 1 {
-            let shift = 16 * lane.side;
-            lane.put(first_factor_word, u32::from(scale.to_bits()) << shift);
-        } else {
-            let second = if self == Self::Q6 {
-                second_scale
-            } else {
-                offset
-            };
-            let factors = pair(scale, f16::from_f32(second));
-            lane.put(first_factor_word + lane.side, factors);
+    #[inline(always)]
+    fn put_groups(mut self, format: Format, bytes: &[u8]) {
+        let packing = Packing::of(format);
+        let block_groups = format.block_weights() / GROUP;
+        for (block, bytes) in bytes.chunks_exact(format.block_bytes()).enumerate() {
+            for part in 0..block_groups {
+                let mut lane = self.lane(packing, block * block_groups + part);
+                lane.put_group(format, format.group(bytes, part));
+            }
         }
     }
 }
@@ -192,7 +171,7 @@ struct Lane<'a> {
 
 impl Lane<'_> {
     /// Sets `bits` in one of the lane's words.
-    #[inline]
+    #[inline(always)]
     fn put(&mut self, word: usize, bits: u32) {
         let plane = word / PLANE_WORDS;
         let is_in_whole_plane = plane < self.words / PLANE_WORDS;
@@ -204,6 +183,12 @@ impl Lane<'_> {
         self.tile[place] |= bits;
     }
 
+    #[inline(always)]
+    fn put_plane(&mut self, plane: usize, words: [u32; PLANE_WORDS]) {
+        let (planes, _) = self.tile.as_chunks_mut();
+        planes[plane * LANES + self.index] = words;
+    }
+
     #[inline]
     fn put_halves(&mut self, halves: &[f16]) {
         let first_word = self.side * GROUP / 2;
@@ -213,29 +198,79 @@ impl Lane<'_> {
         }
     }
 
-    #[inline]
-    fn put_quants(&mut self, quants: &[u8; GROUP], bits: usize) {
-        let (fours, _) = quants.as_chunks();
-        for (i, &four) in fours.iter().enumerate() {
-            let four = u32::from_le_bytes(four);
-            if bits == 8 {
-                self.put(8 * self.side + i, four);
-                continue;
-            }
+    #[inline(always)]
+    fn put_group(&mut self, format: Format, group: Group) {
+        let packing = Packing::of(format);
+        let Layout {
+            bits, factor_words, ..
+        } = packing.layout();
+        let [scale, second_scale] = group.scales;
 
-            // The low four bits take four words for each row.
-            let low = four & 0x0f0f_0f0f;
-            self.put(4 * self.side + i / 2, low << (i % 2 * 4));
+        // The kernels subtract `zero` from every quant. To make up for that, it is added to signed
+        // quants, and the offset of unsigned ones grows by its worth.
+        let zero: u8 = 1 << (bits - 1);
+        let is_signed = matches!(
+            format,
+            Format::Q4_0 | Format::Q5_0 | Format::Q6_K | Format::Q8_0
+        );
+        let added_to_quants = if is_signed { zero } else { 0 };
+        let offset = group.offset + scale * f32::from(zero - added_to_quants);
 
-            // After those eight words, each extra bit takes one more for each row.
-            let extra_bits = bits - 4;
-            if extra_bits > 0 {
-                let high = (four >> 4) & 0x0303_0303;
-                let bit = i * extra_bits;
-                self.put(8 + extra_bits * self.side + bit / 8, high << (bit % 8));
-            }
+        let quants: [u8; GROUP] = from_fn(|i| {
+            group.quants[i]
+                .cast_unsigned()
+                .wrapping_add(added_to_quants)
+        });
+        self.put_quants(&quants, bits);
+
+        let first_factor_word = 2 * bits;
+        let scale = f16::from_f32(scale);
+        if factor_words == 1 {
+            let shift = 16 * self.side;
+            self.put(first_factor_word, u32::from(scale.to_bits()) << shift);
+        } else {
+            let second = if packing == Packing::Q6 {
+                second_scale
+            } else {
+                offset
+            };
+            let factors = pair(scale, f16::from_f32(second));
+            self.put(first_factor_word + self.side, factors);
         }
     }
+
+    #[inline(always)]
+    fn put_quants(&mut self, quants: &[u8; GROUP], bits: usize) {
+        let (fours, _) = quants.as_chunks();
+        let four = |i: usize| u32::from_le_bytes(fours[i]);
+        if bits == 8 {
+            self.put_plane(2 * self.side, from_fn(four));
+            self.put_plane(2 * self.side + 1, from_fn(|i| four(PLANE_WORDS + i)));
+            return;
+        }
+
+        // The low four bits take four words for each row.
+        let low = |i: usize| four(i) & 0x0f0f_0f0f;
+        let words = from_fn(|i| low(2 * i) | (low(2 * i + 1) << 4));
+        if bits == 4 {
+            return self.put_plane(self.side, words.map(swap_middle_bytes));
+        }
+        self.put_plane(self.side, words);
+
+        // After those eight words, each extra bit takes one more for each row.
+        let extra_bits = bits - 4;
+        for i in 0..fours.len() {
+            let high = (four(i) >> 4) & 0x0303_0303;
+            let bit = i * extra_bits;
+            self.put(8 + extra_bits * self.side + bit / 8, high << (bit % 8));
+        }
+    }
+}
+
+/// See `byte_of` in `kernels/packing.h`.
+#[inline(always)]
+fn swap_middle_bytes(word: u32) -> u32 {
+    (word & 0xff00_00ff) | ((word & 0xff00) << 8) | ((word >> 8) & 0xff00)
 }
 
 fn pair(low: f16, high: f16) -> u32 {

@@ -1,14 +1,13 @@
 //! The kernels' logic, through their CPU dialect.
 
-use gguf::{Format, Gguf};
+use gguf::{Format, Gguf, Tensor};
 use rayon::prelude::*;
 
 use super::emulator::{self, Coverage, MatrixUnit};
 use super::launch::Kernel;
 use super::*;
-use crate::device::best_of;
-use crate::self_test::{cases, relative_error};
-use crate::synthetic::{self, Random, SMALL};
+use crate::self_test::{cases, options};
+use crate::synthetic::{self, SMALL};
 use crate::{Candidate, Shape};
 
 const ONE_LAYER: Shape = Shape { layers: 1, ..SMALL };
@@ -17,8 +16,8 @@ fn model(shape: &Shape, format: Format) -> Gguf {
     synthetic::file(shape, &[format], true).unwrap()
 }
 
-fn emulate(file: &Gguf, context: usize, batch: usize) -> Result<Engine> {
-    emulator::load(file, context, batch, MatrixUnit::Mma, &Coverage::default())
+fn emulate(file: &Gguf, options: &Options) -> Result<Engine> {
+    emulator::load(file, options, MatrixUnit::Mma, &Coverage::default())
 }
 
 #[test]
@@ -33,7 +32,7 @@ fn the_self_test_passes_in_the_layout_of_gfx11() {
 
 fn check_self_test(unit: MatrixUnit) {
     let coverage = Coverage::default();
-    let load = |file: &Gguf, context, batch| emulator::load(file, context, batch, unit, &coverage);
+    let load = |file: &Gguf, options: &Options| emulator::load(file, options, unit, &coverage);
     let checks: Vec<_> = cases()
         .par_iter()
         .flat_map(|case| case.run(load).unwrap())
@@ -51,54 +50,56 @@ fn check_self_test(unit: MatrixUnit) {
 
 #[test]
 fn the_self_test_notices_a_wrong_model() {
+    let case = &cases()[0];
     let shape = Shape {
         norm_epsilon: 1e-4,
-        ..ONE_LAYER
+        ..case.shape
     };
-    let wrong_model = synthetic::file(&shape, &[Format::F32], false).unwrap();
-    let checks = cases()[0].run(|_, context, batch| emulate(&wrong_model, context, batch));
+    let wrong_model = synthetic::file(&shape, &case.formats, false).unwrap();
+    let checks = case.run(|_, options| emulate(&wrong_model, options));
     assert!(checks.unwrap().iter().all(|check| !check.passed()));
 }
 
-#[test]
-fn a_reused_prefix_gives_the_logits_of_a_fresh_start() {
-    let file = model(&ONE_LAYER, Format::F16);
-    let first = Random(1).tokens(50, SMALL.vocabulary);
-    let second = [&first[..21], &Random(2).tokens(14, SMALL.vocabulary)].concat();
+/// Checks every length of list, and returns whether the GPU filled the shortlist by itself.
+fn picks_the_best_unaided(file: &Gguf) -> bool {
+    let coverage = Coverage::default();
+    let mut engine = emulator::load(file, &options(1, 8, 8), MatrixUnit::Mma, &coverage).unwrap();
+    engine.eval(0, &[3]).unwrap();
+    engine.best(0, SHORTLIST).unwrap();
+    let is_unaided = !coverage.lock().unwrap().contains(&Kernel::Copy);
 
-    let mut reused = emulate(&file, 64, 16).unwrap();
-    reused.eval(&first).unwrap();
-    assert_eq!(reused.reuse_prefix(&second), 21);
-    reused.eval(&second[21..]).unwrap();
-
-    let mut fresh = emulate(&file, 64, 16).unwrap();
-    fresh.feed(&second[..34]).unwrap();
-    fresh.eval(&second[34..]).unwrap();
-
-    let error = relative_error(reused.logits().unwrap(), fresh.logits().unwrap());
-    assert!(error < 0.004);
+    let mut all: Vec<_> = Candidate::numbered(engine.logits(0).unwrap()).collect();
+    all.sort_by(|a, b| b.logit.total_cmp(&a.logit));
+    for count in [0, 1, 40, SHORTLIST, SHORTLIST + 1, usize::MAX] {
+        assert_eq!(engine.best(0, count).unwrap(), all[..count.min(all.len())]);
+    }
+    is_unaided
 }
 
 #[test]
 fn the_best_tokens_are_those_of_a_full_search() {
-    let shape = Shape {
-        vocabulary: 1001,
+    let shape = |vocabulary| Shape {
+        width: 32,
+        hidden: 32,
+        vocabulary,
         ..ONE_LAYER
     };
-    let mut engine = emulate(&model(&shape, Format::Q8_0), 8, 8).unwrap();
-    engine.eval(&[3]).unwrap();
-
-    let mut all: Vec<_> = Candidate::numbered(0, engine.logits().unwrap()).collect();
-    let searched = best_of(all.iter().copied(), 40);
-    all.sort_by(|a, b| b.logit.total_cmp(&a.logit));
-    assert_eq!(searched, all[..40]);
-
-    for count in [0, 1, 7, 40, 1001, usize::MAX] {
-        assert_eq!(
-            engine.best(count).unwrap(),
-            all[..count.min(shape.vocabulary)]
-        );
+    // The larger one gives some bands a second turn.
+    for vocabulary in [1001, 140_001] {
+        assert!(picks_the_best_unaided(&model(
+            &shape(vocabulary),
+            Format::Q8_0
+        )));
     }
+
+    let mut all_equal = synthetic::model(&shape(3000), &[Format::Q8_0], true);
+    all_equal.tensor(
+        "output_norm.weight",
+        Tensor::new(Format::F32, 32, vec![0; 128]),
+    );
+    assert!(!picks_the_best_unaided(
+        &Gguf::from_bytes(all_equal.to_bytes()).unwrap()
+    ));
 }
 
 #[test]
@@ -109,15 +110,19 @@ fn a_model_that_cannot_run_is_refused_before_the_device_is_opened() {
         target: "sm_90".into(),
         total_bytes: 8 << 20,
         free_bytes: 8 << 20,
+        _context: None,
     };
     let refusal = |shape, context| {
         let file = model(&shape, Format::Q8_0);
-        load(&file, &gpu, context, 64).err().unwrap().to_string()
+        load(&file, &gpu, &options(1, context, 64))
+            .err()
+            .unwrap()
+            .to_string()
     };
 
     assert_eq!(
         refusal(SMALL, 8192),
-        "the model needs 2 MiB for weights and 11 MiB for a context of 8192 tokens, \
+        "the model needs 2 MiB for weights and 13 MiB for a context of 8192 tokens, \
          but CUDA9 has 8 MiB free; use a shorter context or a smaller quantisation"
     );
 
@@ -125,6 +130,6 @@ fn a_model_that_cannot_run_is_refused_before_the_device_is_opened() {
         head_size: 96,
         ..SMALL
     };
-    assert!(refusal(odd_heads, 64).contains("heads of 64 or 128 values"));
+    assert!(refusal(odd_heads, 64).contains("heads of 64, 128 or 256 values"));
     assert!(refusal(SMALL, 64).contains("there is no device CUDA9"));
 }

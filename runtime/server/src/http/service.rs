@@ -54,7 +54,7 @@ pub fn load_and_run(flags: &Flags) -> Result<()> {
         log::warn!("--context-shift has no effect: an answer ends when the context is full");
     }
 
-    let engine = devices::load(flags, &file, context)?;
+    let engine = devices::load(flags, &file, context, 1)?;
     drop(file);
     let (queue, worker) = Queue::new(engine, flags.max_queue.into());
     SERVICE.get_or_init(|| Service {

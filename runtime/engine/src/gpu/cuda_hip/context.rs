@@ -11,6 +11,11 @@ pub(super) struct Context {
     handle: Handle,
 }
 
+// SAFETY: a context is tied to no thread, and the driver guards its own state.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
 impl Context {
     /// Also makes the context current.
     pub fn open(device: Device) -> Result<Self> {
@@ -52,6 +57,7 @@ impl Context {
             target: self.device.target()?,
             total_bytes: total as u64,
             free_bytes: free as u64,
+            _context: None,
         })
     }
 }

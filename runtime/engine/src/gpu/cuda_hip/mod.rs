@@ -10,6 +10,7 @@ mod session;
 
 use std::ffi::c_int;
 use std::path::Path;
+use std::sync::Arc;
 
 use api::{Api, Vendor};
 use context::Context;
@@ -55,7 +56,10 @@ fn examine(api: Api, ordinal: c_int, name: &str, folder: &Path) -> Result<GpuInf
     let context = Context::open(Device::find(api, ordinal)?)?;
     let gpu = context.describe(name)?;
     module::check_served(&context, folder)?;
-    Ok(gpu)
+    Ok(GpuInfo {
+        _context: Some(Arc::new(context)),
+        ..gpu
+    })
 }
 
 pub(super) fn open(gpu: &GpuInfo) -> Result<Box<dyn Driver>> {

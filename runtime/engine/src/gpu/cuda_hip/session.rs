@@ -8,7 +8,7 @@ use std::ptr::{NonNull, null_mut};
 use super::api::{CudaOnly, Handle, LaunchConfig, OVERLAP};
 use super::context::Context;
 use super::module::Module;
-use crate::gpu::driver::{Address, Driver};
+use crate::gpu::driver::{Address, Driver, Fill, Mapped, fill_pieces};
 use crate::gpu::launch::{Kernel, Launch};
 use crate::gpu::memory::mebibytes;
 use crate::{Error, Result};
@@ -18,14 +18,18 @@ const CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: c_int = 1;
 const HIP_HOST_MALLOC_MAPPED: c_uint = 2;
 const HIP_HOST_MALLOC_COHERENT: c_uint = 0x4000_0000;
 
+/// 16 MiB.
+const STAGING_WORDS: usize = 4 << 20;
+
 pub(super) struct Session {
     cores: usize,
     kernels_can_overlap: bool,
     functions: HashMap<Kernel, Handle>,
     stream: Handle,
-    /// Each recorded list of launches, with its graph. Decoding has six lists at most: with and
-    /// without split attention, for each choice of logits.
-    graphs: Vec<(Vec<Launch>, Handle)>,
+    /// By the numbers of their recordings.
+    graphs: HashMap<usize, Handle>,
+    /// Pinned memory that uploads pass through, since the GPU fetches it at full speed.
+    staging: Vec<Mapped<u32>>,
     device_memory: Vec<Address>,
     host_memory: Vec<*mut c_void>,
     // Fields are dropped in order, and the module needs the context.
@@ -56,7 +60,8 @@ impl Session {
             kernels_can_overlap: module.can_overlap()?,
             functions,
             stream: create_stream(&context)?,
-            graphs: Vec::new(),
+            graphs: HashMap::new(),
+            staging: Vec::new(),
             device_memory: Vec::new(),
             host_memory: Vec::new(),
             _module: module,
@@ -127,16 +132,30 @@ impl Session {
     }
 
     /// The graph of `launches`, recorded at their first use.
-    fn graph(&mut self, cuda: CudaOnly, launches: &[Launch]) -> Result<Handle> {
-        for (recorded, graph) in &self.graphs {
-            if recorded == launches {
-                return Ok(*graph);
-            }
+    fn graph(&mut self, cuda: CudaOnly, number: usize, launches: &[Launch]) -> Result<Handle> {
+        if let Some(&graph) = self.graphs.get(&number) {
+            return Ok(graph);
         }
 
         let graph = self.record_graph(cuda, launches)?;
-        self.graphs.push((launches.to_vec(), graph));
+        self.graphs.insert(number, graph);
         Ok(graph)
+    }
+
+    /// Two buffers of at least this many words.
+    fn staging(&mut self, words: usize) -> Result<[&mut [u32]; 2]> {
+        if self
+            .staging
+            .first_mut()
+            .is_none_or(|it| it.items().len() < words)
+        {
+            let words = words.max(STAGING_WORDS);
+            self.staging = vec![Mapped::new(self, words)?, Mapped::new(self, words)?];
+        }
+        let [first, second] = &mut self.staging[..] else {
+            unreachable!("there are two buffers")
+        };
+        Ok([first.items(), second.items()])
     }
 
     fn record_graph(&self, cuda: CudaOnly, launches: &[Launch]) -> Result<Handle> {
@@ -199,13 +218,33 @@ impl Driver for Session {
         Ok(address)
     }
 
-    fn upload(&mut self, words: &[u32]) -> Result<Address> {
-        let bytes = size_of_val(words);
-        let address = self.allocate(bytes)?;
-        let api = self.context.api();
-        // SAFETY: both sides hold `bytes`, and the call is done with the source when it returns.
-        let status = unsafe { (api.common.copy_to_device)(address, words.as_ptr().cast(), bytes) };
-        api.check("copy to the GPU", status)?;
+    /// One buffer is copied while the other is filled.
+    fn upload(&mut self, count: usize, piece_words: usize, fill: Fill) -> Result<Address> {
+        let address = self.allocate(count * size_of::<u32>())?;
+        let api = *self.context.api();
+        let copy = |first: usize, words: &[u32]| {
+            let to = address + (first * size_of::<u32>()) as Address;
+            // SAFETY: the words fit there, and the call is done with them when it returns.
+            let status = unsafe {
+                (api.common.copy_to_device)(to, words.as_ptr().cast(), size_of_val(words))
+            };
+            api.check("copy to the GPU", status)
+        };
+
+        let step = (STAGING_WORDS / piece_words).max(1) * piece_words;
+        let [mut ready, mut next] = self.staging(step)?;
+        let length = |first: usize| count.saturating_sub(first).min(step);
+        fill_pieces(&mut ready[..length(0)], 0, piece_words, fill);
+
+        for first in (0..count).step_by(step) {
+            let following = &mut next[..length(first + step)];
+            // The copy stays on this thread, which has the context.
+            rayon::in_place_scope(|scope| {
+                scope.spawn(|_| fill_pieces(following, first + step, piece_words, fill));
+                copy(first, &ready[..length(first)])
+            })?;
+            std::mem::swap(&mut ready, &mut next);
+        }
         Ok(address)
     }
 
@@ -231,16 +270,16 @@ impl Driver for Session {
         Ok((address, host))
     }
 
-    fn run(&mut self, launches: &[Launch], repeated: bool) -> Result<()> {
+    fn run(&mut self, launches: &[Launch], recording: Option<usize>) -> Result<()> {
         let api = self.context.enter()?;
-        let started = match api.cuda {
-            Some(cuda) if repeated => {
-                let graph = self.graph(cuda, launches)?;
+        let started = match api.cuda.zip(recording) {
+            Some((cuda, number)) => {
+                let graph = self.graph(cuda, number, launches)?;
                 // SAFETY: the graph holds the same launches as `enqueue` would make.
                 let status = unsafe { (cuda.launch_graph)(graph, self.stream) };
                 api.check("launch a graph", status)
             }
-            _ => self.enqueue(launches),
+            None => self.enqueue(launches),
         };
 
         // Some kernels may be running even if a later launch failed, so always wait.
@@ -260,7 +299,7 @@ impl Drop for Session {
         // once.
         unsafe {
             if let Some(cuda) = api.cuda {
-                for &(_, graph) in &self.graphs {
+                for &graph in self.graphs.values() {
                     (cuda.destroy_graph)(graph);
                 }
             }

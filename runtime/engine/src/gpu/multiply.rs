@@ -1,0 +1,156 @@
+//! Matrices on the device, and how their products are divided among the cores.
+
+use gguf::Tensor;
+
+use super::driver::{Address, Driver};
+use super::launch::*;
+use super::memory::product_rows;
+use super::operations::Gpu;
+use super::packing::Packing;
+use crate::Result;
+
+/// The blocks of a matrix kernel that keep a core busy.
+const CORE_BLOCKS: usize = 2;
+
+#[derive(Clone, Copy)]
+pub(super) struct Matrix {
+    address: Address,
+    pub packing: Packing,
+    pub rows: usize,
+    chunks: usize,
+}
+
+impl Matrix {
+    /// Uploads the tensors as one matrix, one below the other.
+    pub fn stacked(driver: &mut dyn Driver, tensors: &[Tensor]) -> Result<Self> {
+        Self::upload(driver, tensors, |mut row| {
+            for tensor in tensors {
+                if row < tensor.rows {
+                    return (tensor, row);
+                }
+                row -= tensor.rows;
+            }
+            unreachable!("the row is in one of the tensors")
+        })
+    }
+
+    pub fn interleaved(driver: &mut dyn Driver, tensors: &[Tensor; 2]) -> Result<Self> {
+        Self::upload(driver, tensors, |row| (&tensors[row % 2], row / 2))
+    }
+
+    /// `source` gives the tensor that holds each row, and which of its rows that is.
+    fn upload<'a>(
+        driver: &mut dyn Driver,
+        tensors: &[Tensor],
+        source: impl Fn(usize) -> (&'a Tensor, usize) + Sync,
+    ) -> Result<Self> {
+        let packing = Packing::common(tensors);
+        let columns = tensors[0].columns;
+        let rows = tensors.iter().map(|tensor| tensor.rows).sum();
+        let band_words = packing.words(columns, TILE_ROWS);
+
+        let address =
+            driver.upload(packing.words(columns, rows), band_words, &|first, words| {
+                let first_row = first / band_words * TILE_ROWS;
+                let end = rows.min(first_row + TILE_ROWS);
+                packing.pack_band((first_row..end).map(&source), words);
+            })?;
+        Ok(Self {
+            address,
+            packing,
+            rows,
+            chunks: columns.div_ceil(CHUNK),
+        })
+    }
+
+    pub fn args(&self, args: Args) -> Args {
+        Args {
+            weights: self.address,
+            rows: self.rows as u32,
+            chunks: self.chunks as u32,
+            ..args
+        }
+    }
+}
+
+/// The narrowest matrix kernel that takes this many tokens at once, or else the widest.
+fn block_tokens(tokens: usize) -> usize {
+    let fitting = BLOCK_TOKENS.into_iter().find(|&width| width >= tokens);
+    fitting.unwrap_or(BLOCK_TOKENS[BLOCK_TOKENS.len() - 1])
+}
+
+impl Gpu {
+    /// Into how many parts the matrix's columns are best cut, for the current batch.
+    pub fn parts(&self, matrix: &Matrix) -> usize {
+        let tokens = self.shared.tokens as usize;
+        if tokens == 1 {
+            return 1;
+        }
+
+        let blocks = tokens.div_ceil(block_tokens(tokens)) * matrix.rows.div_ceil(BLOCK_ROWS);
+        let wanted = CORE_BLOCKS * self.driver.cores() / blocks;
+        let room = product_rows(&self.capacity) / tokens;
+        wanted.min(room).min(matrix.chunks).clamp(1, MAX_PARTS)
+    }
+
+    /// Only a product that is stored can have more parts than one.
+    pub fn multiply(&mut self, matrix: &Matrix, parts: usize, args: Args) {
+        let tokens = args.tokens as usize;
+        let mut args = Args {
+            parts: parts as u32,
+            ..matrix.args(args)
+        };
+
+        if tokens == 1 {
+            let kernel = Kernel::Vector(matrix.packing);
+            let blocks = self.spread_tiles(matrix, 1, &mut args);
+            self.launch(kernel, [blocks, 1], args);
+        } else {
+            let width = block_tokens(tokens);
+            let blocks = [
+                tokens.div_ceil(width),
+                parts * matrix.rows.div_ceil(BLOCK_ROWS),
+            ];
+            self.launch(Kernel::Matrix(matrix.packing, width), blocks, args);
+        }
+    }
+
+    /// `all` holds the matrix of every expert. Each token meets those that were chosen for it.
+    pub fn multiply_experts(&mut self, all: &Matrix, args: Args) {
+        let shape = self.capacity.shape;
+        let tokens = args.tokens as usize;
+        let matrix = Matrix {
+            rows: all.rows / shape.experts,
+            ..*all
+        };
+        let mut args = Args {
+            parts: 1,
+            ..matrix.args(args)
+        };
+
+        if tokens == 1 {
+            let is_gate = args.epilogue == Epilogue::Gate;
+            let copies = if is_gate { shape.used_experts } else { 1 };
+            let blocks = self.spread_tiles(&matrix, copies, &mut args);
+            self.launch(Kernel::Experts(matrix.packing), [blocks, copies], args);
+        } else {
+            // One expert may get every token. Blocks that find none return at once.
+            let width = block_tokens((tokens * shape.used_experts).div_ceil(shape.experts));
+            let row_blocks = shape.experts * matrix.rows.div_ceil(BLOCK_ROWS);
+            let kernel = Kernel::Matrix(matrix.packing, width);
+            self.launch(kernel, [tokens.div_ceil(width), row_blocks], args);
+        }
+    }
+
+    /// Sets the row tiles for each block of a vector kernel, and returns the blocks for one of
+    /// `copies` such matrices. Tiles are spread evenly over the cores, in as few rounds of one block
+    /// for each core as possible.
+    fn spread_tiles(&self, matrix: &Matrix, copies: usize, args: &mut Args) -> usize {
+        let cores = (self.driver.cores() / copies).max(1);
+        let tiles = matrix.rows.div_ceil(TILE_ROWS);
+        let rounds = tiles.div_ceil(cores * MAX_BLOCK_TILES);
+        let block_tiles = tiles.div_ceil(cores * rounds);
+        args.block_tiles = block_tiles as u32;
+        tiles.div_ceil(block_tiles)
+    }
+}
