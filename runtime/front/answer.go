@@ -1,156 +1,103 @@
 package main
 
 import (
-	"cmp"
-	"context"
-	"encoding/json"
-	"maps"
 	"net/http"
-	"strings"
+	"sync"
 	"time"
 )
 
-// An exchange is a request to /api/generate or /api/chat, with what differs between the two.
-type exchange struct {
-	commonFields
-	// loadOnly means there is no prompt. That loads the model, or with keep_alive 0 unloads it.
-	loadOnly bool
-	// withContext adds the tokens of prompt and answer, for the client to send with its next one.
-	withContext bool
-	prompt      func(context.Context, *model, *runner) (string, error)
-	// wrap puts text in the field where this endpoint's clients look for it.
-	wrap func(text string) object
+// writeTimeout is how long a client may leave a stream unread before it is cut off.
+const writeTimeout = time.Minute
+
+// A dialect is how one API writes an answer.
+type dialect interface {
+	whole(outcome) object
+
+	// The rest are for a streamed answer.
+	streamType() string
+	part(message) string
+	ending(outcome) string
+	failure(error) string
 }
 
-// partialReply carries a part of a streamed answer.
-func (e exchange) partialReply(text string) object {
-	reply := e.wrap(text)
-	reply["model"] = e.Model
-	reply["created_at"] = time.Now().UTC()
-	reply["done"] = false
-	return reply
-}
+func (f *front) answer(w http.ResponseWriter, r *http.Request, e exchange, d dialect) error {
+	isStreamed := isOn(e.Stream) && !e.loadOnly && !e.RenderOnly
+	if isStreamed {
+		return f.streamAnswer(w, r, e, d)
+	}
 
-func (e exchange) finalReply(text string, totals object) object {
-	reply := e.partialReply(text)
-	reply["done"] = true
-	maps.Copy(reply, totals)
-	return reply
-}
-
-func (f *front) answer(w http.ResponseWriter, r *http.Request, e exchange) error {
-	started := time.Now()
-	m, err := findModel(f.settings.models, e.Model)
+	result, err := f.run(r.Context(), e, func(message) {})
 	if err != nil {
 		return err
 	}
-	keep := *cmp.Or(e.KeepAlive, &f.settings.keepAlive)
-	if e.loadOnly && keep == 0 {
-		f.scheduler.unload(m)
-		return writeJSON(w, e.finalReply("", object{"done_reason": "unload"}))
+	reply := d.whole(result)
+	if result.prompt != nil {
+		reply["_debug_info"] = object{"rendered_template": *result.prompt}
 	}
-
-	opts, err := resolveOptions(f.settings.contextLength, m, e.Options)
-	if err != nil {
-		return err
-	}
-	run, release, err := f.scheduler.acquire(r.Context(), m, opts.runnerConfig(m), keep)
-	if err != nil {
-		return err
-	}
-	defer release()
-	loadDuration := time.Since(started)
-	if e.loadOnly {
-		return writeJSON(w, e.finalReply("", object{"done_reason": "load"}))
-	}
-
-	prompt, err := e.prompt(r.Context(), m, run)
-	if err != nil {
-		return err
-	}
-	stream := &lineWriter{w: w}
-	text, totals, err := e.complete(r.Context(), run, prompt, opts, stream)
-	if err != nil {
-		return stream.fail(err)
-	}
-
-	totals["load_duration"] = loadDuration
-	totals["total_duration"] = time.Since(started)
-	if e.isStreamed() {
-		return stream.write(e.finalReply("", totals))
-	}
-	return writeJSON(w, e.finalReply(text, totals))
+	return writeJSON(w, reply)
 }
 
-// complete returns the whole answer and its totals. If the client asked for a stream, it also
-// writes each part as it comes.
-func (e exchange) complete(
-	ctx context.Context, run *runner, prompt string, opts options, stream *lineWriter,
-) (text string, totals object, err error) {
-	var whole strings.Builder
-	last, err := run.complete(ctx, prompt, opts, func(part string) error {
-		whole.WriteString(part)
-		if !e.isStreamed() {
-			return nil
-		}
-		return stream.write(e.partialReply(part))
-	})
-	if err != nil {
-		return "", nil, err
-	}
-	text = whole.String()
-	totals = last.totals()
+func (f *front) streamAnswer(w http.ResponseWriter, r *http.Request, e exchange, d dialect) error {
+	out := &stream{w: w, contentType: d.streamType()}
+	defer out.writing.Wait()
 
-	if e.withContext {
-		var all struct{ Tokens []int }
-		if err := run.call(ctx, "/tokenize", object{"content": prompt + text}, &all); err != nil {
-			return "", nil, err
-		}
-		totals["context"] = all.Tokens
+	result, err := f.run(r.Context(), e, func(part message) { out.send(d.part(part)) })
+	switch {
+	case err == nil:
+		out.send(d.ending(result))
+	case out.started:
+		logError(w, err)
+		out.send(d.failure(err))
+	default:
+		return err // It can still set the status.
 	}
-	return text, totals, nil
+	return nil
 }
 
-// totals translates llama-server's last event into Ollama's fields.
-func (c completionEvent) totals() object {
-	reason := "stop"
-	if c.StopType == "limit" {
-		reason = "length"
+// A stream writes to a client in the background. So one that reads slowly, or never, does not keep
+// a model busy. The length of an answer bounds what is held for it.
+type stream struct {
+	w           http.ResponseWriter
+	contentType string
+	started     bool
+	writing     sync.WaitGroup
+
+	mutex     sync.Mutex // guards the fields below
+	backlog   []byte
+	hasWriter bool
+}
+
+func (s *stream) send(text string) {
+	if !s.started {
+		s.w.Header().Set("Content-Type", s.contentType)
+		s.started = true
 	}
-	return object{
-		"done_reason":          reason,
-		"prompt_eval_count":    c.Timings.Cached + c.Timings.Prompt,
-		"prompt_eval_duration": fromMilliseconds(c.Timings.PromptMS),
-		"eval_count":           c.Timings.Predicted,
-		"eval_duration":        fromMilliseconds(c.Timings.PredictedMS),
+
+	s.mutex.Lock()
+	defer s.mutex.Unlock()
+	s.backlog = append(s.backlog, text...)
+	if !s.hasWriter {
+		s.hasWriter = true
+		s.writing.Go(s.writeBacklog)
 	}
 }
 
-func fromMilliseconds(milliseconds float64) time.Duration {
-	return time.Duration(milliseconds * float64(time.Millisecond))
+// writeBacklog ignores errors. A failed write ends the request's context, and with it the answer.
+func (s *stream) writeBacklog() {
+	control := http.NewResponseController(s.w)
+	for text := s.takeBacklog(); text != nil; text = s.takeBacklog() {
+		_ = control.SetWriteDeadline(time.Now().Add(writeTimeout))
+		_, _ = s.w.Write(text)
+		_ = control.Flush()
+	}
 }
 
-// A lineWriter streams JSON objects, one a line.
-type lineWriter struct {
-	w       http.ResponseWriter
-	started bool
-}
-
-func (l *lineWriter) write(line object) error {
-	if !l.started {
-		l.w.Header().Set("Content-Type", "application/x-ndjson")
-		l.started = true
-	}
-	if err := json.NewEncoder(l.w).Encode(line); err != nil {
-		return err
-	}
-	return http.NewResponseController(l.w).Flush()
-}
-
-// fail returns the error while it can still set the status. After that, it goes into the stream.
-func (l *lineWriter) fail(err error) error {
-	if !l.started {
-		return err
-	}
-	return l.write(object{"error": err.Error()})
+// takeBacklog returns nil if there is none. The next send then starts another writer.
+func (s *stream) takeBacklog() []byte {
+	s.mutex.Lock()
+	defer s.mutex.Unlock()
+	text := s.backlog
+	s.backlog = nil
+	s.hasWriter = text != nil
+	return text
 }

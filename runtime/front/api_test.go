@@ -1,7 +1,6 @@
 package main
 
 import (
-	"net/http"
 	"path/filepath"
 	"reflect"
 	"strings"
@@ -44,7 +43,7 @@ func TestEveryTruncatedHeaderIsAnError(t *testing.T) {
 	f := newFixture(t)
 	for length := range len(ggufHeader()) {
 		f.write("cut.gguf", ggufHeader()[:length])
-		if _, err := readMetadata(filepath.Join(f.root, "cut.gguf")); err == nil {
+		if _, err := readHeader(filepath.Join(f.root, "cut.gguf"), length%2 == 0); err == nil {
 			t.Errorf("%d bytes were accepted", length)
 		}
 	}
@@ -72,27 +71,37 @@ func TestTheStoreSuppliesDefaults(t *testing.T) {
 	f.expect("/api/generate", `{"model": "m", "system": "long", "prompt": "q"}`, 200,
 		"[system long][assistant hi][user q]")
 
-	reply := f.expect("/v1/chat/completions", `{`+chat+`, "max_tokens": 50, "top_k": null}`, 200,
-		`"top_k":7`, `"messages":[{"content":"terse","role":"system"},{"content":"hi"`)
-	if strings.Contains(reply, "n_predict") {
-		t.Errorf("the model's limit would override the request's: %s", reply)
-	}
+	// OpenAI's defaults replace the model's temperature, and leave what OpenAI has no field for.
+	f.expect("/v1/chat/completions", `{`+chat+`, "max_tokens": 50, "top_k": null}`, 200,
+		"[system terse][assistant hi][user q]",
+		`\"top_k\":7`, `\"n_predict\":50`, `\"temperature\":1,`, `\"top_p\":1,`)
+	f.expect("/v1/completions", `{"model": "m", "prompt": ["q"], "stop": "end"}`, 200,
+		"[system terse][assistant hi][user q]", `\"stop\":[\"end\"]`)
+}
+
+func TestEarlierThinkingIsLeftOutOfAQwen3Chat(t *testing.T) {
+	f := newFixture(t)
+	f.store("example.com/team/qwen/latest", map[string]string{
+		"template": "{{ range .Messages }}[{{ .Content }}]{{ end }}",
+		"config":   `{"model_family": "qwen3"}`,
+	})
+	const answer = `{"role": "assistant", "content": "<think>a</think> b"}`
+	const messages = `[` + answer + `, {"role": "user", "content": "q"}, ` + answer + `]`
+	f.expect("/api/chat", `{"model": "example.com/team/qwen", "_debug_render_only": true, `+
+		`"messages": `+messages+`}`, 200, `[b][q][\u003cthink\u003ea`)
 }
 
 func TestWhatCannotBeHonouredIsRefused(t *testing.T) {
 	f := newFixture(t)
 	causes := map[string]string{
-		`"format": "json"`:           `\"format\" is not supported`,
-		`"format": {}`:               `\"format\" is not supported`,
+		`"format": "yaml"`:           `\"format\" must be`,
 		`"images": ["AA=="]`:         `\"images\" is not supported`,
-		`"suffix": "end"`:            `\"suffix\" is not supported`,
-		`"think": true`:              `\"think\" is not supported`,
-		`"options": {"mirostat": 2}`: `\"mirostat\" is not supported`,
+		`"logprobs": true`:           `\"logprobs\" is not supported`,
+		`"suffix": "end"`:            "does not support insert",
+		`"think": true`:              "does not support thinking",
 		`"options": {"top_k": "a"}`:  "top_k",
-		`"options": {"num_ctx": -1}`: "cannot be negative",
 		`"keep_alive": "soon"`:       "keep_alive",
 		`"raw": true, "system": "s"`: "raw mode",
-		`"template": "{{ .Nope }}"`:  "Nope",
 		`"template": "{{ if }}"`:     "missing value for if",
 		`"model": ""`:                "model is required",
 	}
@@ -102,39 +111,37 @@ func TestWhatCannotBeHonouredIsRefused(t *testing.T) {
 
 	f.expect("/api/chat", `{"model": "a", "messages": [{"role": "user", "images": ["AA=="]}]}`, 400,
 		`\"images\"`)
-	f.expect("/api/chat", `{"model": "a", "messages": [{"role": "tool"}]}`, 400, `role \"tool\"`)
-	f.expect("/api/chat", `{"model": "a", "tools": [{}]}`, 400, `\"tools\"`)
+	f.expect("/api/chat", `{"model": "a", "tools": [{}]}`, 400, "does not support tools")
 	f.expect("/api/chat", strings.Repeat(" ", maxBodyBytes+1), 413, "16 MiB")
-	f.expect("/v1/chat/completions", `{"model": "c"}`, 404, `{"error":{"code":404`)
+
+	const picture = `"messages": [{"role": "user", "content": [{"type": "image_url"}]}]`
+	f.expect("/v1/chat/completions", `{"model": "a", `+picture+`}`, 400, "image_url")
+	f.expect("/v1/completions", `{"model": "a", "prompt": "p", "n": 2}`, 400, `\"n\"`)
+	f.expect("/v1/completions", `{"model": "c", "prompt": "p"}`, 404, `"type":"not_found_error"`)
+
 	f.store("example.com/team/tuned/latest", map[string]string{"adapter": "lora"})
 	f.expect("/api/chat", `{"model": "example.com/team/tuned"}`, 400, "LoRA")
+	f.store("example.com/team/coder/latest", map[string]string{
+		"template": plainTemplate,
+		"config":   `{"renderer": "in-code"}`,
+	})
+	f.expect("/api/chat", `{"model": "example.com/team/coder"}`, 400, "in-code")
+}
+
+func TestEveryVersionCanBeParsed(t *testing.T) {
+	for stamp, want := range map[string]string{
+		"0.34.4-dynres-0-gb43ee8e": "0.34.4-dynres-0-gb43ee8e",
+		"b43ee8e":                  "0.24.0-0+b43ee8e",
+		"1234567-dirty":            "0.24.0-0+1234567.dirty",
+	} {
+		if got := parsableVersion(stamp); got != want {
+			t.Errorf("%s: got %s", stamp, got)
+		}
+	}
 }
 
 func TestEmptyValuesAndAByteOrderMarkAreAccepted(t *testing.T) {
 	f := newFixture(t)
 	const request = `{"model": "a", "tools": [], "think": false, "format": "", "options": null}`
 	f.expect("/api/chat", "\uFEFF"+request+"\r\n", 200)
-}
-
-func TestWebPagesAreKeptOut(t *testing.T) {
-	f := newFixture(t)
-	cases := []struct {
-		host, origin string
-		status       int
-	}{
-		{host: "localhost:11434", status: 200},
-		{host: "[::1]:1", status: 200},
-		{host: "page.example", status: 403},
-		{host: "localhost", origin: "http://page.example", status: 403},
-	}
-	for _, c := range cases {
-		body := strings.NewReader(`{"model": "a"}`)
-		request, _ := http.NewRequest(http.MethodPost, f.url+"/api/show", body)
-		request.Host = c.host
-		request.Header.Set("Origin", c.origin)
-		response, err := http.DefaultClient.Do(request)
-		if err != nil || response.StatusCode != c.status {
-			t.Errorf("%+v: got %v, %v", c, response, err)
-		}
-	}
 }

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"net/http"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -21,12 +22,23 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
-// fakeRunner never returns. It fails to load a model named "unloadable".
+// fakeRunner never returns. It fails to load a model named "unloadable", and one named "large"
+// while a file named "full" lies beside it.
 func fakeRunner() {
-	if strings.Contains(flagValue("--model"), "unloadable") {
+	model := flagValue("--model")
+	if strings.Contains(model, "unloadable") {
 		fmt.Fprintln(os.Stderr, "loading\nerror: too large\nhint: use less")
+		os.Exit(3)
+	}
+	if slices.Contains(os.Args, "--check") {
+		os.Exit(0)
+	}
+	// The first start fails as if other models held the memory, and the next does not.
+	if strings.Contains(model, "large") && os.Remove(filepath.Join(filepath.Dir(model), "full")) == nil {
 		os.Exit(1)
 	}
+	fmt.Fprint(os.Stderr, "a: CUDA0 model buffer size = 2.00 MiB\na: CPU KV buffer ")
+	fmt.Fprint(os.Stderr, "size =   1.00 MiB\n")
 	err := http.ListenAndServe("127.0.0.1:"+flagValue("--port"), http.HandlerFunc(echoRequest))
 	panic(err)
 }
@@ -36,7 +48,8 @@ func flagValue(name string) string {
 }
 
 // echoRequest answers with the request, to which it adds its process id and command line. The
-// prompts "hang" and "crash" make it do that in the middle of the answer.
+// prompts "hang" and "crash" make it do that in the middle of the answer, and "flood" makes
+// the answer larger than a socket holds.
 func echoRequest(w http.ResponseWriter, r *http.Request) {
 	request := object{}
 	_ = json.NewDecoder(r.Body).Decode(&request) // A health check has no body.
@@ -52,6 +65,10 @@ func echoRequest(w http.ResponseWriter, r *http.Request) {
 	switch request["prompt"] {
 	case "hang":
 		<-r.Context().Done()
+	case "flood":
+		for range 32 {
+			sendEvent(w, object{"content": strings.Repeat("a", 1<<20)})
+		}
 	case "crash":
 		fmt.Fprintln(os.Stderr, "error: the device is gone")
 		os.Exit(1)

@@ -65,6 +65,9 @@ func newFixture(t *testing.T) *fixture {
 		keepAlive:     forever,
 		contextLength: 4096,
 		maxQueue:      3,
+		maxLoaded:     1,
+		parallel:      1,
+		origins:       allowedOrigins("https://*.shop.example, http://one.example"),
 	})
 
 	server := httptest.NewServer(f.front.handler(true))
@@ -90,17 +93,20 @@ func (f *fixture) write(name string, content []byte) {
 // store writes a manifest, and a blob for each of its layers.
 func (f *fixture) store(path string, layers map[string]string) {
 	layers["model"] = string(ggufHeader())
+	manifest := object{}
 	var descriptors []object
 	for kind, content := range layers {
 		digest := fmt.Sprintf("%x", sha256.Sum256([]byte(content)))
 		f.write("blobs/sha256-"+digest, []byte(content))
-		descriptors = append(descriptors, object{
-			"mediaType": "application/vnd.ollama.image." + kind,
-			"digest":    "sha256:" + digest,
-		})
+		descriptor := object{"mediaType": layerTypePrefix + kind, "digest": "sha256:" + digest}
+		if kind == "config" {
+			manifest["config"] = descriptor
+		} else {
+			descriptors = append(descriptors, descriptor)
+		}
 	}
-	manifest, _ := json.Marshal(object{"layers": descriptors})
-	f.write("manifests/"+path, manifest)
+	manifest["layers"] = descriptors
+	f.write("manifests/"+path, []byte(toJSON(manifest)))
 }
 
 // open sends a POST, or a GET if there is no body, and leaves the reply unread.

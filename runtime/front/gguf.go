@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -33,16 +34,35 @@ const (
 	readBufferBytes = 64 << 10
 )
 
-// readMetadata returns the scalar metadata of a GGUF file, and its parameter count. Arrays are
-// skipped and read as null, as in Ollama's replies. Validating the model is the runtime's job.
-func readMetadata(path string) (object, error) {
+const chatTemplateKey = "tokenizer.chat_template"
+
+type fileHeader struct {
+	metadata object
+	tensors  []tensor
+}
+
+type tensor struct {
+	Name  string   `json:"name"`
+	Type  string   `json:"type"`
+	Shape []uint64 `json:"shape"`
+}
+
+// tensorTypes names ggml's types.
+var tensorTypes = map[uint32]string{
+	0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0",
+	10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 30: "BF16",
+}
+
+// readHeader adds the parameter count to the metadata. Without withArrays, arrays are skipped and
+// read as null, as in Ollama's replies. Validating the model is the runtime's job.
+func readHeader(path string, withArrays bool) (*fileHeader, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
 
-	r := &headerReader{source: bufio.NewReaderSize(file, readBufferBytes)}
+	r := &headerReader{source: bufio.NewReaderSize(file, readBufferBytes), withArrays: withArrays}
 	if string(r.bytes(len(ggufMagic))) != ggufMagic {
 		return nil, fmt.Errorf("%s is not a GGUF file", path)
 	}
@@ -58,21 +78,34 @@ func readMetadata(path string) (object, error) {
 		kind := r.uint32()
 		metadata[key] = r.value(kind)
 	})
-	var parameters uint64
-	r.repeat(tensorCount, func() { parameters += r.tensorElements() })
-	metadata["general.parameter_count"] = parameters
+	var tensors []tensor
+	r.repeat(tensorCount, func() { tensors = append(tensors, r.tensor()) })
+	metadata["general.parameter_count"] = countParameters(tensors)
 
 	if r.err != nil {
 		return nil, fmt.Errorf(
 			"%s is damaged or cut short (%w); download or convert it again", path, r.err)
 	}
-	return metadata, nil
+	return &fileHeader{metadata, tensors}, nil
+}
+
+func countParameters(tensors []tensor) uint64 {
+	var total uint64
+	for _, t := range tensors {
+		elements := uint64(1)
+		for _, length := range t.Shape {
+			elements *= length
+		}
+		total += elements
+	}
+	return total
 }
 
 // A headerReader keeps its first error and yields zeros after it.
 type headerReader struct {
-	source *bufio.Reader
-	err    error
+	source     *bufio.Reader
+	withArrays bool
+	err        error
 }
 
 func (r *headerReader) fail(err error) {
@@ -128,14 +161,13 @@ func (r *headerReader) skipString() {
 	r.skip(r.uint64())
 }
 
-// tensorElements reads the description of one tensor, and returns how many numbers it holds.
-func (r *headerReader) tensorElements() uint64 {
-	r.skipString() // the name
+func (r *headerReader) tensor() tensor {
+	t := tensor{Name: r.string()}
 	dimensions := uint64(r.uint32())
-	elements := uint64(1)
-	r.repeat(dimensions, func() { elements *= r.uint64() })
-	r.skip(4 + 8) // the type and the offset
-	return elements
+	r.repeat(dimensions, func() { t.Shape = append(t.Shape, r.uint64()) })
+	t.Type = cmp.Or(tensorTypes[r.uint32()], "unknown")
+	r.skip(8) // the offset
+	return t
 }
 
 func (r *headerReader) scalarSize(kind uint32) int {
@@ -159,8 +191,7 @@ func (r *headerReader) value(kind uint32) any {
 	case typeString:
 		return r.string()
 	case typeArray:
-		r.skipArray()
-		return nil
+		return r.array()
 	}
 
 	bits := r.unsigned(r.scalarSize(kind))
@@ -183,17 +214,22 @@ func (r *headerReader) value(kind uint32) any {
 	return bits
 }
 
-func (r *headerReader) skipArray() {
+func (r *headerReader) array() any {
 	kind := r.uint32()
 	count := r.uint64()
 	switch {
-	case count > math.MaxUint32:
-		r.fail(errors.New("an array of impossible length"))
+	case count > math.MaxUint32 || kind == typeArray:
+		r.fail(errors.New("an impossible array"))
+	case r.withArrays:
+		values := []any{}
+		r.repeat(count, func() { values = append(values, r.value(kind)) })
+		return values
 	case kind == typeString:
 		r.repeat(count, r.skipString)
 	default:
 		r.skip(count * uint64(r.scalarSize(kind)))
 	}
+	return nil
 }
 
 // finite turns what JSON cannot hold into null.

@@ -7,9 +7,9 @@ import (
 	"io"
 	"log/slog"
 	"net/http"
-	"net/netip"
-	"net/url"
+	"regexp"
 	"strings"
+	"time"
 )
 
 type front struct {
@@ -18,7 +18,7 @@ type front struct {
 }
 
 func newFront(s settings) *front {
-	return &front{settings: s, scheduler: newScheduler(s.runner, s.maxQueue)}
+	return &front{settings: s, scheduler: newScheduler(s)}
 }
 
 func (f *front) handler(onLoopback bool) http.Handler {
@@ -26,8 +26,45 @@ func (f *front) handler(onLoopback bool) http.Handler {
 	if onLoopback {
 		handler = requireLocalName(handler)
 	}
-	handler = http.NewCrossOriginProtection().Handler(handler)
-	return http.MaxBytesHandler(handler, maxBodyBytes)
+	handler = requireAllowedOrigin(f.settings.origins, handler)
+	return http.MaxBytesHandler(logRequests(handler), maxBodyBytes)
+}
+
+// logRequests writes one line for each request.
+func logRequests(next http.Handler) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		started := time.Now()
+		reply := &loggedReply{ResponseWriter: w, status: http.StatusOK}
+		next.ServeHTTP(reply, r)
+
+		facts := []any{"method", r.Method, "path", r.URL.Path, "status", reply.status,
+			"duration", time.Since(started).Round(time.Microsecond), "client", r.RemoteAddr}
+		if reply.err != nil {
+			facts = append(facts, "error", reply.err)
+		}
+		slog.Info("request", facts...)
+	}
+}
+
+type loggedReply struct {
+	http.ResponseWriter
+	status int
+	err    error
+}
+
+func (l *loggedReply) WriteHeader(status int) {
+	l.status = status
+	l.ResponseWriter.WriteHeader(status)
+}
+
+// Unwrap lets an http.ResponseController reach the connection.
+func (l *loggedReply) Unwrap() http.ResponseWriter { return l.ResponseWriter }
+
+// logError adds the cause to the request's line in the log.
+func logError(w http.ResponseWriter, err error) {
+	if reply, isLogged := w.(*loggedReply); isLogged {
+		reply.err = err
+	}
 }
 
 func (f *front) routes() http.Handler {
@@ -41,8 +78,9 @@ func (f *front) routes() http.Handler {
 		"POST /api/chat":            f.chat,
 		"POST /api/pull":            f.refusePull,
 		"GET /v1/models":            f.openAIModels,
-		"POST /v1/completions":      f.openAICompletions,
-		"POST /v1/chat/completions": f.openAICompletions,
+		"GET /v1/models/{name...}":  f.openAIModel,
+		"POST /v1/completions":      f.openAICompletion,
+		"POST /v1/chat/completions": f.openAIChat,
 		"/":                         notFound,
 	}
 	mux := http.NewServeMux()
@@ -58,7 +96,24 @@ func greet(w http.ResponseWriter, _ *http.Request) error {
 }
 
 func showVersion(w http.ResponseWriter, _ *http.Request) error {
-	return writeJSON(w, object{"version": version})
+	return writeJSON(w, object{"version": parsableVersion(version), "stamp": version})
+}
+
+// apiVersion is the release of Ollama against which the tests hold this program.
+const apiVersion = "0.24.0"
+
+var (
+	startsWithRelease = regexp.MustCompile(`^\d+\.\d+\.\d+`)
+	notAlphanumeric   = regexp.MustCompile(`[^0-9A-Za-z]+`)
+)
+
+// parsableVersion is for clients that compare versions. A build with no tag is stamped with a bare
+// commit, so it gets a form that suits SemVer, PEP 440, and clients that cut at the first hyphen.
+func parsableVersion(stamp string) string {
+	if startsWithRelease.MatchString(stamp) {
+		return stamp
+	}
+	return apiVersion + "-0+" + notAlphanumeric.ReplaceAllString(stamp, ".")
 }
 
 // refusePull also answers a mistyped name, since `ollama run` pulls whatever it does not find.
@@ -72,65 +127,40 @@ func notFound(_ http.ResponseWriter, r *http.Request) error {
 	return failure(http.StatusNotFound, "this server has no %s %q", r.Method, r.URL.Path)
 }
 
-// requireLocalName keeps out web pages that reach a loopback server by pointing their own domain
-// at it, which is known as DNS rebinding.
-func requireLocalName(next http.Handler) endpoint {
-	return func(w http.ResponseWriter, r *http.Request) error {
-		if !isLocalName(r.Host) {
-			return failure(http.StatusForbidden,
-				"host %q is not local; set OLLAMA_HOST to serve a network", r.Host)
-		}
-		next.ServeHTTP(w, r)
-		return nil
-	}
-}
-
-// isLocalName accepts what cannot be a public domain: an IP address, a name without a dot, or a
-// name under a reserved top-level domain.
-func isLocalName(hostPort string) bool {
-	address := url.URL{Host: hostPort}
-	host := strings.ToLower(address.Hostname())
-	if _, err := netip.ParseAddr(host); err == nil {
-		return true
-	}
-	lastDot := strings.LastIndexByte(host, '.')
-	if lastDot < 0 {
-		return true
-	}
-	switch host[lastDot+1:] {
-	case "localhost", "local", "internal":
-		return true
-	}
-	return false
-}
-
 // An endpoint returns its error instead of writing it. It may do so only before it has written
 // anything else.
 type endpoint func(http.ResponseWriter, *http.Request) error
 
+// statusClientLeft is what nginx and Ollama log when nobody is left to answer.
+const statusClientLeft = 499
+
 func (e endpoint) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	err := e(w, r)
-	clientHasLeft := r.Context().Err() != nil
-	if err != nil && !clientHasLeft {
+	switch {
+	case err == nil:
+	case r.Context().Err() != nil:
+		w.WriteHeader(statusClientLeft)
+	default:
 		writeError(w, r, err)
 	}
 }
 
 func writeError(w http.ResponseWriter, r *http.Request, err error) {
-	status := http.StatusInternalServerError
-	if known, ok := errors.AsType[*statusError](err); ok {
-		status = known.status
-	}
-	slog.Warn("request failed", "path", r.URL.Path, "status", status, "error", err)
-
+	logError(w, err)
 	body := object{"error": err.Error()}
-	isOpenAI := strings.HasPrefix(r.URL.Path, "/v1/")
-	if isOpenAI {
-		body["error"] = object{"message": err.Error(), "code": status}
+	if strings.HasPrefix(r.URL.Path, "/v1/") {
+		body = toOpenAIError(err)
 	}
 	w.Header().Set("Content-Type", jsonContentType)
-	w.WriteHeader(status)
+	w.WriteHeader(statusOf(err))
 	_ = json.NewEncoder(w).Encode(body) // Nobody is left to tell if this fails.
+}
+
+func statusOf(err error) int {
+	if known, ok := errors.AsType[*statusError](err); ok {
+		return known.status
+	}
+	return http.StatusInternalServerError
 }
 
 type statusError struct {
@@ -146,4 +176,9 @@ func failure(status int, format string, args ...any) error {
 
 func badRequest(format string, args ...any) error {
 	return failure(http.StatusBadRequest, format, args...)
+}
+
+// unsupported is for what would change the answer, and cannot be honoured.
+func unsupported(field string) error {
+	return badRequest("%q is not supported by this server; leave it out", field)
 }

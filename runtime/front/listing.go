@@ -44,14 +44,12 @@ func (f *front) tags(w http.ResponseWriter, _ *http.Request) error {
 
 func (f *front) ps(w http.ResponseWriter, _ *http.Request) error {
 	listed := []object{}
-	if loaded, ok := f.scheduler.status(); ok {
+	for _, loaded := range f.scheduler.status() {
 		row := summary(loaded.model)
 		row["expires_at"] = loaded.expires
 		row["context_length"] = loaded.contextLength
-		row["size_vram"] = 0
-		if loaded.onGPU {
-			row["size_vram"] = loaded.model.size
-		}
+		row["size"] = cmp.Or(loaded.memory.total, loaded.model.size)
+		row["size_vram"] = loaded.memory.onGPU
 		listed = append(listed, row)
 	}
 	return writeJSON(w, object{"models": listed})
@@ -59,8 +57,9 @@ func (f *front) ps(w http.ResponseWriter, _ *http.Request) error {
 
 func (f *front) show(w http.ResponseWriter, r *http.Request) error {
 	var request struct {
-		Model string `json:"model"`
-		Name  string `json:"name"`
+		Model   string `json:"model"`
+		Name    string `json:"name"`
+		Verbose bool   `json:"verbose"`
 	}
 	if err := readJSON(r, &request); err != nil {
 		return err
@@ -69,29 +68,69 @@ func (f *front) show(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	metadata, err := readMetadata(m.weights)
+	header, err := readHeader(m.weights.path, request.Verbose)
+	if err != nil {
+		return err
+	}
+	template, _, err := m.templateSource()
 	if err != nil {
 		return err
 	}
 
-	const templateKey = "tokenizer.chat_template"
-	templateInFile, _ := metadata[templateKey].(string)
-	delete(metadata, templateKey)
+	delete(header.metadata, chatTemplateKey)
 	return writeJSON(w, object{
-		"template":     cmp.Or(m.template, templateInFile),
+		"modelfile":    m.modelfile(),
+		"template":     template,
 		"system":       m.system,
 		"license":      m.license,
 		"messages":     m.examples,
-		"parameters":   parameterLines(m.parameters),
-		"details":      details(metadata),
-		"model_info":   metadata,
-		"capabilities": []string{"completion"},
+		"parameters":   strings.Join(m.parameterLines("%-30s %#v"), "\n"),
+		"details":      details(header.metadata),
+		"model_info":   header.metadata,
+		"tensors":      header.tensors,
+		"capabilities": m.capabilityNames(),
 		"modified_at":  m.modified,
 	})
 }
 
+func (m *model) capabilityNames() []string {
+	names := []string{"completion"}
+	template, err := m.chatTemplate()
+	if err != nil {
+		return names // A broken template is reported when the model is run.
+	}
+	can := template.capabilities()
+	if can.tools {
+		names = append(names, "tools")
+	}
+	if can.insert {
+		names = append(names, "insert")
+	}
+	if can.thinking {
+		names = append(names, "thinking")
+	}
+	return names
+}
+
+func (m *model) modelfile() string {
+	lines := []string{"FROM " + m.weights.path}
+	addText := func(command, text string) {
+		if text != "" {
+			lines = append(lines, command+` """`+text+`"""`)
+		}
+	}
+	addText("TEMPLATE", m.template)
+	addText("SYSTEM", m.system)
+	lines = append(lines, m.parameterLines("PARAMETER %s %#v")...)
+	addText("LICENSE", m.license)
+	for _, example := range m.examples {
+		addText("MESSAGE "+example.Role, example.Content)
+	}
+	return strings.Join(lines, "\n") + "\n"
+}
+
 func summary(m *model) object {
-	metadata, err := readMetadata(m.weights)
+	metadata, err := m.metadata()
 	if err != nil {
 		slog.Warn("model listed without details", "error", err)
 	}
@@ -159,10 +198,10 @@ func quantizationLevel(metadata object) string {
 	return "unknown"
 }
 
-// parameterLines prints a model's parameters as a Modelfile has them: one value a line.
-func parameterLines(layer []byte) string {
+// parameterLines has a line for each value. The format takes the name and the value.
+func (m *model) parameterLines(format string) []string {
 	var parameters object
-	_ = json.Unmarshal(layer, &parameters) // A damaged layer is reported when the model is run.
+	_ = json.Unmarshal(m.parameters, &parameters) // A damaged layer is reported when the model is run.
 	var lines []string
 	for _, name := range slices.Sorted(maps.Keys(parameters)) {
 		values, isList := parameters[name].([]any)
@@ -170,8 +209,8 @@ func parameterLines(layer []byte) string {
 			values = []any{parameters[name]}
 		}
 		for _, value := range values {
-			lines = append(lines, fmt.Sprintf("%-30s %#v", name, value))
+			lines = append(lines, fmt.Sprintf(format, name, value))
 		}
 	}
-	return strings.Join(lines, "\n")
+	return lines
 }

@@ -24,20 +24,25 @@ const shutdownGrace = 5 * time.Second
 
 const readHeaderTimeout = 30 * time.Second
 
-const usage = `Usage: ollama serve | health | --version
+const usage = `Usage: ollama serve | list | ps | health | --version
 
 Serves the Ollama API over llama-server. This is not upstream Ollama: use that
-project's client, or any other, to list and run models.
+project's client, or any other, to run models.
 
-"health" exits with 0 if the server at OLLAMA_HOST answers, and with 1 if not.
+  list    the models of the server at OLLAMA_HOST
+  ps      those that it has loaded
+  health  exits with 0 if it answers, and with 1 if not
 
 Environment:
-  OLLAMA_HOST            address to listen on (default 127.0.0.1:11434)
-  OLLAMA_MODELS          an Ollama model store, or a folder of .gguf files
-                         (default ~/.ollama/models)
-  OLLAMA_KEEP_ALIVE      how long an idle model stays loaded (default 5m; negative: for ever)
-  OLLAMA_CONTEXT_LENGTH  context size in tokens (default 4096)
-  OLLAMA_MAX_QUEUE       requests in progress or waiting before more are refused (default 512)
+  OLLAMA_HOST               address to listen on (default 127.0.0.1:11434)
+  OLLAMA_MODELS             an Ollama model store, or a folder of .gguf files
+                            (default ~/.ollama/models)
+  OLLAMA_KEEP_ALIVE         how long an idle model stays loaded (default 5m; negative: for ever)
+  OLLAMA_CONTEXT_LENGTH     context size in tokens (default 4096)
+  OLLAMA_NUM_PARALLEL       requests that a model answers at once (default 1)
+  OLLAMA_MAX_LOADED_MODELS  models that are loaded at once (default 1)
+  OLLAMA_MAX_QUEUE          requests in progress or waiting before more are refused (default 512)
+  OLLAMA_ORIGINS            web pages that may call the server, besides local ones
 `
 
 func main() {
@@ -45,7 +50,11 @@ func main() {
 	case "serve", "start":
 		exitOnError(serve())
 	case "health":
-		exitOnError(checkHealth(os.Getenv, healthTimeout))
+		exitOnError(checkHealth(os.Getenv, clientTimeout))
+	case "list", "ls":
+		exitOnError(storedModels.print(os.Stdout, os.Getenv))
+	case "ps":
+		exitOnError(loadedModels.print(os.Stdout, os.Getenv))
 	case "--version", "-v":
 		fmt.Println("ollama version is", version)
 	case "", "help", "--help", "-h", "serve --help", "serve -h":
@@ -70,6 +79,9 @@ func serve() error {
 	settings, err := readSettings(os.Getenv)
 	if err != nil {
 		return err
+	}
+	for _, name := range variablesWithoutEffect(os.Environ()) {
+		slog.Warn("this variable has no effect on this server", "name", name)
 	}
 	settings.runner, err = findRunner()
 	if err != nil {

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
+	"sync"
 	"time"
 )
 
@@ -18,7 +19,7 @@ type model struct {
 	digest   string
 	size     int64
 	modified time.Time
-	weights  string // the path of the GGUF file
+	weights  weightsFile
 
 	// Only a model in a store has these.
 	template   string
@@ -27,6 +28,31 @@ type model struct {
 	parameters []byte // JSON
 	examples   []message
 	hasAdapter bool
+	config     struct {
+		Family   string `json:"model_family"`
+		Renderer string `json:"renderer"`
+	}
+}
+
+// A weightsFile is a GGUF file. Its version changes when a plain file is replaced. A blob of a store
+// has none, since it is named by its content.
+type weightsFile struct{ path, version string }
+
+// knownMetadata maps a weightsFile to its metadata. Reading past a vocabulary takes tens of
+// milliseconds, which is too long to spend on each request.
+var knownMetadata sync.Map
+
+// metadata is shared between requests, so it must not be changed.
+func (m *model) metadata() (object, error) {
+	if known, isKnown := knownMetadata.Load(m.weights); isKnown {
+		return known.(object), nil
+	}
+	header, err := readHeader(m.weights.path, false)
+	if err != nil {
+		return nil, err
+	}
+	knownMetadata.Store(m.weights, header.metadata)
+	return header.metadata, nil
 }
 
 func (e entry) read() (*model, error) {
@@ -37,10 +63,10 @@ func (e entry) read() (*model, error) {
 	m := &model{name: e.name, modified: info.ModTime()}
 
 	if e.store == "" {
-		m.weights = e.path
 		m.size = info.Size()
 		// Hashing gigabytes for a listing is too slow, so the digest does not cover the content.
 		m.digest = hexDigest(fmt.Appendln(nil, m.name, m.size, m.modified.UnixNano()))
+		m.weights = weightsFile{path: e.path, version: m.digest}
 		return m, nil
 	}
 	if err := m.readManifest(e); err != nil {
@@ -77,8 +103,12 @@ func (m *model) readManifest(e entry) error {
 	}
 
 	m.digest = hexDigest(raw)
-	m.size = manifest.Config.Size
-	for _, layer := range manifest.Layers {
+	layers := manifest.Layers
+	if manifest.Config.Digest != "" {
+		manifest.Config.MediaType = "config"
+		layers = append(layers, manifest.Config)
+	}
+	for _, layer := range layers {
 		path, err := blobPath(e.store, layer.Digest)
 		if err != nil {
 			return err
@@ -89,7 +119,7 @@ func (m *model) readManifest(e entry) error {
 		}
 		m.size += layer.Size
 	}
-	if m.weights == "" {
+	if m.weights.path == "" {
 		return errors.New("it has no GGUF layer")
 	}
 	return nil
@@ -106,10 +136,10 @@ func blobPath(store, digest string) (string, error) {
 func (m *model) readLayer(kind, path string) error {
 	switch kind {
 	case "model":
-		m.weights = path
+		m.weights.path = path
 	case "adapter":
 		m.hasAdapter = true
-	case "template", "prompt", "system", "license", "params", "messages":
+	case "template", "prompt", "system", "license", "params", "messages", "config":
 		return m.readTextLayer(kind, path)
 	}
 	return nil
@@ -131,6 +161,8 @@ func (m *model) readTextLayer(kind, path string) error {
 		m.parameters = content
 	case "messages":
 		return json.Unmarshal(content, &m.examples)
+	case "config":
+		return json.Unmarshal(content, &m.config)
 	}
 	return nil
 }

@@ -1,12 +1,10 @@
 package main
 
 import (
-	"bytes"
-	"encoding/json"
-	"io"
+	"crypto/rand"
 	"net/http"
-	"net/http/httputil"
-	"net/url"
+	"strings"
+	"time"
 )
 
 func (f *front) openAIModels(w http.ResponseWriter, _ *http.Request) error {
@@ -16,126 +14,156 @@ func (f *front) openAIModels(w http.ResponseWriter, _ *http.Request) error {
 	}
 	listed := []object{}
 	for _, m := range models {
-		listed = append(listed, object{
-			"id":       m.name,
-			"object":   "model",
-			"created":  m.modified.Unix(),
-			"owned_by": "library",
-		})
+		listed = append(listed, toOpenAIModel(m.name, m))
 	}
 	return writeJSON(w, object{"object": "list", "data": listed})
 }
 
-// An openAIRequest has the two fields that the front reads. The runtime checks all the others.
-type openAIRequest struct {
-	Model    string
-	Messages []object
-
-	fields map[string]json.RawMessage // every field, as the client wrote it
-}
-
-// openAICompletions hands the request to the runtime, which speaks this protocol itself. The front
-// adds what only the store knows: the model's system prompt, example messages and parameters.
-func (f *front) openAICompletions(w http.ResponseWriter, r *http.Request) error {
-	request, err := readOpenAIRequest(r)
+func (f *front) openAIModel(w http.ResponseWriter, r *http.Request) error {
+	name := r.PathValue("name")
+	m, err := findModel(f.settings.models, name)
 	if err != nil {
 		return err
 	}
-	m, err := findModel(f.settings.models, request.Model)
-	if err != nil {
-		return err
-	}
-	opts, err := resolveOptions(f.settings.contextLength, m, nil)
-	if err != nil {
-		return err
-	}
-	body, err := json.Marshal(request.withDefaults(m, opts))
-	if err != nil {
-		return err
-	}
-
-	config := opts.runnerConfig(m)
-	run, release, err := f.scheduler.acquire(r.Context(), m, config, f.settings.keepAlive)
-	if err != nil {
-		return err
-	}
-	defer release()
-	return run.forward(w, r, body)
+	return writeJSON(w, toOpenAIModel(name, m))
 }
 
-func readOpenAIRequest(r *http.Request) (openAIRequest, error) {
-	var request openAIRequest
-	body, err := readBody(r)
-	if err != nil {
-		return request, err
+func toOpenAIModel(id string, m *model) object {
+	namespace := "library"
+	if parts := strings.Split(m.name, "/"); len(parts) > 1 {
+		namespace = parts[len(parts)-2]
 	}
-	if err := json.Unmarshal(body, &request.fields); err != nil {
-		return request, badRequest("invalid request: %v", err)
-	}
-	if err := json.Unmarshal(body, &request); err != nil {
-		return request, badRequest("invalid request: %v", err)
-	}
-	return request, nil
+	return object{"id": id, "object": "model", "created": m.modified.Unix(), "owned_by": namespace}
 }
 
-// has counts null as absent.
-func (o openAIRequest) has(name string) bool {
-	value, found := o.fields[name]
-	return found && string(value) != "null"
+func toOpenAIMessage(m message) object {
+	converted := object{"role": m.Role, "content": m.Content}
+	var calls []object
+	for _, call := range m.ToolCalls {
+		calls = append(calls, object{
+			"id":    call.ID,
+			"index": call.Function.Index,
+			"type":  "function",
+			"function": object{
+				"name":      call.Function.Name,
+				"arguments": call.Function.Arguments.String(),
+			},
+		})
+	}
+	if calls != nil {
+		converted["tool_calls"] = calls
+	}
+	return converted
 }
 
-// withDefaults lays the client's fields over the model's options.
-func (o openAIRequest) withDefaults(m *model, opts options) object {
-	merged := opts.completionFields()
-	// The runtime takes the lowest limit, so the model's would override a higher one.
-	if o.has("max_tokens") || o.has("max_completion_tokens") {
-		delete(merged, "n_predict")
+func toOpenAIError(err error) object {
+	kind := "api_error"
+	switch statusOf(err) {
+	case http.StatusBadRequest:
+		kind = "invalid_request_error"
+	case http.StatusNotFound:
+		kind = "not_found_error"
 	}
-	for name, value := range o.fields {
-		if o.has(name) {
-			merged[name] = value
-		}
-	}
-	if len(o.Messages) > 0 {
-		merged["messages"] = openAIConversation(m, o.Messages)
-	}
-	return merged
+	return object{"error": object{"message": err.Error(), "type": kind, "param": nil, "code": nil}}
 }
 
-// openAIConversation does what model.conversation does, for messages that are passed on unread.
-func openAIConversation(m *model, messages []object) []any {
-	var all []any
-	if role := messages[0]["role"]; role == "system" || role == "developer" {
-		all = append(all, messages[0])
-		messages = messages[1:]
-	} else if m.system != "" {
-		all = append(all, message{"system", m.system})
-	}
-	for _, example := range m.examples {
-		all = append(all, example)
-	}
-	for _, fromClient := range messages {
-		all = append(all, fromClient)
-	}
-	return all
+// openAIDialect streams server-sent events.
+type openAIDialect struct {
+	openAIFields
+	isChat  bool
+	id      string
+	created int64
 }
 
-// forward sends the client's request to the runner with another body, and copies the reply back.
-func (r *runner) forward(w http.ResponseWriter, request *http.Request, body []byte) error {
-	var failed error
-	proxy := httputil.ReverseProxy{
-		Transport: runnerClient.Transport,
-		Rewrite: func(p *httputil.ProxyRequest) {
-			p.SetURL(&url.URL{Scheme: "http", Host: r.address})
-			p.Out.Header = http.Header{"Content-Type": {"application/json"}}
-			p.Out.Body = io.NopCloser(bytes.NewReader(body))
-			p.Out.ContentLength = int64(len(body))
-			p.Out.TransferEncoding = nil
-		},
-		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, err error) {
-			failed = r.explain(err)
-		},
+func newOpenAIDialect(request openAIFields, isChat bool) openAIDialect {
+	id := "cmpl-" + rand.Text()
+	if isChat {
+		id = "chat" + id
 	}
-	proxy.ServeHTTP(w, request)
-	return failed
+	return openAIDialect{openAIFields: request, isChat: isChat, id: id, created: time.Now().Unix()}
+}
+
+func (openAIDialect) streamType() string { return "text/event-stream" }
+
+func (d openAIDialect) whole(o outcome) object {
+	reply := d.reply(d.choice(o.said, finishReason(o)))
+	reply["usage"] = usageOf(o)
+	return reply
+}
+
+func (d openAIDialect) part(said message) string {
+	return serverSentEvent(d.reply(d.choice(said, nil)))
+}
+
+func (d openAIDialect) ending(o outcome) string {
+	events := serverSentEvent(d.reply(d.choice(message{}, finishReason(o))))
+	if d.StreamOptions.IncludeUsage {
+		totals := d.reply([]object{})
+		totals["usage"] = usageOf(o)
+		events += serverSentEvent(totals)
+	}
+	return events + "data: [DONE]\n\n"
+}
+
+func (openAIDialect) failure(err error) string {
+	return serverSentEvent(toOpenAIError(err))
+}
+
+func serverSentEvent(data object) string {
+	return "data: " + toJSON(data) + "\n\n"
+}
+
+// choice returns the list of choices, which always has one.
+func (d openAIDialect) choice(said message, finishReason any) []object {
+	choice := object{"index": 0, "finish_reason": finishReason}
+	if !d.isChat {
+		choice["text"] = said.Content
+		return []object{choice}
+	}
+
+	said.Role = "assistant"
+	converted := toOpenAIMessage(said)
+	if said.Thinking != "" {
+		converted["reasoning"] = said.Thinking
+	}
+	if d.Stream {
+		choice["delta"] = converted
+	} else {
+		choice["message"] = converted
+	}
+	return []object{choice}
+}
+
+func (d openAIDialect) reply(choices []object) object {
+	kind := "text_completion"
+	switch {
+	case d.isChat && d.Stream:
+		kind = "chat.completion.chunk"
+	case d.isChat:
+		kind = "chat.completion"
+	}
+	return object{
+		"id":                 d.id,
+		"object":             kind,
+		"created":            d.created,
+		"model":              d.Model,
+		"system_fingerprint": "fp_ollama",
+		"choices":            choices,
+	}
+}
+
+func finishReason(o outcome) string {
+	if len(o.said.ToolCalls) > 0 {
+		return "tool_calls"
+	}
+	return o.reason
+}
+
+func usageOf(o outcome) object {
+	return object{
+		"prompt_tokens":         o.promptTokens(),
+		"completion_tokens":     o.Predicted,
+		"total_tokens":          o.promptTokens() + o.Predicted,
+		"prompt_tokens_details": object{"cached_tokens": o.Cached},
+	}
 }

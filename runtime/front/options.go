@@ -3,37 +3,51 @@ package main
 import (
 	"encoding/json"
 	"fmt"
+	"log/slog"
+	"maps"
+	"math"
+	"reflect"
+	"slices"
 	"strconv"
 )
 
 type options struct {
-	Seed             int64    `json:"seed"`
-	Temperature      float64  `json:"temperature"`
-	TopK             int      `json:"top_k"`
-	TopP             float64  `json:"top_p"`
-	MinP             float64  `json:"min_p"`
-	TypicalP         float64  `json:"typical_p"`
-	RepeatLastN      int      `json:"repeat_last_n"`
-	RepeatPenalty    float64  `json:"repeat_penalty"`
-	PresencePenalty  float64  `json:"presence_penalty"`
-	FrequencyPenalty float64  `json:"frequency_penalty"`
-	Stop             []string `json:"stop"`
-	NumPredict       int      `json:"num_predict"`
-	NumCtx           int      `json:"num_ctx"`
-	NumBatch         int      `json:"num_batch"`
-	NumGPU           int      `json:"num_gpu"`
-	MainGPU          int      `json:"main_gpu"`
-	NumThread        int      `json:"num_thread"`
+	Seed             integer    `json:"seed"`
+	Temperature      float64    `json:"temperature"`
+	TopK             integer    `json:"top_k"`
+	TopP             float64    `json:"top_p"`
+	MinP             float64    `json:"min_p"`
+	TypicalP         float64    `json:"typical_p"`
+	RepeatLastN      integer    `json:"repeat_last_n"`
+	RepeatPenalty    float64    `json:"repeat_penalty"`
+	PresencePenalty  float64    `json:"presence_penalty"`
+	FrequencyPenalty float64    `json:"frequency_penalty"`
+	Stop             stringList `json:"stop"`
+	NumPredict       integer    `json:"num_predict"`
+	NumKeep          integer    `json:"num_keep"`
+	NumCtx           integer    `json:"num_ctx"`
+	NumBatch         integer    `json:"num_batch"`
+	NumGPU           integer    `json:"num_gpu"`
+	MainGPU          integer    `json:"main_gpu"`
+	NumThread        integer    `json:"num_thread"`
+}
 
-	// These cannot change an answer here: the context never shifts, and the file is always mapped.
-	NumKeep int  `json:"num_keep"`
-	UseMmap bool `json:"use_mmap"`
+// An integer may be written with a fraction, which Ollama drops.
+type integer int
+
+func (i *integer) UnmarshalJSON(data []byte) error {
+	const largestExact = 1 << 53
+	number := float64(*i)
+	err := json.Unmarshal(data, &number)
+	*i = integer(math.Mod(number, largestExact))
+	return err
 }
 
 const (
 	randomSeed    = -1
 	noLimit       = -1
 	autoGPULayers = -1
+	minContext    = 4
 )
 
 // defaultOptions are Ollama's.
@@ -47,107 +61,72 @@ func defaultOptions(contextLength int) options {
 		RepeatLastN:   64,
 		RepeatPenalty: 1,
 		NumPredict:    noLimit,
-		NumCtx:        contextLength,
+		NumKeep:       4,
+		NumCtx:        integer(contextLength),
 		NumGPU:        autoGPULayers,
 	}
 }
 
 // resolveOptions lays the request's options over the model's, and those over the defaults.
-func resolveOptions(contextLength int, m *model, requested json.RawMessage) (options, error) {
+func resolveOptions(contextLength int, m *model, requested object) (options, error) {
 	o := defaultOptions(contextLength)
 	if m.parameters != nil {
 		if err := json.Unmarshal(m.parameters, &o); err != nil {
 			return o, fmt.Errorf("the parameters of model %q are damaged: %w", m.name, err)
 		}
 	}
-	if requested != nil {
-		if err := decodeStrict(normaliseNumbers(requested), &o); err != nil {
-			return o, badRequest("invalid options: %v", err)
+
+	var ignored []string
+	for _, name := range slices.Sorted(maps.Keys(requested)) {
+		value := requested[name]
+		if value == nil {
+			continue
+		}
+		if !isOption(name) {
+			ignored = append(ignored, name)
+		} else if err := json.Unmarshal([]byte(toJSON(object{name: value})), &o); err != nil {
+			return o, badRequest("invalid option %q: %v", name, err)
 		}
 	}
+	if ignored != nil {
+		slog.Warn("options without effect", "names", fmt.Sprintf("%.200s", toJSON(ignored)))
+	}
 
-	if min(o.NumCtx, o.NumBatch, o.NumThread, o.MainGPU) < 0 {
-		return o, badRequest(
-			"invalid options: num_ctx, num_batch, num_thread and main_gpu cannot be negative")
-	}
-	if o.NumCtx == 0 {
-		o.NumCtx = contextLength
-	}
-	if o.NumPredict <= 0 {
-		o.NumPredict = noLimit
+	if o.NumCtx <= 0 {
+		o.NumCtx = integer(contextLength)
 	}
 	return o, nil
 }
 
-// normaliseNumbers rewrites 40.0 as 40, because Ollama accepts either for an integer. Decoding and
-// encoding again does that.
-func normaliseNumbers(data []byte) []byte {
-	var value any
-	if json.Unmarshal(data, &value) != nil {
-		return data
+func isOption(name string) bool {
+	for field := range reflect.TypeFor[options]().Fields() {
+		if field.Tag.Get("json") == name {
+			return true
+		}
 	}
-	normalised, _ := json.Marshal(value) // What was decoded can be encoded.
-	return normalised
+	return false
 }
 
-// A runnerConfig is everything that a runner is started with. A request that differs in any of it
-// needs another runner.
-type runnerConfig struct {
-	weights       string
-	digest        string
-	contextLength int
-	batch         int
-	gpuLayers     int
-	mainGPU       int
-	threads       int
-}
-
-func (o options) runnerConfig(m *model) runnerConfig {
-	return runnerConfig{
-		weights:       m.weights,
-		digest:        m.digest,
-		contextLength: o.NumCtx,
-		batch:         o.NumBatch,
-		gpuLayers:     o.NumGPU,
-		mainGPU:       o.MainGPU,
-		threads:       o.NumThread,
-	}
-}
-
-func (c runnerConfig) arguments() []string {
-	args := []string{
-		"--model", c.weights,
-		"-c", strconv.Itoa(c.contextLength),
-		"-np", "1",
-		"--no-webui",
-		"--offline",
-	}
-	if c.batch > 0 {
-		args = append(args, "-b", strconv.Itoa(c.batch))
-	}
-	if c.gpuLayers >= 0 {
-		args = append(args, "-ngl", strconv.Itoa(c.gpuLayers))
-	}
-	if c.mainGPU > 0 {
-		args = append(args, "--main-gpu", strconv.Itoa(c.mainGPU))
-	}
-	if c.threads > 0 {
-		args = append(args, "-t", strconv.Itoa(c.threads))
-	}
-	return args
-}
-
-// completionFields are the options as llama-server takes them.
+// completionFields are the options as llama-server takes them. Ollama accepts any number, so one
+// that is out of range becomes the nearest that means the same.
 func (o options) completionFields() object {
+	if o.NumPredict <= 0 {
+		o.NumPredict = noLimit
+	}
+	if o.RepeatPenalty <= 0 {
+		o.RepeatPenalty = 1
+	}
+	probability := func(value float64) float64 { return min(max(value, 0), 1) }
 	fields := object{
 		"cache_prompt":      true,
 		"n_predict":         o.NumPredict,
+		"n_keep":            o.NumKeep,
 		"seed":              o.Seed,
 		"temperature":       o.Temperature,
 		"top_k":             o.TopK,
-		"top_p":             o.TopP,
-		"min_p":             o.MinP,
-		"typical_p":         o.TypicalP,
+		"top_p":             probability(o.TopP),
+		"min_p":             probability(o.MinP),
+		"typical_p":         probability(o.TypicalP),
 		"repeat_last_n":     o.RepeatLastN,
 		"repeat_penalty":    o.RepeatPenalty,
 		"presence_penalty":  o.PresencePenalty,
@@ -157,4 +136,69 @@ func (o options) completionFields() object {
 		fields["stop"] = o.Stop
 	}
 	return fields
+}
+
+// A runnerConfig is everything that a runner is started with. A request that differs in any of it
+// needs another runner.
+type runnerConfig struct {
+	weights weightsFile
+	// contextLength is that of each of the parallel requests.
+	contextLength int
+	parallel      int
+	batch         int
+	cpuOnly       bool
+	mainGPU       int
+	threads       int
+}
+
+// runnerConfig caps the context at what the model was trained for, as Ollama does. It fails for a
+// model that has an adapter or cannot be read.
+func (o options) runnerConfig(m *model, parallel int) (runnerConfig, error) {
+	if m.hasAdapter {
+		return runnerConfig{}, badRequest(
+			"model %q has a LoRA adapter, which this server cannot apply; merge it first", m.name)
+	}
+	metadata, err := m.metadata()
+	if err != nil {
+		return runnerConfig{}, err
+	}
+
+	contextLength := max(int(o.NumCtx), minContext)
+	key := fmt.Sprint(metadata["general.architecture"], ".context_length")
+	if trained, _ := metadata[key].(uint64); trained > 0 && trained < uint64(contextLength) {
+		contextLength = int(trained)
+	}
+	return runnerConfig{
+		weights:       m.weights,
+		contextLength: contextLength,
+		parallel:      parallel,
+		batch:         max(int(o.NumBatch), 0),
+		// A model is never split, so any other number of layers leaves the choice to the runtime.
+		cpuOnly: o.NumGPU == 0,
+		mainGPU: max(int(o.MainGPU), 0),
+		threads: max(int(o.NumThread), 0),
+	}, nil
+}
+
+func (c runnerConfig) arguments() []string {
+	args := []string{
+		"--model", c.weights.path,
+		"-c", strconv.Itoa(c.contextLength * c.parallel),
+		"-np", strconv.Itoa(c.parallel),
+		"--no-webui",
+		"--offline",
+	}
+	if c.batch > 0 {
+		args = append(args, "-b", strconv.Itoa(c.batch))
+	}
+	if c.cpuOnly {
+		args = append(args, "-ngl", "0")
+	}
+	if c.mainGPU > 0 {
+		args = append(args, "--main-gpu", strconv.Itoa(c.mainGPU))
+	}
+	if c.threads > 0 {
+		args = append(args, "-t", strconv.Itoa(c.threads))
+	}
+	return args
 }

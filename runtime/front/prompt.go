@@ -1,190 +1,161 @@
 package main
 
 import (
-	"crypto/rand"
+	"context"
 	"encoding/json"
-	"regexp"
 	"slices"
+	"sort"
 	"strings"
-	"text/template"
-	"time"
 )
 
-type message struct {
-	Role    string `json:"role"`
-	Content string `json:"content"`
+// A conversation is all that a template reads.
+type conversation struct {
+	messages []message
+	tools    offeredTools
+	think    thinking
+	// suffix is the text after the place at which the model is to write.
+	suffix string
 }
 
-func (m *message) UnmarshalJSON(data []byte) error {
-	// This type has no UnmarshalJSON method, so decoding it does not come back here.
-	type plain message
-	if err := decodeStrict(data, (*plain)(m)); err != nil {
-		return err
+// offeredTools are kept as the client wrote them, for the runtime, and decoded, for Go templates.
+type offeredTools struct {
+	raw     json.RawMessage
+	decoded toolList
+}
+
+func (t *offeredTools) UnmarshalJSON(data []byte) error {
+	t.raw = slices.Clone(data)
+	return json.Unmarshal(data, &t.decoded)
+}
+
+func (t offeredTools) areGiven() bool { return len(t.decoded) > 0 }
+
+type prompt struct {
+	Text string `json:"prompt"`
+	Tags tags   `json:"tags"`
+}
+
+// A chatTemplate is a Go template, or the Jinja template in the model's file.
+type chatTemplate interface {
+	capabilities() capabilities
+	render(context.Context, *runner, conversation) (prompt, error)
+}
+
+type capabilities struct{ tools, insert, thinking bool }
+
+// plainTemplate is Ollama's for a model that has none.
+const plainTemplate = "{{ .Prompt }}"
+
+// templateSource prefers the store's template to the file's.
+func (m *model) templateSource() (source string, isJinja bool, err error) {
+	// With a renderer, which is code in Ollama, the store's template is only a placeholder.
+	if m.template != "" && m.config.Renderer == "" {
+		return m.template, false, nil
 	}
-	m.Role = strings.ToLower(m.Role)
-	switch m.Role {
-	case "system", "user", "assistant":
-		return nil
-	}
-	return badRequest("role %q is not supported; use system, user or assistant", m.Role)
-}
-
-// conversation puts the model's system prompt and example messages before the client's. A system
-// prompt from the client replaces the model's.
-func (m *model) conversation(messages []message) []message {
-	var system []message
-	if len(messages) > 0 && messages[0].Role == "system" {
-		system = messages[:1]
-		messages = messages[1:]
-	} else if m.system != "" {
-		system = []message{{"system", m.system}}
-	}
-	return slices.Concat(system, m.examples, messages)
-}
-
-// templateValues is all that Ollama's templates may read.
-type templateValues struct {
-	System   string
-	Prompt   string
-	Response string
-	Messages []templateMessage
-
-	// These are always empty.
-	Suffix, ThinkLevel string
-	Tools              []any
-	Think, IsThinkSet  bool
-}
-
-type templateMessage struct {
-	message
-
-	// These are always empty.
-	Thinking, ToolName, ToolCallID string
-	Images, ToolCalls              []any
-}
-
-var templateFunctions = template.FuncMap{
-	"json": func(value any) (string, error) {
-		encoded, err := json.Marshal(value)
-		return string(encoded), err
-	},
-	"currentDate":      func(...string) string { return dateDaysAgo(0) },
-	"yesterdayDate":    func(...string) string { return dateDaysAgo(1) },
-	"toTypeScriptType": func(any) string { return "any" },
-}
-
-func dateDaysAgo(days int) string {
-	return time.Now().AddDate(0, 0, -days).Format(time.DateOnly)
-}
-
-var (
-	readsMessages = regexp.MustCompile(`{{[^}]*\.Messages\b`)
-	readsResponse = regexp.MustCompile(`{{[^}]*\.Response\b`)
-)
-
-// renderPrompt runs one of Ollama's Go templates. Newer ones range over .Messages. Older ones
-// describe one turn, and run once for each.
-func renderPrompt(source string, messages []message) (string, error) {
-	messages = mergeSameRole(messages)
-	if readsMessages.MatchString(source) {
-		return execute(source, wholeConversation(messages))
-	}
-
-	if !readsResponse.MatchString(source) {
-		source += "{{ .Response }}"
-	}
-	// The prompt must end where the model is to continue the last response. A random marker, which
-	// no message can contain, shows where that is.
-	marker := rand.Text()
-	turns := splitIntoTurns(messages)
-	turns[len(turns)-1].Response += marker
-	rendered, err := execute(source, turns...)
-	prompt, _, _ := strings.Cut(rendered, marker)
-	return prompt, err
-}
-
-// execute runs the template once for each set of values, and joins the results.
-func execute(source string, passes ...templateValues) (string, error) {
-	parsed, err := template.New("prompt").Funcs(templateFunctions).Parse(source)
+	metadata, err := m.metadata()
 	if err != nil {
-		return "", badRequest("%v", err)
+		return "", false, err
 	}
-	var output boundedText
-	for _, values := range passes {
-		if err := parsed.Execute(&output, values); err != nil {
-			return "", badRequest("%v", err)
-		}
+	if inFile, _ := metadata[chatTemplateKey].(string); inFile != "" {
+		return inFile, true, nil
 	}
-	return output.text.String(), nil
+	return plainTemplate, false, nil
 }
 
-// mergeSameRole joins neighbouring messages of one role, as Ollama does.
-func mergeSameRole(messages []message) []message {
-	var merged []message
-	for len(messages) > 0 {
-		role := messages[0].Role
-		var contents []string
-		for len(messages) > 0 && messages[0].Role == role {
-			contents = append(contents, messages[0].Content)
-			messages = messages[1:]
-		}
-		merged = append(merged, message{role, strings.Join(contents, "\n\n")})
+func (m *model) chatTemplate() (chatTemplate, error) {
+	source, isJinja, err := m.templateSource()
+	switch {
+	case err != nil:
+		return nil, err
+	case isJinja:
+		return jinjaTemplate(source), nil
 	}
-	return merged
+	return parseTemplate(source)
 }
 
-func wholeConversation(messages []message) templateValues {
-	var values templateValues
-	var system []string
-	for _, m := range messages {
-		values.Messages = append(values.Messages, templateMessage{message: m})
-		if m.Role == "system" {
-			system = append(system, m.Content)
-		}
+// A jinjaTemplate is rendered by the runtime.
+type jinjaTemplate string
+
+func (t jinjaTemplate) capabilities() capabilities {
+	return capabilities{
+		tools:    strings.Contains(string(t), "tools"),
+		thinking: strings.Contains(string(t), "</think>"),
 	}
-	values.System = strings.Join(system, "\n\n")
-	return values
 }
 
-// isPast says whether the turn has gone past the place of a role. A turn is a system prompt, a
-// user's prompt and a response, in that order.
-func (turn templateValues) isPast(role string) bool {
-	switch role {
-	case "system":
-		return turn.Prompt != "" || turn.Response != ""
-	case "user":
-		return turn.Response != ""
+func (jinjaTemplate) render(ctx context.Context, run *runner, c conversation) (prompt, error) {
+	var messages []object
+	for _, m := range c.messages {
+		converted := toOpenAIMessage(m)
+		converted["reasoning_content"] = m.Thinking
+		converted["name"] = m.ToolName
+		converted["tool_call_id"] = m.ToolCallID
+		messages = append(messages, converted)
 	}
-	return false
-}
-
-// splitIntoTurns returns at least one turn.
-func splitIntoTurns(messages []message) []templateValues {
-	var turns []templateValues
-	var turn templateValues
-	for _, m := range messages {
-		if turn.isPast(m.Role) {
-			turns = append(turns, turn)
-			turn = templateValues{}
-		}
-		switch m.Role {
-		case "system":
-			turn.System = m.Content
-		case "user":
-			turn.Prompt = m.Content
-		case "assistant":
-			turn.Response = m.Content
+	request := object{"messages": messages}
+	if c.tools.areGiven() {
+		request["tools"] = c.tools.raw
+	}
+	if c.think.isSet {
+		request["chat_template_kwargs"] = object{
+			"enable_thinking":  c.think.enabled,
+			"reasoning_effort": c.think.level,
 		}
 	}
-	return append(turns, turn)
+
+	var rendered prompt
+	err := run.call(ctx, "/apply-template", request, &rendered)
+	return rendered, err
 }
 
-// boundedText stops a template whose output the runtime would refuse anyway.
-type boundedText struct{ text strings.Builder }
-
-func (b *boundedText) Write(p []byte) (int, error) {
-	if b.text.Len()+len(p) > maxBodyBytes {
-		return 0, badRequest("the prompt is larger than %d MiB", maxBodyMiB)
+// renderToFit drops the oldest messages until the prompt fits the context, as Ollama does. System
+// messages and the last message always stay.
+func renderToFit(
+	ctx context.Context, t chatTemplate, run *runner, c conversation,
+) (rendered prompt, err error) {
+	fitsFrom := func(start int) bool {
+		rendered, err = t.render(ctx, run, c.from(start))
+		if err != nil {
+			return false
+		}
+		var fits bool
+		fits, err = run.hasRoomFor(ctx, rendered.Text)
+		return fits
 	}
-	return b.text.Write(p)
+	if fitsFrom(0) || err != nil {
+		return rendered, err
+	}
+
+	starts := possibleStarts(t, c.messages)
+	if len(starts) == 0 {
+		return rendered, nil // The runtime refuses it, and says by how much it is too long.
+	}
+	// The last start is taken whether or not it fits, so it is left out of the search.
+	first := sort.Search(len(starts)-1, func(i int) bool { return fitsFrom(starts[i]) })
+	return t.render(ctx, run, c.from(starts[first]))
+}
+
+// possibleStarts are the places at which a shortened chat may start.
+func possibleStarts(t chatTemplate, messages []message) []int {
+	// Many Jinja templates refuse a chat that starts with an answer.
+	_, needsQuestion := t.(jinjaTemplate)
+	var starts []int
+	for i, m := range messages {
+		if i > 0 && (m.Role == "user" || !needsQuestion) {
+			starts = append(starts, i)
+		}
+	}
+	return starts
+}
+
+// from leaves out the messages before start, except system messages.
+func (c conversation) from(start int) conversation {
+	var kept []message
+	for i, m := range c.messages {
+		if i >= start || m.Role == "system" {
+			kept = append(kept, m)
+		}
+	}
+	c.messages = kept
+	return c
 }

@@ -18,22 +18,35 @@ const (
 
 // A runner is one llama-server process.
 type runner struct {
+	config  runnerConfig
 	address string
 	command *exec.Cmd
 	log     runnerLog
 	exited  chan struct{}
 }
 
+// checkModel asks the runtime whether the model could load, were the device empty.
+func checkModel(ctx context.Context, program string, config runnerConfig) error {
+	const exitCannotLoad = 3
+	args := append(config.arguments(), "--check")
+	output, err := exec.CommandContext(ctx, program, args...).CombinedOutput()
+	if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.ExitCode() == exitCannotLoad {
+		return fmt.Errorf("the model did not load: %s", lastError(output))
+	}
+	return ctx.Err()
+}
+
 // startRunner returns once the model is loaded. If ctx ends first, the process is stopped.
-func startRunner(ctx context.Context, program string, args []string) (*runner, error) {
+func startRunner(ctx context.Context, program string, config runnerConfig) (*runner, error) {
 	address, err := freeLoopbackAddress()
 	if err != nil {
 		return nil, err
 	}
 	host, port, _ := net.SplitHostPort(address)
-	args = append(args, "--host", host, "--port", port)
+	args := append(config.arguments(), "--host", host, "--port", port)
 
 	r := &runner{
+		config:  config,
 		address: address,
 		command: exec.Command(program, args...),
 		exited:  make(chan struct{}),

@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -22,18 +21,28 @@ type runnerError struct {
 }
 
 type completionEvent struct {
-	Content  string
+	Content string
+	// Parts is the content as the request's tags divide it. It is nil if there is nothing to divide.
+	Parts *struct {
+		Content   string
+		Thinking  string           `json:"reasoning_content"`
+		ToolCalls []openAIToolCall `json:"tool_calls"`
+	}
 	Stop     bool
 	StopType string `json:"stop_type"`
 	Error    *runnerError
-	Timings  struct {
-		Cached      int     `json:"cache_n"`
-		Prompt      int     `json:"prompt_n"`
-		PromptMS    float64 `json:"prompt_ms"`
-		Predicted   int     `json:"predicted_n"`
-		PredictedMS float64 `json:"predicted_ms"`
-	}
+	Timings  timings
 }
+
+type timings struct {
+	Cached      int     `json:"cache_n"`
+	Evaluated   int     `json:"prompt_n"`
+	PromptMS    float64 `json:"prompt_ms"`
+	Predicted   int     `json:"predicted_n"`
+	PredictedMS float64 `json:"predicted_ms"`
+}
+
+func (t timings) promptTokens() int { return t.Cached + t.Evaluated }
 
 func (r *runner) url(path string) string {
 	return "http://" + r.address + path
@@ -96,12 +105,27 @@ func (r *runner) call(ctx context.Context, path string, body object, reply any) 
 	return json.NewDecoder(response).Decode(reply)
 }
 
-// complete passes the text to emit as it comes, and returns the last event.
+func (r *runner) tokenize(ctx context.Context, text string, asPrompt bool) ([]int, error) {
+	var reply struct{ Tokens []int }
+	err := r.call(ctx, "/tokenize", object{"content": text, "add_special": asPrompt}, &reply)
+	return reply.Tokens, err
+}
+
+// hasRoomFor says whether the context holds the prompt and the first token of an answer.
+func (r *runner) hasRoomFor(ctx context.Context, prompt string) (bool, error) {
+	// A token has at least one byte, and a tokenizer adds at most a space and two tokens.
+	const mostAdded = 3
+	if len(prompt)+mostAdded < r.config.contextLength {
+		return true, nil
+	}
+	tokens, err := r.tokenize(ctx, prompt, true)
+	return len(tokens) < r.config.contextLength, err
+}
+
+// complete passes each event to emit as it comes, and returns the last.
 func (r *runner) complete(
-	ctx context.Context, prompt string, opts options, emit func(string) error,
+	ctx context.Context, fields object, emit func(completionEvent),
 ) (completionEvent, error) {
-	fields := opts.completionFields()
-	fields["prompt"] = prompt
 	fields["stream"] = true
 	response, err := r.post(ctx, "/completion", fields)
 	if err != nil {
@@ -115,11 +139,7 @@ func (r *runner) complete(
 		if err != nil {
 			return event, err
 		}
-		if event.Content != "" {
-			if err := emit(event.Content); err != nil {
-				return event, err
-			}
-		}
+		emit(event)
 		if event.Stop {
 			return event, nil
 		}
@@ -143,7 +163,8 @@ func (r *runner) nextEvent(lines *bufio.Reader) (completionEvent, error) {
 			return event, fmt.Errorf("the runtime's answer is not JSON: %w", err)
 		}
 		if event.Error != nil {
-			return event, errors.New(event.Error.Message)
+			return event, failure(cmp.Or(event.Error.Code, http.StatusInternalServerError),
+				"%s", event.Error.Message)
 		}
 		return event, nil
 	}

@@ -2,42 +2,43 @@ package main
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
 	"net/http"
+	"slices"
 	"sync"
 	"time"
 )
 
-// A scheduler keeps one model loaded. Requests pass a turnstile in order of arrival. One that needs
-// another model holds the turnstile until the loaded model is idle, so that a busy model cannot
-// starve the others.
+// A scheduler keeps up to maxLoaded models loaded. A request for one of them goes straight to it.
+// The others pass a turnstile in order of arrival, and hold it while they make room and load.
 type scheduler struct {
 	program   string
+	maxLoaded int
 	admitted  chan struct{} // holds a value for each request in progress or waiting
 	turnstile chan struct{} // holds a value while a request is in it
 
-	mutex  sync.Mutex // guards loaded, and what it points to
-	loaded *loadedModel
+	mutex  sync.Mutex     // guards loaded, and what it points to
+	loaded []*loadedModel // the least recently used first
 }
 
 type loadedModel struct {
-	runner        *runner
-	model         *model
-	requested     runnerConfig
-	contextLength int // may be less than was requested
+	runner *runner
+	model  *model
 
-	users     int
-	idle      chan struct{} // closed when users falls to zero
+	users int
+	idle  chan struct{} // closed when users falls to zero
+	// isLeaving turns new requests away, so that a busy model cannot starve the one that waits.
+	isLeaving bool
 	keepAlive keepAlive
 	expires   time.Time
 	timer     *time.Timer
 }
 
-func newScheduler(program string, maxQueue int) *scheduler {
+func newScheduler(s settings) *scheduler {
 	return &scheduler{
-		program:   program,
-		admitted:  make(chan struct{}, maxQueue),
+		program:   s.runner,
+		maxLoaded: s.maxLoaded,
+		admitted:  make(chan struct{}, s.maxQueue),
 		turnstile: make(chan struct{}, 1),
 	}
 }
@@ -67,96 +68,120 @@ func (s *scheduler) acquire(
 	return loaded.runner, release, nil
 }
 
-// joinOrLoad waits at the turnstile, and then makes the request a user of a suitable runner.
 func (s *scheduler) joinOrLoad(
 	ctx context.Context, m *model, config runnerConfig, keep keepAlive,
 ) (*loadedModel, error) {
+	if loaded := s.join(m, config, keep); loaded != nil {
+		return loaded, nil
+	}
 	select {
 	case s.turnstile <- struct{}{}:
 		defer func() { <-s.turnstile }()
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
-
-	s.mutex.Lock()
-	current := s.loaded
-	if current != nil && current.canServe(config) {
-		defer s.mutex.Unlock()
-		current.join(m, keep)
-		return current, nil
+	// A request that was ahead of this one may have loaded it.
+	if loaded := s.join(m, config, keep); loaded != nil {
+		return loaded, nil
 	}
-	s.mutex.Unlock()
 
-	next, err := s.replace(ctx, current, m, config)
+	run, err := s.load(ctx, config)
 	if err != nil {
 		return nil, err
 	}
+	loaded := &loadedModel{runner: run}
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
-	s.loaded = next
-	next.join(m, keep)
-	return next, nil
+	s.addUser(loaded, m, keep)
+	return loaded, nil
 }
 
-// replace starts a runner in place of the current one, if any. The caller holds the turnstile.
-func (s *scheduler) replace(
-	ctx context.Context, current *loadedModel, m *model, requested runnerConfig,
-) (*loadedModel, error) {
-	// This comes first, so that a model that is plainly unusable cannot push out one that works.
-	config, err := fitToModel(requested, m)
-	if err != nil {
-		return nil, err
-	}
-
-	if current != nil {
-		select {
-		case <-current.idle: // Only the holder of the turnstile replaces this channel.
-		case <-ctx.Done():
-			return nil, ctx.Err()
+// join makes the request a user of a suitable runner. It returns nil if there is none.
+func (s *scheduler) join(m *model, config runnerConfig, keep keepAlive) *loadedModel {
+	s.mutex.Lock()
+	defer s.mutex.Unlock()
+	for _, l := range s.loaded {
+		if l.runner.config == config && !l.isLeaving && !l.runner.hasExited() {
+			s.addUser(l, m, keep)
+			return l
 		}
-		s.mutex.Lock()
-		s.evict(current)
-		s.mutex.Unlock()
 	}
-
-	run, err := startRunner(ctx, s.program, config.arguments())
-	if err != nil {
-		return nil, err
-	}
-	return &loadedModel{runner: run, requested: requested, contextLength: config.contextLength}, nil
+	return nil
 }
 
-// fitToModel caps the context at what the model was trained for, as Ollama does. It fails for a
-// model that has an adapter or cannot be read.
-func fitToModel(config runnerConfig, m *model) (runnerConfig, error) {
-	if m.hasAdapter {
-		return config, badRequest(
-			"model %q has a LoRA adapter, which this server cannot apply; merge it first", m.name)
-	}
-	metadata, err := readMetadata(m.weights)
-	if err != nil {
-		return config, err
-	}
-
-	key := fmt.Sprint(metadata["general.architecture"], ".context_length")
-	trained, _ := metadata[key].(uint64)
-	if trained > 0 && trained < uint64(config.contextLength) {
-		config.contextLength = int(trained)
-	}
-	return config, nil
-}
-
-func (l *loadedModel) canServe(config runnerConfig) bool {
-	return l.requested == config && !l.runner.hasExited()
-}
-
-func (l *loadedModel) join(m *model, keep keepAlive) {
+// addUser is called with the mutex held.
+func (s *scheduler) addUser(l *loadedModel, m *model, keep keepAlive) {
 	if l.users == 0 {
 		l.idle = make(chan struct{})
 	}
 	l.users++
 	l.model = m
 	l.keepAlive = keep
+	s.forget(l)
+	s.loaded = append(s.loaded, l)
+}
+
+func (s *scheduler) forget(l *loadedModel) {
+	s.loaded = slices.DeleteFunc(s.loaded, func(other *loadedModel) bool { return other == l })
+}
+
+// load starts a runner, and unloads others until there is room. The caller holds the turnstile.
+func (s *scheduler) load(ctx context.Context, config runnerConfig) (*runner, error) {
+	// A model that cannot load must not push out one that works.
+	check := sync.OnceValue(func() error { return checkModel(ctx, s.program, config) })
+	for {
+		victim, mustGo := s.nextToUnload(config)
+		if !mustGo {
+			run, err := startRunner(ctx, s.program, config)
+			if err == nil || victim == nil || ctx.Err() != nil {
+				return run, err
+			}
+			// The other models may hold the memory that this one needs.
+		}
+		if err := check(); err != nil {
+			return nil, err
+		}
+		if err := s.unloadWhenIdle(ctx, victim); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// nextToUnload returns the model that is least missed, if any is loaded, and whether it must go
+// before this one is started.
+func (s *scheduler) nextToUnload(config runnerConfig) (victim *loadedModel, mustGo bool) {
+	s.mutex.Lock()
+	defer s.mutex.Unlock()
+	for _, l := range s.loaded {
+		if l.runner.config.weights.path == config.weights.path || l.runner.hasExited() {
+			return l, true
+		}
+		if victim == nil || (victim.users > 0 && l.users == 0) {
+			victim = l
+		}
+	}
+	return victim, len(s.loaded) >= s.maxLoaded
+}
+
+func (s *scheduler) unloadWhenIdle(ctx context.Context, l *loadedModel) error {
+	s.mutex.Lock()
+	l.isLeaving = true
+	idle := l.idle
+	s.mutex.Unlock()
+
+	select {
+	case <-idle:
+	case <-ctx.Done():
+	}
+
+	s.mutex.Lock()
+	defer s.mutex.Unlock()
+	l.isLeaving = false
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	s.evict(l)
+	return nil
 }
 
 func (l *loadedModel) stopTimer() {
@@ -199,12 +224,12 @@ func (s *scheduler) evictAfterKeepAlive(l *loadedModel) {
 // evict is called with the mutex held, so the next runner cannot start before this one has freed
 // its memory.
 func (s *scheduler) evict(l *loadedModel) {
-	if s.loaded != l {
+	if !slices.Contains(s.loaded, l) {
 		return
 	}
 	l.stopTimer()
 	l.runner.stop()
-	s.loaded = nil
+	s.forget(l)
 	slog.Info("unloaded", "model", l.model.name)
 }
 
@@ -212,13 +237,14 @@ func (s *scheduler) evict(l *loadedModel) {
 func (s *scheduler) unload(m *model) {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
-	l := s.loaded
-	if l == nil || l.requested.weights != m.weights {
-		return
-	}
-	l.keepAlive = 0
-	if l.users == 0 {
-		s.evict(l)
+	for _, l := range slices.Clone(s.loaded) {
+		if l.runner.config.weights.path != m.weights.path {
+			continue
+		}
+		l.keepAlive = 0
+		if l.users == 0 {
+			s.evict(l)
+		}
 	}
 }
 
@@ -227,8 +253,8 @@ func (s *scheduler) close() {
 	s.turnstile <- struct{}{}
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
-	if s.loaded != nil {
-		s.evict(s.loaded)
+	for len(s.loaded) > 0 {
+		s.evict(s.loaded[0])
 	}
 }
 
@@ -236,26 +262,28 @@ type modelStatus struct {
 	model         *model
 	expires       time.Time
 	contextLength int
-	onGPU         bool
+	memory        memoryUse
 }
 
-// status describes the loaded model. It returns false if there is none.
-func (s *scheduler) status() (modelStatus, bool) {
+// status describes the loaded models, the most recently used first.
+func (s *scheduler) status() []modelStatus {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
-	l := s.loaded
-	if l == nil || l.runner.hasExited() {
-		return modelStatus{}, false
+	var all []modelStatus
+	for _, l := range slices.Backward(s.loaded) {
+		if l.runner.hasExited() {
+			continue
+		}
+		expires := l.expires
+		if l.users > 0 {
+			expires = time.Now().Add(time.Duration(l.keepAlive))
+		}
+		all = append(all, modelStatus{
+			model:         l.model,
+			expires:       expires,
+			contextLength: l.runner.config.contextLength,
+			memory:        l.runner.log.memoryUse(),
+		})
 	}
-
-	expires := l.expires
-	if l.users > 0 {
-		expires = time.Now().Add(time.Duration(l.keepAlive))
-	}
-	return modelStatus{
-		model:         l.model,
-		expires:       expires,
-		contextLength: l.contextLength,
-		onGPU:         l.runner.log.usesGPU(),
-	}, true
+	return all
 }

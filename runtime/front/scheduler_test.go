@@ -1,6 +1,8 @@
 package main
 
 import (
+	"bytes"
+	"io"
 	"strings"
 	"syscall"
 	"testing"
@@ -16,6 +18,9 @@ func TestKeepAlive(t *testing.T) {
 	f := newFixture(t)
 	first := f.forwarded(`"model": "a"`)
 	f.expect("/api/ps", "", 200, `"name":"a:latest"`, `"context_length":1000`)
+	f.eventually(func() bool {
+		return f.front.scheduler.status()[0].memory == memoryUse{total: 3 << 20, onGPU: 2 << 20}
+	})
 	again := f.forwarded(`"model": "A:latest", "keep_alive": "20ms"`)
 	if again["pid"] != first["pid"] {
 		t.Error("a loaded model was loaded again")
@@ -55,7 +60,11 @@ func TestRequestsWaitInOrderUpToTheBound(t *testing.T) {
 
 	otherModel := make(chan object, 1)
 	go func() { otherModel <- f.forwarded(`"model": "b"`) }()
-	f.eventually(func() bool { return len(s.turnstile) == 1 })
+	f.eventually(func() bool {
+		s.mutex.Lock()
+		defer s.mutex.Unlock()
+		return s.loaded[0].isLeaving
+	})
 
 	sameModel := make(chan object, 1)
 	go func() { sameModel <- f.forwarded(`"model": "a"`) }()
@@ -87,5 +96,61 @@ func TestARunnerThatDiesIsExplainedAndReplaced(t *testing.T) {
 	f.expect("/api/generate", `{"model": "page"}`, 500, "is not a GGUF file")
 	if !alive(working) {
 		t.Error("a file that is no model pushed out one that is")
+	}
+}
+
+func TestAModelThatCannotLoadLeavesTheLoadedOne(t *testing.T) {
+	f := newFixture(t)
+	working := f.forwarded(`"model": "a"`)
+	f.write("unloadable.gguf", ggufHeader())
+	f.expect("/api/generate", `{"model": "unloadable"}`, 500, "did not load: too large")
+	f.expect("/api/generate", `{"model": "b", "think": true}`, 400)
+	if !alive(working) {
+		t.Error("it was unloaded")
+	}
+}
+
+func TestTheLeastRecentlyUsedModelMakesRoom(t *testing.T) {
+	f := newFixture(t)
+	f.front.scheduler.maxLoaded = 2
+	f.write("c.gguf", ggufHeader())
+	a := f.forwarded(`"model": "a"`)
+	b := f.forwarded(`"model": "b"`)
+	f.forwarded(`"model": "a"`)
+	c := f.forwarded(`"model": "c"`)
+	if !alive(a) || alive(b) {
+		t.Errorf("a is alive: %v, b: %v", alive(a), alive(b))
+	}
+
+	f.front.scheduler.maxLoaded = 3
+	f.write("large.gguf", ggufHeader())
+	f.write("full", nil)
+	f.forwarded(`"model": "large"`)
+	if alive(a) || !alive(c) {
+		t.Errorf("with memory short, a is alive: %v, c: %v", alive(a), alive(c))
+	}
+}
+
+func TestRequestsReachARunnerInParallel(t *testing.T) {
+	f := newFixture(t)
+	f.front.settings.parallel = 4
+	hanging := f.open("/api/generate", `{"model": "a", "prompt": "hang", "raw": true}`)
+	defer hanging.Body.Close()
+
+	args := f.forwarded(`"model": "a"`)["args"].(string)
+	if !strings.Contains(args, "-c 4000 -np 4") {
+		t.Errorf("the runner has %s", args)
+	}
+}
+
+func TestAClientThatDoesNotReadHoldsNobodyUp(t *testing.T) {
+	f := newFixture(t)
+	unread := f.open("/api/generate", `{"model": "a", "prompt": "flood", "raw": true}`)
+	f.forwarded(`"model": "b"`)
+
+	// It has not been cut off to get there.
+	answer, err := io.ReadAll(unread.Body)
+	if err != nil || !bytes.Contains(answer, []byte(`"done":true`)) {
+		t.Errorf("got %d bytes, %v", len(answer), err)
 	}
 }

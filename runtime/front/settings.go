@@ -3,11 +3,13 @@ package main
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"math"
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -20,6 +22,27 @@ type settings struct {
 	keepAlive     keepAlive
 	contextLength int
 	maxQueue      int
+	maxLoaded     int
+	parallel      int
+	origins       []string
+}
+
+// variablesInUse are those of Ollama's that have an effect here.
+var variablesInUse = []string{
+	"OLLAMA_HOST", "OLLAMA_MODELS", "OLLAMA_KEEP_ALIVE", "OLLAMA_CONTEXT_LENGTH", "OLLAMA_MAX_QUEUE",
+	"OLLAMA_MAX_LOADED_MODELS", "OLLAMA_NUM_PARALLEL", "OLLAMA_ORIGINS",
+}
+
+// variablesWithoutEffect takes what os.Environ returns. It leaves out values, which may be secret.
+func variablesWithoutEffect(environ []string) []string {
+	var names []string
+	for _, assignment := range environ {
+		name, value, _ := strings.Cut(assignment, "=")
+		if strings.HasPrefix(name, "OLLAMA_") && value != "" && !slices.Contains(variablesInUse, name) {
+			names = append(names, name)
+		}
+	}
+	return names
 }
 
 // An environment looks up variables, as os.Getenv does.
@@ -31,12 +54,13 @@ func (env environment) text(name, fallback string) string {
 	return cmp.Or(value, fallback)
 }
 
-func (env environment) count(name, fallback string) (int, error) {
-	count, err := strconv.Atoi(env.text(name, fallback))
-	if err != nil || count < 1 {
+// count reads 0 as Ollama does: it asks for the default.
+func (env environment) count(name string, fallback int) (int, error) {
+	count, err := strconv.Atoi(env.text(name, "0"))
+	if err != nil || count < 0 {
 		return 0, fmt.Errorf("%s must be a positive whole number, not %q", name, env(name))
 	}
-	return count, nil
+	return cmp.Or(count, fallback), nil
 }
 
 func readSettings(env environment) (settings, error) {
@@ -44,23 +68,24 @@ func readSettings(env environment) (settings, error) {
 	if err != nil {
 		return settings{}, fmt.Errorf("OLLAMA_KEEP_ALIVE: %w", err)
 	}
-	contextLength, err := env.count("OLLAMA_CONTEXT_LENGTH", "4096")
-	if err != nil {
-		return settings{}, err
-	}
-	maxQueue, err := env.count("OLLAMA_MAX_QUEUE", "512")
-	if err != nil {
-		return settings{}, err
+	count := func(name string, fallback int) int {
+		value, problem := env.count(name, fallback)
+		err = errors.Join(err, problem)
+		return value
 	}
 
 	defaultModels := filepath.Join(env("HOME"), ".ollama", "models")
-	return settings{
+	s := settings{
 		address:       listenAddress(env.text("OLLAMA_HOST", "")),
 		models:        env.text("OLLAMA_MODELS", defaultModels),
 		keepAlive:     keep,
-		contextLength: contextLength,
-		maxQueue:      maxQueue,
-	}, nil
+		contextLength: count("OLLAMA_CONTEXT_LENGTH", 4096),
+		maxQueue:      count("OLLAMA_MAX_QUEUE", 512),
+		maxLoaded:     count("OLLAMA_MAX_LOADED_MODELS", 1),
+		parallel:      count("OLLAMA_NUM_PARALLEL", 1),
+		origins:       allowedOrigins(env.text("OLLAMA_ORIGINS", "")),
+	}
+	return s, err
 }
 
 // listenAddress reads OLLAMA_HOST as Ollama's clients do, so that one value serves both ends.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -38,11 +39,21 @@ func TestAModelStaysFiveMinutesByDefault(t *testing.T) {
 }
 
 func TestABadValueIsRefusedByName(t *testing.T) {
-	names := []string{"OLLAMA_KEEP_ALIVE", "OLLAMA_CONTEXT_LENGTH", "OLLAMA_MAX_QUEUE"}
+	names := []string{
+		"OLLAMA_KEEP_ALIVE", "OLLAMA_CONTEXT_LENGTH", "OLLAMA_MAX_QUEUE",
+		"OLLAMA_NUM_PARALLEL", "OLLAMA_MAX_LOADED_MODELS",
+	}
 	for _, name := range names {
 		_, err := readSettings(only(name, "NaN"))
 		if err == nil || !strings.Contains(err.Error(), name) {
 			t.Errorf("%s: got %v", name, err)
 		}
+	}
+}
+
+func TestVariablesWithoutEffectAreNamed(t *testing.T) {
+	environ := []string{"HOME=/", "OLLAMA_NUM_PARALLEL=4", "OLLAMA_DEBUG=", "OLLAMA_KV_CACHE_TYPE=q8_0"}
+	if got := variablesWithoutEffect(environ); !slices.Equal(got, []string{"OLLAMA_KV_CACHE_TYPE"}) {
+		t.Errorf("got %v", got)
 	}
 }

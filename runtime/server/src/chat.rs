@@ -3,8 +3,13 @@
 use std::fmt::Write;
 
 use anyhow::{Context, Result, ensure};
+use minijinja::value::Kwargs;
 use minijinja::{Environment, Error, ErrorKind};
+use serde::Serialize;
 use serde_json::{Map, Value, json};
+
+use crate::markup::Tags;
+use crate::python_json;
 
 const CHATML: &str = "\
     {% for message in messages %}\
@@ -17,9 +22,32 @@ const TEMPLATE_NAME: &str = "chat";
 /// Instructions that one rendering may take: enough for tens of thousands of messages.
 const FUEL: u64 = 5_000_000;
 
+/// As Hugging Face's templates read it. They test whether a field is there, so empty ones are not.
+#[derive(Default, Serialize)]
 pub struct Message {
     pub role: String,
     pub content: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reasoning_content: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<Call>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub name: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub tool_call_id: String,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "type", rename = "function")]
+pub struct Call {
+    pub id: String,
+    pub function: Function,
+}
+
+#[derive(Serialize)]
+pub struct Function {
+    pub name: String,
+    pub arguments: Map<String, Value>,
 }
 
 /// How the model spells the tokens that begin and end a sequence.
@@ -33,6 +61,11 @@ pub struct SpecialTokens {
 pub struct ChatTemplate {
     environment: Environment<'static>,
     special: SpecialTokens,
+    pub tags: Tags,
+    /// Whether it offers tools, and has the model call them in JSON.
+    takes_tools: bool,
+    /// Some templates that offer tools leave it to the caller to write out earlier calls.
+    writes_calls: bool,
 }
 
 impl ChatTemplate {
@@ -54,23 +87,30 @@ impl ChatTemplate {
         Ok(Self {
             environment,
             special,
+            tags: Tags::of_jinja_template(source),
+            takes_tools: source.contains("tools") && !source.contains("<parameter="),
+            writes_calls: source.contains("tool_calls"),
         })
     }
 
     /// A last message from the assistant is left open, for the model to continue.
     pub fn render(
         &self,
-        messages: &[Message],
+        mut messages: Vec<Message>,
         mut variables: Map<String, Value>,
     ) -> Result<String> {
-        let (closed, open) = match messages.split_last() {
-            Some((last, earlier)) if last.role == "assistant" => (earlier, last.content.as_str()),
-            _ => (messages, ""),
-        };
-        let closed = closed
-            .iter()
-            .map(|message| json!({"role": message.role, "content": message.content}));
-        variables.insert("messages".into(), closed.collect());
+        ensure!(
+            self.takes_tools || !variables.contains_key("tools"),
+            "the model's chat template does not support tools that are called in JSON"
+        );
+        let open = messages.pop_if(|last| last.role == "assistant" && last.tool_calls.is_empty());
+        let open = open.unwrap_or_default().content;
+        if !self.writes_calls {
+            for message in &mut messages {
+                self.move_calls_into_content(message)?;
+            }
+        }
+        variables.insert("messages".into(), json!(messages));
         variables
             .entry("add_generation_prompt")
             .or_insert(true.into());
@@ -79,7 +119,17 @@ impl ChatTemplate {
         let prompt = template
             .render(variables)
             .context("the chat template failed")?;
-        Ok(self.without_added_bos(&prompt).to_owned() + open)
+        Ok(self.without_added_bos(&prompt).to_owned() + &open)
+    }
+
+    fn move_calls_into_content(&self, message: &mut Message) -> Result<()> {
+        let calls = message.tool_calls.drain(..);
+        let functions: Vec<Function> = calls.map(|call| call.function).collect();
+        if !functions.is_empty() {
+            message.content += self.tags.tool_call.as_deref().unwrap_or_default();
+            message.content += &python_json::to_string(&functions, None)?;
+        }
+        Ok(())
     }
 
     /// The model would otherwise see the token twice: from the template, and from the tokenizer.
@@ -99,7 +149,13 @@ fn hugging_face_environment() -> Environment<'static> {
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_function("raise_exception", raise_exception);
     environment.add_function("strftime_now", strftime_now);
+    environment.add_filter("tojson", to_json);
     environment
+}
+
+fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
+    python_json::to_string(&value, options.get("indent")?)
+        .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
 }
 
 fn raise_exception(message: String) -> Result<(), Error> {
@@ -128,8 +184,9 @@ mod tests {
         let message = Message {
             role: "user".into(),
             content: content.into(),
+            ..Message::default()
         };
-        ChatTemplate::new(source, special)?.render(&[message], Map::new())
+        ChatTemplate::new(source, special)?.render(vec![message], Map::new())
     }
 
     #[test]

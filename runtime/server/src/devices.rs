@@ -1,11 +1,12 @@
-//! Choosing and listing devices.
+//! Choosing a device, and loading the model onto it.
 
 use anyhow::{Result, anyhow, ensure};
 use engine::{Engine, GpuInfo, Options, Shape, Survey};
 use gguf::Gguf;
 
+use crate::discovery::split_name;
 use crate::flags::{Flags, GpuLayers};
-use crate::memory::{self, MIB};
+use crate::memory::{MIB, Need};
 
 /// A larger batch would push its activations out of a core's cache, and delay a cancellation.
 const MAX_CPU_BATCH: usize = 128;
@@ -31,25 +32,22 @@ pub fn load(flags: &Flags, file: &Gguf, context: usize, sequences: usize) -> Res
     let Choice { gpus, reason } = choose(flags)?;
     let mut options = Options {
         gpu: gpus.into_iter().next(),
-        sequences,
         context,
+        sequences,
         batch: flags.batch(),
         threads: flags.threads(),
     };
 
     let Some(gpu) = &options.gpu else {
         log::info!("using the CPU: {reason}");
-        memory::check_fit(file, &shape, sequences * context)?;
+        Need::of(file, context, sequences)?.check_cpu()?;
         options.batch = options.batch.min(MAX_CPU_BATCH);
-        return Ok(Engine::load(file, &options)?);
+        let engine = Engine::load(file, &options)?;
+        log_memory("CPU", &engine);
+        return Ok(engine);
     };
 
-    if let GpuLayers::Count(count) = flags.n_gpu_layers {
-        ensure!(
-            count >= shape.layers,
-            "a model cannot be split between GPU and CPU; give -ngl all or 0, not {count}"
-        );
-    }
+    require_every_layer(flags, &shape)?;
     log::info!(
         "using device {} ({}) - {} MiB free: {reason}",
         gpu.name,
@@ -57,10 +55,47 @@ pub fn load(flags: &Flags, file: &Gguf, context: usize, sequences: usize) -> Res
         gpu.free_bytes / MIB
     );
     let engine = Engine::load(file, &options)?;
-    // Fronts read this line to learn where the model is. llama.cpp counts the output as a layer.
+    // Ollama reads this line to learn where the model is. llama.cpp counts the output as a layer.
     let layers = shape.layers + 1;
     log::info!("offloaded {layers}/{layers} layers to GPU");
+    log_memory(&gpu.name, &engine);
     Ok(engine)
+}
+
+/// Finds what would stop [`load`], if nothing else were on the device.
+pub fn check(flags: &Flags, file: &Gguf, context: usize, sequences: usize) -> Result<()> {
+    engine::check(file)?;
+    let need = Need::of(file, context, sequences)?;
+    match choose(flags)?.gpus.first() {
+        None => need.check_cpu(),
+        Some(gpu) => {
+            require_every_layer(flags, &Shape::read(file)?)?;
+            need.check(&gpu.name, gpu.total_bytes.into())
+        }
+    }
+}
+
+fn require_every_layer(flags: &Flags, shape: &Shape) -> Result<()> {
+    if let GpuLayers::Count(count) = flags.n_gpu_layers {
+        ensure!(
+            count >= shape.layers,
+            "a model cannot be split between GPU and CPU; give -ngl all or 0, not {count}"
+        );
+    }
+    Ok(())
+}
+
+/// In llama.cpp's words, from which the front and Ollama learn a model's size.
+fn log_memory(device: &str, engine: &Engine) {
+    let memory = engine.memory();
+    for (kind, bytes) in [
+        ("model", memory.weights),
+        ("KV", memory.cache),
+        ("compute", memory.scratch),
+    ] {
+        let size = bytes as f64 / MIB as f64;
+        log::info!("memory: {device} {kind} buffer size = {size:.2} MiB");
+    }
 }
 
 pub fn choose(flags: &Flags) -> Result<Choice> {
@@ -117,8 +152,8 @@ pub fn choose(flags: &Flags) -> Result<Choice> {
 fn at_index(gpus: Vec<GpuInfo>, wanted: usize) -> Option<GpuInfo> {
     let mut index = 0;
     for gpu in gpus {
-        let digits = gpu.name.trim_start_matches(char::is_alphabetic);
-        index = index.max(digits.parse().ok()?);
+        let (_, number) = split_name(&gpu);
+        index = index.max(number);
         if index == wanted {
             return Some(gpu);
         }
@@ -134,22 +169,5 @@ fn why_a_gpu_is_missing(survey: &Survey) -> String {
         "no GPU back end is installed beside this program".into()
     } else {
         "see --list-devices".into()
-    }
-}
-
-pub fn list() {
-    let survey = engine::survey();
-    println!("Available devices:");
-    for gpu in &survey.gpus {
-        println!(
-            "  {}: {} ({} MiB, {} MiB free)",
-            gpu.name,
-            gpu.description,
-            gpu.total_bytes / MIB,
-            gpu.free_bytes / MIB
-        );
-    }
-    for note in &survey.notes {
-        println!("{note}");
     }
 }

@@ -32,14 +32,14 @@ const MULTI_LETTER_FLAGS: [(&str, &str); 11] = [
     ("-tb", "--threads-batch"),
 ];
 
-/// Serves a llama-architecture GGUF model over HTTP, as llama.cpp's server does.
+/// Serves a GGUF model over HTTP, as llama.cpp's server does.
 #[derive(Parser)]
 #[command(name = "llama-server", version, args_override_self = true)]
-#[command(group = ArgGroup::new("mode").args(["list_devices", "self_test", "bench", "perplexity"]))]
+#[command(group = ArgGroup::new("mode").args(["list_devices", "check", "self_test", "bench", "perplexity"]))]
 pub struct Flags {
     /// The GGUF file
     #[arg(short, long, value_name = "FILE")]
-    #[arg(required_unless_present_any = ["list_devices", "self_test"])]
+    #[arg(required_unless_present_any = ["list_devices", "self_test", "verbose"])]
     pub model: Option<PathBuf>,
     /// The model's name in replies [default: the file's name]
     #[arg(short, long)]
@@ -51,9 +51,23 @@ pub struct Flags {
     /// Context in tokens; 0 is the model's own [default: 4096, or the model's if that is less]
     #[arg(short, long, value_name = "N")]
     pub ctx_size: Option<usize>,
-    /// (-np) Each request gets this share of --ctx-size. Requests still run one at a time
+    /// (-np) Requests that are answered at once. Each gets this share of --ctx-size
     #[arg(long, value_name = "N", default_value = "1")]
     pub parallel: NonZeroUsize,
+    /// When an answer fills the context, forget older tokens and go on
+    #[arg(long, overrides_with = "no_context_shift")]
+    pub context_shift: bool,
+    /// End the answer there. This is the default
+    #[arg(long)]
+    no_context_shift: bool,
+    /// The first tokens of the prompt, which a shift never forgets; -1 is all of them
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 0,
+        allow_negative_numbers = true
+    )]
+    pub keep: i64,
     /// Requests running or waiting before more are refused
     #[arg(long, value_name = "N", default_value_t = 512)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
@@ -84,10 +98,16 @@ pub struct Flags {
     /// (-lv) 1: errors, 2: warnings, 3: information, 5: debugging
     #[arg(long, value_name = "N", default_value_t = 3)]
     log_verbosity: u8,
+    /// Describe each GPU at the start, and log everything
+    #[arg(short, long)]
+    pub verbose: bool,
 
     /// List the GPUs, and say why an installed back end has none
     #[arg(long, help_heading = MODES_HEADING)]
     pub list_devices: bool,
+    /// Check that the model could load on an empty device, without loading it. Exits 0 yes, 3 no
+    #[arg(long, help_heading = MODES_HEADING)]
+    pub check: bool,
     /// Compare every GPU kernel, and with --model its logits, with the CPU. Exits 0 passed, 1
     /// failed, 77 no GPU
     #[arg(long, help_heading = MODES_HEADING)]
@@ -102,7 +122,7 @@ pub struct Flags {
     #[command(flatten)]
     pub workload: Workload,
     #[command(flatten)]
-    pub compatibility: Compatibility,
+    compatibility: Compatibility,
 }
 
 #[derive(Args)]
@@ -141,12 +161,12 @@ pub struct Workload {
 
 #[derive(Args)]
 #[command(next_help_heading = "Accepted for llama-server's callers, with no effect")]
-pub struct Compatibility {
-    /// Generation still ends when the context is full
-    #[arg(long)]
-    pub context_shift: bool,
+struct Compatibility {
+    /// Requests with images are refused
+    #[arg(long, value_name = "FILE")]
+    mmproj: Option<PathBuf>,
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    keep: Option<i32>,
+    cache_ram: Option<i64>,
     #[arg(long, value_parser = ["f16"])]
     cache_type_k: Option<String>,
     #[arg(long, value_parser = ["f16"])]
@@ -166,7 +186,9 @@ pub struct Compatibility {
         "no-jinja",
         "no-mmap",
         "no-warmup",
-        "no-context-shift",
+        "no-mmproj-offload",
+        "kv-unified",
+        "direct-io",
         "no-log-prefix",
         "no-log-timestamps",
     ])]
@@ -206,6 +228,7 @@ impl Flags {
 
     pub fn log_level(&self) -> LevelFilter {
         match self.log_verbosity {
+            _ if self.verbose => LevelFilter::Debug,
             0 | 1 => LevelFilter::Error,
             2 => LevelFilter::Warn,
             3 | 4 => LevelFilter::Info,

@@ -1,10 +1,10 @@
-//! Whether a model fits the CPU's memory. This is checked before loading, because Linux grants any
-//! allocation and kills the process once the memory is used.
+//! Whether a model fits a device's memory. For the CPU this is checked before loading, because Linux
+//! grants any allocation and kills the process once the memory is used.
 
 use std::fs::read_to_string;
 
 use anyhow::{Result, ensure};
-use engine::{MAX_CONTEXT, Shape};
+use engine::{MAX_CONTEXT, MAX_SEQUENCES, Shape};
 use gguf::Gguf;
 
 pub const MIB: u64 = 1 << 20;
@@ -12,32 +12,65 @@ pub const MIB: u64 = 1 << 20;
 /// The cache holds a key and a value, of two bytes each.
 const CACHE_ENTRY_BYTES: u128 = 4;
 
-pub fn check_fit(file: &Gguf, shape: &Shape, context: usize) -> Result<()> {
-    if context > MAX_CONTEXT {
-        // The engine refuses this context, with a better message.
-        return Ok(());
-    }
-    let meminfo = read_to_string("/proc/meminfo").unwrap_or_default();
-    let cgroup_limit = read_to_string("/sys/fs/cgroup/memory.max").unwrap_or_default();
-    let Some(limit) = limit(&meminfo, &cgroup_limit) else {
-        return Ok(());
-    };
+/// The least memory that a model takes, in bytes.
+pub struct Need {
+    weights: u128,
+    cache: u128,
+    /// The tokens that the cache holds in all.
+    tokens: usize,
+}
 
-    let tensors = file.tensors().values();
-    let weights: u128 = tensors.map(|tensor| tensor.bytes().len() as u128).sum();
-    let cache_entries = shape.layers as u128 * shape.kv_width() as u128 * context as u128;
-    let cache = cache_entries * CACHE_ENTRY_BYTES;
-    let mebibytes = |bytes: u128| bytes / u128::from(MIB);
-    ensure!(
-        weights + cache <= limit,
-        "the model needs {} MiB for weights and {} MiB for a context of {context}, \
-         and this machine or container has {} MiB\n\
-         hint: use a smaller model, quantisation or context",
-        mebibytes(weights),
-        mebibytes(cache),
-        mebibytes(limit)
-    );
-    Ok(())
+impl Need {
+    pub fn of(file: &Gguf, context: usize, sequences: usize) -> Result<Self> {
+        ensure!(
+            context <= MAX_CONTEXT,
+            "the context must be from 1 to {MAX_CONTEXT} tokens, not {context}"
+        );
+        ensure!(
+            sequences <= MAX_SEQUENCES,
+            "at most {MAX_SEQUENCES} requests can run at once, not {sequences}"
+        );
+
+        let mut weights = 0;
+        for (name, tensor) in file.tensors() {
+            let is_for_images = name.starts_with("v.") || name.starts_with("mm.");
+            if !is_for_images {
+                weights += tensor.bytes().len() as u128;
+            }
+        }
+        let shape = Shape::read(file)?;
+        let tokens = context * sequences;
+        let cache_entries = shape.layers as u128 * shape.kv_width() as u128 * tokens as u128;
+        Ok(Self {
+            weights,
+            cache: cache_entries * CACHE_ENTRY_BYTES,
+            tokens,
+        })
+    }
+
+    pub fn check_cpu(&self) -> Result<()> {
+        let meminfo = read_to_string("/proc/meminfo").unwrap_or_default();
+        let cgroup_limit = read_to_string("/sys/fs/cgroup/memory.max").unwrap_or_default();
+        match limit(&meminfo, &cgroup_limit) {
+            Some(limit) => self.check("this machine or container", limit),
+            None => Ok(()),
+        }
+    }
+
+    pub fn check(&self, device: &str, limit: u128) -> Result<()> {
+        let mebibytes = |bytes: u128| bytes / u128::from(MIB);
+        ensure!(
+            self.weights + self.cache <= limit,
+            "the model needs {} MiB for weights and {} MiB for a context of {}, \
+             and {device} has {} MiB\n\
+             hint: use a smaller model, quantisation or context",
+            mebibytes(self.weights),
+            mebibytes(self.cache),
+            self.tokens,
+            mebibytes(limit)
+        );
+        Ok(())
+    }
 }
 
 /// The machine's memory in bytes, or the container's share if that is less.

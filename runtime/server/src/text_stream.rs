@@ -26,7 +26,7 @@ impl TextStream {
             self.held.truncate(at);
             return (self.finish(), Some(stop));
         }
-        let safe = self.safe_length();
+        let safe = unambiguous_length(&self.held, &self.stops);
         (self.held.drain(..safe).collect(), None)
     }
 
@@ -48,17 +48,17 @@ impl TextStream {
         let locate = |stop: &String| Some((self.held.find(stop)?, stop.clone()));
         self.stops.iter().filter_map(locate).min()
     }
+}
 
-    /// How much of `held` comes before anything that may begin a stop sequence.
-    fn safe_length(&self) -> usize {
-        for (at, _) in self.held.char_indices() {
-            let rest = &self.held[at..];
-            if self.stops.iter().any(|stop| stop.starts_with(rest)) {
-                return at;
-            }
+/// How much of `text` comes before an ending that may begin one of the markers.
+pub fn unambiguous_length(text: &str, markers: &[impl AsRef<str>]) -> usize {
+    for (at, _) in text.char_indices() {
+        let rest = &text[at..];
+        if markers.iter().any(|it| it.as_ref().starts_with(rest)) {
+            return at;
         }
-        self.held.len()
     }
+    text.len()
 }
 
 /// How many bytes at the end begin a character that later bytes may complete.

@@ -12,6 +12,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::error::{ApiError, ApiResult};
 use super::request::Request;
 use super::{Service, run_blocking};
+use crate::markup::{Divider, Parts};
 use crate::queue::Event;
 use crate::text_stream::TextStream;
 
@@ -28,9 +29,16 @@ pub enum Ending {
 
 /// What an answer reports as it goes.
 pub enum Progress {
-    /// The text that one more token released, which may be empty.
-    Text(String),
+    /// What one more token released, which may be nothing.
+    Said(Said),
     Finished,
+}
+
+#[derive(Default)]
+pub struct Said {
+    /// As the model wrote it, with its tags.
+    pub text: String,
+    pub parts: Parts,
 }
 
 /// Dropping it cancels the work.
@@ -38,7 +46,8 @@ pub struct Answer {
     service: &'static Service,
     events: UnboundedReceiver<Event>,
     text: TextStream,
-    preserved_tokens: Vec<String>,
+    pub divider: Divider,
+    markers: Vec<String>,
     limit: usize,
     pub model: String,
     pub streamed: bool,
@@ -46,6 +55,7 @@ pub struct Answer {
     /// Prompt tokens that were already in the cache.
     pub reused: usize,
     pub tokens: Vec<u32>,
+    pub has_called_a_tool: bool,
     pub ending: Option<Ending>,
     prompt_time: Duration,
     answer_time: Duration,
@@ -71,13 +81,15 @@ impl Answer {
             service,
             events,
             text: TextStream::new(request.stops),
-            preserved_tokens: request.preserved_tokens,
+            divider: request.divider,
+            markers: request.markers,
             limit,
             model: request.model,
             streamed: request.stream,
             prompt_tokens,
             reused: 0,
             tokens: Vec::new(),
+            has_called_a_tool: false,
             ending: None,
             prompt_time: Duration::ZERO,
             answer_time: Duration::ZERO,
@@ -99,7 +111,10 @@ impl Answer {
                 }
                 Event::Token { token, elapsed } => {
                     self.answer_time = elapsed;
-                    return Ok(Progress::Text(self.accept(token)));
+                    let text = self.accept(token);
+                    let parts = self.divider.push(&text, self.ending.is_some());
+                    self.has_called_a_tool |= !parts.calls.is_empty();
+                    return Ok(Progress::Said(Said { text, parts }));
                 }
                 Event::Failed(error) => return Err(error.into()),
             }
@@ -128,21 +143,21 @@ impl Answer {
         text + &self.text.finish()
     }
 
-    /// A control token is left out of the text, unless the request asked to preserve it.
+    /// A control token is left out of the text, unless the request is looking for it.
     fn visible_bytes(&self, token: u32) -> &'static [u8] {
         let tokenizer = &self.service.tokenizer;
         let piece = tokenizer.piece(token);
-        let is_this_token = |spelling: &String| spelling.as_bytes() == piece;
-        if tokenizer.is_control(token) && !self.preserved_tokens.iter().any(is_this_token) {
-            return &[];
-        }
-        piece
+        let spells_it = |marker: &String| marker.contains(&*String::from_utf8_lossy(piece));
+        let is_hidden = tokenizer.end_tokens.contains(&token)
+            || (tokenizer.is_control(token) && !self.markers.iter().any(spells_it));
+        if is_hidden { &[] } else { piece }
     }
 
-    pub async fn whole_text(&mut self) -> ApiResult<String> {
-        let mut whole = String::new();
-        while let Progress::Text(text) = self.next().await? {
-            whole += &text;
+    pub async fn whole(&mut self) -> ApiResult<Said> {
+        let mut whole = Said::default();
+        while let Progress::Said(said) = self.next().await? {
+            whole.text += &said.text;
+            whole.parts.append(said.parts);
         }
         Ok(whole)
     }
@@ -155,12 +170,17 @@ impl Answer {
         // The state becomes `None` with the last event, which ends the stream.
         let events = futures_util::stream::unfold(Some((self, render)), |state| async {
             let (mut answer, mut render) = state?;
-            let progress = answer.next().await;
-            let has_more = matches!(progress, Ok(Progress::Text(_)));
-            let events = match progress {
-                Ok(progress) => render(&answer, progress),
-                Err(error) => server_sent_event(error.body()),
-            };
+            let mut events = String::new();
+            let mut has_more = true;
+            // Tokens that are already waiting go out in one write.
+            while has_more && (events.is_empty() || !answer.events.is_empty()) {
+                let progress = answer.next().await;
+                has_more = matches!(progress, Ok(Progress::Said(_)));
+                events += &match progress {
+                    Ok(progress) => render(&answer, progress),
+                    Err(error) => server_sent_event(error.body()),
+                };
+            }
             let next_state = has_more.then_some((answer, render));
             Some((Ok::<_, Infallible>(events), next_state))
         });
@@ -173,7 +193,7 @@ impl Answer {
     }
 
     pub fn filled_context(&self) -> bool {
-        self.prompt_tokens + self.tokens.len() == self.service.context
+        self.prompt_tokens + self.tokens.len() >= self.service.context
     }
 
     pub fn timings(&self) -> Value {
@@ -198,4 +218,17 @@ fn add_timing(timings: &mut Value, phase: &str, tokens: usize, time: Duration) {
 
 pub fn server_sent_event(data: impl std::fmt::Display) -> String {
     format!("data: {data}\n\n")
+}
+
+/// The parts as the fields of one of OpenAI's messages.
+pub fn message_fields(parts: &Parts) -> Value {
+    let mut fields = json!({"content": parts.content});
+    if !parts.thinking.is_empty() {
+        fields["reasoning_content"] = parts.thinking.as_str().into();
+    }
+    if !parts.calls.is_empty() {
+        let calls = parts.calls.iter().enumerate();
+        fields["tool_calls"] = calls.map(|(index, call)| call.to_openai(index)).collect();
+    }
+    fields
 }

@@ -105,8 +105,8 @@ impl Fields {
         self.0.retain(|name, _| !names.contains(&name.as_str()));
     }
 
-    pub fn ignore_all_but(&mut self, kept: &str) {
-        self.0.retain(|name, _| name == kept);
+    pub fn set(&mut self, name: &str, value: Value) {
+        self.0.insert(name.into(), value);
     }
 
     /// Refuses what was not taken. Empty values pass: they ask for nothing, and clients send many.

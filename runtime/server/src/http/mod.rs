@@ -1,8 +1,10 @@
 //! The HTTP server: start-up, routes and shutdown.
 
 mod answer;
+mod conversation;
 mod error;
 mod fields;
+mod form;
 mod native;
 mod openai;
 mod prompt;
@@ -25,6 +27,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::flags::Flags;
 use error::{ApiError, ApiResult};
 use service::Service;
+pub use service::check;
 
 const MAX_BODY_MIB: usize = 16;
 

@@ -3,11 +3,11 @@
 use axum::response::Response;
 use serde_json::{Value, json};
 
-use super::answer::{Answer, Ending, Progress, server_sent_event};
+use super::answer::{Answer, Ending, Progress, Said, message_fields, server_sent_event};
 use super::error::ApiResult;
 use super::fields::Fields;
 use super::request::Request;
-use super::{Service, prompt, reply, run_blocking};
+use super::{Service, conversation, prompt, reply, run_blocking};
 use crate::tokenizer::Encoding;
 
 pub async fn health(_: &'static Service) -> Response {
@@ -22,40 +22,44 @@ pub async fn completion(service: &'static Service, mut fields: Fields) -> ApiRes
         return Ok(answer.stream(render_event));
     }
 
-    let text = answer.whole_text().await?;
+    let said = answer.whole().await?;
     let tokens: &[u32] = if return_tokens { &answer.tokens } else { &[] };
-    Ok(reply(final_body(&answer, text, tokens)))
+    Ok(reply(final_body(&answer, said, tokens)))
 }
 
 fn render_event(answer: &Answer, progress: Progress) -> String {
     let body = match progress {
-        Progress::Text(text) => {
+        Progress::Said(said) => {
             let latest_token = &answer.tokens[answer.tokens.len() - 1..];
-            partial_body(answer, text, latest_token)
+            partial_body(answer, said, latest_token)
         }
-        Progress::Finished => final_body(answer, String::new(), &[]),
+        Progress::Finished => final_body(answer, Said::default(), &[]),
     };
     server_sent_event(body)
 }
 
-fn partial_body(answer: &Answer, text: String, tokens: &[u32]) -> Value {
-    json!({
+fn partial_body(answer: &Answer, said: Said, tokens: &[u32]) -> Value {
+    let mut body = json!({
         "index": 0,
-        "content": text,
+        "content": said.text,
         "tokens": tokens,
         "stop": false,
         "tokens_predicted": answer.tokens.len(),
         "tokens_evaluated": answer.prompt_tokens,
-    })
+    });
+    if answer.divider.divides() {
+        body["parts"] = message_fields(&said.parts);
+    }
+    body
 }
 
-fn final_body(answer: &Answer, text: String, tokens: &[u32]) -> Value {
+fn final_body(answer: &Answer, said: Said, tokens: &[u32]) -> Value {
     let (stop_type, stopping_word) = match &answer.ending {
         Some(Ending::StopSequence(word)) => ("word", word.as_str()),
         Some(Ending::EndToken) => ("eos", ""),
         Some(Ending::Limit) | None => ("limit", ""),
     };
-    let mut body = partial_body(answer, text, tokens);
+    let mut body = partial_body(answer, said, tokens);
     body["stop"] = true.into();
     body["stop_type"] = stop_type.into();
     body["stopping_word"] = stopping_word.into();
@@ -116,11 +120,9 @@ pub async fn detokenize(service: &'static Service, mut fields: Fields) -> ApiRes
 
 pub async fn apply_template(service: &'static Service, mut fields: Fields) -> ApiResult<Response> {
     run_blocking(move || {
-        let prompt = prompt::render_chat(service, &mut fields)?;
-        // Callers send a whole chat request. Of the rest, only tools would have changed the prompt.
-        fields.ignore_all_but("tools");
-        fields.finish()?;
-        Ok(reply(json!({"prompt": prompt})))
+        // Callers send a whole chat request, whose other fields cannot change the prompt.
+        let (prompt, tags) = conversation::render(service, &mut fields)?;
+        Ok(reply(json!({"prompt": prompt, "tags": tags})))
     })
     .await
 }

@@ -3,11 +3,12 @@
 use axum::response::Response;
 use serde_json::{Value, json};
 
-use super::answer::{Answer, Ending, Progress, server_sent_event};
+use super::answer::{Answer, Ending, Progress, message_fields, server_sent_event};
 use super::error::ApiResult;
 use super::fields::Fields;
 use super::request::Request;
-use super::{Service, prompt, reply};
+use super::{Service, conversation, reply};
+use crate::markup::Parts;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -37,7 +38,11 @@ async fn complete(
     let include_usage = Fields::new(stream_options).flag("include_usage", false)?;
     let read = move || {
         let prompt = match kind {
-            Kind::Chat => prompt::render_chat(service, &mut fields)?.into(),
+            Kind::Chat => {
+                let (prompt, tags) = conversation::render(service, &mut fields)?;
+                fields.set("tags", json!(tags));
+                prompt.into()
+            }
             Kind::Text => fields.require("prompt")?,
         };
         Request::read(service, prompt, fields)
@@ -48,8 +53,8 @@ async fn complete(
     if answer.streamed {
         return Ok(answer.stream(move |answer, progress| completion.events(answer, progress)));
     }
-    let text = answer.whole_text().await?;
-    Ok(reply(completion.whole(&answer, text)))
+    let said = answer.whole().await?;
+    Ok(reply(completion.whole(&answer, &said.parts)))
 }
 
 /// Writes one answer in OpenAI's format, whole or as a stream of chunks.
@@ -73,8 +78,9 @@ impl Completion {
         }
     }
 
-    fn whole(&self, answer: &Answer, text: String) -> Value {
-        let message = json!({"role": "assistant", "content": text});
+    fn whole(&self, answer: &Answer, parts: &Parts) -> Value {
+        let mut message = message_fields(parts);
+        message["role"] = "assistant".into();
         let choice = self.choice("message", message, Some(finish_reason(answer)));
         with_usage(self.body(answer, &[choice]), answer)
     }
@@ -88,9 +94,10 @@ impl Completion {
         }
 
         match progress {
-            Progress::Text(text) if text.is_empty() => {}
-            Progress::Text(text) => {
-                events += &server_sent_event(self.chunk(answer, json!({"content": text}), None));
+            Progress::Said(said) if said.parts.is_empty() => {}
+            Progress::Said(said) => {
+                let delta = message_fields(&said.parts);
+                events += &server_sent_event(self.chunk(answer, delta, None));
             }
             Progress::Finished => events += &self.closing_events(answer),
         }
@@ -140,6 +147,7 @@ impl Completion {
 
 fn finish_reason(answer: &Answer) -> &'static str {
     match answer.ending {
+        _ if answer.has_called_a_tool => "tool_calls",
         Some(Ending::Limit) => "length",
         _ => "stop",
     }

@@ -1,11 +1,9 @@
-//! Reads a request's prompt: text, token ids, or a conversation.
+//! Reads a request's prompt: text, token ids, or both.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::Service;
 use super::error::{ApiError, ApiResult};
-use super::fields::Fields;
-use crate::chat::Message;
 use crate::tokenizer::Encoding;
 
 pub fn token_id(service: &Service, value: &Value) -> ApiResult<u32> {
@@ -83,68 +81,4 @@ fn fewest_tokens(service: &Service, parts: &[Value]) -> usize {
         _ => 1,
     };
     parts.iter().map(fewest).sum()
-}
-
-/// Takes the conversation out of the fields, and renders it with the chat template.
-pub fn render_chat(service: &Service, fields: &mut Fields) -> ApiResult<String> {
-    let objects: Vec<Map<String, Value>> = fields.require("messages")?;
-    if objects.is_empty() {
-        return Err(ApiError::invalid("\"messages\" is empty"));
-    }
-    let mut messages = Vec::new();
-    for object in objects {
-        messages.push(read_message(Fields::new(object))?);
-    }
-
-    let mut variables: Map<String, Value> =
-        fields.take("chat_template_kwargs")?.unwrap_or_default();
-    let add_generation_prompt = fields.flag("add_generation_prompt", true)?;
-    variables.insert("add_generation_prompt".into(), add_generation_prompt.into());
-
-    let template = service.template.as_ref().map_err(ApiError::invalid)?;
-    template
-        .render(&messages, variables)
-        .map_err(ApiError::invalid)
-}
-
-fn read_message(mut fields: Fields) -> ApiResult<Message> {
-    let role: String = fields.require("role")?;
-    let role = match role.as_str() {
-        "system" | "user" | "assistant" => role,
-        "developer" => "system".into(),
-        _ => {
-            return Err(ApiError::invalid(format!(
-                "role {role:?} is not supported; use system, user or assistant"
-            )));
-        }
-    };
-    let content = fields.take("content")?;
-    fields.ignore(&["name"]);
-    fields.finish()?;
-
-    let content = match content {
-        Some(Value::String(text)) => text,
-        Some(Value::Array(parts)) => join_text_parts(&parts)?,
-        _ => {
-            return Err(ApiError::invalid(
-                "a message's \"content\" must be a text or an array of parts",
-            ));
-        }
-    };
-    Ok(Message { role, content })
-}
-
-fn join_text_parts(parts: &[Value]) -> ApiResult<String> {
-    let mut texts = Vec::new();
-    for part in parts {
-        let kind = &part["type"];
-        match part["text"].as_str() {
-            Some(text) if kind == "text" => texts.push(text),
-            _ => {
-                let message = format!("content of type {kind} is not supported; send text");
-                return Err(ApiError::invalid(message));
-            }
-        }
-    }
-    Ok(texts.join("\n"))
 }

@@ -7,13 +7,18 @@ use serde_json::{Value, json};
 
 use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
+use super::form::Form;
 use super::{Service, prompt};
+use crate::markup::Divider;
 use crate::queue::Job;
-use crate::sampler::Sampling;
+use crate::sampler::{Sampler, Sampling};
 
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_BIAS: f64 = 1000.0;
+
+/// With a context that shifts, an answer may fill it this many times. The bound is Ollama's.
+const MAX_CONTEXTS: usize = 10;
 
 const PROBABILITY: RangeInclusive<f32> = 0.0..=1.0;
 const PENALTY: RangeInclusive<f32> = -100.0..=100.0;
@@ -27,7 +32,6 @@ const WITHOUT_EFFECT: &[&str] = &[
     "user",
     "metadata",
     "id_slot",
-    "n_keep",
     "parallel_tool_calls",
     "mirostat_tau",
     "mirostat_eta",
@@ -45,28 +49,40 @@ pub struct Request {
     pub model: String,
     pub stream: bool,
     pub stops: Vec<String>,
-    /// Control tokens whose spelling goes into the answer.
-    pub preserved_tokens: Vec<String>,
+    pub divider: Divider,
+    /// A control token goes into the answer's text only if one of these spells it.
+    pub markers: Vec<String>,
 }
 
 impl Request {
     /// Takes all the fields that are left.
-    pub fn read(service: &Service, prompt: Value, mut fields: Fields) -> ApiResult<Self> {
-        let sampling = read_sampling(service, &mut fields)?;
+    pub fn read(service: &'static Service, prompt: Value, mut fields: Fields) -> ApiResult<Self> {
+        let mut sampler = Sampler::new(read_sampling(service, &mut fields)?);
         let limit = read_limit(&mut fields)?;
         let reuse_prefix = fields.flag("cache_prompt", true)?;
+        let may_shift = fields.flag("context_shift", service.context_shift)?;
+        let keep = fields.take("n_keep")?.unwrap_or(service.keep);
         let model: Option<String> = fields.take("model")?;
         let stream = fields.flag("stream", false)?;
-        let stops = read_stops(&mut fields)?;
-        let preserved_tokens = fields.take("preserved_tokens")?.unwrap_or_default();
+        let stops = read_texts(&mut fields, "stop")?;
+        let form = Form::read(service, prompt.as_str().unwrap_or_default(), &mut fields)?;
+        let mut markers = read_texts(&mut fields, "preserved_tokens")?;
+        markers.extend(stops.iter().chain(form.tags.spellings()).cloned());
         refuse_unsupported(fields)?;
 
         let prompt = prompt::encode_to_answer(service, &prompt)?;
-        let room = service.context - prompt.len();
+        let room = if may_shift {
+            MAX_CONTEXTS * service.context
+        } else {
+            service.context - prompt.len()
+        };
+        let added_first = usize::from(service.tokenizer.added_bos().is_some());
+        sampler.constraint = form.constraint;
         let job = Job {
+            keep: usize::try_from(keep).map_or(prompt.len(), |count| count + added_first),
             prompt,
             reuse_prefix,
-            sampling,
+            sampler,
             limit: limit.min(room),
             end_tokens: service.tokenizer.end_tokens.clone(),
         };
@@ -75,7 +91,8 @@ impl Request {
             model: model.unwrap_or_else(|| service.name.clone()),
             stream,
             stops,
-            preserved_tokens,
+            divider: form.divider,
+            markers,
         })
     }
 }
@@ -86,14 +103,6 @@ fn refuse_unsupported(mut fields: Fields) -> ApiResult<()> {
     // These values ask for what the server does anyway.
     fields.allow("n", json!(1));
     fields.allow("best_of", json!(1));
-    fields.allow("tool_choice", json!("none"));
-    fields.allow("tool_choice", json!("auto"));
-    fields.allow("response_format", json!({"type": "text"}));
-
-    // An empty schema is the one empty value that asks for something: any JSON.
-    if fields.peek("json_schema") == Some(&json!({})) {
-        return Err(ApiError::unsupported("json_schema"));
-    }
     fields.finish()
 }
 
@@ -187,17 +196,17 @@ fn parse_bias(bias: &Value) -> Option<f32> {
     Some(bias as f32)
 }
 
-/// `stop` is one text, or an array of them.
-fn read_stops(fields: &mut Fields) -> ApiResult<Vec<String>> {
-    let stops: Vec<String> = match fields.peek("stop") {
-        Some(Value::String(_)) => vec![fields.require("stop")?],
-        _ => fields.take("stop")?.unwrap_or_default(),
+/// The field is one text, or an array of them.
+fn read_texts(fields: &mut Fields, name: &str) -> ApiResult<Vec<String>> {
+    let texts: Vec<String> = match fields.peek(name) {
+        Some(Value::String(_)) => vec![fields.require(name)?],
+        _ => fields.take(name)?.unwrap_or_default(),
     };
-    let has_long_stop = stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES);
-    if stops.len() > MAX_STOPS || has_long_stop {
+    let has_long_text = texts.iter().any(|text| text.len() > MAX_STOP_BYTES);
+    if texts.len() > MAX_STOPS || has_long_text {
         return Err(ApiError::invalid(format!(
-            "\"stop\" holds at most {MAX_STOPS} texts of {MAX_STOP_BYTES} bytes"
+            "{name:?} holds at most {MAX_STOPS} texts of {MAX_STOP_BYTES} bytes"
         )));
     }
-    Ok(stops)
+    Ok(texts)
 }

@@ -1,4 +1,4 @@
-//! Byte-level BPE, as in GPT-2, SmolLM and Llama 3: regular expressions split the text into words,
+//! Byte-level BPE, as in GPT-2, Llama 3 and Qwen: regular expressions split the text into words,
 //! and ranked merges build each word's tokens.
 
 use std::collections::HashMap;
@@ -30,10 +30,25 @@ const LLAMA3: &[&str] = &[
     ),
     SPACES,
 ];
+/// Llama 3's, but with a word for each digit.
+const QWEN2: &[&str] = &[
+    concat!(
+        r"(?i-u:'s|'t|'re|'ve|'m|'ll|'d)",
+        r"|[^\r\n\p{L}\p{N}]?\p{L}+",
+        r"|\p{N}",
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*",
+        r"|\s*[\r\n]+",
+    ),
+    SPACES,
+];
 const PUNCTUATION: &[&str] = &[r"[\p{P}$+<=>^~|]+"];
 const DIGIT: &[&str] = &[r"\p{N}"];
 const NUMBER: &[&str] = &[r"\p{N}+"];
 const THREE_DIGITS: &[&str] = &["[0-9]{3}"];
+
+/// Two tokens by which Llama 3's vocabulary is known.
+const LLAMA3_MARKS: [(usize, &str); 2] =
+    [(128_006, "<|start_header_id|>"), (128_009, "<|eot_id|>")];
 
 type TokensByBytes = HashMap<Box<[u8]>, u32>;
 
@@ -49,7 +64,7 @@ pub struct BytePair {
 
 impl BytePair {
     pub fn read(file: &Gguf, texts: &[&str]) -> Result<Self> {
-        let name = file.get("tokenizer.ggml.pre")?.unwrap_or("default");
+        let name = pre_tokenizer_name(file, texts)?;
         let pre_tokenizer = pre_tokenizer(name)?;
         let mut splitters = Vec::new();
         for patterns in pre_tokenizer {
@@ -130,15 +145,27 @@ impl BytePair {
     }
 }
 
+/// Early files of Llama 3 do not name their pre-tokenizer.
+fn pre_tokenizer_name<'a>(file: &'a Gguf, texts: &[&str]) -> Result<&'a str> {
+    let has_token = |(id, text): &(usize, &str)| texts.get(*id) == Some(text);
+    Ok(match file.get("tokenizer.ggml.pre")? {
+        None | Some("" | "default") if LLAMA3_MARKS.iter().all(has_token) => "llama3",
+        None | Some("") => "default",
+        Some(name) => name,
+    })
+}
+
 /// The patterns of each splitter, for a value of `tokenizer.ggml.pre`.
 fn pre_tokenizer(name: &str) -> Result<&'static [&'static [&'static str]]> {
     Ok(match name {
         "llama3" | "llama-v3" | "llama-bpe" | "falcon3" => &[LLAMA3],
+        "qwen2" | "deepseek-r1-qwen" => &[QWEN2],
         "smollm" | "starcoder" | "refact" => &[DIGIT, GPT2],
         "gpt-2" => &[GPT2],
         "default" => &[PUNCTUATION, GPT2, NUMBER, THREE_DIGITS],
         _ => bail!(
-            "the pre-tokenizer {name:?} is not supported; those of Llama 3, SmolLM and GPT-2 are"
+            "the pre-tokenizer {name:?} is not supported; \
+             those of Llama 3, Qwen 2, Granite 3, SmolLM and GPT-2 are"
         ),
     })
 }

@@ -47,6 +47,11 @@ impl Encoding {
         add_special: true,
         parse_special: true,
     };
+    /// For text that goes into the middle of a sequence.
+    pub const FRAGMENT: Self = Self {
+        add_special: false,
+        parse_special: true,
+    };
     pub const PLAIN_TEXT: Self = Self {
         add_special: true,
         parse_special: false,
@@ -118,6 +123,11 @@ impl Tokenizer {
         let named_ends = [eos, token_id("eot")?, token_id("eom")?];
 
         let mut end_tokens: Vec<u32> = named_ends.into_iter().flatten().collect();
+        // Ollama writes this list for a model that has several.
+        let listed_ends: Option<Vec<i32>> = file.get("tokenizer.ggml.eos_token_ids")?;
+        for id in listed_ends.unwrap_or_default() {
+            end_tokens.extend(u32::try_from(id).ok().filter(|&id| (id as usize) < size));
+        }
         for (token, text) in texts.iter().enumerate() {
             if END_MARKERS.contains(text) {
                 kinds[token] = kind::CONTROL;
@@ -221,12 +231,15 @@ fn read_vocabulary<'a>(
     model: &str,
     size: usize,
 ) -> Result<(Vec<&'a str>, Vec<i32>)> {
-    let texts = match model {
+    let mut texts = match model {
         "none" | "no_vocab" => vec![""; size],
         _ => file.require("tokenizer.ggml.tokens")?,
     };
     let kinds = file.get("tokenizer.ggml.token_type")?;
-    let kinds = kinds.unwrap_or_else(|| vec![kind::NORMAL; size]);
+    let mut kinds = kinds.unwrap_or_else(|| vec![kind::NORMAL; size]);
+    // Ollama's files of Gemma 3 also name a token for images, which has no embedding.
+    texts.truncate(size);
+    kinds.truncate(size);
     ensure!(
         texts.len() == size && kinds.len() == size,
         "the model embeds {size} tokens but names {} and types {}; convert it again",

@@ -1,4 +1,4 @@
-//! SentencePiece BPE, as in Llama 2 and Mistral: characters merge by score, and unknown ones fall
+//! SentencePiece BPE, as in Llama 2, Mistral and Gemma: characters merge by score, and unknown ones fall
 //! back to bytes.
 
 use std::collections::{HashMap, HashSet};
@@ -46,10 +46,14 @@ impl SentencePiece {
             merges_with_space.extend(spaces(text).map(|(_, before)| before));
         }
 
+        // Gemma adds no space, and Ollama's files of it do not say so.
+        let is_gemma = file.get::<&str>("general.architecture")? == Some("gemma3");
+        let add_space_prefix = file.get("tokenizer.ggml.add_space_prefix")?;
+
         Ok(Self {
             entries,
             byte_tokens,
-            add_space_prefix: file.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
+            add_space_prefix: add_space_prefix.unwrap_or(!is_gemma),
             merges_with_space,
         })
     }
@@ -88,7 +92,7 @@ fn read_entries(file: &Gguf, texts: &[&str]) -> Result<Entries> {
     let scores: Option<Vec<f32>> = file.get("tokenizer.ggml.scores")?;
     let scores = scores.unwrap_or_else(|| vec![0.0; texts.len()]);
     ensure!(
-        scores.len() == texts.len(),
+        scores.len() >= texts.len(),
         "the model has {} scores for {} tokens",
         scores.len(),
         texts.len()

@@ -1,74 +1,166 @@
-"""Uses the front at the given address through the ollama and openai packages."""
-import sys
-from functools import partial
+"""Uses the front at OLLAMA_HOST through five Python clients, each with its defaults.
 
+`smol` is a trained model. The others recite a script, so their answers are known: `actor` has a Go
+template, `jinja` has a Jinja one, and `clerk` answers in JSON.
+"""
+import json
+import os
+from typing import Any, Literal
+
+import instructor
+import litellm
 import ollama
 import openai
+from langchain_core.messages import HumanMessage
+from langchain_core.tools import tool
+from langchain_ollama import ChatOllama
+from pydantic import BaseModel
 
-ADDRESS = f"http://{sys.argv[1]}"
+ADDRESS = os.environ["OLLAMA_HOST"]
+SCRIPTED = ["actor", "jinja"]
 QUESTION = "What is the capital of Italy?"
-MESSAGES = [{"role": "user", "content": QUESTION}]
+MESSAGES: list[Any] = [{"role": "user", "content": QUESTION}]
+ARGUMENTS = {"a": 1, "b": 2}
 
 
-def assert_refused(error_type, cause, call, **arguments):
-    try:
-        call(model="smol", **arguments)
-    except error_type as error:
-        assert error.status_code == 400, error
-        assert cause in str(error), error
-    else:
-        raise AssertionError(f"{arguments} was accepted")
+class Country(BaseModel):
+    capital: Literal["Rome", "Paris"]
+    is_large: bool
 
 
-def use_ollama():
-    client = ollama.Client(ADDRESS, trust_env=False)
-    assert "smol:latest" in [model.model for model in client.list().models]
-    assert client.show("smol").details.quantization_level == "Q8_0"
+class Trip(BaseModel):
+    """It is nested, so its schema has a reference."""
+
+    country: Country
+    by: Literal["ship", "train"] | None
+
+
+class Capital(BaseModel):
+    city: str
+
+
+class Sum(BaseModel):
+    a: int
+    b: int
+
+
+def add(a: int, b: int) -> int:
+    """Adds two numbers."""
+    return a + b
+
+
+TOOLS: list[Any] = [
+    {"type": "function", "function": {"name": "add", "parameters": Sum.model_json_schema()}}
+]
+
+
+def use_ollama() -> None:
+    assert "smol:latest" in [model.model for model in ollama.list().models]
+    assert ollama.show("smol").details.quantization_level == "F16"
 
     greedy = {"temperature": 0, "num_predict": 20}
-    whole = client.chat("smol", MESSAGES, options=greedy)
-    assert "Rome" in whole.message.content, whole
-    assert whole.eval_count > 0, whole
-    parts = client.chat("smol", MESSAGES, options=greedy, stream=True)
-    assert "".join(part.message.content for part in parts) == whole.message.content
-
-    first = client.generate("smol", QUESTION, options=greedy)
-    assert first.response == whole.message.content, first
-    second = client.generate("smol", "And of Spain?", context=first.context, options=greedy)
-    assert second.context[: len(first.context)] == first.context, second
+    first = ollama.generate("smol", QUESTION, options=greedy)
+    assert "Rome" in first.response, first
+    second = ollama.generate("smol", "And of Spain?", context=first.context, options=greedy)
     assert "Madrid" in second.response, second
-    assert [model.model for model in client.ps().models] == ["smol:latest"]
+    [loaded] = ollama.ps().models
+    [stored] = [model for model in ollama.list().models if model.model == loaded.model]
+    assert loaded.size > stored.size, "the cache counts too"
 
-    refused = partial(assert_refused, ollama.ResponseError)
-    refused("format", client.chat, messages=MESSAGES, format="json")
-    refused("tools", client.chat, messages=MESSAGES, tools=[{"function": {"name": "f"}}])
-    refused("images", client.generate, prompt="a", images=[b"image"])
-    refused("exceeds the available context", client.generate, prompt="1 " * 5000)
+    Trip.model_validate_json(
+        ollama.chat("smol", MESSAGES, format=Trip.model_json_schema()).message.content
+    )
+    for model in SCRIPTED:
+        use_ollama_on(model)
 
 
-def use_openai():
-    without_proxy = openai.DefaultHttpxClient(trust_env=False)
-    client = openai.OpenAI(base_url=f"{ADDRESS}/v1", api_key="unused", http_client=without_proxy)
-    assert "smol:latest" in [model.id for model in client.models.list()]
+def use_ollama_on(model: str) -> None:
+    parts = [part.message for part in ollama.chat(model, MESSAGES, stream=True)]
+    assert "".join(part.thinking or "" for part in parts) == "Italy?", parts
+    assert "".join(part.content for part in parts).startswith("Rome."), parts
+    assert ollama.chat(model, MESSAGES, think=False).message.thinking is None
 
-    chat = client.chat.completions.create
-    request = {"model": "smol", "messages": MESSAGES, "temperature": 0, "max_tokens": 20}
-    whole = chat(**request)
-    answer = whole.choices[0].message.content
-    assert "Rome" in answer, whole
-    assert whole.choices[0].finish_reason == "stop", whole
+    formatted = ollama.chat(model, MESSAGES, format=Trip.model_json_schema(), think=True).message
+    assert formatted.thinking == "Italy?", formatted
+    Trip.model_validate_json(formatted.content)
 
-    *parts, last = chat(**request, stream=True, stream_options={"include_usage": True})
-    assert "".join(part.choices[0].delta.content or "" for part in parts) == answer
+    asked = ollama.chat(model, MESSAGES, tools=[add]).message
+    assert asked.tool_calls[0].function.arguments == ARGUMENTS, asked
+    result = {"role": "tool", "content": "3", "tool_name": "add"}
+    answer = ollama.chat(model, [*MESSAGES, asked, result], tools=[add]).message
+    assert answer.content.startswith("Rome."), answer
+
+
+def use_openai() -> None:
+    client = openai.OpenAI(base_url=f"{ADDRESS}/v1", api_key="unused")
+    assert client.models.retrieve("smol").id == "smol"
+    chat = client.chat.completions
+
+    request: dict[str, Any] = {"model": "smol", "messages": MESSAGES}
+    greedy = request | {"temperature": 0, "max_tokens": 20}
+    whole = chat.create(**greedy)
+    assert "Rome" in whole.choices[0].message.content, whole
+    *parts, last = chat.create(**greedy, stream=True, stream_options={"include_usage": True})
+    streamed = "".join(part.choices[0].delta.content for part in parts)
+    assert streamed == whole.choices[0].message.content
     assert last.usage.total_tokens == whole.usage.total_tokens, last
+    assert chat.parse(**request, response_format=Trip).choices[0].message.parsed
 
-    prompt = "The capital of France is"
-    text = client.completions.create(model="smol", prompt=prompt, temperature=0, max_tokens=1)
-    assert text.choices[0].text == " Paris", text
+    for model in SCRIPTED:
+        with chat.stream(model=model, messages=MESSAGES, tools=TOOLS) as stream:
+            choice = stream.get_final_completion().choices[0]
+        assert choice.finish_reason == "tool_calls", choice
+        [call] = choice.message.tool_calls
+        assert json.loads(call.function.arguments) == ARGUMENTS, call
 
-    refused = partial(assert_refused, openai.BadRequestError)
-    refused("response_format", chat, messages=MESSAGES, response_format={"type": "json_object"})
+        result = {"role": "tool", "content": "3", "tool_call_id": call.id}
+        history = [*MESSAGES, choice.message, result]
+        answer = chat.create(model=model, messages=history, tools=TOOLS).choices[0].message
+        assert answer.content.startswith("Rome."), answer
+
+
+def use_langchain() -> None:
+    assert isinstance(ChatOllama(model="smol").with_structured_output(Trip).invoke(QUESTION), Trip)
+    for model in SCRIPTED:
+        chat = ChatOllama(model=model)
+        assert chat.invoke(QUESTION).content.startswith("Rome.")
+        assert isinstance(chat.with_structured_output(Trip).invoke(QUESTION), Trip)
+
+        adder = tool(add)
+        with_tool = chat.bind_tools([adder])
+        asked = with_tool.invoke(QUESTION)
+        result = adder.invoke(asked.tool_calls[0])
+        assert result.content == "3", result
+        answer = with_tool.invoke([HumanMessage(QUESTION), asked, result])
+        assert answer.content.startswith("Rome."), answer
+
+
+def use_litellm() -> None:
+    def ask(model: str, **arguments: Any) -> Any:
+        reply = litellm.completion(model, MESSAGES, api_base=ADDRESS, **arguments)
+        return reply.choices[0].message
+
+    # These use /api/generate and /api/chat.
+    for provider in ["ollama", "ollama_chat"]:
+        assert ask(f"{provider}/actor").content == "Rome."
+        Trip.model_validate_json(ask(f"{provider}/smol", response_format=Trip).content)
+    [call] = ask("ollama_chat/actor", tools=TOOLS).tool_calls
+    assert json.loads(call.function.arguments) == ARGUMENTS, call
+
+
+def use_instructor() -> None:
+    # For this model it asks for any JSON, and describes the schema in the prompt.
+    by_json = instructor.from_provider("ollama/clerk", base_url=f"{ADDRESS}/v1")
+    assert by_json.create(messages=MESSAGES, response_model=Capital).city == "Rome"
+
+    # Here it requires a call to a tool that has the schema.
+    by_tool = instructor.from_openai(openai.OpenAI(base_url=f"{ADDRESS}/v1", api_key="unused"))
+    for model in SCRIPTED:
+        assert by_tool.create(model=model, messages=MESSAGES, response_model=Trip).country
 
 
 use_ollama()
 use_openai()
+use_langchain()
+use_litellm()
+use_instructor()

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::models::{self, TEXT};
 use crate::support::{OURS, Pending, Server, assert_contains, eventually, with};
+use crate::{actor, ollama};
 
 const CHAT: &str = "/v1/chat/completions";
 
@@ -100,6 +101,28 @@ fn an_answer_says_what_ended_it() {
 }
 
 #[test]
+fn a_control_token_is_hidden_and_can_be_a_stop_sequence() {
+    let server = Server::start(OURS, models::save(&actor::model()), &[]);
+    let request = json!({"prompt": "<say>"});
+    let content = |request: &Value| server.post("/completion", request)["content"].take();
+    assert_eq!(content(&request), "Rome. Or Milan.");
+    assert_eq!(content(&with(&request, "stop", "<|stop|>")), "Rome.");
+    assert_eq!(content(&with(&request, "stop", "e.<|stop|> O")), "Rom");
+}
+
+#[test]
+fn a_chat_has_its_thinking_and_calls_apart() {
+    let server = Server::start(OURS, models::save(&actor::with_jinja_template()), &[]);
+    let chat = json!({"messages": [{"role": "user", "content": "a"}], "tools": ollama::tools()});
+    let events = server.events(CHAT, &chat);
+    let delta = |field: &str| joined(&events, &format!("/choices/0/delta/{field}"));
+    assert_eq!(delta("reasoning_content"), "Add.");
+    assert_eq!(delta("content"), "");
+    assert_eq!(delta("tool_calls/0/function/arguments"), r#"{"a":1,"b":2}"#);
+    assert_eq!(joined(&events, "/choices/0/finish_reason"), "tool_calls");
+}
+
+#[test]
 fn a_common_prefix_is_reused_and_changes_nothing() {
     let server = server(&[]);
     // Returns the answer, once it has checked how many prompt tokens came from the cache.
@@ -141,9 +164,6 @@ fn a_completion_that_cannot_be_honoured_is_refused_by_name() {
         refused(field, value, &format!("{field:?} is not supported"));
     };
 
-    unsupported("grammar", json!("root ::= \"a\""));
-    unsupported("json_schema", json!({"type": "object"}));
-    unsupported("json_schema", json!({}));
     unsupported("n_probs", json!(3));
     unsupported("temprature", json!(1));
 
@@ -175,20 +195,14 @@ fn a_chat_that_cannot_be_honoured_is_refused_by_name() {
         assert_refused(&server, CHAT, &with(&short_chat(), field, value), cause);
     };
 
-    let with_tools = with(&short_chat(), "tools", json!([{"type": "function"}]));
+    let with_tools = with(&short_chat(), "tools", ollama::tools());
     for path in [CHAT, "/apply-template"] {
-        assert_refused(&server, path, &with_tools, "\"tools\" is not supported");
+        assert_refused(&server, path, &with_tools, "does not support tools");
     }
-    refused(
-        "response_format",
-        json!({"type": "json_object"}),
-        "response_format",
-    );
+    refused("response_format", json!({"type": "xml"}), "response_format");
+    refused("tool_choice", json!("required"), "tool_choice");
     refused("n", json!(2), "\"n\" is not supported");
     refused("messages", json!([]), "\"messages\" is empty");
-
-    let from_tool = json!([{"role": "tool", "content": "a"}]);
-    refused("messages", from_tool, "role \"tool\" is not supported");
 
     let image = json!({"type": "image_url", "image_url": {"url": "data:,"}});
     let with_image = json!([{"role": "user", "content": [image]}]);

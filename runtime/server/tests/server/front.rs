@@ -9,17 +9,18 @@ use tempfile::TempDir;
 
 use crate::models;
 use crate::peers::{peer, python_with_clients, store};
+use crate::store::Store;
 use crate::support::{OURS, Server, assert_contains, output};
 
-struct Front {
-    server: Server,
+pub struct Front {
+    pub server: Server,
     /// The folder that it is installed in.
     prefix: TempDir,
 }
 
 impl Front {
     /// Builds the front, installs it beside `runtime`, and serves `models`.
-    fn start(runtime: &Path, models: &Path) -> Option<Self> {
+    pub fn start(runtime: &Path, models: &Path, variables: &[(&str, &str)]) -> Option<Self> {
         let go = peer("go")?;
         let prefix = tempfile::tempdir().unwrap();
         let program = prefix.path().join("bin/ollama");
@@ -44,6 +45,7 @@ impl Front {
             command.arg("serve");
             command.env("OLLAMA_HOST", format!("127.0.0.1:{port}"));
             command.env("OLLAMA_MODELS", models);
+            command.envs(variables.iter().copied());
             command
         });
         Some(Self { server, prefix })
@@ -54,7 +56,7 @@ impl Front {
 fn the_ollama_program_lists_and_runs() {
     let Some(store) = store() else { return };
     let Some(ollama) = peer("ollama") else { return };
-    let Some(mut front) = Front::start(OURS.as_ref(), &store) else {
+    let Some(mut front) = Front::start(OURS.as_ref(), &store, &[]) else {
         return;
     };
     let client = |words: &[&str]| {
@@ -73,26 +75,50 @@ fn the_ollama_program_lists_and_runs() {
     assert_contains(&answer, "eval rate:");
     assert_contains(&client(&["ps"]), "100% CPU");
 
+    let our_client = |verb: &str| {
+        let mut command = Command::new(front.prefix.path().join("bin/ollama"));
+        output(command.arg(verb).env("OLLAMA_HOST", &front.server.address))
+    };
+    // Times are worded differently, so only the columns before them are compared.
+    for (verb, columns) in [("list", 4), ("ps", 7)] {
+        let expected = first_words(&client(&[verb]), columns);
+        assert_eq!(first_words(&our_client(verb), columns), expected);
+    }
+
     client(&["stop", "smol"]);
     assert!(!client(&["ps"]).contains("smol"));
     assert!(front.server.terminate().success());
 }
 
+fn first_words(table: &str, count: usize) -> Vec<String> {
+    let shorten = |line: &str| Vec::from_iter(line.split_whitespace().take(count)).join(" ");
+    table.lines().map(shorten).collect()
+}
+
 #[test]
 fn the_python_clients_work() {
-    let Some(store) = store() else { return };
     let Some(python) = python_with_clients() else {
         return;
     };
-    let Some(front) = Front::start(OURS.as_ref(), &store) else {
+    let Some(store) = Store::start() else { return };
+    let Some(()) = store.add_smol() else { return };
+    store.derive("clerk", "bare", "{{ .Prompt }}<json>", "");
+    let variables = [("OLLAMA_MAX_LOADED_MODELS", "3")];
+    let Some(front) = Front::start(OURS.as_ref(), &store.folder(), &variables) else {
         return;
     };
-    let script = include_str!("clients.py");
-    output(Command::new(python).args(["-c", script, &front.server.address]));
+
+    let address = format!("http://{}", front.server.address);
+    let mut clients = Command::new(python);
+    clients.args(["-c", include_str!("clients.py")]);
+    clients.envs([("OLLAMA_HOST", &address), ("OLLAMA_API_BASE", &address)]);
+    // The clients must reach nothing but the front. LiteLLM would download a list of prices.
+    clients.env("LITELLM_LOCAL_MODEL_COST_MAP", "True");
+    output(clients.env("no_proxy", "127.0.0.1"));
 }
 
 fn greedy_reply(runtime: &Path, store: &Path) -> Option<Value> {
-    let mut front = Front::start(runtime, store)?;
+    let mut front = Front::start(runtime, store, &[])?;
     let request = json!({
         "model": "smol-f16",
         "prompt": "Name a colour.",
@@ -136,17 +162,9 @@ fn plain_files_are_served_and_the_runtime_s_refusal_reaches_the_client() {
     std::fs::write(folder.path().join("good.gguf"), model.to_bytes()).unwrap();
     model.set("general.architecture", "mamba");
     std::fs::write(folder.path().join("other.gguf"), model.to_bytes()).unwrap();
-    let Some(front) = Front::start(OURS.as_ref(), folder.path()) else {
+    let Some(front) = Front::start(OURS.as_ref(), folder.path(), &[]) else {
         return;
     };
-
-    let request = r#"{"model": "other", "prompt": "a"}"#;
-    let refusal = front.server.send("/api/generate", request);
-    assert_contains(
-        &refusal.body,
-        r#"the architecture \"mamba\" is not supported"#,
-    );
-    assert_eq!(refusal.status, 500);
 
     let request = json!({
         "model": "good",
@@ -159,4 +177,14 @@ fn plain_files_are_served_and_the_runtime_s_refusal_reaches_the_client() {
         reply["context"][0], 3,
         "the file's template starts with token 3"
     );
+
+    let request = r#"{"model": "other", "prompt": "a"}"#;
+    let refusal = front.server.send("/api/generate", request);
+    assert_contains(
+        &refusal.body,
+        r#"the architecture \"mamba\" is not supported"#,
+    );
+    assert_eq!(refusal.status, 500);
+    let loaded = &front.server.get("/api/ps")["models"];
+    assert_eq!(loaded[0]["name"], "good:latest");
 }

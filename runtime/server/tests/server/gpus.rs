@@ -209,6 +209,22 @@ fn a_gpu_that_is_not_served_is_passed_over() {
 }
 
 #[test]
+fn ollama_can_read_which_gpus_are_served() {
+    let machine = Machine::nvidia("sm_75 sm_120", "sm_120");
+    let system = "  Device 1: Card 1, compute capability 12.0 (1024 MiB)\n\
+                  system_info: CUDA : ARCHS = 1200 | CPU\n";
+    let without_model = "--port 0 --host 127.0.0.1 --no-webui --offline --verbose";
+    assert_contains(&machine.run(without_model, 1), system);
+
+    let listing = machine.run("--list-devices --offline --verbose", 0);
+    assert_contains(&listing, system);
+    assert_contains(&listing, "(0 MiB, 0 MiB free)\n  CUDA1: Card 1 (1024 MiB");
+
+    let log = machine.run_model("", 0);
+    assert_contains(&log, "memory: CUDA1 model buffer size = ");
+}
+
+#[test]
 fn with_no_gpu_served_only_auto_takes_the_cpu() {
     let machine = Machine::amd("gfx1100", "gfx1151");
     let log = machine.run_model("-ngl auto", 0);

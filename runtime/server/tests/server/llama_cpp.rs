@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use crate::models::{self, BYTE_TOKENS, TEXT, save};
 use crate::peers::{peer, stored_model};
 use crate::support::{OURS, Server, assert_contains, output, with};
+use crate::{actor, ollama};
 
 /// Bits of text on which tokenizers tend to differ.
 #[rustfmt::skip]
@@ -170,13 +171,52 @@ fn every_pre_tokenizer_cuts_alike() {
         return;
     };
     let source = Gguf::open(&source).unwrap();
-    for name in ["llama-bpe", "smollm", "gpt-2"] {
+    for name in ["llama-bpe", "qwen2", "refact", "gpt-2"] {
         let model = save(&models::byte_pair(&source, name));
         let Some(pair) = Pair::start(model.path()) else {
             return;
         };
         pair.tokenize_alike();
     }
+}
+
+/// Early files of Llama 3 name no pre-tokenizer.
+#[test]
+fn llama_3_is_known_by_its_special_tokens() {
+    let Some(source) = stored_model("smol") else {
+        return;
+    };
+    let source = Gguf::open(&source).unwrap();
+    let start = |name| Server::start(OURS, save(&models::like_llama3(&source, name)), &[]);
+    let request = json!({"content": TEXT.to_owned() + "'T .\n\n", "add_special": true});
+    assert_eq!(
+        start("default").post("/tokenize", &request),
+        start("llama-bpe").post("/tokenize", &request)
+    );
+}
+
+#[test]
+fn tools_and_thinking_reach_a_template_alike() {
+    let Some(pair) = Pair::start(save(&actor::with_jinja_template()).path()) else {
+        return;
+    };
+    let arguments = r#"{"b": "é<", "a": [1.5, null]}"#;
+    let function = json!({"name": "add", "arguments": arguments});
+    let call = json!({"id": "1", "type": "function", "function": function});
+    let mut tools = ollama::tools();
+    // llama.cpp would add it, and in this place.
+    let parameters = tools[0]["function"]["parameters"].take();
+    tools[0]["function"] = json!({"name": "add", "description": "Adds", "parameters": parameters});
+    let request = json!({
+        "messages": [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]},
+            {"role": "tool", "content": "3", "tool_call_id": "1"},
+        ],
+        "tools": tools,
+        "chat_template_kwargs": {"enable_thinking": false},
+    });
+    pair.agree("/apply-template", &request, &["/prompt"]);
 }
 
 /// Uses white-space control, slices, filters and Python's string methods.

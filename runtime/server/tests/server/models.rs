@@ -10,14 +10,16 @@ use tempfile::NamedTempFile;
 
 pub const TEXT: &str = include_str!("harbour.txt");
 
+pub const END_TOKEN: usize = 2;
+
 /// The tokens of [`sentence_piece`] that stand for single bytes.
 pub const BYTE_TOKENS: Range<u32> = 4..260;
 
 // The values of `tokenizer.ggml.token_type`.
 const NORMAL: i32 = 1;
 const UNKNOWN: i32 = 2;
-const CONTROL: i32 = 3;
-const USER_DEFINED: i32 = 4;
+pub const CONTROL: i32 = 3;
+pub const USER_DEFINED: i32 = 4;
 const BYTE: i32 = 6;
 
 pub fn save(model: &Writer) -> NamedTempFile {
@@ -34,25 +36,30 @@ pub fn norm_weights(value: f32) -> Tensor {
 
 /// A model with an output matrix of its own, and a SentencePiece vocabulary.
 pub fn sentence_piece(format: Format) -> Writer {
-    let (tokens, kinds): (Vec<String>, Vec<i32>) = sentence_piece_vocabulary().into_iter().unzip();
+    let vocabulary = sentence_piece_vocabulary();
+    let shape = Shape {
+        vocabulary: vocabulary.len(),
+        ..SMALL
+    };
+    let mut model = synthetic::model(&shape, &[format], false);
+    set_sentence_piece(&mut model, vocabulary);
+    model
+}
+
+pub fn set_sentence_piece(model: &mut Writer, vocabulary: Vec<(String, i32)>) {
+    let (tokens, kinds): (Vec<String>, Vec<i32>) = vocabulary.into_iter().unzip();
     // Few distinct scores, so that ties are common.
     let mut random = fastrand::Rng::with_seed(1);
     let scores: Vec<f32> = tokens.iter().map(|_| -f32::from(random.u8(..50))).collect();
 
-    let shape = Shape {
-        vocabulary: tokens.len(),
-        ..SMALL
-    };
-    let mut model = synthetic::model(&shape, &[format], false);
     model.set("tokenizer.ggml.model", "llama");
     model.set("tokenizer.ggml.tokens", tokens);
     model.set("tokenizer.ggml.token_type", kinds);
     model.set("tokenizer.ggml.scores", scores);
-    model
 }
 
 /// Four special tokens, the bytes, and every run of up to four characters in [`TEXT`].
-fn sentence_piece_vocabulary() -> Vec<(String, i32)> {
+pub fn sentence_piece_vocabulary() -> Vec<(String, i32)> {
     let mut vocabulary = vec![
         ("<unk>".to_owned(), UNKNOWN),
         ("<s>".to_owned(), CONTROL),
@@ -77,8 +84,30 @@ fn sentence_piece_vocabulary() -> Vec<(String, i32)> {
 /// A model whose output is tied to its embeddings, with the vocabulary of `source` under another
 /// pre-tokenizer.
 pub fn byte_pair(source: &gguf::Gguf, pre_tokenizer: &str) -> Writer {
+    byte_pair_of_size(
+        source,
+        pre_tokenizer,
+        Shape::read(source).unwrap().vocabulary,
+    )
+}
+
+/// The same, filled up to Llama 3's size, and with two of its special tokens in their places.
+pub fn like_llama3(source: &gguf::Gguf, pre_tokenizer: &str) -> Writer {
+    const SIZE: usize = 128_256;
+    let mut tokens: Vec<&str> = source.require("tokenizer.ggml.tokens").unwrap();
+    tokens.resize(SIZE, "<|reserved|>");
+    tokens[128_006] = "<|start_header_id|>";
+    tokens[128_009] = "<|eot_id|>";
+
+    let mut model = byte_pair_of_size(source, pre_tokenizer, SIZE);
+    model.set("tokenizer.ggml.tokens", tokens);
+    model.set("tokenizer.ggml.token_type", vec![NORMAL; SIZE]);
+    model
+}
+
+fn byte_pair_of_size(source: &gguf::Gguf, pre_tokenizer: &str, vocabulary: usize) -> Writer {
     let shape = Shape {
-        vocabulary: Shape::read(source).unwrap().vocabulary,
+        vocabulary,
         width: 32,
         hidden: 32,
         ..SMALL

@@ -8,6 +8,12 @@ use serde_json::Value;
 
 use crate::support::OURS;
 
+/// Importing them would take seconds.
+const FIND_CLIENTS: &str = "
+from importlib.metadata import version
+for name in 'ollama openai langchain-ollama litellm instructor jsonschema'.split(): version(name)
+";
+
 fn missing<T>(what: &str) -> Option<T> {
     let is_ci = std::env::var("CI").as_deref() == Ok("true");
     assert!(!is_ci, "{what} is missing");
@@ -30,12 +36,12 @@ pub fn peer(program: &str) -> Option<PathBuf> {
 
 pub fn python_with_clients() -> Option<PathBuf> {
     let python = peer("python3")?;
-    let import = Command::new(&python)
-        .args(["-c", "import ollama, openai"])
+    let installed = Command::new(&python)
+        .args(["-c", FIND_CLIENTS])
         .output()
         .unwrap();
-    if !import.status.success() {
-        return missing("a python3 with the ollama and openai packages");
+    if !installed.status.success() {
+        return missing("a python3 with the clients that `cargo ci` installs");
     }
     Some(python)
 }

@@ -31,15 +31,17 @@ fn takes_the_flags_that_ollama_passes_and_stops_on_sigterm() {
     let flags = "--host 127.0.0.1 --no-webui --offline -c 64 -np 2 --log-verbosity 4 \
         --no-log-prefix --no-log-timestamps --flash-attn auto -b 16 -ub 16 \
         --cache-type-k f16 --cache-type-v f16 --load-mode none --context-shift --keep 4 \
-        --no-jinja --chat-template chatml --split-mode none";
+        --no-jinja --chat-template chatml --split-mode none --kv-unified --cache-ram 0 \
+        --direct-io --mmproj model.gguf --no-mmproj-offload";
     let flags: Vec<&str> = flags.split(' ').collect();
     let model = save(&models::sentence_piece(Format::Q4_K));
     let mut server = Server::start(OURS, &model, &flags);
 
     let request = json!({"prompt": vec![300; 20], "ignore_eos": true});
     let reply = server.post("/completion", &request);
-    // -np 2 halves the context, and the answer fills what the prompt leaves.
-    assert_eq!(reply["tokens_predicted"], 64 / 2 - 20);
+    // -np 2 halves the context, and as it shifts the answer may fill it ten times.
+    assert_eq!(reply["tokens_predicted"], 64 / 2 * 10);
+    assert_contains(&server.log(), "memory: CPU KV buffer size = ");
     assert!(server.terminate().success());
 }
 
@@ -54,6 +56,10 @@ fn a_model_that_cannot_be_served_is_named_with_its_cause() {
         let text = refusal(&path, &[]);
         assert_contains(&text, "error: ");
         assert_contains(&text, cause);
+
+        let mut check = Command::new(OURS);
+        let verdict = check.arg("--check").arg("-m").arg(&path).output().unwrap();
+        assert_eq!(verdict.status.code(), Some(3), "{cause}");
     };
     let whole = models::sentence_piece(Format::Q8_0).to_bytes();
     refused(

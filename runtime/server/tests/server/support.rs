@@ -99,6 +99,11 @@ impl Server {
         String::from_utf8_lossy(&bytes).into_owned()
     }
 
+    pub fn get(&self, path: &str) -> Value {
+        let mut response = agent().get(self.url(path)).call().unwrap();
+        serde_json::from_str(&response.body_mut().read_to_string().unwrap()).unwrap()
+    }
+
     /// Posts any text, and accepts any status.
     pub fn send(&self, path: &str, body: &str) -> Reply {
         let request = agent()

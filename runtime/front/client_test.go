@@ -19,13 +19,13 @@ func TestTheFrontIsHealthyUntilItStops(t *testing.T) {
 	_, port, _ := net.SplitHostPort(server.Listener.Addr().String())
 
 	for _, host := range []string{"0.0.0.0", "[::]", "", "127.0.0.1", "http://localhost"} {
-		if err := checkHealth(only("OLLAMA_HOST", host+":"+port), healthTimeout); err != nil {
+		if err := checkHealth(only("OLLAMA_HOST", host+":"+port), clientTimeout); err != nil {
 			t.Errorf("%q: %v", host, err)
 		}
 	}
 
 	server.Close()
-	err := checkHealth(only("OLLAMA_HOST", server.URL), healthTimeout)
+	err := checkHealth(only("OLLAMA_HOST", server.URL), clientTimeout)
 	if !errors.Is(err, syscall.ECONNREFUSED) {
 		t.Errorf("got %v", err)
 	}
@@ -35,7 +35,7 @@ func TestAServerThatAnswersWithAnErrorIsUnhealthy(t *testing.T) {
 	server := httptest.NewServer(http.NotFoundHandler())
 	defer server.Close()
 
-	err := checkHealth(only("OLLAMA_HOST", server.URL), healthTimeout)
+	err := checkHealth(only("OLLAMA_HOST", server.URL), clientTimeout)
 	if err == nil || !strings.Contains(err.Error(), "404") {
 		t.Errorf("got %v", err)
 	}

@@ -4,7 +4,9 @@
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
-use engine::{Candidate, Engine, Error, Result};
+use engine::{Candidate, Engine, Error, Result, SHORTLIST};
+
+use crate::constraint::Constraint;
 
 #[derive(Clone)]
 pub struct Sampling {
@@ -92,6 +94,7 @@ type Repeats = BTreeMap<u32, f32>;
 pub struct Sampler {
     settings: Sampling,
     random: fastrand::Rng,
+    pub constraint: Option<Constraint>,
 }
 
 impl Sampler {
@@ -100,14 +103,34 @@ impl Sampler {
             Some(seed) => fastrand::Rng::with_seed(seed),
             None => fastrand::Rng::new(),
         };
-        Self { settings, random }
+        Self {
+            settings,
+            random,
+            constraint: None,
+        }
     }
 
-    pub fn next(&mut self, engine: &mut Engine) -> Result<u32> {
-        let repeats = self.repeats(engine.tokens(0));
+    /// Picks the token that follows `sequence`, after a step that computed its logits.
+    pub fn next(&mut self, engine: &mut Engine, sequence: usize) -> Result<u32> {
+        let Some(constraint) = &mut self.constraint else {
+            return self.next_freely(engine, sequence);
+        };
+        let token = match constraint.take_dictated() {
+            Some(token) => token,
+            None => self.next_allowed(engine, sequence)?,
+        };
+        self.constraint().accept(token).map_err(grammar_failed)
+    }
+
+    fn constraint(&mut self) -> &mut Constraint {
+        self.constraint.as_mut().expect("there is a constraint")
+    }
+
+    fn next_freely(&mut self, engine: &mut Engine, sequence: usize) -> Result<u32> {
+        let repeats = self.repeats(engine.tokens(sequence));
         let candidates = match self.shortlist_size(&repeats) {
-            Some(count) => engine.best(0, count)?,
-            None => every_candidate(engine.logits(0)?),
+            Some(count) => engine.best(sequence, count)?,
+            None => every_candidate(engine.logits(sequence)?),
         };
 
         let is_finite = |candidate: &Candidate| candidate.logit.is_finite();
@@ -116,8 +139,34 @@ impl Sampler {
                 "the model's output is not a number; its weights may be damaged".into(),
             ));
         }
-        self.pick(candidates, &repeats)
-            .ok_or_else(|| Error::Input("logit_bias rules out every token".into()))
+        self.pick(candidates, &repeats).ok_or_else(no_token_is_left)
+    }
+
+    /// Tries three ways, each dearer and more rarely needed than the one before: the free pick, the
+    /// best tokens that a GPU has ready, and a mask over the whole vocabulary.
+    fn next_allowed(&mut self, engine: &mut Engine, sequence: usize) -> Result<u32> {
+        let free_pick = self.next_freely(engine, sequence)?;
+        if self.constraint().allows(free_pick) {
+            return Ok(free_pick);
+        }
+
+        let repeats = self.repeats(engine.tokens(sequence));
+        if self.settings.never_raises_a_logit() {
+            let mut shortlist = engine.best(sequence, SHORTLIST)?;
+            shortlist.retain(|candidate| self.constraint().allows(candidate.token));
+            if let Some(token) = self.pick(shortlist, &repeats) {
+                return Ok(token);
+            }
+        }
+
+        let allowed = self.constraint().allowed().map_err(grammar_failed)?;
+        let logits = engine.logits(sequence)?;
+        let candidate = |token: u32| Candidate {
+            token,
+            logit: logits[token as usize],
+        };
+        let candidates = allowed.into_iter().map(candidate).collect();
+        self.pick(candidates, &repeats).ok_or_else(no_token_is_left)
     }
 
     /// Empty if no penalty is set.
@@ -179,6 +228,14 @@ impl Sampler {
     }
 }
 
+fn no_token_is_left() -> Error {
+    Error::Input("logit_bias or ignore_eos rules out every token that could come next".into())
+}
+
+fn grammar_failed(error: anyhow::Error) -> Error {
+    Error::Input(format!("the schema or grammar cannot be followed: {error}"))
+}
+
 fn every_candidate(logits: &[f32]) -> Vec<Candidate> {
     (0..)
         .zip(logits)
@@ -236,90 +293,4 @@ fn keep_typical(candidates: &mut Vec<Candidate>, mass: f32) {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The odds of four tokens before any filter.
-    const ODDS: [f32; 4] = [1.0, 4.0, 3.0, 2.0];
-
-    /// Turns every filter off, applies `change`, and draws after a history of token 1 twice.
-    #[track_caller]
-    fn assert_odds(change: fn(&mut Sampling), odds: [f32; 4]) {
-        const DRAWS: usize = 4000;
-        let mut settings = Sampling {
-            seed: Some(1),
-            temperature: 1.0,
-            top_k: 0,
-            top_p: 1.0,
-            min_p: 0.0,
-            ..Sampling::default()
-        };
-        change(&mut settings);
-        let mut sampler = Sampler::new(settings);
-        let repeats = sampler.repeats(&[1, 1]);
-
-        let mut shares = [0.0f32; 4];
-        for _ in 0..DRAWS {
-            let candidates = every_candidate(&ODDS.map(f32::ln));
-            let token = sampler.pick(candidates, &repeats).unwrap();
-            shares[token as usize] += 1.0 / DRAWS as f32;
-        }
-
-        let total: f32 = odds.iter().sum();
-        let expected = odds.map(|weight| weight / total);
-        for (share, wanted) in shares.into_iter().zip(expected) {
-            // A token that is ruled out must never be drawn.
-            let tolerance = wanted.min(0.025);
-            assert!(
-                (share - wanted).abs() <= tolerance,
-                "{shares:?}, expected {expected:?}"
-            );
-        }
-    }
-
-    #[test]
-    fn draws_follow_the_filtered_distribution() {
-        assert_odds(|_| {}, ODDS);
-        assert_odds(|s| s.temperature = 0.5, [1.0, 16.0, 9.0, 4.0]);
-        assert_odds(|s| s.temperature = 0.0, [0.0, 1.0, 0.0, 0.0]);
-        assert_odds(|s| s.top_k = 2, [0.0, 4.0, 3.0, 0.0]);
-        assert_odds(|s| s.top_p = 0.75, [0.0, 4.0, 3.0, 2.0]);
-        assert_odds(|s| s.top_p = 0.0, [0.0, 1.0, 0.0, 0.0]);
-        assert_odds(|s| s.min_p = 0.6, [0.0, 4.0, 3.0, 0.0]);
-        assert_odds(|s| s.typical_p = 0.45, [0.0, 0.0, 3.0, 2.0]);
-        assert_odds(|s| s.presence_penalty = 2f32.ln(), [1.0, 2.0, 3.0, 2.0]);
-        assert_odds(|s| s.frequency_penalty = 2f32.ln(), [1.0, 1.0, 3.0, 2.0]);
-        assert_odds(|s| s.repeat_penalty = 2.0, [1.0, 2.0, 3.0, 2.0]);
-        assert_odds(
-            |s| s.biases = [(0, 5f32.ln()), (2, f32::NEG_INFINITY)].into(),
-            [5.0, 4.0, 0.0, 2.0],
-        );
-    }
-
-    #[test]
-    fn a_shortlist_picks_what_the_whole_vocabulary_would() {
-        const VOCABULARY: u32 = 30;
-        let mut random = fastrand::Rng::with_seed(2);
-        for seed in 0..500 {
-            let settings = Sampling {
-                seed: Some(seed),
-                top_k: random.usize(1..6),
-                repeat_penalty: 0.8 + random.f32(),
-                presence_penalty: random.f32() * 4.0 - 0.5,
-                biases: [(random.u32(..VOCABULARY), 1.0 - 8.0 * random.f32())].into(),
-                ..Sampling::default()
-            };
-            let logits: Vec<f32> = (0..VOCABULARY).map(|_| random.f32() * 4.0 - 2.0).collect();
-            let history: Vec<u32> = (0..10).map(|_| random.u32(..VOCABULARY)).collect();
-            let mut all = every_candidate(&logits);
-            all.sort_by(best_first);
-
-            let mut sampler = Sampler::new(settings.clone());
-            let repeats = sampler.repeats(&history);
-            let size = sampler.shortlist_size(&repeats).unwrap_or(all.len());
-            let from_shortlist = sampler.pick(all[..size].to_vec(), &repeats);
-            let from_all = Sampler::new(settings).pick(all, &repeats);
-            assert_eq!(from_shortlist, from_all);
-        }
-    }
-}
+mod tests;

@@ -1,0 +1,90 @@
+//! Compiles schemas and grammars for one vocabulary, with llguidance.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use serde_json::{Map, Value};
+
+use super::{gbnf, schema};
+use crate::tokenizer::Tokenizer;
+
+/// A GBNF grammar is matched a character at a time, so one mask can visit the whole vocabulary.
+const MAX_ITEMS_FOR_A_MASK: usize = 5_000_000;
+
+pub enum Grammar {
+    Schema(Map<String, Value>),
+    /// In llama.cpp's notation.
+    Gbnf(String),
+}
+
+pub struct GrammarCompiler(ParserFactory);
+
+impl GrammarCompiler {
+    pub fn new(tokenizer: &Tokenizer) -> Result<Self> {
+        let size = tokenizer.size() as u32;
+        let end = tokenizer.end_tokens.first();
+        let end = *end.context("this model has no end token, so it cannot follow a grammar")?;
+        let texts: Vec<Vec<u8>> = (0..size)
+            .map(|token| text_of(tokenizer, token).to_vec())
+            .collect();
+        let trie = TokTrie::from(&TokRxInfo::new(size, end), &texts);
+        let trie = trie.with_eos_tokens(&tokenizer.end_tokens);
+        let vocabulary: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+
+        // Slices of the vocabulary would speed up masks inside strings, where none is needed.
+        let mut factory = ParserFactory::new(&vocabulary, InferenceCapabilities::default(), &[])?;
+        factory.quiet();
+        factory.limits_mut().verbose_errors = false;
+        factory.limits_mut().step_max_items = MAX_ITEMS_FOR_A_MASK;
+        Ok(Self(factory))
+    }
+
+    pub fn compile(&self, grammar: Grammar) -> Result<Matcher> {
+        match grammar {
+            Grammar::Gbnf(source) => gbnf::to_lark(&source)
+                .and_then(|lark| self.matcher(TopLevelGrammar::from_lark(lark)))
+                .context("the grammar cannot be used"),
+            Grammar::Schema(fields) => self
+                .compile_schema(fields)
+                .context("the schema cannot be used"),
+        }
+    }
+
+    fn compile_schema(&self, fields: Map<String, Value>) -> Result<Matcher> {
+        let as_written = schema::with_options(fields);
+        let mut closed = as_written.clone();
+        schema::close_objects(&mut closed);
+
+        // Closing can leave no answer, where a schema combines the properties of several objects.
+        self.matcher(TopLevelGrammar::from_json_schema(closed))
+            .or_else(|_| self.matcher(TopLevelGrammar::from_json_schema(as_written)))
+    }
+
+    fn matcher(&self, grammar: TopLevelGrammar) -> Result<Matcher> {
+        let mut matcher = Matcher::new(self.0.create_parser(grammar));
+        if let Some(error) = matcher.get_error() {
+            bail!(error);
+        }
+        // An unknown format is only a note. Any other warning means that answers could be invalid.
+        for warning in matcher.grammar_warnings() {
+            if !warning.starts_with("Unknown format") {
+                bail!(warning);
+            }
+        }
+        Ok(matcher)
+    }
+}
+
+/// The bytes that a token adds to an answer. A grammar never allows one that has none.
+pub fn text_of(tokenizer: &Tokenizer, token: u32) -> &[u8] {
+    let piece = tokenizer.piece(token);
+    // UTF-8 never has this byte, and llguidance gives it a meaning of its own.
+    let has_marker = piece.contains(&TokTrie::SPECIAL_TOKEN_MARKER);
+    if has_marker || tokenizer.is_control(token) || tokenizer.end_tokens.contains(&token) {
+        return &[];
+    }
+    piece
+}
