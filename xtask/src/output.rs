@@ -4,10 +4,37 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use dunnage_inspect::Report;
+use dunnage_inspect::{Detail, Report, Style};
 use dunnage_store::{Error, Fault, Result, disk, progress, text};
 use serde::Serialize;
 use serde_json::{Value, json};
+
+/// How a report is printed, unless that is as JSON.
+#[derive(clap::Args)]
+pub struct Presentation {
+    /// Print Markdown
+    #[arg(long, conflicts_with = "json")]
+    markdown: bool,
+    /// Also print the details and tables that the short report leaves out
+    #[arg(long, short)]
+    verbose: bool,
+}
+
+impl Presentation {
+    pub fn style(&self) -> Style {
+        match self.markdown {
+            true => Style::Markdown,
+            false => Style::Text,
+        }
+    }
+
+    pub fn detail(&self) -> Detail {
+        match self.verbose {
+            true => Detail::Verbose,
+            false => Detail::Brief,
+        }
+    }
+}
 
 /// What a verb has to say.
 pub struct Output {

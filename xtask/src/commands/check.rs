@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use dunnage_inspect::{Detail, Style};
+use dunnage_inspect::Style;
 use dunnage_oci::Reference;
 use dunnage_release::host;
 use dunnage_release::verbs::examine::{check, check_folder};
@@ -8,7 +8,7 @@ use dunnage_store::Result;
 
 use crate::context::Context;
 use crate::options::{Declared, hinted};
-use crate::output::Output;
+use crate::output::{Output, Presentation};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,12 +20,8 @@ pub struct Args {
     /// Will it run on the machine with this profile, which `dunnage host` prints?
     #[arg(long = "host", value_name = "FILE")]
     hosts: Vec<PathBuf>,
-    /// Print Markdown
-    #[arg(long, conflicts_with = "json")]
-    markdown: bool,
-    /// Also list what is normal, the faults of the base image, and the tables
-    #[arg(long, short)]
-    verbose: bool,
+    #[command(flatten)]
+    presentation: Presentation,
 }
 
 impl Args {
@@ -38,20 +34,14 @@ impl Args {
             image => check(context.machine()?, image, &declared, &hosts)?,
         };
 
-        let style = match self.markdown {
-            true => Style::Markdown,
-            false => Style::Text,
-        };
-        let detail = match self.verbose {
-            true => Detail::Verbose,
-            false => Detail::Brief,
-        };
+        let style = self.presentation.style();
+        let detail = self.presentation.detail();
         let mut parts = vec![examined.report.render(style, detail)];
         for (file, verdict) in self.hosts.iter().zip(&examined.hosts) {
             let name = file.display().to_string();
-            parts.push(match self.markdown {
-                true => verdict.to_markdown(&name),
-                false => verdict.to_text(&name),
+            parts.push(match style {
+                Style::Markdown => verdict.to_markdown(&name),
+                Style::Text => verdict.to_text(&name),
             });
         }
         Ok(Output::lines(parts, &examined).passed_if(examined.passed()))

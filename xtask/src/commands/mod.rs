@@ -10,6 +10,7 @@ mod gate;
 mod host;
 mod image;
 mod init;
+mod inspect;
 mod lock;
 mod matrix;
 mod payload;
@@ -30,6 +31,8 @@ pub enum Verb {
     Image(image::Args),
     /// The same build, as an archive for a native install
     Payload(payload::Args),
+    /// What is in an image, and why is it large?
+    Inspect(inspect::Args),
     /// Will it load, and on which GPUs?
     Check(check::Args),
     /// Print this machine's profile, for `check --host`
@@ -69,6 +72,7 @@ impl Verb {
         match self {
             Self::Image(args) => args.run(context),
             Self::Payload(args) => args.run(context),
+            Self::Inspect(args) => args.run(context),
             Self::Check(args) => args.run(context),
             Self::Host => Ok(host::run()),
             Self::Diff(args) => args.run(context),

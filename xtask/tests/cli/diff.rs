@@ -34,8 +34,58 @@ fn with_two_layerings() -> Project {
 fn layering_times_labels_and_hard_links_are_no_difference() {
     if have("umoci") {
         let printed = with_two_layerings().sh("dunnage diff oci:layout:one oci:layout:two");
-        assert_eq!(printed, "4 = 4 entries, no SONAME or symlink change");
+        let summary = "4 = 4 entries, no SONAME or symlink change";
+        assert_eq!(printed.lines().last(), Some(summary));
     }
+}
+
+#[test]
+fn the_changed_packages_and_the_bytes_to_pull_are_told() {
+    if !have("umoci") {
+        return;
+    }
+    let project = Project::new();
+    project.sh("wheel() {
+            mkdir -p $1/$2-$3.dist-info
+            echo $2.py,, > $1/$2-$3.dist-info/RECORD
+            echo $4 > $1/$2.py
+        }
+        wheel old upgraded 1; wheel new upgraded 2
+        wheel old patched 1 a; wheel new patched 1 b
+        wheel old dropped 1; wheel new gained 1
+        wheel base below 1; wheel top above 1
+        umoci init --layout layout
+        for tag in old new; do
+            umoci new --image layout:$tag
+            for layer in base $tag top; do
+                umoci insert --rootless --image layout:$tag $layer /site
+            done
+        done");
+    let diff = |more: &str| {
+        let command = format!("dunnage diff oci:layout:old oci:layout:new {more}");
+        project.try_sh(&command).expect(1, &[]).stdout
+    };
+    let packages = "Packages
+  dropped (python): 1 → (none)
+  gained (python): (none) → 1
+  patched (python): still 1, but differs in 1 path
+  upgraded (python): 1 → 2
+
+";
+    assert!(diff("").starts_with(packages), "{}", diff(""));
+    assert!(diff("").contains("has the first image: 1 layer, "));
+
+    let layers = &project.json("dunnage inspect oci:layout:new")["layers"];
+    let size = |position: usize| layers[position]["size"].as_u64().unwrap();
+    let report: Value = serde_json::from_str(&diff("--json")).unwrap();
+    assert_eq!(
+        report["pull"],
+        json!({"layers": 1, "bytes": size(1), "bytes_on_classic_store": size(1) + size(2)})
+    );
+
+    let part: Value = serde_json::from_str(&diff("--json --path /site/patched.py")).unwrap();
+    assert_eq!(part["packages"].as_array().unwrap().len(), 1);
+    assert_eq!(part["pull"], Value::Null);
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod folder_front;
 mod hosts;
 mod indexes;
 mod init;
+mod inspect;
 mod kernels;
 mod layers;
 mod listed_links;

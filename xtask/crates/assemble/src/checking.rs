@@ -29,7 +29,8 @@ pub fn check_image_on_host(
     check_host(&files.map(|file| file.facts.clone()), &options, host)
 }
 
-pub(crate) fn as_started(image: &Image, declared: &CheckOptions) -> CheckOptions {
+/// `declared`, with what the image's config says of how it is started.
+pub fn as_started(image: &Image, declared: &CheckOptions) -> CheckOptions {
     CheckOptions {
         architecture: Some(image.platform().architecture.clone()),
         os: Some(image.platform().os.clone()),

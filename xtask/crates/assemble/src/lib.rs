@@ -24,7 +24,9 @@ mod update;
 use dunnage_inspect::Facts;
 use dunnage_store::{Scanned, Tree};
 
-pub use checking::{check_image, check_image_and_layers, check_image_on_host, with_declared};
+pub use checking::{
+    as_started, check_image, check_image_and_layers, check_image_on_host, with_declared,
+};
 pub use dunnage_steps::Mode;
 pub use front::find_front;
 pub use image::{Built, build};
@@ -37,7 +39,7 @@ pub use repro::reproduce;
 pub use request::{BuildRequest, Delivery, expand};
 pub use stack::Stacked;
 pub use swap::{GatedImage, NewFront};
-pub use update::Update;
+pub use update::{Update, to_pull};
 
 /// An image's file system, with the hash of each file and what a scan found in it.
 pub type FileSystem = Tree<Scanned<Facts>>;

@@ -2,8 +2,9 @@
 
 use std::fmt;
 
+use dunnage_inspect::Pull;
 use dunnage_oci::{Image, Layer, Platform};
-use dunnage_store::{Digest, Result, Store, text};
+use dunnage_store::{Digest, Result, Store};
 use serde::Serialize;
 
 use crate::BuildRequest;
@@ -15,57 +16,45 @@ const LAST_BUILD: &str = "last-build";
 pub struct Update {
     #[serde(skip)]
     name: String,
-    /// The layers that the last build did not have.
-    layers: usize,
-    bytes: u64,
-    /// Docker's classic store also pulls again every layer above a new one.
-    bytes_on_classic_store: u64,
+    #[serde(flatten)]
+    pull: Pull,
 }
 
 impl Update {
-    /// Records `image` as the last build of its name, targets and platform, whatever its tag. `None` if it is
-    /// the first.
+    /// Records `image` as the last build of its name, targets and platform, whatever its tag. `None`
+    /// if it is the first.
     pub fn record(store: &Store, request: BuildRequest, image: &Image) -> Result<Option<Self>> {
         let name = &request.recipe.image.name;
         let key = Digest::of_value(&(name, request.targets, image.platform()));
-        let last: Option<Vec<Digest>> = store.recall(LAST_BUILD, key);
+        let last: Option<Vec<Layer>> = store.recall(LAST_BUILD, key);
+        store.remember(LAST_BUILD, key, &image.layers(), &[])?;
 
-        let layers = image.layers();
-        let digests: Vec<_> = layers.iter().map(|layer| layer.blob.digest).collect();
-        store.remember(LAST_BUILD, key, &digests, &[])?;
-        let Some(last) = last else {
-            return Ok(None);
-        };
-
-        let size = |layer: &Layer| layer.blob.size;
-        let new = layers.iter().filter(|it| !last.contains(&it.blob.digest));
-        let in_common = last.iter().zip(&digests).take_while(|(a, b)| a == b);
         let name = match image.platform() {
             usual if *usual == Platform::usual() => name.clone(),
             other => format!("{name} for {other}"),
         };
-        Ok(Some(Self {
+        Ok(last.map(|last| Self {
             name,
-            layers: new.clone().count(),
-            bytes: new.map(size).sum(),
-            bytes_on_classic_store: layers[in_common.count()..].iter().map(size).sum(),
+            pull: to_pull(&last, image.layers()),
         }))
     }
 }
 
+/// What a host that has the layers `old` must pull for `new`.
+pub fn to_pull(old: &[Layer], new: &[Layer]) -> Pull {
+    let names = |layers: &[Layer]| -> Vec<_> {
+        let both = |layer: &Layer| (layer.diff_id, layer.blob.content());
+        layers.iter().map(both).collect()
+    };
+    Pull::between(&names(old), &names(new))
+}
+
 impl fmt::Display for Update {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "new since the last build of {}: ", self.name)?;
-        let bytes = text::bytes(self.bytes);
-        match self.layers {
-            0 => write!(f, "no layer")?,
-            1 => write!(f, "1 layer, {bytes} to pull")?,
-            layers => write!(f, "{layers} layers, {bytes} to pull")?,
-        }
-        if self.bytes_on_classic_store != self.bytes {
-            let bytes = text::bytes(self.bytes_on_classic_store);
-            write!(f, " ({bytes} on Docker's classic store)")?;
-        }
-        Ok(())
+        write!(
+            f,
+            "new since the last build of {}: {}",
+            self.name, self.pull
+        )
     }
 }

@@ -49,6 +49,21 @@ impl Document {
         self.blocks.push(self.escape(words));
     }
 
+    /// Values under short names. A value with no name goes on from the one before.
+    pub fn fields(&mut self, fields: &[(&str, String)]) {
+        let width = fields.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+        let line = |(name, value): &(&str, String)| {
+            let value = self.escape(value);
+            match self.style {
+                Style::Text => format!("{name:width$}  {value}"),
+                Style::Markdown if name.is_empty() => format!("  - {value}"),
+                Style::Markdown => format!("- **{name}:** {value}"),
+            }
+        };
+        let lines: Vec<_> = fields.iter().map(line).collect();
+        self.blocks.push(lines.join("\n"));
+    }
+
     /// An empty list is left out, with its title.
     pub fn list(&mut self, title: &str, items: impl IntoIterator<Item = Item>) {
         let (bullet, indent) = match self.style {
@@ -76,14 +91,19 @@ impl Document {
 
     /// The first row names the columns. A table with no other row is left out, with its title.
     pub fn table(&mut self, title: &str, rows: &[Vec<String>]) {
+        self.table_with_numbers(title, 0, rows);
+    }
+
+    /// A table whose first `numbers` columns are aligned on the right.
+    pub fn table_with_numbers(&mut self, title: &str, numbers: usize, rows: &[Vec<String>]) {
         if rows.len() < 2 {
             return;
         }
         let escape_row = |row: &Vec<String>| row.iter().map(|cell| self.escape(cell)).collect();
         let rows: Vec<Vec<String>> = rows.iter().map(escape_row).collect();
         let lines = match self.style {
-            Style::Text => text_table(&rows),
-            Style::Markdown => markdown_table(&rows),
+            Style::Text => text_table(&rows, numbers),
+            Style::Markdown => markdown_table(&rows, numbers),
         };
         self.section(title, &lines);
     }
@@ -108,7 +128,7 @@ impl Document {
     }
 }
 
-fn text_table(rows: &[Vec<String>]) -> Vec<String> {
+fn text_table(rows: &[Vec<String>], numbers: usize) -> Vec<String> {
     let mut widths = vec![0; rows[0].len()];
     for row in rows {
         for (width, cell) in widths.iter_mut().zip(row) {
@@ -118,22 +138,24 @@ fn text_table(rows: &[Vec<String>]) -> Vec<String> {
 
     let mut lines = Vec::new();
     for row in rows {
-        let padded: String = row
-            .iter()
-            .zip(&widths)
-            .map(|(cell, width)| format!("  {cell:width$}"))
-            .collect();
+        let mut padded = String::new();
+        for (column, (cell, width)) in row.iter().zip(&widths).enumerate() {
+            padded += &match column < numbers {
+                true => format!("  {cell:>width$}"),
+                false => format!("  {cell:width$}"),
+            };
+        }
         lines.push(padded.trim_end().to_owned());
     }
     lines
 }
 
-fn markdown_table(rows: &[Vec<String>]) -> Vec<String> {
+fn markdown_table(rows: &[Vec<String>], numbers: usize) -> Vec<String> {
     let mut lines: Vec<String> = rows
         .iter()
         .map(|row| format!("| {} |", row.join(" | ")))
         .collect();
-    let rule = "|---".repeat(rows[0].len()) + "|";
+    let rule = "|--:".repeat(numbers) + &"|---".repeat(rows[0].len() - numbers) + "|";
     lines.insert(1, rule);
     lines
 }

@@ -1,16 +1,18 @@
-//! Will it load, on which GPUs, and what changed.
+//! Will it load, on which GPUs, what changed, and why is it so large.
 //!
 //! [`Scanner`] and [`scan_file`] reduce a file to its [`Facts`]. [`check`], [`check_host`],
-//! [`closure`] and [`diff`] are pure functions of trees of facts: they read nothing, and never
-//! look at this machine.
+//! [`closure`], [`diff`], [`Packages`] and [`Ledger`] are pure functions of trees of facts: they
+//! read nothing, and never look at this machine.
 
 mod check;
 mod closure;
+mod contents;
 mod diff;
 mod document;
 mod facts;
 mod gpu;
 mod host;
+mod inspection;
 mod loader;
 mod lookup;
 mod options;
@@ -26,11 +28,13 @@ pub use check::{
     Status, check, check_host,
 };
 pub use closure::closure;
-pub use diff::{Change, Diff, Side, diff};
+pub use contents::{Contents, Ledger, StoredFile, Tally, WasteKind};
+pub use diff::{Change, Diff, Pull, Side, diff};
 pub use document::Style;
 pub use facts::Facts;
 pub use gpu::{Coverage, ForOtherGpus, for_other_gpus, serves_other_targets_only};
 pub use host::{CpuLevel, Gpu, Host, Release};
+pub use inspection::{Fitness, Inspection, LayerSummary, VerdictSummary};
 pub use lookup::{find_program, variable};
 pub use options::{CheckOptions, Dlopen};
 pub use packages::{Package, PackageKind, Packages, is_package_database};

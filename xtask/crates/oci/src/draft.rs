@@ -177,14 +177,19 @@ fn has_layer(history_item: &Value) -> bool {
 }
 
 impl Image {
+    /// For each layer, the command that the history gives for it.
+    pub fn created_by(&self) -> Vec<Option<&str>> {
+        let items = history_of(self).iter().filter(|item| has_layer(item));
+        let mut commands: Vec<_> = items.map(|item| item["created_by"].as_str()).collect();
+        commands.resize(self.layers().len(), None);
+        commands
+    }
+
     /// For each layer, the payload that it holds if dunnage made it.
     pub fn payloads(&self) -> Vec<Option<&str>> {
-        let mut payloads: Vec<_> = history_of(self)
-            .iter()
-            .filter(|item| has_layer(item))
-            .map(|item| item["created_by"].as_str()?.strip_prefix(PAYLOAD_HISTORY))
-            .collect();
-        payloads.resize(self.layers().len(), None);
-        payloads
+        let commands = self.created_by().into_iter();
+        commands
+            .map(|command| command?.strip_prefix(PAYLOAD_HISTORY))
+            .collect()
     }
 }

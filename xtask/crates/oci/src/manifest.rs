@@ -207,6 +207,12 @@ impl Index {
         stated.unwrap_or(media::OCI_INDEX)
     }
 
+    /// Those of its images.
+    pub fn platforms(&self) -> Vec<Platform> {
+        let images = self.manifests.iter().filter(|it| !it.is_attestation());
+        images.filter_map(Descriptor::platform).collect()
+    }
+
     /// The image for `wanted`. An only image is always taken. The default is Linux on this
     /// machine's processor.
     pub fn select(&self, wanted: Option<&Platform>) -> Result<&Descriptor> {

@@ -6,7 +6,7 @@ use dunnage_oci::place::{
     Archive, Layout, LayoutSink, Local, archive_output, save_archive, save_index_archive,
 };
 use dunnage_oci::{
-    ImageName, Manifest, Named, Opened, OpenedIndex, Platform, Reference, Sink, Source,
+    ImageName, Index, Manifest, Named, Opened, OpenedIndex, Platform, Reference, Sink, Source,
 };
 use dunnage_store::{Context, Digest, Error, Result, Store, bad_input, failed, progress};
 
@@ -115,14 +115,26 @@ impl Places {
 
     /// [`Places::open`], with another choice among the images of an index.
     pub fn open_for(&self, reference: &Reference, platform: Option<&Platform>) -> Result<Opened> {
+        let (opened, _) = self.open_with_index(reference, platform)?;
+        Ok(opened)
+    }
+
+    /// [`Places::open_for`], and the index that the image was taken from, if there is one. Its other
+    /// images are not fetched.
+    pub fn open_with_index(
+        &self,
+        reference: &Reference,
+        platform: Option<&Platform>,
+    ) -> Result<(Opened, Option<Index>)> {
         let open = || match reference {
-            Reference::Daemon(name) => self.daemon(name, platform)?.open(),
+            Reference::Daemon(name) => Ok((self.daemon(name, platform)?.open()?, None)),
             _ => {
                 let (source, document) = self.document(reference)?;
-                Opened::new(source, document, platform)
+                let index = Index::parse(&document).ok();
+                Ok((Opened::new(source, document, platform)?, index))
             }
         };
-        open().map_err(|error| error.within(reference))
+        open().map_err(|error: Error| error.within(reference))
     }
 
     /// The image that `--platform` chooses or, without that, all that the reference names.

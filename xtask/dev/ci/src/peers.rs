@@ -66,6 +66,7 @@ const FROM_PYPI: Prefix = Prefix {
 
 /// A program, and the package that has it.
 const FROM_DEBIAN: &[(&str, &str)] = &[
+    ("chromium-headless-shell", "chromium-headless-shell"),
     ("umoci", "umoci"),
     ("docker-registry", "docker-registry"),
     ("musl-gcc", "musl-tools"),

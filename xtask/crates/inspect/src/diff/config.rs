@@ -7,7 +7,7 @@ use serde_json::Value;
 /// Labels, and what Docker's first builder left of the container that it built in.
 const NOT_SETTINGS: [&str; 5] = ["Labels", "Image", "Hostname", "Domainname", "ArgsEscaped"];
 
-pub(super) fn settings(config: &Value) -> BTreeMap<String, String> {
+pub(crate) fn settings(config: &Value) -> BTreeMap<String, String> {
     let mut settings = BTreeMap::new();
     let Some(config) = config.as_object() else {
         return settings;

@@ -1,7 +1,9 @@
 //! What differs between two images, however each is layered.
 
-mod config;
+pub(crate) mod config;
 mod entries;
+mod packages;
+mod pull;
 mod report;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,6 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use dunnage_store::{Difference, Kind, Scanned, Tree, path};
 use serde_json::Value;
 
+pub use self::pull::Pull;
 pub use self::report::{Change, Diff};
 use crate::gpu::{self, Code, Folders};
 use crate::{CheckOptions, Coverage, Facts, lookup};
@@ -60,6 +63,7 @@ pub fn diff(old: Side, new: Side, paths: &[String]) -> Diff {
             _ => diff.removed.push(path.into()),
         }
     }
+    diff.packages = packages::changes(old.tree, new.tree, &diff);
     diff
 }
 

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::Pull;
+use super::packages::PackageChange;
 use crate::document::{Document, Item, Style, counted, some_of};
 use crate::facts::is_default;
 
@@ -17,6 +19,8 @@ pub struct Diff {
     pub added: Vec<String>,
     pub removed: Vec<String>,
     pub changed: Vec<Changed>,
+    /// The packages that own any of those paths.
+    pub packages: Vec<PackageChange>,
     pub sonames: Vec<Change>,
     pub links: Vec<Change>,
     pub glibc_floor: [Option<String>; 2],
@@ -25,6 +29,8 @@ pub struct Diff {
     pub kernels: BTreeMap<String, [usize; 2]>,
     pub config: Vec<Change>,
     pub pins: Vec<Change>,
+    /// Only whole images have it.
+    pub pull: Option<Pull>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,7 +95,7 @@ impl Change {
     }
 }
 
-fn shown(value: &Option<String>) -> &str {
+pub(super) fn shown(value: &Option<String>) -> &str {
     match value.as_deref() {
         None => "(none)",
         Some(digest) if digest.starts_with("sha256:") => {
@@ -224,6 +230,8 @@ impl Diff {
 
     fn render(&self, style: Style) -> String {
         let mut document = Document::new(style);
+        let packages = self.packages.iter().map(PackageChange::line);
+        document.list("Packages", packages.map(Item::plain));
         document.list("Added", self.added.iter().map(Item::plain));
         document.list("Removed", self.removed.iter().map(Item::plain));
         document.list("Changed", self.changed.iter().map(Changed::item));
@@ -235,6 +243,9 @@ impl Diff {
             ("Pinned sources and patches", &self.pins),
         ] {
             document.list(title, changes.iter().map(Change::line).map(Item::plain));
+        }
+        if let Some(pull) = &self.pull {
+            document.paragraph(&format!("new for a host that has the first image: {pull}"));
         }
         document.paragraph(&self.summary());
         document.finish()

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::code::{AMD_PROCESSOR_BITS, Code};
 pub use self::tensile::serves_other_targets_only;
 pub(crate) use self::tensile::{data_of, path_in_data};
-pub(crate) use self::units::{Folder, Folders, Unit, Unloadable};
+pub(crate) use self::units::{Folder, Folders, PICKS_BY_DEVICE, Unit, Unloadable};
 pub use self::unused::{ForOtherGpus, for_other_gpus};
 use crate::Target;
 use crate::facts::{Trouble, Version, is_default};
@@ -34,6 +34,9 @@ pub(crate) struct GpuCode {
     /// For each kind of NVIDIA's code, the most that any of it asks of the driver.
     #[serde(skip_serializing_if = "is_default")]
     pub encodings: BTreeMap<Code, Encoding>,
+    /// How much of the file each kind of code takes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub bytes: BTreeMap<Code, u64>,
     /// A hash of the size and CRC-32 of each fatbin. It stays the same when they only move.
     #[serde(skip_serializing_if = "is_default")]
     pub checksum: Option<String>,

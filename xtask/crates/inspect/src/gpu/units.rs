@@ -11,7 +11,7 @@ use crate::{CheckOptions, Facts, Target, lookup};
 
 /// How the names of NVIDIA's libraries begin that keep some kernels for some GPUs alone, and ask
 /// which GPU they are on before they load them.
-const PICKS_BY_DEVICE: [&str; 11] = [
+pub(crate) const PICKS_BY_DEVICE: [&str; 11] = [
     "libcublas",
     "libcudnn",
     "libcufft",

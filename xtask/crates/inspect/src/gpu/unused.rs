@@ -64,6 +64,13 @@ fn impersonated_gpu(options: &CheckOptions) -> Option<Target> {
     Target::amd(numbers.next()??, numbers.next()??, numbers.next()??)
 }
 
+impl Code {
+    /// Unlike [`Code::coverage`] it counts code that needs XNACK, which a host may turn on.
+    pub fn may_run_on(&self, target: Target) -> bool {
+        self.coverage(target) > Some(Coverage::None) || self.targets().contains(&target)
+    }
+}
+
 /// Data that a library finds by the name of the GPU that it runs on.
 fn data_for_others(file: &str, targets: &[Target]) -> Option<String> {
     let (what, name) = match tensile::path_in_data(file) {
@@ -86,10 +93,7 @@ fn kernels(facts: &Facts) -> Option<&GpuCode> {
 /// A cubin, an AMD code object, PTX or a fatbin in a file of its own.
 fn kernels_for_others(file: &str, gpu: &GpuCode, targets: &[Target]) -> Option<String> {
     let is_of_use = |target: &Target| {
-        // Code that needs XNACK is not counted as running, but a host may turn that on.
-        let may_run = |code: &Code| {
-            code.coverage(*target) > Some(Coverage::None) || code.targets().contains(target)
-        };
+        let may_run = |code: &Code| code.may_run_on(*target);
         // One GPU's kernels are sometimes copied under another's name.
         gpu.codes().any(may_run) || Code::targets_named_in(file).any(|named| named == *target)
     };

@@ -46,7 +46,8 @@ pub enum Parsed {
     /// Call again with this many bytes.
     Needs(usize),
     Bundle {
-        codes: Vec<Code>,
+        /// Each with the bytes that it takes.
+        codes: Vec<(Code, u64)>,
         size: Option<u64>,
     },
 }
@@ -97,20 +98,29 @@ fn parse_plain(bytes: &[u8]) -> Result<Parsed, Trouble> {
         };
 
         if entry.size > 0 && !id.starts_with(b"host-") {
-            ids.push(id);
+            ids.push((id, entry.size));
         }
         size = entry.offset.saturating_add(entry.size).max(size);
         position = id_end;
     }
 
-    let codes = ids
-        .into_iter()
-        .filter_map(|id| Code::from_bundle_id(&String::from_utf8_lossy(id)))
-        .collect();
+    let named = |(id, size)| Some((Code::from_bundle_id(&String::from_utf8_lossy(id))?, size));
     Ok(Parsed::Bundle {
-        codes,
+        codes: fitted(ids.into_iter().filter_map(named).collect(), size),
         size: Some(size),
     })
+}
+
+/// Scales the sizes down, if together they are over `room`. They are in a bundle that is compressed
+/// as a whole, or whose entries overlap.
+fn fitted(mut codes: Vec<(Code, u64)>, room: u64) -> Vec<(Code, u64)> {
+    let total: u128 = codes.iter().map(|(_, size)| u128::from(*size)).sum();
+    if total > u128::from(room) {
+        for (_, size) in &mut codes {
+            *size = (u128::from(*size) * u128::from(room) / total) as u64;
+        }
+    }
+    codes
 }
 
 struct PlainEntry {
@@ -163,7 +173,10 @@ fn parse_compressed(bytes: &[u8]) -> Result<Parsed, Trouble> {
     };
 
     match parse_plain(&plain) {
-        Ok(Parsed::Bundle { codes, .. }) => Ok(Parsed::Bundle { codes, size }),
+        Ok(Parsed::Bundle { codes, .. }) => Ok(Parsed::Bundle {
+            codes: fitted(codes, size.unwrap_or(0)),
+            size,
+        }),
         _ => Err(Trouble::damaged("does not decompress to a bundle")),
     }
 }

@@ -14,6 +14,9 @@ const MAX_FATBINS: usize = 200_000;
 /// The limit on the code objects of one fatbin, and on those of all the fatbins that differ.
 pub const MAX_CODES: usize = 65_536;
 
+/// The limit on the code objects of one file, whose sizes are kept.
+const MAX_OBJECTS: usize = 2_000_000;
+
 /// A library without kernels has a few empty fatbins. One with more has kernels too, so the rest
 /// are not looked into.
 const MAX_EMPTY: usize = 16;
@@ -77,6 +80,7 @@ pub struct Fatbins {
     /// Each different list of code objects, and its number. Most fatbins hold the same list.
     lists: BTreeMap<Vec<CodeObject>, usize>,
     codes_in_lists: usize,
+    objects: usize,
 }
 
 struct Fatbin {
@@ -86,6 +90,8 @@ struct Fatbin {
     checksum: u32,
     /// The number of its list of code objects.
     list: Result<usize, Trouble>,
+    /// The size of each code object, in the order of that list.
+    sizes: Vec<u64>,
 }
 
 impl Fatbins {
@@ -94,19 +100,26 @@ impl Fatbins {
         start: u64,
         end: Option<u64>,
         checksum: u32,
-        codes: Result<Vec<CodeObject>, Trouble>,
+        objects_and_sizes: Result<Vec<(CodeObject, u64)>, Trouble>,
     ) {
-        let list = codes.map(|codes| self.number_of_list(codes));
+        let mut sizes = Vec::new();
+        let list = objects_and_sizes.map(|mut pairs| {
+            pairs.sort();
+            let objects;
+            (objects, sizes) = pairs.into_iter().unzip();
+            self.number_of_list(objects)
+        });
+        self.objects += sizes.len();
         self.found.push(Fatbin {
             start,
             end,
             checksum,
             list,
+            sizes,
         });
     }
 
-    fn number_of_list(&mut self, mut codes: Vec<CodeObject>) -> usize {
-        codes.sort();
+    fn number_of_list(&mut self, codes: Vec<CodeObject>) -> usize {
         if let Some(number) = self.lists.get(&codes) {
             return *number;
         }
@@ -126,7 +139,9 @@ impl Fatbins {
     }
 
     pub fn is_past_limits(&self) -> bool {
-        self.found.len() > MAX_FATBINS || self.codes_in_lists > MAX_CODES
+        self.found.len() > MAX_FATBINS
+            || self.codes_in_lists > MAX_CODES
+            || self.objects > MAX_OBJECTS
     }
 
     /// The GPU code in `sections`. Without them, whatever in the file reads as GPU code.
@@ -167,6 +182,7 @@ impl Fatbins {
             fatbins,
             elsewhere,
             encodings,
+            bytes: self.bytes_by_code(),
             checksum,
             trouble,
             kpacks: Vec::new(),
@@ -203,6 +219,21 @@ impl Fatbins {
         let holds_nothing = end == section.start;
         let has_more = section.end >= end.saturating_add(MAX_PADDING);
         (holds_nothing || has_more).then(|| unknown_at(end))
+    }
+
+    fn bytes_by_code(&self) -> BTreeMap<Code, u64> {
+        let lists: BTreeMap<_, _> = self.lists.iter().map(|(list, at)| (at, list)).collect();
+        let mut bytes: BTreeMap<&Code, u64> = BTreeMap::new();
+        for fatbin in &self.found {
+            let Ok(list) = &fatbin.list else {
+                continue;
+            };
+            for (object, size) in lists[list].iter().zip(&fatbin.sizes) {
+                *bytes.entry(&object.code).or_default() += size;
+            }
+        }
+        let owned = bytes.into_iter().map(|(code, size)| (code.clone(), size));
+        owned.collect()
     }
 
     /// `None` if the size of a fatbin is not known.

@@ -30,7 +30,7 @@ pub fn read(head: &[u8], size: u64) -> Result<Option<Format>, Trouble> {
         head.starts_with(b"//\n") || head.starts_with(b"//\r") || head.starts_with(b".v");
     if head.starts_with(&elf::ELFMAG) {
         let (code, version) = code_object(head, size)?;
-        Ok(Some(kernels(code, version)))
+        Ok(Some(kernels(code, version, size)))
     } else if head.starts_with(b"MTLB") {
         let format = metallib(head, size).ok_or_else(|| Trouble::cut_short(size))?;
         Ok(Some(format))
@@ -39,14 +39,14 @@ pub fn read(head: &[u8], size: u64) -> Result<Option<Format>, Trouble> {
     } else if head.starts_with(LFS_POINTER) {
         Ok(Some(Format::LfsPointer))
     } else if may_be_ptx {
-        Ok(ptx(head).map(|(code, version)| kernels(code, Some(version))))
+        Ok(ptx(head).map(|(code, version)| kernels(code, Some(version), size)))
     } else {
         Ok(None)
     }
 }
 
 /// A file of one code object.
-fn kernels(code: Code, version: Option<Version>) -> Format {
+fn kernels(code: Code, version: Option<Version>, size: u64) -> Format {
     let mut gpu = GpuCode::default();
     if let Some(version) = version {
         let encoding = Encoding {
@@ -55,6 +55,7 @@ fn kernels(code: Code, version: Option<Version>) -> Format {
         };
         gpu.encodings.insert(code.clone(), encoding);
     }
+    gpu.bytes.insert(code.clone(), size);
     gpu.fatbins.push((vec![code], 1));
     Format::Kernels(gpu)
 }

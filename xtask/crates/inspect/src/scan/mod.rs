@@ -170,7 +170,7 @@ impl Body {
 
 impl FileScanner for Scanner {
     type Facts = Facts;
-    const VERSION: &'static str = "facts-5";
+    const VERSION: &'static str = "facts-6";
 
     fn begin(path: &str, size: u64) -> Self {
         Self {

@@ -49,9 +49,9 @@ pub struct Walker {
     wanted_at: u64,
     gathered: Vec<u8>,
 
-    /// Where the fatbin that is being read begins, and what it holds so far.
+    /// Where the fatbin that is being read begins, and what it holds so far, with the sizes.
     start: u64,
-    codes: Vec<CodeObject>,
+    codes: Vec<(CodeObject, u64)>,
     /// Only a stream has one, as all its bytes pass anyway.
     checksum: Option<Crc>,
 
@@ -244,7 +244,7 @@ impl Walker {
         let is_first = start == self.start + fatbin::HEADER_SIZE as u64;
         let is_last = entry.size == fatbin_end - start;
         if let Some(object) = entry.object {
-            self.codes.push(object);
+            self.codes.push((object, entry.size));
         }
 
         if is_first && is_last && entry.may_be_empty && self.fatbins.may_all_be_empty() {
@@ -261,9 +261,9 @@ impl Walker {
                 self.ask_for_more(State::BundleHeader, length);
             }
             Parsed::Bundle { codes, size } => {
-                let plain = |code| CodeObject {
-                    code,
-                    encoding: None,
+                let plain = |(code, size)| {
+                    let encoding = None;
+                    (CodeObject { code, encoding }, size)
                 };
                 self.codes = codes.into_iter().map(plain).collect();
                 if let Some(size) = size {

@@ -4,6 +4,7 @@
 mod accepting;
 mod apple;
 mod closure;
+mod contents;
 mod diff;
 mod driver;
 mod files;

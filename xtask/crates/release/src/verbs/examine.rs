@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use dunnage_assemble::{
-    FileSystem, LayerChanges, check_image_and_layers, check_image_on_host, with_declared,
+    FileSystem, LayerChanges, check_image_and_layers, check_image_on_host, to_pull, with_declared,
 };
 use dunnage_inspect::{
     self as inspect, CheckOptions, Diff, Host, HostVerdict, Report, Scanner, Side, scan_file,
@@ -170,7 +170,13 @@ pub fn diff<'a>(
             return Err(bad_input!("neither side has {}", text::printable(path)));
         }
     }
-    Ok(inspect::diff(old.side(), new.side(), paths))
+    let mut diff = inspect::diff(old.side(), new.side(), paths);
+    if let [Input::Image(old, _), Input::Image(new, _)] = &inputs
+        && paths.is_empty()
+    {
+        diff.pull = Some(to_pull(old.image.layers(), new.image.layers()));
+    }
+    Ok(diff)
 }
 
 fn identity(layer: &Layer) -> (Digest, DiffId) {

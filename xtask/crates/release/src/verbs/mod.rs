@@ -4,6 +4,7 @@ pub mod build;
 pub mod copy;
 pub mod examine;
 pub mod gate;
+pub mod inspect;
 pub mod repack;
 mod shared_caches;
 pub mod swap;
