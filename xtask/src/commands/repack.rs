@@ -1,9 +1,9 @@
-use dunnage_assemble::LeftOut;
+use dunnage_assemble::{LeftOut, Repacked};
 use dunnage_oci::layer::Compression;
 use dunnage_oci::{Image, Reference};
 use dunnage_release::verbs::repack::{Repack, Written};
 use dunnage_store::{Result, text};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::context::Context;
 use crate::options::{Declared, hinted};
@@ -21,6 +21,9 @@ pub struct Args {
     /// Leave the layers of this base as they are
     #[arg(long, value_name = "REF", value_parser = hinted::<Reference>)]
     keep_base: Option<Reference>,
+    /// Keep the times of the files at or in this path, such as those that a web server sends
+    #[arg(long, value_name = "PATH")]
+    keep_times: Vec<String>,
     /// Write zstd layers, which are quicker to pull, and need Docker 23 or later
     #[arg(long)]
     zstd: bool,
@@ -36,6 +39,7 @@ impl Args {
             from: &self.from,
             to: &self.to,
             keep_base: self.keep_base.as_ref(),
+            keep_times: &self.keep_times,
             declared: &self.declared.options()?,
             compression: match self.zstd {
                 true => Compression::Zstd,
@@ -70,43 +74,47 @@ fn left_out_lines(left_out: &[LeftOut]) -> String {
     format!("left out {total} that serves only other GPUs:{listed}")
 }
 
-fn output(
-    Written {
-        original,
-        repacked,
-        to,
-    }: &Written,
-) -> Output {
-    let image = &repacked.opened.image;
+fn lines_about(original: &Image, repacked: &Repacked) -> Vec<String> {
     let mut lines = Vec::new();
     if !repacked.left_out.is_empty() {
         lines.push(left_out_lines(&repacked.left_out));
     }
     lines.extend(repacked.report.iter().map(|report| report.summary()));
-    lines.extend([
-        format!(
-            "{} (was {})",
-            layers_and_size(image),
-            layers_and_size(original)
-        ),
-        format!(
-            "read back and compared: the run configuration and all {} paths are the original's, \
-             apart from times",
-            repacked.entries
-        ),
-        to.to_string(),
-        image.digest().to_string(),
-    ]);
 
-    let json = json!({
+    let now = layers_and_size(&repacked.opened.image);
+    let before = layers_and_size(original);
+    lines.push(format!("{}: {now} (was {before})", original.platform()));
+    lines.push(format!(
+        "read back and compared: the run configuration and all {} paths are the original's, apart \
+         from times",
+        repacked.entries
+    ));
+    lines
+}
+
+fn json_about(original: &Image, repacked: &Repacked) -> Value {
+    let image = &repacked.opened.image;
+    json!({
         "digest": image.digest(),
         "original": original.digest(),
-        "written": [to],
+        "platform": image.platform().to_string(),
         "size": size_of(image),
         "layers": image.layers(),
         "compared": repacked.entries,
         "left_out": repacked.left_out,
         "check": repacked.report,
-    });
+    })
+}
+
+fn output(written: &Written) -> Output {
+    let mut lines = Vec::new();
+    let mut images = Vec::new();
+    for (original, repacked) in &written.images {
+        lines.extend(lines_about(original, repacked));
+        images.push(json_about(original, repacked));
+    }
+    lines.extend([written.to.to_string(), written.digest.to_string()]);
+
+    let json = json!({"digest": written.digest, "written": [written.to], "images": images});
     Output::lines(lines, json)
 }

@@ -115,7 +115,7 @@ impl Slot<'_> {
             Self::Own => "its own files".into(),
             Self::Medium(number) => format!("medium packages {number}"),
             Self::Small(number) => format!("small packages {number}"),
-            Self::Dated(number) => format!("Python sources and bytecode {number}"),
+            Self::Dated(number) => format!("files with times {number}"),
             Self::Rest => "the rest".into(),
             Self::Front => "the front".into(),
         }

@@ -13,6 +13,8 @@ const EPOCH: &str = "1970-01-01T00:00:00Z";
 const PAYLOAD_HISTORY: &str = "dunnage payload ";
 /// Likewise for a repacked layer, before what it holds.
 const REPACK_HISTORY: &str = "dunnage repack: ";
+/// Begins the annotations that name the image whose layers are the lowest of this one's.
+const BASE_ANNOTATIONS: &str = "org.opencontainers.image.base.";
 
 pub struct Draft {
     manifest: Value,
@@ -22,6 +24,9 @@ pub struct Draft {
 }
 
 impl Draft {
+    /// The key of the config under which BuildKit pairs build steps with layers, by their position.
+    pub const INLINE_CACHE: &str = "moby.buildkit.cache.v0";
+
     pub fn scratch(platform: &Platform) -> Self {
         let manifest = json!({"schemaVersion": 2, "mediaType": media::OCI_MANIFEST});
         Self {
@@ -66,6 +71,15 @@ impl Draft {
     pub fn keeping_layers(image: &Image, count: usize) -> Self {
         let mut draft = Self::revising(image);
         draft.layers.truncate(count);
+        if let Some(fields) = draft.config.as_object_mut() {
+            fields.remove(Self::INLINE_CACHE);
+        }
+        if let Some(annotations) = draft.manifest.get_mut("annotations")
+            && let Some(annotations) = annotations.as_object_mut()
+            && count == 0
+        {
+            annotations.retain(|key, _| !key.starts_with(BASE_ANNOTATIONS));
+        }
 
         let mut layers_met = 0;
         draft.history.retain_mut(|item| {

@@ -302,33 +302,6 @@ fn a_pylock_is_read_with_its_markers_extras_and_groups() {
 }
 
 #[test]
-fn a_package_with_no_wheel_is_an_error_until_a_step_builds_one() {
-    if !have("umoci") {
-        return;
-    }
-    let foreign = Wheel::draft("kernel", "2")
-        .tag("cp312-cp312-win_amd64")
-        .zip();
-    let project = from_pylock(&Index::start(), &[foreign, Wheel::plain("other", "1")]);
-    project
-        .try_sh(BUILD)
-        .expect(2, &["no wheel of kernel for Python 3.12", "`uses`"]);
-
-    let step = "uses = ['built']\n[source.built]\npath = 'built'\n";
-    project.append("payloads/app.toml", step);
-    let build = |version| {
-        let wheel = Wheel::draft("kernel", version).tag("cp312-cp312-linux_x86_64");
-        let wheel = wheel.zip();
-        project.sh("rm -rf built");
-        project.write(&format!("built/{}", wheel.file), wheel.bytes);
-    };
-    build("1");
-    project.try_sh(BUILD).expect(2, &["has version 2"]);
-    build("2+cu130");
-    assert_eq!(installed_packages(&project), "kernel-2+cu130 other-1");
-}
-
-#[test]
 fn two_wheels_may_share_a_path_only_with_the_same_bytes_or_a_choice() {
     if !have("umoci") {
         return;

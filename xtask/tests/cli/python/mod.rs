@@ -1,5 +1,6 @@
 //! `[python.NAME]`, on wheels that the tests make and serve.
 
+mod built;
 mod damage;
 mod index;
 mod installing;

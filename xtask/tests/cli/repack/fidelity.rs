@@ -1,7 +1,8 @@
 //! What survives a repack, what `--arch` leaves out, and what is refused.
 
+use dunnage_store::Digest;
 use dunnage_testkit::{have, require, smallest_program};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{BALLAST, layers_of};
 use crate::support::{Project, Sweep, have_docker};
@@ -100,12 +101,108 @@ fn arch_leaves_out_what_serves_other_gpus_and_a_failed_check_writes_nothing() {
     let repacked = project.repack("it", "--arch cpu --keep-base oci:../in:base");
     let reason = "rocBLAS or hipBLASLt data for gfx942";
     assert_eq!(
-        repacked["left_out"],
+        repacked["images"][0]["left_out"],
         json!([{"path": data, "bytes": 5, "reason": reason}])
     );
     let files =
         project.with_functions("unpack ../out:it ../after; cat $(find ../after -type f | sort)");
     assert_eq!(files, "keptin the base");
+}
+
+#[test]
+fn what_describes_the_old_layers_goes_and_every_platform_stays() {
+    if !have("umoci") || !have("python3") {
+        return;
+    }
+    let project = Project::new();
+    project.write(
+        "layers.py",
+        r#"import tarfile
+def write(name, entries):
+    with tarfile.open(name, "w", format=tarfile.PAX_FORMAT) as tar:
+        for path, fields in entries.items():
+            entry = tarfile.TarInfo(path)
+            for key, value in fields.items():
+                setattr(entry, key, value)
+            tar.addfile(entry)
+opaque = dict(type=tarfile.DIRTYPE, mode=0o755, pax_headers={"SCHILY.xattr.user.overlay.opaque": "y"})
+write("marked.tar", {
+    ".wh..wh.plnk/1": {},
+    "app": opaque,
+    "app/linked": dict(type=tarfile.LNKTYPE, linkname=".wh..wh.plnk/1"),
+    "app/owned": dict(uid=3_000_000, pax_headers={"SCHILY.xattr.user.note": "a\nb"}),
+    "app/page": dict(mtime=1_000_000),
+})
+write("hiding.tar", {"app": opaque})"#,
+    );
+    project.with_functions(
+        r#"python3 layers.py
+        pack hiding marked.tar hiding.tar
+        for architecture in amd64 arm64; do
+            pack $architecture marked.tar
+            umoci config --image ../in:$architecture --architecture $architecture
+        done
+        pack windows marked.tar; umoci config --image ../in:windows --os windows"#,
+    );
+    for (tag, cause) in [("hiding", "engines disagree"), ("windows", "Windows")] {
+        let repack = format!("dunnage repack oci:../in:{tag} --to it");
+        project.try_sh(&repack).expect(2, &[cause]);
+    }
+
+    let layout = project.outside("in");
+    let store = |media_type: &str, document: &Value| {
+        let bytes = document.to_string();
+        let digest = Digest::of(&bytes);
+        std::fs::write(layout.join("blobs/sha256").join(digest.hex()), &bytes).unwrap();
+        let media_type = format!("application/vnd.oci.image.{media_type}.v1+json");
+        json!({"mediaType": media_type, "digest": digest, "size": bytes.len()})
+    };
+    let blob = |layout: &str, descriptor: &Value| {
+        let name = descriptor["digest"].as_str().unwrap().replace(':', "/");
+        project.sh_json(&format!("cat ../{layout}/blobs/{name}"))
+    };
+    let mut images = Vec::new();
+    for listed in project.sh_json("cat ../in/index.json")["manifests"]
+        .as_array()
+        .unwrap()
+    {
+        if listed["annotations"].to_string().contains("64") {
+            let mut manifest = blob("in", listed);
+            let mut config = blob("in", &manifest["config"]);
+            config["moby.buildkit.cache.v0"] = "W10=".into();
+            manifest["config"] = store("config", &config);
+            images.push(store("manifest", &manifest));
+        }
+    }
+    let mut both = store("index", &json!({"schemaVersion": 2, "manifests": images}));
+    both["annotations"] = json!({"org.opencontainers.image.ref.name": "both"});
+    project.write(
+        "../in/index.json",
+        json!({"schemaVersion": 2, "manifests": [both]}).to_string(),
+    );
+
+    let repacked = project.repack("both", "--keep-times /app/page");
+    let images = blob("out", &repacked)["manifests"].clone();
+    assert_eq!(images[1]["platform"]["architecture"], "arm64");
+    let manifest = blob("out", &images[1]);
+    assert_eq!(
+        blob("out", &manifest["config"]).get("moby.buildkit.cache.v0"),
+        None
+    );
+
+    let layer = manifest["layers"][0]["digest"]
+        .as_str()
+        .unwrap()
+        .replace(':', "/");
+    let listed = project.sh(&format!(
+        "zcat ../out/blobs/{layer} > layer.tar; grep -c overlay layer.tar || true
+        tar --utc --numeric-owner -tvf layer.tar | awk '{{ print $6, $2, $4 }}'"
+    ));
+    assert_eq!(
+        listed,
+        "0\napp/ 0/0 1970-01-01\napp/linked 0/0 1970-01-01\n\
+         app/owned 3000000/0 1970-01-01\napp/page 0/0 1970-01-12"
+    );
 }
 
 #[test]

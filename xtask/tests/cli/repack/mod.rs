@@ -59,5 +59,5 @@ impl Project {
 }
 
 fn layers_of(repacked: &Value) -> &[Value] {
-    repacked["layers"].as_array().unwrap()
+    repacked["images"][0]["layers"].as_array().unwrap()
 }

@@ -57,6 +57,33 @@ fn a_changed_front_over_one_payload_costs_only_the_front() {
 }
 
 #[test]
+fn an_application_is_apart_from_the_modules_in_its_folder() {
+    if !have("umoci") {
+        return;
+    }
+    let project = Project::new();
+    let app = "root/usr/src/app";
+    project.sh(&format!(
+        "for module in a @scope/b; do
+            mkdir -p {app}/node_modules/$module; cd {app}/node_modules/$module
+            truncate -s 6000000 1.js 2.js 3.js; cd -
+        done"
+    ));
+    for (tag, file) in [
+        ("1", "server.js"),
+        ("2", "server.js"),
+        ("3", "node_modules/a/1.js"),
+    ] {
+        project.with_functions(&format!(
+            "echo {tag} >> {app}/{file}; pack {tag} root
+            umoci config --image ../in:{tag} --config.workingdir /usr/src/app"
+        ));
+    }
+    assert_eq!(new_files(&project, "1", "2"), "usr/src/app/server.js");
+    assert!(!new_files(&project, "2", "3").contains("@scope"));
+}
+
+#[test]
 fn bytecode_stays_valid_or_stale_as_it_was_and_its_package_is_shared_all_the_same() {
     if !have("umoci") || !have("python3") {
         return;
@@ -66,7 +93,9 @@ fn bytecode_stays_valid_or_stale_as_it_was_and_its_package_is_shared_all_the_sam
     project.sh(&format!("to={site}/large; {BALLAST}"));
     project.write(&format!("{site}/large/__init__.py"), "");
     project.write(&format!("{site}/hashed.py"), "");
-    let record = ["a", "b", "c", "d", "__init__.py"].map(|it| format!("large/{it},,\n"));
+    project.write(&format!("{site}/large/later.py"), "");
+    let record =
+        ["a", "b", "c", "d", "__init__.py", "later.py"].map(|it| format!("large/{it},,\n"));
     project.write(&format!("{site}/large-1.dist-info/RECORD"), record.concat());
     project.write(
         &format!("{site}/large-1.dist-info/METADATA"),
@@ -78,6 +107,7 @@ fn bytecode_stays_valid_or_stale_as_it_was_and_its_package_is_shared_all_the_sam
             echo 'print(\"old\")' > edited.py; touch -d @0 edited.py
             touch -d '{year}-01-01 00:00:00.7' large/* hashed.py
             env -u SOURCE_DATE_EPOCH python3 -m compileall -fq large edited.py
+            [ {year} = 2022 ] || rm large/__pycache__/later*
             python3 -m compileall -fq --invalidation-mode checked-hash hashed.py
             echo 'print(\"new\")' > edited.py; touch -d 2020-01-01 edited.py
             cd ../..
@@ -85,13 +115,11 @@ fn bytecode_stays_valid_or_stale_as_it_was_and_its_package_is_shared_all_the_sam
         ));
     }
 
-    let tag = project.sh("python3 -c 'import sys; print(sys.implementation.cache_tag)'");
     let changed = new_files(&project, "2021", "2022");
-    let of_large = format!(
-        "site-packages/large/__init__.py site-packages/large/__pycache__/__init__.{tag}.pyc"
-    );
+    let is_python = |name: &str| name.ends_with(".py") || name.ends_with(".pyc");
+    assert!(changed.split(' ').all(is_python), "{changed}");
     assert!(
-        changed.ends_with(&of_large) && !changed.contains("hashed"),
+        changed.contains("__init__.py") && !changed.contains("hashed"),
         "{changed}"
     );
 

@@ -4,12 +4,13 @@
 //! spool the layers -> leave out what serves other GPUs -> group and divide -> write -> prove
 //! ```
 
-mod bytecode;
 mod grouping;
 mod hard_links;
 mod over_base;
+mod overlay;
 mod proof;
 mod spool;
+mod times;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -25,8 +26,8 @@ use crate::checking::as_started;
 use crate::layering::{self, Part};
 use crate::parallel::for_each_layer;
 use crate::stack::LAYER_FORMAT;
-use bytecode::DatedSources;
 use spool::{File, Spools};
+use times::KeptTimes;
 
 /// The kind of memo that maps what a repacked layer holds to that layer.
 const WRITTEN: &str = "repacked";
@@ -37,6 +38,8 @@ pub struct Repack<'a> {
     pub base: Option<&'a Image>,
     /// With targets, what serves only other GPUs is left out, and the rest is checked.
     pub check: &'a CheckOptions,
+    /// Files and folders whose times stay.
+    pub keep_times: &'a [String],
     pub compression: Compression,
 }
 
@@ -70,6 +73,11 @@ impl Repack<'_> {
     pub fn run(&self, local: &Local) -> Result<Result<Repacked, Box<Report>>> {
         let store = local.store();
         let image = &self.original.image;
+        if image.platform().os == "windows" {
+            return Err(bad_input!(
+                "a Windows image would lose its files' security descriptors"
+            ));
+        }
         let kept = self.kept_layers()?;
         let mut draft = Draft::keeping_layers(image, kept.len());
         if draft.is_docker() && self.compression == Compression::Zstd {
@@ -77,11 +85,16 @@ impl Repack<'_> {
             return Err(error.hint("leave out --zstd"));
         }
 
-        let (spools, mut changes) = Spools::read(self.original, store)?;
-        let mut files = layer::flatten(&changes)?;
-        changes.truncate(kept.len());
-        let base = layer::flatten(&changes)?;
-        drop(changes);
+        let (spools, layers) = Spools::read(self.original, store)?;
+        let mut layers = layers.into_iter();
+        let mut base = Tree::new();
+        for changes in layers.by_ref().take(kept.len()) {
+            overlay::apply_unmarked(&mut base, changes)?;
+        }
+        let mut files = base.clone();
+        for changes in layers {
+            overlay::apply_unmarked(&mut files, changes)?;
+        }
 
         let left_out = self.leave_out_other_gpus(&mut files, &base);
         let report = self.check(&files);
@@ -89,9 +102,9 @@ impl Repack<'_> {
             return Ok(Err(failed.clone().into()));
         }
 
-        let dated = DatedSources::find(&files, &spools)?;
-        let planned = self.plan(&files, &base, &dated, kept.len());
-        let written = for_each_layer(&planned, |it| self.write(it, &spools, &dated, store))?;
+        let times = KeptTimes::find(&files, &spools, self.keep_times)?;
+        let planned = self.plan(&files, &base, &times, kept.len());
+        let written = for_each_layer(&planned, |it| self.write(it, &spools, &times, store))?;
         drop(spools);
         for (planned, layer) in planned.into_iter().zip(written) {
             draft.push_repacked(layer, &planned.label)?;
@@ -106,7 +119,7 @@ impl Repack<'_> {
             source: Arc::new(local.clone()),
         };
         proof::require_same_config(&self.original.image, &opened.image)?;
-        proof::require_same_files(&files, &dated, base, &opened, kept.len())?;
+        proof::require_same_files(&files, &times, base, &opened, kept.len())?;
         Ok(Ok(Repacked {
             opened,
             entries: files.len(),
@@ -171,7 +184,7 @@ impl Repack<'_> {
         &self,
         files: &Tree<File>,
         base: &Tree<File>,
-        dated: &DatedSources,
+        times: &KeptTimes,
         layers_below: usize,
     ) -> Vec<NewLayer> {
         let mut planned = Vec::new();
@@ -185,10 +198,11 @@ impl Repack<'_> {
             });
         }
 
-        let groups = grouping::groups(&self.original.image, files, dated);
+        let groups = grouping::groups(&self.original.image, files, times);
         let changed = over_base::changed(base, files);
         let allowance = layering::allowance(layers_below + planned.len(), &[]);
         let parts = layering::divide(changed, &groups, |file| file.content().size, allowance);
+        drop(groups);
         let to_layer = |part: Part<File>| NewLayer {
             label: part.label.unwrap_or_else(|| "all files".into()),
             removed: Vec::new(),
@@ -204,7 +218,7 @@ impl Repack<'_> {
         &self,
         planned: &NewLayer,
         spools: &Spools,
-        dated: &DatedSources,
+        times: &KeptTimes,
         store: &Store,
     ) -> Result<Layer> {
         let NewLayer {
@@ -217,18 +231,20 @@ impl Repack<'_> {
             let first = first_names.get(name);
             (
                 file.content(),
-                dated.time_of(file),
+                times.time_of(file),
                 first.map(|it| it.to_string()),
             )
         };
-        let described = tree.map_named(with_name);
-        let key = Digest::of_value(&(LAYER_FORMAT, self.compression, removed, described));
+        let key = {
+            let described = tree.map_named(with_name);
+            Digest::of_value(&(LAYER_FORMAT, self.compression, removed, described))
+        };
         if let Some(layer) = store.recall(WRITTEN, key) {
             return Ok(layer);
         }
 
         let data = tree.map_named(|name, file| FileData {
-            modified: dated.time_of(file),
+            modified: times.time_of(file),
             hard_link_to: first_names.get(name).map(|it| it.to_string()),
             ..spools.data_of(file)
         });

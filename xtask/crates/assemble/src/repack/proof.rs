@@ -5,16 +5,16 @@ use std::io;
 
 use dunnage_inspect::Facts;
 use dunnage_oci::layer::{self, TarFile};
-use dunnage_oci::{Image, Layer, Opened};
+use dunnage_oci::{Draft, Image, Layer, Opened};
 use dunnage_store::{Result, Scanned, Tree, refused, text};
 
-use super::bytecode::DatedSources;
 use super::hard_links;
 use super::spool::{File, LayerChanges};
+use super::times::KeptTimes;
 use crate::parallel::for_each_layer;
 
 /// What a repack is meant to change in the config.
-const OF_THE_LAYERS: [&str; 3] = ["rootfs", "history", "created"];
+const OF_THE_LAYERS: [&str; 4] = ["rootfs", "history", "created", Draft::INLINE_CACHE];
 
 pub(super) fn require_same_config(original: &Image, repacked: &Image) -> Result<()> {
     let [before, after] = [original, repacked].map(|image| {
@@ -31,7 +31,7 @@ pub(super) fn require_same_config(original: &Image, repacked: &Image) -> Result<
 /// `base` is what the lowest `kept` layers come to. They are the blobs that it was read from.
 pub(super) fn require_same_files(
     wanted: &Tree<File>,
-    dated: &DatedSources,
+    times: &KeptTimes,
     base: Tree<File>,
     repacked: &Opened,
     kept: usize,
@@ -42,7 +42,7 @@ pub(super) fn require_same_files(
         layer::apply(&mut found, &changes)?;
     }
 
-    let differences = differences(wanted, dated, &found);
+    let differences = differences(wanted, times, &found);
     if !differences.is_empty() {
         let listed = text::listing(differences);
         return Err(refused!(
@@ -69,7 +69,7 @@ fn read_back(repacked: &Opened, layer: &Layer) -> Result<LayerChanges> {
     layer::read_and_copy::<(), _>(&*repacked.source, layer, io::sink(), keep)
 }
 
-fn differences(wanted: &Tree<File>, dated: &DatedSources, found: &Tree<File>) -> Vec<String> {
+fn differences(wanted: &Tree<File>, times: &KeptTimes, found: &Tree<File>) -> Vec<String> {
     let of_entries = wanted.differences(found, File::content);
     let mut lines: Vec<_> = of_entries
         .map(|(name, how)| format!("{name}: {how}"))
@@ -85,7 +85,7 @@ fn differences(wanted: &Tree<File>, dated: &DatedSources, found: &Tree<File>) ->
             lines.push(format!("{name}: hard links differ"));
         }
         let is_of_base = before == after;
-        if !is_of_base && after.modified() != dated.time_of(before) {
+        if !is_of_base && after.modified() != times.time_of(before) {
             lines.push(format!("{name}: time differs"));
         }
     }

@@ -6,6 +6,9 @@ use dunnage_store::{Entry, Result, Tree, bad_input, path};
 
 use super::Change;
 
+/// Layers from old Docker hosts keep the targets of their hard links here. Engines do not unpack it.
+const AUFS_LINKS: &str = "/.wh..wh.plnk";
+
 pub fn flatten<F: Clone>(layers: &[Vec<(String, Change<F>)>]) -> Result<Tree<F>> {
     let mut tree = Tree::new();
     for changes in layers {
@@ -59,6 +62,7 @@ pub fn apply<F: Clone>(tree: &mut Tree<F>, changes: &[(String, Change<F>)]) -> R
         }
         tree.replace(at, entry);
     }
+    tree.remove(AUFS_LINKS);
     Ok(())
 }
 

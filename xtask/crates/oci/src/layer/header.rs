@@ -56,7 +56,10 @@ pub(super) fn describe(
     };
     let user = zero_if_blank(&fields.uid, || header.uid())?;
     let group = zero_if_blank(&fields.gid, || header.gid())?;
-    described.owner = (user, group);
+    described.owner = (
+        extended.user.unwrap_or(user),
+        extended.group.unwrap_or(group),
+    );
     described.xattrs = extended.xattrs;
     Ok(Some((name, Change::Put(described))))
 }
@@ -131,11 +134,13 @@ fn zero_if_blank<T: Default>(field: &[u8], parse: impl FnOnce() -> io::Result<T>
     }
 }
 
-/// What an entry's PAX records say, besides the names and numbers that the tar crate takes.
+/// What an entry's PAX records say, besides the names and the size that the tar crate takes.
 #[derive(Default)]
 struct Extended {
     xattrs: BTreeMap<String, String>,
     modified: Option<u64>,
+    user: Option<u64>,
+    group: Option<u64>,
 }
 
 impl Extended {
@@ -152,7 +157,11 @@ impl Extended {
             if let Some(attribute) = key.strip_prefix(XATTR) {
                 extended.xattrs.insert(attribute.into(), hex::encode(value));
             } else if key == "mtime" {
-                extended.modified = whole_seconds(value);
+                extended.modified = whole_part(value);
+            } else if key == "uid" {
+                extended.user = whole_part(value);
+            } else if key == "gid" {
+                extended.group = whole_part(value);
             } else if key.starts_with("GNU.sparse.") {
                 let error = bad_input!("`{name}` is a PAX sparse file, which layers must not hold");
                 return Err(error.into());
@@ -162,7 +171,7 @@ impl Extended {
     }
 }
 
-fn whole_seconds(decimal: &[u8]) -> Option<u64> {
+fn whole_part(decimal: &[u8]) -> Option<u64> {
     let whole = str::from_utf8(decimal).ok()?.split('.').next()?;
     whole.parse().ok()
 }

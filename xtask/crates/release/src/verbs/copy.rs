@@ -135,7 +135,7 @@ pub(super) fn send(
 }
 
 /// Returns the failures that went along.
-fn send_index(
+pub(super) fn send_index(
     machine: &Machine,
     index: &OpenedIndex,
     destinations: &[Reference],

@@ -1,10 +1,12 @@
 //! `repack`.
 
+use std::sync::Arc;
+
 use dunnage_assemble::{self as assemble, Repacked, with_declared};
 use dunnage_inspect::CheckOptions;
 use dunnage_oci::layer::Compression;
-use dunnage_oci::{Image, Reference};
-use dunnage_store::Result;
+use dunnage_oci::{Image, Named, Opened, OpenedIndex, Reference};
+use dunnage_store::{Digest, Result};
 
 use super::build::Checked;
 use super::copy;
@@ -14,13 +16,16 @@ pub struct Repack<'a> {
     pub from: &'a Reference,
     pub to: &'a Reference,
     pub keep_base: Option<&'a Reference>,
+    pub keep_times: &'a [String],
     pub declared: &'a CheckOptions,
     pub compression: Compression,
 }
 
 pub struct Written {
-    pub original: Image,
-    pub repacked: Repacked,
+    /// Of the image, or of the index if there are several.
+    pub digest: Digest,
+    /// Each original, with what became of it.
+    pub images: Vec<(Image, Repacked)>,
     pub to: Reference,
 }
 
@@ -30,35 +35,54 @@ impl Repack<'_> {
         if let Reference::Layout(folder, _) = &to {
             machine.store().make_spares_for(folder);
         }
-        let original = machine.places.open(self.from)?;
-        let platform = Some(original.image.platform());
-        let base = self
-            .keep_base
-            .map(|it| machine.places.open_for(it, platform));
-        let base = base.transpose()?;
+        let mut images = Vec::new();
+        for original in self.originals(machine)? {
+            match self.repack(machine, &original)? {
+                Ok(repacked) => images.push((original.image, repacked)),
+                Err(report) => return Ok(Err(report)),
+            }
+        }
 
-        let built = description(&original, &Trust::Anyone)?;
+        let destinations = std::slice::from_ref(&to);
+        let digest = if let [(_, only)] = &images[..] {
+            copy::send(machine, &only.opened, destinations)?;
+            only.opened.image.digest()
+        } else {
+            let all = images.iter().map(|(_, it)| it.opened.clone()).collect();
+            let index = OpenedIndex::of(all, Arc::new(machine.local().clone()))?;
+            copy::send_index(machine, &index, destinations)?;
+            index.digest()
+        };
+        Ok(Ok(Written { digest, images, to }))
+    }
+
+    /// Every platform of an index, unless `--platform` or an engine takes one.
+    fn originals(&self, machine: &Machine) -> Result<Vec<Opened>> {
+        match (machine.places.open_chosen_or_all(self.from)?, self.to) {
+            (Named::Image(only), _) => Ok(vec![only]),
+            (Named::Index(index), Reference::Daemon(_)) => {
+                Ok(vec![machine.places.image_for_engine(&index)?.clone()])
+            }
+            (Named::Index(index), _) => index.require_sound().map(|()| index.images),
+        }
+    }
+
+    fn repack(&self, machine: &Machine, original: &Opened) -> Result<Checked<Repacked>> {
+        let platform = Some(original.image.platform());
+        let open_base = |base| machine.places.open_for(base, platform);
+        let base = self.keep_base.map(open_base).transpose()?;
+
+        let built = description(original, &Trust::Anyone)?;
         let mut check = with_declared(&built.unwrap_or_default().check, self.declared);
         check.targets = self.declared.targets.clone();
         let repack = assemble::Repack {
-            original: &original,
+            original,
             base: base.as_ref().map(|base| &base.image),
             check: &check,
+            keep_times: self.keep_times,
             compression: self.compression,
         };
-
-        let repacked = match machine
-            .store()
-            .despite_damage(|| repack.run(machine.local()))?
-        {
-            Ok(repacked) => repacked,
-            Err(report) => return Ok(Err(report)),
-        };
-        copy::send(machine, &repacked.opened, std::slice::from_ref(&to))?;
-        Ok(Ok(Written {
-            original: original.image,
-            repacked,
-            to,
-        }))
+        let local = machine.local();
+        local.store().despite_damage(|| repack.run(local))
     }
 }

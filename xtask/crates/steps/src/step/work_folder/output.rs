@@ -29,7 +29,7 @@ impl WorkFolder<'_> {
         Ok(())
     }
 
-    /// Puts vendors' files that are in the store already into the output.
+    /// Puts packages' files that are in the store already into the output.
     pub fn deliver_stored(&self, files: Tree) {
         self.stored.replace(files);
     }
@@ -51,7 +51,7 @@ impl WorkFolder<'_> {
         let made = self.move_into_store("out")?;
         let mut passed_on = self.passed_on(&made)?;
         let mut tree = self.stored.take();
-        passed_on.extend(tree.files().map(|(_, content)| *content));
+        passed_on.extend(self.vendors_among(&tree, &packages));
         merge(&mut tree, made);
 
         let mut licenses = self.move_into_store("licenses")?;

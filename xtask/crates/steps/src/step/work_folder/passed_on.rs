@@ -10,8 +10,8 @@ use dunnage_store::disk::{self, HostFile};
 use dunnage_store::{Content, Hashing, Result, Tree};
 
 use super::WorkFolder;
-use crate::extract;
 use crate::step::ends_with_any;
+use crate::{Package, extract};
 
 const ARCHIVE_ENDINGS: [&str; 11] = [
     ".conda", ".deb", ".jar", ".tar", ".tar.bz2", ".tar.gz", ".tar.xz", ".tar.zst", ".tgz", ".whl",
@@ -68,6 +68,21 @@ impl WorkFolder<'_> {
         Ok(made
             .filter(|it| !unexplained.contents.contains(it))
             .collect())
+    }
+
+    /// The `installed` files of `packages`, less those of a package that a step built.
+    pub(super) fn vendors_among(&self, installed: &Tree, packages: &[Package]) -> Vec<Content> {
+        let given = self.used.iter().flat_map(|(_, output)| output.tree.files());
+        let mut built: HashSet<_> = given.map(|(_, content)| content.digest).collect();
+        for (_, content) in self.given_by_vendors_steps() {
+            built.remove(&content.digest);
+        }
+
+        let is_built = |package: &&Package| package.sha256.is_some_and(|it| built.contains(&it));
+        let own = packages.iter().filter(is_built).flat_map(|it| &it.paths);
+        let own: HashSet<_> = own.map(String::as_str).collect();
+        let of_vendors = installed.files().filter(|(name, _)| !own.contains(name));
+        of_vendors.map(|(_, content)| *content).collect()
     }
 
     /// The files of the steps that it uses, less what those compiled.
