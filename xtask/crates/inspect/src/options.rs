@@ -59,4 +59,22 @@ impl CheckOptions {
     pub(crate) fn variable(&self, name: &str) -> Option<&str> {
         lookup::variable(&self.env, name)
     }
+
+    /// The GPU that ROCr will report, which `HSA_OVERRIDE_GFX_VERSION=11.0.0` makes `gfx1100`.
+    pub(crate) fn as_overridden(&self, gpu: Target) -> Target {
+        let overridden = || {
+            let version = self.variable("HSA_OVERRIDE_GFX_VERSION")?;
+            let parts: Option<Vec<u32>> = version.split('.').map(|it| it.parse().ok()).collect();
+            let [major, minor, stepping] = parts?.try_into().ok()?;
+            Target::amd(major, minor, stepping)
+        };
+        overridden().filter(|_| gpu.is_amd()).unwrap_or(gpu)
+    }
+
+    /// The targets, and the GPUs that they pass for.
+    pub(crate) fn targets_and_overrides(&self) -> Vec<Target> {
+        let both = |gpu: &Target| [*gpu, self.as_overridden(*gpu)];
+        let all: BTreeSet<_> = self.targets.iter().flat_map(both).collect();
+        Vec::from_iter(all)
+    }
 }

@@ -163,4 +163,23 @@ pub const JOBS: &[Job] = &[
         peer: "docker buildx build -q --output type=oci,tar=false,dest=out .",
         goal: 2,
     },
+    Job {
+        name: "`inspect`, cold",
+        prepare: "build gzip --to docker://$REGISTRY/inspect:t",
+        reset: "cold",
+        ours: "dunnage inspect docker://$REGISTRY/inspect:t",
+        peer_name: "`crane export`, `tar -tv`",
+        peer: "crane export $REGISTRY/inspect:t - | tar -tv",
+        goal: 2,
+    },
+    Job {
+        name: "`inspect`, warm",
+        prepare: "build gzip --to docker://$REGISTRY/inspect:t
+            dunnage inspect docker://$REGISTRY/inspect:t",
+        reset: "",
+        ours: "dunnage inspect docker://$REGISTRY/inspect:t",
+        peer_name: "`crane export`, `tar -tv`",
+        peer: "crane export $REGISTRY/inspect:t - | tar -tv",
+        goal: 10,
+    },
 ];

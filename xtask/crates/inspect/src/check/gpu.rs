@@ -7,10 +7,8 @@ use crate::document::some_of;
 use crate::gpu::{Folder, Folders, Unit};
 use crate::{Coverage, Facts, Target};
 
-pub(super) fn check(checker: &mut Checker) {
+pub(super) fn check(checker: &mut Checker, folders: &Folders) {
     let options = checker.system.options;
-    let mut folders = Folders::of(checker.system.tree, options);
-    folders.mark_unloadable(&checker.unloadable);
     let mut asked: BTreeSet<_> = options.targets.iter().copied().collect();
     asked.remove(&Target::Cpu);
 
@@ -18,7 +16,7 @@ pub(super) fn check(checker: &mut Checker) {
         let compiled = folders.targets();
         checker.report.gpu = folders.table(&compiled);
         for target in compiled {
-            let findings = judge(checker, &folders, target);
+            let findings = judge(checker, folders, target);
             note_if_it_runs(checker, target, &findings);
         }
         return;
@@ -27,7 +25,7 @@ pub(super) fn check(checker: &mut Checker) {
     checker.report.gpu = folders.table(&asked);
     checker.ran.insert(GPU);
     for target in asked {
-        let findings = judge(checker, &folders, target);
+        let findings = judge(checker, folders, target);
         note_if_it_runs(checker, target, &findings);
         for (finding, _) in findings {
             checker.add(finding);

@@ -31,9 +31,10 @@ pub use self::host::{HostVerdict, check_host};
 pub use self::render::Detail;
 pub use self::report::{Floor, LayerFault, Report, Status};
 use crate::facts::Format;
-use crate::gpu::Unloadable;
+use crate::gpu::cuda::Driver;
+use crate::gpu::{Folders, Unloadable};
 use crate::loader::System;
-use crate::{CheckOptions, Facts, Host, Target};
+use crate::{CheckOptions, Facts, Target};
 
 // The names of the checks.
 const DLOPEN: &str = "dlopen";
@@ -59,15 +60,13 @@ const ALWAYS_LISTED: [&str; 7] = [DLOPEN, DRIVER, ENTRYPOINT, GPU, LIBRARIES, LI
 pub fn check(tree: &Tree<Facts>, options: &CheckOptions) -> Report {
     let system = System::new(tree, options);
     let mut checker = Checker::new(&system);
-    checker.run();
+    checker.run(&mut Folders::of(tree, options), None);
     checker.finish()
 }
 
 /// What the checks share, and what they have found.
 struct Checker<'a> {
     system: &'a System<'a>,
-    /// The machine that it is to run on, if one was named.
-    host: Option<&'a Host>,
     /// The processor that the image is for.
     machine: &'a str,
     /// The real paths of the program that the image starts, and of each interpreter that runs it.
@@ -95,7 +94,6 @@ impl<'a> Checker<'a> {
         };
         Self {
             system,
-            host: None,
             machine,
             started: Vec::new(),
             loaded_at_start: HashSet::new(),
@@ -108,7 +106,8 @@ impl<'a> Checker<'a> {
         }
     }
 
-    fn run(&mut self) {
+    /// `driver` is that of the host, if one was named. What cannot be loaded is marked in `folders`.
+    fn run(&mut self, folders: &mut Folders<'a>, driver: Option<&Driver>) {
         // This goes first, as the others are stricter with the program that it finds.
         entrypoint::check(self);
         user::check(self);
@@ -118,10 +117,11 @@ impl<'a> Checker<'a> {
         files::check_copies(self);
         linking::check(self);
         apple::check(self);
-        if let Some(host) = self.host {
-            host::mark_too_new(self, host);
+        if let Some(driver) = driver {
+            host::mark_too_new(self, folders, driver);
         }
-        gpu::check(self);
+        folders.mark_unloadable(&self.unloadable);
+        gpu::check(self, folders);
         driver::check_settings(self);
         floors::state(self);
     }

@@ -78,12 +78,13 @@ impl<'a> Ledger<'a> {
             }
         }
 
-        waste::mark_second_cuda(&mut lines, &options.targets);
+        let targets = options.targets_and_overrides();
+        waste::mark_second_cuda(&mut lines, &targets);
         waste::mark_identical(&mut lines);
         Self {
             lines,
             packages,
-            targets: options.targets.clone(),
+            targets,
         }
     }
 }

@@ -27,8 +27,7 @@ pub fn for_other_gpus(tree: &Tree<Facts>, options: &CheckOptions) -> Vec<ForOthe
     if options.targets.is_empty() {
         return Vec::new();
     }
-    let mut targets = options.targets.clone();
-    targets.extend(impersonated_gpu(options));
+    let targets = options.targets_and_overrides();
 
     let mut going = Going(back_end_folders(tree, options, &targets));
     for (file, entry) in tree.iter().filter(|(_, entry)| !entry.is_folder()) {
@@ -55,13 +54,6 @@ pub fn for_other_gpus(tree: &Tree<Facts>, options: &CheckOptions) -> Vec<ForOthe
         reason: reason.clone(),
     });
     listed.collect()
-}
-
-/// With `HSA_OVERRIDE_GFX_VERSION=11.0.0`, ROCm takes any GPU for a gfx1100.
-fn impersonated_gpu(options: &CheckOptions) -> Option<Target> {
-    let version = options.variable("HSA_OVERRIDE_GFX_VERSION")?;
-    let mut numbers = version.split('.').map(|number| number.trim().parse().ok());
-    Target::amd(numbers.next()??, numbers.next()??, numbers.next()??)
 }
 
 impl Code {

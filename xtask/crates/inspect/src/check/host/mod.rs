@@ -21,7 +21,7 @@ use crate::{CheckOptions, Facts, Host, Target};
 
 /// The host's GPUs take the place of the targets in `options`.
 pub fn check_host(tree: &Tree<Facts>, options: &CheckOptions, host: &Host) -> HostVerdict {
-    let folders = Folders::of(tree, options);
+    let mut folders = Folders::of(tree, options);
     let (used, unused) = split_gpus(&folders, options, host);
     let options = CheckOptions {
         targets: used,
@@ -29,15 +29,15 @@ pub fn check_host(tree: &Tree<Facts>, options: &CheckOptions, host: &Host) -> Ho
     };
     let system = System::new(tree, &options);
     let mut checker = Checker::new(&system);
-    checker.host = Some(host);
-    checker.run();
+    let driver = nvidia::driver_in_use(&mut checker, host);
+    checker.run(&mut folders, driver.as_ref());
 
     checker.ran.insert(HOST);
     machine::check(&mut checker, host);
-    nvidia::check(&mut checker, host);
+    nvidia::check(&mut checker, host, driver.as_ref());
     rocm::check(&mut checker, host);
     note_unused(&mut checker, &folders, host, &unused);
-    let serving_all = check_alternatives(&mut checker, folders);
+    let serving_all = check_alternatives(&mut checker, &folders);
     let too_new = checker
         .unloadable
         .iter()
@@ -57,7 +57,7 @@ fn split_gpus(
     let gpus: BTreeSet<Target> = host
         .targets()
         .into_iter()
-        .map(|gpu| rocm::as_overridden(gpu, options))
+        .map(|gpu| options.as_overridden(gpu))
         .collect();
     let has_code_of_vendor = |gpu: &Target| compiled_for.iter().any(|it| it.same_vendor(*gpu));
     let (used, unused): (Vec<_>, Vec<_>) = gpus.into_iter().partition(has_code_of_vendor);
@@ -88,8 +88,7 @@ fn note_unused(checker: &mut Checker, folders: &Folders, host: &Host, unused: &[
 
 /// Returns the folders that serve all of a vendor's GPUs. A program loads one of its alternative
 /// folders, so each GPU having some folder is not enough.
-fn check_alternatives(checker: &mut Checker, mut folders: Folders) -> Vec<String> {
-    folders.mark_unloadable(&checker.unloadable);
+fn check_alternatives(checker: &mut Checker, folders: &Folders) -> Vec<String> {
     let targets = &checker.system.options.targets;
 
     let mut serving_all = Vec::new();

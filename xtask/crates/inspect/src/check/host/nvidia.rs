@@ -17,25 +17,26 @@ use crate::{Coverage, Gpu, Host, Release, Target};
 type Need = (Version, &'static str);
 
 /// Code that the driver is too old for serves no GPU, so that another folder may serve instead.
-pub(in crate::check) fn mark_too_new(checker: &mut Checker, host: &Host) {
-    let Some(driver) = driver_in_use(checker, host) else {
-        return;
-    };
+pub(in crate::check) fn mark_too_new<'a>(
+    checker: &mut Checker<'a>,
+    folders: &Folders<'a>,
+    driver: &Driver,
+) {
     let system = checker.system;
     let runtimes = runtimes_by_folder(checker);
 
-    for unit in Folders::of(system.tree, system.options).units() {
+    for unit in folders.units() {
         let targets = system.options.targets.iter();
         let targets = targets.filter(|it| it.is_nvidia() && unit.coverage(**it).is_some());
         let mut need = None;
         for &target in targets {
-            need = need.max(need_of_code(checker, unit, target, &driver));
+            need = need.max(need_of_code(checker, unit, target, driver));
             need = need.max(need_of_runtime(checker, unit, &runtimes));
         }
 
         if let Some(need) = need.filter(|(cuda, _)| driver.is_too_old_for(*cuda)) {
             let unloadable = Unloadable {
-                why: format!("it {}", shortfall(need, &driver)),
+                why: format!("it {}", shortfall(need, driver)),
                 is_optional: false,
                 is_for_this_host: true,
             };
@@ -44,11 +45,14 @@ pub(in crate::check) fn mark_too_new(checker: &mut Checker, host: &Host) {
     }
 }
 
-pub(super) fn check(checker: &mut Checker, host: &Host) {
+/// `driver` is the one [in use](driver_in_use).
+pub(super) fn check(checker: &mut Checker, host: &Host, driver: Option<&Driver>) {
     let has_nvidia_gpu = host.nvidia_gpus().next().is_some();
     if has_nvidia_gpu || (host.gpus.is_none() && host.nvidia_driver.is_some()) {
         check_requirements(checker, host);
-        check_runtimes(checker, host);
+        if let Some(driver) = driver {
+            check_runtimes(checker, driver);
+        }
         check_driver_copies(checker, host);
     } else if host.gpus.is_some() && host.nvidia_driver.is_none() {
         check_start_without_driver(checker);
@@ -62,7 +66,7 @@ fn shortfall((cuda, what): Need, driver: &Driver) -> String {
 }
 
 /// The host's driver, or the image's newer one where that can stand in for it.
-fn driver_in_use(checker: &mut Checker, host: &Host) -> Option<Driver> {
+pub(super) fn driver_in_use(checker: &mut Checker, host: &Host) -> Option<Driver> {
     let own = host.nvidia_driver.as_ref()?;
     let is_forward_compatible = |gpu: &Gpu| {
         let brand = gpu.brand.as_deref().unwrap_or_default();
@@ -164,16 +168,13 @@ fn runtimes_by_folder<'a>(checker: &Checker<'a>) -> BTreeMap<&'a str, Version> {
 
 /// A program may use a runtime and have no GPU code of its own. Of the runtimes that the entrypoint
 /// does not link to, it may choose the oldest.
-fn check_runtimes(checker: &mut Checker, host: &Host) {
-    let Some(driver) = driver_in_use(checker, host) else {
-        return;
-    };
+fn check_runtimes(checker: &mut Checker, driver: &Driver) {
     let all: Vec<_> = runtimes(checker).collect();
     let oldest = all.iter().min();
     for runtime @ &(cuda, path) in &all {
         let is_used = Some(runtime) == oldest || checker.loaded_by_entrypoint.contains(path);
         if is_used && driver.is_too_old_for(cuda) {
-            let message = shortfall((cuda, "any use of a GPU"), &driver);
+            let message = shortfall((cuda, "any use of a GPU"), driver);
             checker.add(Finding::failure(HOST, UNNAMED, path, message));
         }
     }

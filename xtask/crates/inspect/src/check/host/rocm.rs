@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use dunnage_store::path;
 
+use crate::Host;
 use crate::check::{Checker, Finding, HOST, RocmRuntime, SaveArea, UNNAMED};
 use crate::host::known::{self, GFX1151};
-use crate::{CheckOptions, Host, Target};
 
 /// What a kernel takes.
 #[derive(Clone, Copy, PartialEq)]
@@ -14,17 +14,6 @@ enum Takes {
     OnlyLarger,
     OnlySmaller,
     Both,
-}
-
-/// The GPU that ROCr will report, which `HSA_OVERRIDE_GFX_VERSION=11.0.0` makes `gfx1100`.
-pub(super) fn as_overridden(gpu: Target, options: &CheckOptions) -> Target {
-    let overridden = || {
-        let version = options.variable("HSA_OVERRIDE_GFX_VERSION")?;
-        let parts: Option<Vec<u32>> = version.split('.').map(|it| it.parse().ok()).collect();
-        let [major, minor, stepping] = parts?.try_into().ok()?;
-        Target::amd(major, minor, stepping)
-    };
-    overridden().filter(|_| gpu.is_amd()).unwrap_or(gpu)
 }
 
 pub(super) fn check(checker: &mut Checker, host: &Host) {
