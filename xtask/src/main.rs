@@ -5,9 +5,12 @@ mod context;
 mod options;
 mod output;
 
+use std::env;
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
+use dunnage_steps::step::{LAUNCHER, launch};
 
 use commands::Verb;
 use context::{Context, Global};
@@ -34,6 +37,11 @@ Exit status: 0 passed; 1 a check, proof or comparison failed; 2 bad usage or inp
   3 the environment failed";
 
 fn main() -> ExitCode {
+    let name = env::args_os().next().unwrap_or_default();
+    if Path::new(&name).ends_with(LAUNCHER) {
+        return launch();
+    }
+
     let Cli { verb, global } = Cli::parse();
     let as_json = global.json;
     output::finish(verb.run(&Context::new(global)), as_json)

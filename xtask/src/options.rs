@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use dunnage_inspect::{CheckOptions, Target};
+use dunnage_inspect::{Arch, CheckOptions, Target};
 use dunnage_oci::Reference;
 use dunnage_recipe::read_acceptances;
 use dunnage_release::verbs::SharedCaches;
@@ -18,13 +18,21 @@ pub fn hinted<T: FromStr<Err = Error>>(value: &str) -> Result<T, String> {
 
 /// `--arch`: a list with commas.
 #[derive(Clone, Default)]
-pub struct Targets(pub Vec<Target>);
+pub struct Targets {
+    pub targets: Vec<Target>,
+    /// As they were spelt, such as `sm_90a` for `sm_90`.
+    pub arches: Vec<Arch>,
+}
 
 impl FromStr for Targets {
     type Err = Error;
 
     fn from_str(list: &str) -> Result<Self, Error> {
-        Target::parse_list(list).map(Self)
+        let arches = Arch::parse_list(list)?;
+        Ok(Self {
+            targets: Arch::targets(&arches),
+            arches,
+        })
     }
 }
 
@@ -47,7 +55,7 @@ pub struct Declared {
 
 impl Declared {
     pub fn options(&self) -> Result<CheckOptions, Error> {
-        let targets = self.arch.clone().unwrap_or_default().0;
+        let targets = self.arch.clone().unwrap_or_default().targets;
         let mut accept = Vec::new();
         for file in &self.accept {
             accept.extend(read_acceptances(file, &targets)?);

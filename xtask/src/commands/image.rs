@@ -26,7 +26,8 @@ pub struct Args {
 pub struct BuildArgs {
     /// The recipe images/NAME.toml [default: the only one, or the one marked default]
     name: Option<String>,
-    /// cpu, sm_NN, gfxNNNN or metal; several with commas
+    /// cpu, sm_NN, gfxNNNN or metal; several with commas. Also such as sm_90a, compute_90 for PTX,
+    /// and gfx90a:xnack-
     #[arg(long, value_name = "A[,A…]", value_parser = hinted::<Targets>)]
     arch: Targets,
     /// Refuse a dirty or untagged tree
@@ -47,9 +48,11 @@ impl BuildArgs {
         run: impl FnOnce(&[Build]) -> Result<Output>,
     ) -> Result<Output> {
         let project = context.project()?;
-        let targets = &self.arch.0;
-        let recipe_for =
-            |platform| project.recipe_to_build(self.name.as_deref(), targets, platform);
+        let Targets { targets, arches } = &self.arch;
+        let recipe_for = |platform| {
+            let recipe = project.recipe_to_build(self.name.as_deref(), targets, platform);
+            recipe.map(|recipe| recipe.for_arches(arches))
+        };
         let platforms = context.platforms();
         let mut recipes = vec![recipe_for(platforms.first())?];
         for platform in platforms.iter().skip(1) {

@@ -142,6 +142,28 @@ fn a_crate_that_includes_a_file_of_the_project_is_built_again_with_it() {
     }
 }
 
+#[test]
+fn adding_an_input_compiles_no_dependency_again() {
+    let project = with_step(&format!("{HOST_LIBRARIES}\n[cargo.make]\ninputs = []"));
+    // Each compile of this crate gives another answer.
+    let script = r#"fn main() {
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap();
+        println!("cargo::rustc-env=NOW={now:?}");
+    }"#;
+    project.write("../sys/build.rs", script);
+    project.write(
+        "../sys/src/lib.rs",
+        r#"pub fn answer() -> &'static str { env!("NOW") }"#,
+    );
+    let run = print_answer_of_git_dependency(&project);
+    let first = project.sh(&run);
+
+    project.write("protocol/api.proto", unique());
+    project.replace("payloads/app.toml", "[]", "['protocol']");
+    let second = project.try_sh(&run).expect(0, &["running"]);
+    assert_eq!(second.stdout, first);
+}
+
 /// A project whose step builds the package in `app`, which prints the variable `SAID` of its build.
 fn with_package() -> Project {
     let project = with_step(&format!(

@@ -105,7 +105,7 @@ impl<'a> Build<'a> {
             LAYER_FORMAT,
         );
         let stamp = (&self.request.stamp.version, self.has_untracked_inputs);
-        let targets = (self.request.targets, &recipe.platform);
+        let targets = (self.request.targets, &recipe.arches, &recipe.platform);
         // A release may not reuse every step that a usual build does.
         let is_release = self.mode == Mode::Release;
         let signing_key = self.delivery.signing_key.map(|key| key.content);

@@ -4,6 +4,7 @@
 //! [`closure`], [`diff`], [`Packages`] and [`Ledger`] are pure functions of trees of facts: they
 //! read nothing, and never look at this machine.
 
+mod arch;
 mod check;
 mod closure;
 mod contents;
@@ -22,6 +23,7 @@ mod symbols;
 mod target;
 mod user;
 
+pub use arch::Arch;
 pub use check::{
     Acceptance, Accepted, CudaCause, CudaFloor, Detail, DriverCopy, Finding, Floor, Floors,
     HostVerdict, LayerFault, MachineFloors, Normal, Report, RocmRuntime, SaveArea, Severity,

@@ -28,17 +28,7 @@ pub enum Target {
 impl Target {
     /// Targets between commas, sorted and without repeats.
     pub fn parse_list(list: &str) -> Result<Vec<Self>> {
-        let names = list
-            .split(|c: char| c == ',' || c.is_whitespace())
-            .filter(|name| !name.is_empty());
-        let mut targets = names.map(str::parse).collect::<Result<Vec<Self>>>()?;
-        targets.sort();
-        targets.dedup();
-        if targets.is_empty() {
-            Err(bad_input!("no architecture is named").hint(CHOICES))
-        } else {
-            Ok(targets)
-        }
+        parse_list(list)
     }
 
     /// An AMD processor by the parts of its version: 9, 0 and 10 make `gfx90a`.
@@ -54,7 +44,7 @@ impl Target {
         matches!(self, Self::Sm(_))
     }
 
-    pub(crate) fn is_amd(self) -> bool {
+    pub fn is_amd(self) -> bool {
         matches!(self, Self::Gfx(_))
     }
 
@@ -94,6 +84,20 @@ impl Target {
         } else {
             Self::named(&format!("sm_{digits}"))
         }
+    }
+}
+
+pub(crate) fn parse_list<T: FromStr<Err = Error> + Ord>(list: &str) -> Result<Vec<T>> {
+    let names = list
+        .split(|c: char| c == ',' || c.is_whitespace())
+        .filter(|name| !name.is_empty());
+    let mut parsed = names.map(str::parse).collect::<Result<Vec<T>>>()?;
+    parsed.sort();
+    parsed.dedup();
+    if parsed.is_empty() {
+        Err(bad_input!("no architecture is named").hint(CHOICES))
+    } else {
+        Ok(parsed)
     }
 }
 

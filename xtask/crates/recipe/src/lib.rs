@@ -13,6 +13,7 @@ pub mod pins;
 mod platforms;
 mod project;
 mod recipe;
+mod revision;
 mod service;
 mod steps;
 pub mod urls;
@@ -30,6 +31,7 @@ pub use payload::{DlopenRule, PayloadRecipe};
 pub use platforms::{Platforms, Processor};
 pub use project::Project;
 pub use recipe::Recipe;
+pub use revision::Revision;
 pub use service::{Probe, Service, Smoke, SmokeCommand};
 pub use steps::{
     CargoTable, CommandTable, CondaTable, DockerfileTable, GoTable, KernelsTable, PythonTable,

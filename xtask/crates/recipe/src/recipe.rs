@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use dunnage_inspect::{CheckOptions, Dlopen, Target};
+use dunnage_inspect::{Arch, CheckOptions, Dlopen, Target};
 use dunnage_oci::Platform;
 use dunnage_store::{Error, Result, bad_input};
 
@@ -19,6 +19,8 @@ pub struct Recipe {
     pub payloads: Vec<(String, Parsed<PayloadRecipe>)>,
     /// `None` if nothing has chosen one. The image is then for its base's, or for linux/amd64.
     pub platform: Option<Platform>,
+    /// What the build was asked for, if that names more than plain targets.
+    pub arches: Vec<Arch>,
 }
 
 impl Recipe {
@@ -48,7 +50,15 @@ impl Recipe {
             image,
             payloads,
             platform,
+            arches: Vec::new(),
         })
+    }
+
+    pub fn for_arches(mut self, arches: &[Arch]) -> Self {
+        if !arches.iter().all(|arch| arch.is_plain()) {
+            self.arches = arches.into();
+        }
+        self
     }
 
     /// Leaves out the payloads and rules of other platforms. `None` keeps the recipe's own.

@@ -172,6 +172,10 @@ pub struct SourceTable {
     pub git: Option<String>,
     /// The full hash, for `git`.
     pub commit: Option<String>,
+    /// In place of `commit`: a tag or a branch, whose commit `lock` pins.
+    pub tag: Option<String>,
+    /// In place of `commit`: a file of the project that holds a tag or a full hash.
+    pub tag_file: Option<String>,
     /// A folder or an archive in the project.
     pub path: Option<String>,
     /// The folder inside it that becomes the root.

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use dunnage_oci::Reference;
 use dunnage_store::{Digest, Result, bad_input, path};
 
+use crate::revision::require_tag;
 use crate::{
     DockerfileTable, GoTable, PythonTable, SharedKeys, SourceTable, StepRecipe, Table, urls,
 };
@@ -203,11 +204,7 @@ fn source(table: &SourceTable) -> Result<()> {
             return Err(bad_input!("`file` is a name, with no folder"));
         }
     }
-    if table.git.is_some() && !table.commit.as_deref().is_some_and(is_full_hash) {
-        return Err(bad_input!(
-            "`git` needs `commit`, a full hash: a branch or a tag can move"
-        ));
-    }
+    revision(table)?;
     if let Some(sha256) = &table.sha256 {
         Digest::from_hex(sha256).map_err(|error| error.within("sha256"))?;
     }
@@ -215,9 +212,31 @@ fn source(table: &SourceTable) -> Result<()> {
         table
             .path
             .iter()
+            .chain(&table.tag_file)
             .chain(&table.subfolder)
             .chain(&table.patches),
     )
+}
+
+fn revision(table: &SourceTable) -> Result<()> {
+    let given = [&table.commit, &table.tag, &table.tag_file];
+    let given = given.into_iter().flatten().count();
+    if table.git.is_none() {
+        if table.tag.is_some() || table.tag_file.is_some() {
+            return Err(bad_input!("`tag` and `tag_file` need `git`"));
+        }
+        return Ok(());
+    }
+    if given != 1 {
+        return Err(bad_input!(
+            "`git` needs one of `commit`, `tag` and `tag_file`"
+        ));
+    }
+    if table.commit.as_deref().is_some_and(|it| !is_full_hash(it)) {
+        let error = bad_input!("`commit` must be a full hash");
+        return Err(error.hint("write a tag or a branch as `tag`, and `dunnage lock` pins it"));
+    }
+    table.tag.as_deref().map_or(Ok(()), require_tag)
 }
 
 pub(crate) fn is_http(url: &str) -> bool {
@@ -226,6 +245,6 @@ pub(crate) fn is_http(url: &str) -> bool {
 }
 
 /// SHA-1 or SHA-256.
-fn is_full_hash(commit: &str) -> bool {
+pub(crate) fn is_full_hash(commit: &str) -> bool {
     [40, 64].contains(&commit.len()) && commit.chars().all(|c| c.is_ascii_hexdigit())
 }

@@ -1,15 +1,18 @@
-//! Step outputs and layers in a registry or a layout, for other machines. Each is an artifact
-//! tagged with its key, whose config is JSON and whose one layer holds the files.
+//! Step outputs, compiled objects and layers in a registry or a layout, for other machines. Each is
+//! an artifact tagged with its key, whose config is JSON and whose one layer holds the files.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use dunnage_inspect::{Facts, Scanner};
 use dunnage_oci::layer::{self, Changes, Compression};
 use dunnage_oci::{Descriptor, Layer, Manifest, Sink, Source, canonical_json, media};
-use dunnage_store::{Context, Digest, Entry, Result, Tree, bad_input};
+use dunnage_store::disk::{self, HostFile};
+use dunnage_store::{Content, Context, Digest, Entry, Result, Tree, bad_input};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::json;
 
 use crate::BuildContext;
-use crate::step::{Mode, Output, Step};
+use crate::step::{Entries, Mode, Output, Step};
 
 const ENTRY_MEDIA_TYPE: &str = "application/vnd.dunnage.cache.v1+json";
 const MAX_ENTRY_SIZE: u64 = 1 << 30;
@@ -104,6 +107,66 @@ pub(crate) fn put_step(context: BuildContext, step: &Step, output: &Output) -> R
     }
     let (layer, _) = layer::write::<()>(store, &files, Compression::Zstd, &step.label)?;
     put(context, step.key(), layer, output)
+}
+
+/// The entries of a compiler cache, by name.
+type Objects = BTreeMap<String, Content>;
+
+/// Adds to `entries` what each shared cache holds under `key`.
+pub(crate) fn get_objects(context: BuildContext, key: Digest, entries: &Entries) -> Result<()> {
+    let store = context.store();
+    let is_missing = |name: &String| !entries.path_of(name).is_ok_and(|at| at.exists());
+    for cache_from in context.cache_from.chunks(1) {
+        let of_one_cache = BuildContext {
+            cache_from,
+            ..context
+        };
+        let has_news = |objects: &Objects| objects.keys().any(is_missing);
+        let Some((cached, source)) = get(of_one_cache, key, has_news)? else {
+            continue;
+        };
+        layer::store_files(source, &cached.layer, store)?;
+        for (name, content) in cached.value.iter().filter(|(name, _)| is_missing(name)) {
+            disk::replace_with(&entries.path_of(name)?, |file| {
+                store.copy_blob(*content, file)
+            })?;
+        }
+    }
+    Ok(())
+}
+
+/// The names that the first shared cache holds under `key`.
+pub(crate) fn list_objects(context: BuildContext, key: Digest) -> Result<Vec<String>> {
+    let found = get::<Objects>(context, key, |_| true)?;
+    let objects = found.map(|(cached, _)| cached.value).unwrap_or_default();
+    Ok(objects.into_keys().collect())
+}
+
+/// Replaces what is under `key` with those of `names` that have not been trimmed.
+pub(crate) fn put_objects(
+    context: BuildContext,
+    key: Digest,
+    entries: &Entries,
+    names: &BTreeSet<String>,
+    label: &str,
+) -> Result<()> {
+    let mut objects = Objects::new();
+    let mut files = Tree::new();
+    for name in names {
+        let at = entries.path_of(name)?;
+        // The step could write here, and a link would lead this process to any file of the host.
+        if at.symlink_metadata().is_ok_and(|it| it.is_file()) {
+            let file = HostFile::at(at)?;
+            objects.insert(name.clone(), file.hash()?);
+            files.insert(format!("/{name}"), Entry::file(file, false));
+        }
+    }
+    if objects.is_empty() {
+        return Ok(());
+    }
+    let label = format!("objects of {label}");
+    let (layer, _) = layer::write::<()>(context.store(), &files, Compression::Zstd, &label)?;
+    put(context, key, layer, objects)
 }
 
 pub fn get_layer(context: BuildContext, key: Digest) -> Result<Option<Layer>> {

@@ -5,6 +5,8 @@
 //! v1/records/<kind>/<hex>     what cannot be recomputed: tags, referrers, origins
 //! v1/memo/<kind>/<hex>        what can: step results, layer indexes
 //! v1/work/<name>-<short>/     toolchains, their packages, and compiler caches
+//! v1/work/objects.<name>-<short>/<hex>
+//!                             compiled objects, which are trimmed one by one
 //! v1/logs/<name>-<short>.log  what steps printed
 //! v1/tmp/                     locks, scratch folders, and files not yet renamed into place
 //! ```
@@ -23,6 +25,7 @@ pub(crate) const WORK: &str = "work";
 pub(crate) const LOGS: &str = "logs";
 pub(crate) const TMP: &str = "tmp";
 
+pub(crate) const OBJECTS_PREFIX: &str = "objects.";
 pub(crate) const LOCK_PREFIX: &str = "lock-";
 pub(crate) const SCRATCH_PREFIX: &str = "scratch-";
 
@@ -48,6 +51,10 @@ pub(crate) fn is_keyed_file(name: &str, file_type: FileType) -> bool {
 
 pub(crate) fn is_work_folder(name: &str, file_type: FileType) -> bool {
     file_type.is_dir() && is_work_folder_name(name)
+}
+
+pub(crate) fn is_objects_folder(name: &str, file_type: FileType) -> bool {
+    name.starts_with(OBJECTS_PREFIX) && is_work_folder(name, file_type)
 }
 
 pub(crate) fn is_log(name: &str, file_type: FileType) -> bool {

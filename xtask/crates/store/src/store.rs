@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use crate::blobs::CANNOT_WRITE;
-use crate::folders::{self, BLOBS, Filter, LOCK_PREFIX, SCRATCH_PREFIX, TMP};
+use crate::folders::{self, BLOBS, Filter, LOCK_PREFIX, OBJECTS_PREFIX, SCRATCH_PREFIX, TMP, WORK};
 use crate::spares::Spares;
 use crate::{Context, Digest, Result, bad_input, disk};
 
@@ -51,6 +51,13 @@ impl Store {
 
     pub(crate) fn tmp(&self) -> PathBuf {
         self.root.join(TMP)
+    }
+
+    /// A folder for files that are named by a digest and can each do without the others. A trim
+    /// keeps those whose modification time is latest.
+    pub fn objects_folder(&self, name: &str, scope: Digest) -> PathBuf {
+        let name = format!("{OBJECTS_PREFIX}{name}-{}", scope.short());
+        self.root.join(WORK).join(name)
     }
 
     /// A folder that is removed when dropped, or by the next trim if the process is killed.

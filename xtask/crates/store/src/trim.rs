@@ -118,6 +118,13 @@ impl Store {
         for path in self.removable(TMP, folders::is_temporary)? {
             remove(&path)?;
         }
+        for folder in self.removable(WORK, folders::is_objects_folder)? {
+            for path in list(&folder, folders::is_temporary)? {
+                remove(&path)?;
+            }
+            // It stays unless it is empty.
+            let _ = fs::remove_dir(folder);
+        }
 
         let left = self.usage()?.total();
         self.in_use
@@ -171,7 +178,13 @@ impl Store {
                 cached.push(Cached::new(path, needs.unwrap_or_default()));
             }
         }
-        for path in self.removable(WORK, folders::is_work_folder)? {
+        let of_objects = self.removable(WORK, folders::is_objects_folder)?;
+        let mut in_work = self.removable(WORK, folders::is_work_folder)?;
+        in_work.retain(|folder| !of_objects.contains(folder));
+        for folder in &of_objects {
+            in_work.extend(list(folder, folders::is_keyed_file)?);
+        }
+        for path in in_work {
             cached.push(Cached::new(path, Vec::new()));
         }
         for path in self.removable(LOGS, folders::is_log)? {

@@ -211,3 +211,29 @@ fn a_layout_is_not_taken_for_a_store() {
     assert_eq!(Store::open(folder.path()).unwrap_err().fault, Fault::Input);
     assert!(!folder.path().join("v1/tmp").exists());
 }
+
+#[test]
+fn compiled_objects_are_trimmed_one_by_one() {
+    let folder = tempdir().unwrap();
+    let store = Store::open(folder.path()).unwrap();
+    let objects = store.objects_folder("step", Digest::of("scope"));
+    let [old, new] = ["old", "new"].map(|name| objects.join(Digest::of(name).hex()));
+    let left_by_kill = objects.join(".partial-abcdef");
+    for file in [&old, &new, &left_by_kill] {
+        write(file, "ten bytes.");
+    }
+    let long_ago = std::time::SystemTime::UNIX_EPOCH;
+    fs::File::open(&old)
+        .unwrap()
+        .set_modified(long_ago)
+        .unwrap();
+
+    let room_for_one = TrimPolicy {
+        max_age: None,
+        max_size: Some(15),
+    };
+    store.trim(&room_for_one, || Ok(BTreeSet::new())).unwrap();
+    assert!(new.exists() && !old.exists() && !left_by_kill.exists());
+    trim_everything(&store);
+    assert!(!objects.exists());
+}

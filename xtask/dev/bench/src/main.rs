@@ -4,6 +4,7 @@
 //! Besides the tests' peers it needs Docker with buildx, buildah, lddtree and GNU time. `RUNS` sets how
 //! often each side runs. With 0 the inputs are only made, for an engine that has no network.
 
+mod cuda;
 mod inputs;
 mod jobs;
 mod python;
@@ -104,6 +105,29 @@ fn main() {
             report,
         );
     }
+    if selection.has_input(cuda::NAME) && runs > 0 {
+        let rows = cuda::compare(
+            &root.join("target/benchmark"),
+            root.join("target/release"),
+            &root.join("examples/cmake-cuda/checksums"),
+        );
+        rows.iter().for_each(print_native_build);
+    }
+}
+
+fn print_native_build(row: &cuda::Row) {
+    let cells: [String; COLUMNS.len()] = [
+        cuda::NAME.into(),
+        row.job.into(),
+        cuda::PEER.into(),
+        format!("{:.2}", row.ours.seconds),
+        format!("{:.2}", row.peer.seconds),
+        format!("{:.2}×", row.peer.seconds / row.ours.seconds),
+        row.goal.into(),
+        row.ours.resident_mb.to_string(),
+        String::new(),
+    ];
+    println!("| {} |", cells.join(" | "));
 }
 
 fn print_stage(stack: &Stack, stage: &Stage, [ours, peer]: [Measurement; 2]) {

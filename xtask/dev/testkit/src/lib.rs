@@ -1,6 +1,7 @@
 //! What the tests of every crate share: finding peers, and running them.
 
 mod cosign;
+pub mod cuda_project;
 #[cfg(feature = "images")]
 pub mod images;
 pub mod registry;

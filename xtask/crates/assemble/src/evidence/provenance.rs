@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use dunnage_inspect::CheckOptions;
+use dunnage_inspect::{Arch, CheckOptions};
 use dunnage_oci::Statement;
 use dunnage_store::Digest;
 use serde::{Deserialize, Serialize};
@@ -30,6 +30,9 @@ pub struct Description {
     pub front: Option<Front>,
     /// What the recipe declares. The rest comes from the image's config.
     pub check: CheckOptions,
+    /// What `--arch` was, if it named more than plain targets.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub arches: Vec<Arch>,
     pub base: Option<Digest>,
     pub native: Part,
     pub of_front: Part,
@@ -101,6 +104,7 @@ impl Description {
             install_omits: Some(request.recipe.image.install_omits.clone()),
             front: None,
             check: request.recipe.declared(request.targets),
+            arches: request.recipe.arches.clone(),
             base: plan.base.as_ref().map(|base| base.digest),
             native: Part::with_toolchains(plan, Side::Native),
             of_front: Part::with_toolchains(plan, Side::Front),
@@ -161,10 +165,14 @@ impl Description {
     }
 
     pub(super) fn provenance(&self, image: Digest) -> impl Serialize {
+        let arch = match self.arches.is_empty() {
+            true => json!(self.check.targets),
+            false => json!(self.arches),
+        };
         let build_definition = Definition {
             build_type: BUILD_TYPE.into(),
             external_parameters: json!({
-                "arch": self.check.targets,
+                "arch": arch,
                 "recipe": self.recipe,
                 "version": self.version,
             }),

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 pub use conda::Pin;
 
+use crate::validate::is_full_hash;
 use crate::{PinnedDebs, Processor, Project, read_toml, urls};
 
 /// It is named after the one build host that toolchains are pinned for.
@@ -40,6 +41,9 @@ pub struct Pins {
     /// By [`urls::lock_key`].
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub archives: BTreeMap<String, Checksum>,
+    /// By [`commit_key`].
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub commits: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -125,6 +129,10 @@ pub fn key_for(name: &str, platform: &Platform) -> String {
         true => name.into(),
         false => format!("{name} for {platform}"),
     }
+}
+
+pub fn commit_key(url: &str, tag: &str) -> String {
+    format!("{} {tag}", urls::lock_key(url))
 }
 
 fn not_pinned(what: &str) -> Error {
@@ -230,6 +238,13 @@ impl Pins {
     }
 
     /// An image that is pinned only once is taken for any `platform`, and checked when it is opened.
+    /// The commit that a repository's `tag` stood for.
+    pub fn commit(&self, url: &str, tag: &str) -> Result<String> {
+        let key = commit_key(url, tag);
+        let pinned = self.commits.get(&key).filter(|commit| is_full_hash(commit));
+        pinned.cloned().ok_or_else(|| not_pinned(&key))
+    }
+
     pub fn image(&self, reference: &Reference, platform: Option<&Platform>) -> Result<PinnedImage> {
         let written = reference.to_string();
         let key = platform.map_or(written.clone(), |platform| key_for(&written, platform));

@@ -1,6 +1,7 @@
 //! Writes the lock file.
 
 mod solver;
+mod tags;
 
 use std::collections::BTreeSet;
 use std::slice;
@@ -19,7 +20,7 @@ type PinnedPackages = Vec<(String, PinnedPackage)>;
 #[derive(Default)]
 struct Needs {
     /// Each with the heading of its step.
-    archives: Vec<(String, SourceTable)>,
+    sources: Vec<(String, SourceTable)>,
     images: Vec<(Reference, Option<Platform>)>,
     sets: BTreeSet<PackageSet>,
 }
@@ -52,7 +53,8 @@ pub fn lock(
         .iter()
         .partition(|set| set.key().starts_with('@'));
     pin_sets(&built_in, &old, &mut pins, context)?;
-    for (heading, table) in &needs.archives {
+    for (heading, table) in &needs.sources {
+        tags::pin(project, table, &old, &mut pins).map_err(|error| error.within(heading))?;
         let Some(url) = &table.url else { continue };
         // Every platform's recipe names it, and it is fetched once.
         if pins.archive(url, table.sha256.as_deref()).is_ok() {
@@ -135,7 +137,7 @@ impl Needs {
                             needs.images.push((image.parse()?, recipe.platform.clone()));
                         }
                     }
-                    Table::Source(table) => needs.archives.push((step.heading(), table.clone())),
+                    Table::Source(table) => needs.sources.push((step.heading(), table.clone())),
                     _ => {}
                 }
             }

@@ -1,16 +1,19 @@
 //! `[command.NAME]`
 
 use std::collections::BTreeSet;
+use std::process::Command;
 use std::time::{Duration, SystemTime};
-use std::{fs, thread};
+use std::{fs, slice, thread};
 
-use dunnage_inspect::Target;
+use dunnage_inspect::Arch;
 use dunnage_recipe::CommandTable;
 use dunnage_store::{Context, Digest, Result, Tree, disk};
 use serde::{Deserialize, Serialize};
 
+use super::compiler_cache::CompilerCache;
 use super::plan::Derived;
-use super::{Action, Cache, Mode, WorkFolder, targets};
+use super::time_left::Count;
+use super::{Action, Cache, Mode, WorkFolder, cmake, targets};
 use crate::Package;
 
 const LAST_RUN_MEMO: &str = "script-cache";
@@ -20,7 +23,7 @@ const COARSEST_TICK: Duration = Duration::from_secs(1);
 
 struct Script {
     table: CommandTable,
-    targets: Vec<Target>,
+    arches: Vec<Arch>,
 }
 
 /// What a script was run with. Its `$CACHE` may hold something made from any of this.
@@ -30,12 +33,12 @@ struct RunState {
     files: BTreeSet<String>,
 }
 
-pub(super) fn derive(table: &CommandTable, targets: &[Target]) -> Derived {
+pub(super) fn derive(table: &CommandTable, arches: &[Arch]) -> Derived {
     let script = Script {
         table: table.clone(),
-        targets: targets.into(),
+        arches: arches.into(),
     };
-    Derived::new(Tree::new(), script).with_setting("targets", targets::list(targets))
+    Derived::new(Tree::new(), script).with_setting("targets", targets::list(arches))
 }
 
 impl Action for Script {
@@ -43,15 +46,24 @@ impl Action for Script {
         let mut shell = work.command("/bin/sh");
         shell
             .args(["-euc", &self.table.run])
-            .envs(targets::variables(&self.targets))
             .env("JOBS", rayon::current_num_threads().to_string());
+        if work.step.keyed.contains_key(targets::INPUT) {
+            shell.envs(targets::variables(&self.arches));
+        }
+        cmake::write_wrapper(work)?;
         if self.table.cache {
             prepare_caches(work)?;
             shell
                 .env("CACHE", work.path("cache"))
                 .env("CCACHE_DIR", work.path("ccache"));
         }
-        work.run_in_sandbox(&shell)?;
+
+        if work.mode == Mode::FromNothing {
+            // With no cache at all, `--repro` also tests what the first build took from one.
+            work.show_progress(|| None, || work.run_in_sandbox(&shell))?;
+        } else {
+            run_with_compiler_cache(work, shell)?;
+        }
         Ok(Vec::new())
     }
 
@@ -66,6 +78,29 @@ impl Action for Script {
             Cache::None
         }
     }
+}
+
+fn run_with_compiler_cache(work: &WorkFolder, mut shell: Command) -> Result<()> {
+    let cache = CompilerCache::open(work)?;
+    cache.serve(&mut shell);
+
+    // A plain makefile prints no count, but will compile about as much as it did last time.
+    let last_count = cache.last_count();
+    let count_so_far = cache.counter();
+    let count = move || {
+        let total = last_count?;
+        let done = count_so_far();
+        (done <= total).then_some(Count { done, total })
+    };
+    let outcome = work.show_progress(count, || {
+        work.run_in_sandbox_writing(
+            &shell,
+            slice::from_ref(&cache.program),
+            &[cache.folder().into()],
+        )
+    });
+    let closed = cache.close(outcome.is_ok());
+    outcome.and(closed)
 }
 
 /// ccache goes by content, so only a release empties its folder. `$CACHE` may hold a build folder
@@ -100,10 +135,7 @@ impl RunState {
                 files.insert(format!("{folder}{name}"));
             }
         }
-        let is_setting = |name: &str| {
-            let is_file = work.step.files.get(&format!("/{name}")).is_some();
-            !is_file && !name.starts_with("(step ")
-        };
+        let is_setting = |name: &str| !work.step.is_file(name) && !name.starts_with("(step ");
         Ok(Self {
             settings: work.step.digest_of_inputs(is_setting),
             files,

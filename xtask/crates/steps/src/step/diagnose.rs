@@ -1,7 +1,7 @@
 //! Explains a command that failed, from what it printed.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use dunnage_store::{disk, path};
@@ -9,7 +9,13 @@ use dunnage_store::{disk, path};
 use super::WorkFolder;
 
 const LINES_SHOWN: usize = 25;
+/// Of those, this many show the first error where the end does not.
+const LINES_AT_ERROR: usize = 17;
+const GAP: &str = "[…]";
 const BYTES_SEARCHED: u64 = 256 << 10;
+
+/// How compilers and linkers say that something has failed, as opposed to a warning.
+const ERROR: &[&str] = &["error:", "error[", "cmake error", "undefined reference"];
 
 /// How compilers, shells and build tools say that a file is not there.
 const MISSING_FILE: &[&str] = &[
@@ -25,6 +31,9 @@ const MISSING_FILE: &[&str] = &[
 
 /// How they say that they were refused a file.
 const DENIED: &[&str] = &["permission denied"];
+
+/// How CMake says that it would clone a repository.
+const NO_GIT: &[&str] = &["could not find git for clone"];
 
 /// How they say that they cannot reach a server.
 const NO_NETWORK: &[&str] = &[
@@ -43,8 +52,28 @@ const NO_NETWORK: &[&str] = &[
     "urlopen error",
 ];
 
-/// The end of what a command printed, which begins `start` bytes into the log.
+/// The first error and the end of what a command printed, which begins `start` bytes into the log.
+/// In a parallel build, any number of warnings can come between the two.
 pub(super) fn read_output(log: &Path, start: u64) -> io::Result<String> {
+    let end = read_end(log, start)?;
+    let mut file = File::open(log)?;
+    file.seek(SeekFrom::Start(start))?;
+    let lines = BufReader::new(file).split(b'\n').map_while(Result::ok);
+    let at_error: Vec<_> = lines
+        .map(|line| String::from_utf8_lossy(&line).into_owned())
+        .skip_while(|line| !is_error(line))
+        .take(LINES_AT_ERROR)
+        .collect();
+
+    let at_error = at_error.join("\n");
+    if end.contains(&at_error) {
+        return Ok(end);
+    }
+    Ok(format!("{at_error}\n{end}"))
+}
+
+/// The end of the log, and nothing before `start`.
+pub(super) fn read_end(log: &Path, start: u64) -> io::Result<String> {
     let mut file = File::open(log)?;
     let near_end = file.metadata()?.len().saturating_sub(BYTES_SEARCHED);
     file.seek(SeekFrom::Start(near_end.max(start)))?;
@@ -54,16 +83,35 @@ pub(super) fn read_output(log: &Path, start: u64) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// The last lines of `output`, set off for an error message.
+/// Source that a warning quotes stands after a bar, and may hold any word.
+fn is_error(line: &str) -> bool {
+    let message = line.split(" | ").next().unwrap_or(line);
+    says_any(message, ERROR) && !message.contains("error::")
+}
+
+/// The first error in `output` and its last lines, set off for an error message.
 pub(super) fn quote(output: &str) -> String {
     let lines: Vec<_> = output.lines().collect();
-    let last = &lines[lines.len().saturating_sub(LINES_SHOWN)..];
-    last.iter().map(|line| format!("\n  | {line}")).collect()
+    let end = lines.len().saturating_sub(LINES_SHOWN);
+    let shown = match lines[..end].iter().position(|line| is_error(line)) {
+        Some(error) => {
+            let at_error = &lines[error..][..LINES_AT_ERROR];
+            [at_error, &[GAP], &lines[end + LINES_AT_ERROR..]].concat()
+        }
+        None => lines[end..].to_vec(),
+    };
+    shown.iter().map(|line| format!("\n  | {line}")).collect()
 }
 
 /// What a command in the sandbox lacked. It could read all that is `granted`.
 pub(super) fn sandbox_hint(work: &WorkFolder, output: &str, granted: &[PathBuf]) -> Option<String> {
-    if says_any(output, NO_NETWORK) {
+    let wanted_network = says_any(output, NO_NETWORK);
+    if output.contains("FetchContent") && (wanted_network || says_any(output, NO_GIT)) {
+        let hint = "a step has no network: give a `source` step the name that \
+            FetchContent_Declare has, and name that in `uses`";
+        return Some(hint.into());
+    }
+    if wanted_network {
         let hint = "a step has no network: fetch what it needs with a `source` or `conda` step, \
             and name that in `uses`";
         return Some(hint.into());

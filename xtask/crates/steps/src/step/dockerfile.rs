@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, slice};
 
-use dunnage_inspect::Target;
+use dunnage_inspect::Arch;
 use dunnage_oci::{Platform, Reference};
 use dunnage_recipe::DockerfileTable;
 use dunnage_recipe::pins::PinnedImage;
@@ -24,7 +24,7 @@ struct DockerBuild {
     table: DockerfileTable,
     /// By the build argument that names each.
     images: Vec<(String, PinnedImage)>,
-    targets: Vec<Target>,
+    arches: Vec<Arch>,
     /// `None` for linux/amd64 and for macOS, where the engine builds for its own.
     platform: Option<Platform>,
 }
@@ -32,7 +32,7 @@ struct DockerBuild {
 pub(super) fn derive(
     planner: &Planner,
     table: &DockerfileTable,
-    targets: &[Target],
+    arches: &[Arch],
 ) -> Result<Derived> {
     let file = table.file.clone().unwrap_or("Dockerfile".into());
     let files = planner.files.select_all(slice::from_ref(&file))?;
@@ -49,10 +49,10 @@ pub(super) fn derive(
         file,
         table: table.clone(),
         images: images.clone(),
-        targets: targets.into(),
+        arches: arches.into(),
         platform: platform.cloned(),
     };
-    let mut derived = Derived::new(files, build).with_setting("targets", targets::list(targets));
+    let mut derived = Derived::new(files, build).with_setting("targets", targets::list(arches));
     if let Some(platform) = platform {
         derived = derived.with_setting("platform", platform.to_string());
     }
@@ -148,7 +148,7 @@ impl DockerBuild {
 
     fn build_arguments(&self, work: &WorkFolder) -> Result<Vec<(String, String)>> {
         let mut arguments = Vec::new();
-        for (name, value) in targets::variables(&self.targets) {
+        for (name, value) in targets::variables(&self.arches) {
             arguments.push((name.to_owned(), value));
         }
         arguments.push(("SOURCE_DATE_EPOCH".into(), SOURCE_DATE_EPOCH.to_string()));

@@ -4,7 +4,7 @@
 use std::fs;
 use std::process::Command;
 
-use dunnage_inspect::Target;
+use dunnage_inspect::{Arch, Target};
 use dunnage_recipe::KernelsTable;
 use dunnage_store::{Context, Result, Tree, bad_input, disk, path};
 
@@ -24,13 +24,13 @@ const PTX_TARGETS: [u32; 8] = [OLDEST_SM, 80, 86, 87, 89, 90, 100, 120];
 struct Compile {
     source: String,
     flags: Vec<String>,
-    target: Target,
+    arch: Arch,
 }
 
-pub(super) fn derive(planner: &Planner, table: &KernelsTable, target: Target) -> Result<Derived> {
+pub(super) fn derive(planner: &Planner, table: &KernelsTable, arch: Arch) -> Result<Derived> {
     // Refuse an old GPU before any step runs.
-    if let Target::Sm(number) = target {
-        ptx_target(number)?;
+    if let Target::Sm(number) = arch.target {
+        ptx_target(number, arch)?;
     }
 
     let source = path::normalize(&table.source)?;
@@ -43,14 +43,19 @@ pub(super) fn derive(planner: &Planner, table: &KernelsTable, target: Target) ->
     let compile = Compile {
         source: format!(".{source}"),
         flags: table.flags.clone(),
-        target,
+        arch,
     };
-    Ok(Derived::new(files, compile).with_setting("target", target.to_string()))
+    Ok(Derived::new(files, compile).with_setting("target", arch.to_string()))
+}
+
+/// The name of the step that compiles for `arch`. A colon would split its folder in `PATH`.
+pub(super) fn step_name(name: &str, arch: Arch) -> String {
+    format!("{name}.{arch}").replace(':', "_")
 }
 
 impl Action for Compile {
     fn run(&self, work: &WorkFolder) -> Result<Vec<Package>> {
-        match self.target {
+        match self.arch.target {
             Target::Sm(number) => self.compile_for_nvidia(work, number)?,
             Target::Gfx(_) => self.compile_for_amd(work)?,
             Target::Metal | Target::Cpu => self.preprocess_for_metal(work)?,
@@ -59,13 +64,21 @@ impl Action for Compile {
     }
 }
 
-/// The newest PTX target whose instructions the GPU `sm_{number}` has.
-fn ptx_target(number: u32) -> Result<u32> {
+/// The newest PTX target whose instructions the GPU `sm_{number}` has, such as `sm_90a`.
+fn ptx_target(number: u32, arch: Arch) -> Result<String> {
     let newest = PTX_TARGETS.into_iter().rfind(|&known| known <= number);
-    newest.ok_or_else(|| {
+    let newest = newest.ok_or_else(|| {
         bad_input!("kernels cannot be compiled for sm_{number}, which CUDA 13 does not support")
             .hint(format!("the oldest NVIDIA target is sm_{OLDEST_SM}"))
-    })
+    })?;
+
+    let is_exact = newest == number && arch.suffix != Some('f');
+    if arch.is_ptx && !is_exact {
+        let error = bad_input!("kernels cannot be compiled to PTX for {arch}");
+        return Err(error.hint(format!("compute_{newest} runs there too")));
+    }
+    let suffix = String::from_iter(arch.suffix.filter(|_| is_exact));
+    Ok(format!("sm_{newest}{suffix}"))
 }
 
 impl Compile {
@@ -74,11 +87,17 @@ impl Compile {
         clang
             .args(["-x", "cuda", "--cuda-device-only"])
             .args(["-nocudainc", "-nocudalib", "--cuda-feature=+ptx87", "-S"])
-            .arg(format!("--cuda-gpu-arch=sm_{}", ptx_target(number)?));
+            .arg(format!(
+                "--cuda-gpu-arch={}",
+                ptx_target(number, self.arch)?
+            ));
         self.run_clang(work, clang)?;
+        if self.arch.is_ptx {
+            return work.deliver(&work.path(CLANG_OUTPUT), CODE);
+        }
 
         let mut ptxas = work.command("ptxas");
-        ptxas.arg(format!("-arch={}", self.target)).arg("-O3");
+        ptxas.arg(format!("-arch={}", self.arch)).arg("-O3");
         ptxas.arg(work.path(CLANG_OUTPUT));
         ptxas.arg("-o").arg(work.path("out").join(CODE));
         work.run_in_sandbox(&ptxas)
@@ -89,7 +108,7 @@ impl Compile {
         clang
             .args(["-x", "hip", "--cuda-device-only", "--no-gpu-bundle-output"])
             .args(["-nogpulib", "-nogpuinc", "-mcode-object-version=5"])
-            .arg(format!("--offload-arch={}", self.target));
+            .arg(format!("--offload-arch={}", self.arch));
         self.run_clang(work, clang)?;
         work.deliver(&work.path(CLANG_OUTPUT), CODE)
     }
@@ -122,29 +141,43 @@ impl Compile {
 
 struct Bundle {
     name: String,
-    targets: Vec<Target>,
+    arches: Vec<Arch>,
 }
 
-pub(super) fn derive_bundle(name: &str, targets: &[Target]) -> Derived {
+pub(super) fn derive_bundle(name: &str, arches: &[Arch]) -> Derived {
     let bundle = Bundle {
         name: name.into(),
-        targets: targets.into(),
+        arches: arches.into(),
     };
     Derived::new(Tree::new(), bundle)
+}
+
+impl Bundle {
+    /// Features are in a file's name only where they tell two files apart, as in `gfx90a-xnack+`.
+    fn amd_name(&self, arch: Arch) -> String {
+        let for_same_gpu = self.arches.iter().filter(|it| it.target == arch.target);
+        match for_same_gpu.count() {
+            1 => arch.target.to_string(),
+            _ => arch.to_string().replace(':', "-"),
+        }
+    }
 }
 
 impl Action for Bundle {
     fn run(&self, work: &WorkFolder) -> Result<Vec<Package>> {
         let name = &self.name;
         let mut cubins = Vec::new();
-        for target in &self.targets {
-            let code = format!("deps/{name}.{target}/{CODE}");
-            match target {
-                Target::Sm(number) => {
-                    cubins.push(format!("--image3=kind=elf,sm={number},file=../{code}"));
+        for &arch in &self.arches {
+            let code = format!("deps/{}/{CODE}", step_name(name, arch));
+            match arch.target {
+                Target::Sm(_) => {
+                    let kind = if arch.is_ptx { "ptx" } else { "elf" };
+                    let number = arch.nvidia_number().unwrap_or_default();
+                    cubins.push(format!("--image3=kind={kind},sm={number},file=../{code}"));
                 }
                 Target::Gfx(_) => {
-                    work.deliver(&work.path(&code), &format!("rocm/{name}-{target}.hsaco"))?;
+                    let file = format!("rocm/{name}-{}.hsaco", self.amd_name(arch));
+                    work.deliver(&work.path(&code), &file)?;
                 }
                 Target::Metal | Target::Cpu => {
                     work.deliver(&work.path(&code), &format!("metal/{name}.metal"))?;

@@ -2,7 +2,9 @@
 //! cache key.
 
 mod cargo;
+mod cmake;
 mod command;
+mod compiler_cache;
 mod conda;
 mod cross;
 mod debian;
@@ -20,6 +22,7 @@ mod run;
 mod sandbox;
 mod source;
 mod targets;
+mod time_left;
 mod toolchain;
 mod work_folder;
 mod wrappers;
@@ -35,6 +38,8 @@ use dunnage_store::{Content, Digest, Result, Tree};
 use serde::{Deserialize, Serialize};
 
 pub use cargo::metadata as cargo_metadata;
+pub(crate) use compiler_cache::Entries;
+pub use compiler_cache::{LAUNCHER, launch};
 use exposure::Exposure;
 use host_paths::HostPath;
 pub use plan::Planner;
@@ -58,6 +63,8 @@ pub struct Step {
     name: String,
     /// Everything that can change the output. Gates store these names and digests.
     pub inputs: Inputs,
+    /// `inputs`, less the targets where those cannot reach the step. Its key is made of these.
+    keyed: Inputs,
     /// The inputs that are files of the project.
     pub files: Tree<HostFile>,
     /// What `files` held when the step was planned.
@@ -84,6 +91,11 @@ trait Action: Send + Sync {
 
     /// Whether its output may hold files that it was given. A compiler's never does.
     fn may_pass_on(&self) -> bool {
+        false
+    }
+
+    /// Whether its output is a tree of sources, such as CMake's `FetchContent` would fetch.
+    fn is_source_tree(&self) -> bool {
         false
     }
 
@@ -133,14 +145,19 @@ impl Output {
 
 impl Step {
     pub(crate) fn key(&self) -> Digest {
-        Digest::of_value(&(BEHAVIOUR, &self.inputs))
+        Digest::of_value(&(BEHAVIOUR, &self.keyed))
     }
 
     /// The digest of the inputs that `keep` accepts by name, less the stamp.
     fn digest_of_inputs(&self, keep: impl Fn(&str) -> bool) -> Digest {
-        let mut inputs = self.inputs.clone();
+        let mut inputs = self.keyed.clone();
         inputs.retain(|name, _| name != VERSION_INPUT && keep(name));
         Digest::of_value(&(BEHAVIOUR, inputs))
+    }
+
+    /// Whether the input of this name is a file, folder or link of the project.
+    fn is_file(&self, input: &str) -> bool {
+        self.files.get(&format!("/{input}")).is_some()
     }
 
     /// Whether its `host_paths` let it read the file with this real path.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use dunnage_inspect::Target;
+use dunnage_inspect::{Arch, Target};
 use dunnage_recipe::pins::{Pin, Pins};
 use dunnage_recipe::{KernelsTable, Processor, Recipe, StepRecipe, Table, digest_of};
 use dunnage_store::disk::HostFile;
@@ -11,7 +11,7 @@ use dunnage_store::{Digest, Kind, Result, Tree, bad_input};
 
 use super::{
     Action, HostPath, Step, cargo, command, conda, cross, dockerfile, go, kernels, python, source,
-    toolchain,
+    targets, toolchain,
 };
 use crate::BuildContext;
 use crate::files::{AbsoluteLinks, Inputs, Patterns, ProjectFiles, inputs_of, merge};
@@ -110,20 +110,21 @@ impl<'a> Planner<'a> {
             }
         }
 
+        let arches = self.arches_of(recipe, &targets);
         let mut toolchain = self.packages_of(recipe, &targets)?;
         let derived = match recipe.table {
             Table::Cargo(table) => cargo::derive(self, table, &targets)?,
             Table::Go(table) => go::derive(self, recipe.name, table, &targets, &toolchain)?,
             Table::Python(table) => python::derive(self, table, &targets, &toolchain)?,
-            Table::Command(table) => command::derive(table, &targets),
-            Table::Dockerfile(table) => dockerfile::derive(self, table, &targets)?,
+            Table::Command(table) => command::derive(table, &arches),
+            Table::Dockerfile(table) => dockerfile::derive(self, table, &arches)?,
             Table::Source(table) => source::derive(self, recipe.name, table)?,
             Table::Debian(table) => super::debian::derive(self, recipe.name, table)?,
             // Its packages are its output, and it has no toolchain.
             Table::Conda(_) => conda::derive(std::mem::take(&mut toolchain)),
             Table::Kernels(table) => {
-                uses = self.kernels_for_each(recipe, table, &targets, &uses)?;
-                kernels::derive_bundle(recipe.name, &targets)
+                uses = self.kernels_for_each(recipe, table, &arches, &uses)?;
+                kernels::derive_bundle(recipe.name, &arches)
             }
         };
         let step = self.finish(recipe, recipe.name, derived, toolchain, uses)?;
@@ -141,6 +142,19 @@ impl<'a> Planner<'a> {
         targets
     }
 
+    /// The kinds of code that a step compiles for its `targets`.
+    fn arches_of(&self, recipe: &StepRecipe, targets: &[Target]) -> Vec<Arch> {
+        let mut asked = self.recipe.arches.clone();
+        if asked.is_empty() {
+            asked.extend(targets.iter().copied().map(Arch::from));
+        }
+        asked.retain(|arch| targets.contains(&arch.target));
+        match recipe.shared() {
+            Some(shared) => shared.arch.to_compile(&asked),
+            None => asked,
+        }
+    }
+
     pub(super) fn packages_of(&self, recipe: &StepRecipe, targets: &[Target]) -> Result<Vec<Pin>> {
         let sets = toolchain::sets_for(recipe, targets, self.recipe.processor());
         self.pins.packages_for(&sets)
@@ -151,14 +165,14 @@ impl<'a> Planner<'a> {
         &self,
         recipe: &StepRecipe,
         table: &KernelsTable,
-        targets: &[Target],
+        arches: &[Arch],
         uses: &[Arc<Step>],
     ) -> Result<Vec<Arc<Step>>> {
         let mut steps = Vec::new();
-        for &target in targets {
-            let name = format!("{}.{target}", recipe.name);
-            let toolchain = self.packages_of(recipe, &[target])?;
-            let derived = kernels::derive(self, table, target)?;
+        for &arch in arches {
+            let name = kernels::step_name(recipe.name, arch);
+            let toolchain = self.packages_of(recipe, &[arch.target])?;
+            let derived = kernels::derive(self, table, arch)?;
             steps.push(self.finish(recipe, &name, derived, toolchain, uses.to_vec())?);
         }
         Ok(steps)
@@ -194,10 +208,6 @@ impl<'a> Planner<'a> {
         for pin in toolchain.iter().chain(derived.action.packages()) {
             inputs.insert(format!("({})", pin.file), pin.content.digest);
         }
-        for used in &uses {
-            let name = format!("(step {})", used.label);
-            inputs.insert(name, Digest::of_value(&used.inputs));
-        }
         for host_path in &host_paths {
             let (name, digest) = host_path.as_input(self.files)?;
             inputs.insert(name, digest);
@@ -210,10 +220,18 @@ impl<'a> Planner<'a> {
             inputs.insert(VERSION_INPUT.into(), Digest::of(self.version));
         }
 
-        Ok(Arc::new(Step {
+        let mut keyed = inputs.clone();
+        for used in &uses {
+            let name = format!("(step {})", used.label);
+            inputs.insert(name.clone(), Digest::of_value(&used.inputs));
+            keyed.insert(name, Digest::of_value(&used.keyed));
+        }
+
+        let mut step = Step {
             label: format!("{}.{name}", recipe.kind),
             name: name.into(),
             inputs,
+            keyed,
             files,
             contents,
             toolchain,
@@ -223,7 +241,12 @@ impl<'a> Planner<'a> {
             env,
             processor,
             action: derived.action,
-        }))
+        };
+        let is_command = matches!(recipe.table, Table::Command(_));
+        if is_command && !targets::matter_to(&step, recipe, self.context.store())? {
+            step.keyed.remove(targets::INPUT);
+        }
+        Ok(Arc::new(step))
     }
 
     /// The `derived` files, those that `inputs` names, and what their links lead to.

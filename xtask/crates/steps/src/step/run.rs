@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::host_tools::HostTools;
 use super::sandbox::Sandbox;
-use super::{Exposure, Output, Step, WorkFolder};
+use super::{Exposure, Output, Step, WorkFolder, compiler_cache};
 use crate::files::{Inputs, changed_inputs};
 use crate::{BuildContext, conda_package, shared_cache};
 
@@ -110,7 +110,10 @@ impl<'a> Runner<'a> {
         // A patch that does not apply should be found before hours of compiling.
         to_run.sort_by_key(|step| step.compiles());
         for step in &to_run {
-            let output = self.run(step).map_err(|error| error.within(&step.label))?;
+            let output = self.run(step).map_err(|error| error.within(&step.label));
+            let shared = compiler_cache::share(self.context, step, output.is_ok());
+            let output = output?;
+            shared?;
             // Shared at once, so that hours of work survive a later step's failure.
             shared_cache::put_step(self.context, step, &output)?;
             self.outputs.insert(step.label.clone(), output);
@@ -142,6 +145,7 @@ impl<'a> Runner<'a> {
 
     fn reuse(&mut self, step: &Step, output: Output, from: Reuse) -> Result<()> {
         shared_cache::put_step(self.context, step, &output)?;
+        compiler_cache::share(self.context, step, true)?;
         self.share_used_by(step)?;
         self.reused.push(Reused {
             what: step.label.clone(),
@@ -231,7 +235,7 @@ impl<'a> Runner<'a> {
         store.remember(
             LAST_INPUTS_MEMO,
             self.last_inputs_key(step),
-            &step.inputs,
+            &step.keyed,
             &[],
         )
     }
@@ -251,7 +255,7 @@ impl<'a> Runner<'a> {
         else {
             return "for the first time".into();
         };
-        let changed: Vec<_> = changed_inputs(&last, &step.inputs).collect();
+        let changed: Vec<_> = changed_inputs(&last, &step.keyed).collect();
         if changed.is_empty() {
             return "as its output is no longer in the cache".into();
         }

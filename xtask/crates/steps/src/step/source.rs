@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
 
-use dunnage_recipe::{SourceTable, urls};
+use dunnage_recipe::{Revision, SourceTable, urls};
 use dunnage_store::disk::HostFile;
 use dunnage_store::{
     Content, Context, Digest, Entry, Error, Result, Tree, bad_input, disk, path, text,
@@ -80,7 +80,9 @@ pub(super) fn derive(planner: &Planner, name: &str, table: &SourceTable) -> Resu
         merge(&mut files, found);
     }
 
-    let derived = match (origin, &table.file) {
+    // A commit that the table does not spell out is an input of its own.
+    let found_commit = table.git.is_some() && table.commit.is_none();
+    let mut derived = match (origin, &table.file) {
         (Origin::Archive { url, content }, Some(file)) => {
             let name = path::normalize(file)?;
             Derived::new(
@@ -106,6 +108,9 @@ pub(super) fn derive(planner: &Planner, name: &str, table: &SourceTable) -> Resu
             )
         }
     };
+    if found_commit {
+        derived = derived.with_setting(&format!("commit of {name}"), version);
+    }
     let pin = Digest::of_value(&sha256).hex();
     Ok(derived.with_setting(&format!("pin of {name}"), pin))
 }
@@ -118,10 +123,14 @@ fn origin_of(planner: &Planner, table: &SourceTable) -> Result<Origin> {
             content: planner.pins.archive(url, table.sha256.as_deref())?,
         });
     }
-    if let (Some(url), Some(commit)) = (&table.git, &table.commit) {
+    if let Some(url) = &table.git {
+        let commit = match table.revision(planner.files.project)? {
+            Revision::Commit(commit) => commit,
+            Revision::Tag(tag) => planner.pins.commit(url, &tag)?,
+        };
         return Ok(Origin::Git {
             url: url.clone(),
-            commit: commit.clone(),
+            commit,
         });
     }
     let name = table.path.as_deref().unwrap_or_default();
@@ -168,6 +177,10 @@ impl Action for Fetch {
             apply(&work.input(patch), &patch[1..], &out)?;
         }
         Ok(vec![self.package.clone()])
+    }
+
+    fn is_source_tree(&self) -> bool {
+        true
     }
 
     fn compiles(&self) -> bool {
@@ -257,8 +270,9 @@ fn remove_git_files(folder: &Path) -> Result<()> {
 
 fn apply(patch: &Path, name: &str, folder: &Path) -> Result<()> {
     let mut git = process::git(folder);
-    // Inside another repository, git would skip the files of the patch in silence.
-    git.env("GIT_CEILING_DIRECTORIES", folder.parent().unwrap_or(folder))
+    // git must find no repository. Inside another one it would skip the files of the patch in
+    // silence, and it would stop at a submodule's `.git` file, which leads nowhere.
+    git.env("GIT_DIR", "/dev/null")
         .env("GIT_CONFIG_GLOBAL", "/dev/null")
         .env("GIT_CONFIG_NOSYSTEM", "1")
         .args(["apply", "--reject", "--whitespace=nowarn"])
@@ -280,7 +294,10 @@ fn rejection(patch: &Path, name: &str, complaint: &str) -> Error {
         let is_error = line.starts_with("error: ") && !line.ends_with("searching for:");
         is_error || line.starts_with("Rejected hunk")
     };
-    let failures = text::listing(complaint.lines().filter(names_failure));
+    let mut failures = text::listing(complaint.lines().filter(names_failure));
+    if !complaint.lines().any(|line| names_failure(&line)) {
+        failures = text::listing(complaint.lines());
+    }
 
     let bytes = fs::read(patch).unwrap_or_default();
     let first_line = bytes.split(|byte| *byte == b'\n').next();

@@ -8,6 +8,9 @@ use std::path::Path;
 use dunnage_recipe::Processor;
 use dunnage_store::{Context, Result};
 
+/// Goes before a compiler. Only a `command` step sets the variable.
+const THROUGH_CACHE: &str = r#"${COMPILER_CACHE:+"$COMPILER_CACHE"}"#;
+
 /// Each with its flags. Without `-D` an archive holds its members' times and owners.
 const BINUTILS: [(&str, &str); 7] = [
     ("ar", "-D"),
@@ -36,15 +39,18 @@ pub(super) fn write(bin: &Path, prefix: &Path, processor: Processor) -> Result<(
         wrappers.push(("rustc", RUSTC.into()));
     }
     if prefix.join("nvvm").exists() {
-        wrappers.push(("nvcc", NVCC.into()));
+        wrappers.push(("nvcc", nvcc_wrapper(prefix)?));
     }
 
     for (name, script) in wrappers {
-        let file = bin.join(name);
-        fs::write(&file, format!("#!/bin/sh\n{script}\n")).or_failed(file.display())?;
-        fs::set_permissions(&file, Permissions::from_mode(0o755)).or_failed(file.display())?;
+        write_script(&bin.join(name), &script)?;
     }
     Ok(())
+}
+
+pub(super) fn write_script(file: &Path, script: &str) -> Result<()> {
+    fs::write(file, format!("#!/bin/sh\n{script}\n")).or_failed(file.display())?;
+    fs::set_permissions(file, Permissions::from_mode(0o755)).or_failed(file.display())
 }
 
 /// Such as `clang-21`.
@@ -64,7 +70,7 @@ fn triple(processor: Processor) -> String {
 
 fn clang_wrappers(clang: &str, processor: Processor) -> [(&'static str, String); 5] {
     let bare = [
-        &format!(r#"exec "$TOOLCHAIN/bin/{clang}" --no-default-config"#),
+        &format!(r#"exec {THROUGH_CACHE} "$TOOLCHAIN/bin/{clang}" --no-default-config"#),
         r#"-ffile-prefix-map="$WORK"= -ffile-prefix-map="$TOOLCHAIN"=/toolchain"#,
     ]
     .join(" ");
@@ -120,9 +126,41 @@ fi
 exec "$TOOLCHAIN/bin/rustc" "$@" --remap-path-prefix="$WORK"=/ --remap-path-prefix="$TOOLCHAIN"=/toolchain \
     ${OUT_DIR:+"--remap-path-prefix=$OUT_DIR=/generated/$CARGO_PKG_NAME"}"#;
 
-/// nvcc hashes the source's absolute path into the names of static symbols, unless it is given
-/// another path to hash.
-const NVCC: &str = r#"name=
-for argument; do case $argument in *.cu) name=$(realpath -m -- "$argument") ;; esac; done
-[ -z "$name" ] || set -- -Xcicc "--orig_src_path_name,${name#"$WORK"}" "$@"
-NVCC_CCBIN="$WORK/bin/c++" exec "$TOOLCHAIN/bin/nvcc" -allow-unsupported-compiler "$@""#;
+fn nvcc_wrapper(prefix: &Path) -> Result<String> {
+    let nvcc = prefix.join("bin/nvcc");
+    let program = fs::read(&nvcc).or_failed(nvcc.display())?;
+    let takes_seed = memchr::memmem::find(&program, b"frandom-seed").is_some();
+    let takes_seed = if takes_seed { "yes" } else { "" };
+    Ok(format!(
+        r#"takes_seed={takes_seed}
+{NVCC}
+NVCC_CCBIN="$WORK/bin/c++" exec {THROUGH_CACHE} "$TOOLCHAIN/bin/nvcc" -allow-unsupported-compiler "$@""#
+    ))
+}
+
+/// Keeps out of an object three things that nvcc would put in:
+///
+/// - a hash of the source's absolute path, in the names of static symbols;
+/// - its process's number in those names, if the source defines no plain function, as a file of
+///   template instances does. An nvcc that takes no seed cannot be kept from this;
+/// - that number again, in the name of its temporary file.
+const NVCC: &str = r#"name= object= previous= beside_object= may_move=yes
+for argument; do
+    case $argument in
+        *.cu) name=$argument ;;
+        -c|-dc|--compile|--device-c) beside_object=yes ;;
+        -keep*|--keep*|-save-temps|--save-temps|-objtemp|--objdir-as-tempdir|/dev/*) may_move= ;;
+        -frandom-seed*|--frandom-seed*) takes_seed= ;;
+    esac
+    case "$previous $argument" in
+        "-o "*) object=$argument ;;
+        "-c "[!-]*) name=${name:-$argument} ;;
+    esac
+    previous=$argument
+done
+if [ -n "$name" ]; then
+    name=$(realpath -m -- "$name")
+    name=${name#"$WORK"}
+    set -- -Xcicc "--orig_src_path_name,$name" ${takes_seed:+"--frandom-seed=$name:${object#"$WORK"}"} \
+        ${may_move:+${beside_object:+--objdir-as-tempdir}} "$@"
+fi"#;

@@ -231,7 +231,9 @@ impl<'a> Swap<'a> {
         if !self.binaries.is_empty() && !has_it {
             return Ok(None);
         }
-        project.recipe(name.map(String::as_str)).map(Some)
+        let recipe = project.recipe(name.map(String::as_str))?;
+        let arches = gate.description().map_or(&[][..], |built| &built.arches);
+        Ok(Some(recipe.for_arches(arches)))
     }
 
     /// With no recipe to name it, the new image goes into the gated one's repository.

@@ -15,9 +15,11 @@ use super::{CargoBuild, TARGET_DIR, VENDOR_CONFIG, run};
 use crate::process;
 use crate::step::{WorkFolder, ends_with_any};
 
-/// A change to any other input may reach a dependency, and leave no trace of that: a `-sys` crate
-/// may have bundled a library that another step made.
-const ONLY_FOR_OWN_CRATES: &[&str] = &[".rs", ".md", "Cargo.toml", "Cargo.lock"];
+/// A dependency that reads one of these leaves a trace of that, which [`has_read_from`] finds.
+const TRACED_FILES: &[&str] = &[".rs", ".md", "Cargo.toml", "Cargo.lock"];
+
+/// With one of these, a setting or a variable may lead a dependency to the project's files.
+const POINTERS: [&str; 4] = ["relative", "linker", "..", "/proc/"];
 
 impl CargoBuild {
     /// Puts the crates of `Cargo.lock` into the cache, and writes the settings that point at them.
@@ -50,10 +52,7 @@ impl CargoBuild {
         metadata: &Metadata,
     ) -> Result<()> {
         let target = work.path(TARGET_DIR);
-        let may_reach_dependency = |name: &str| {
-            !ends_with_any(name, ONLY_FOR_OWN_CRATES) || self.settings.is_in_crate_folder(name)
-        };
-        let state = work.step.digest_of_inputs(may_reach_dependency);
+        let state = self.state_of_dependencies(work)?;
         when_changed(&work.path("cache/built-with"), state, || {
             disk::remove_folder(&target)
         })?;
@@ -77,6 +76,29 @@ impl CargoBuild {
             disk::remove_folder(&target)?;
         }
         Ok(())
+    }
+
+    /// All that can reach a dependency and leave no trace. A `-sys` crate may have bundled a library
+    /// that another step made, for example.
+    fn state_of_dependencies(&self, work: &WorkFolder) -> Result<Digest> {
+        let mut settings: Vec<_> = self.table.env.values().cloned().collect();
+        for name in self.settings.files.iter().chain(&self.settings.included) {
+            settings.push(fs::read_to_string(work.input(name)).or_failed(name)?);
+        }
+        let is_pointer = |text: &String| POINTERS.iter().any(|word| text.contains(word));
+        let may_see_project = self.table.apple_sdk.is_some() || settings.iter().any(is_pointer);
+
+        let may_reach = |name: &str| {
+            if !work.step.is_file(name) {
+                // The table also lists `inputs`, so the keys of it that matter are taken below.
+                return name.starts_with('(');
+            }
+            self.settings.is_in_crate_folder(name)
+                || (may_see_project && !ends_with_any(name, TRACED_FILES))
+        };
+        let inputs = work.step.digest_of_inputs(may_reach);
+        let table = (&self.table.env, &self.table.host_tools);
+        Ok(Digest::of_value(&(inputs, table, settings)))
     }
 }
 

@@ -11,6 +11,7 @@ use dunnage_store::{Context, Result, failed};
 
 use super::{SOURCE_DATE_EPOCH, WorkFolder};
 use crate::step::sandbox::{self, Grants, Sandbox};
+use crate::step::time_left::{self, Count};
 use crate::step::{cross, diagnose};
 
 impl WorkFolder<'_> {
@@ -57,6 +58,16 @@ impl WorkFolder<'_> {
 
     /// Runs a [`WorkFolder::command`] that may also read `pinned`, whose content the inputs fix.
     pub fn run_in_sandbox_with(&self, command: &Command, pinned: &[PathBuf]) -> Result<()> {
+        self.run_in_sandbox_writing(command, pinned, &[])
+    }
+
+    /// Likewise one that may also write in `folders`.
+    pub fn run_in_sandbox_writing(
+        &self,
+        command: &Command,
+        pinned: &[PathBuf],
+        folders: &[PathBuf],
+    ) -> Result<()> {
         let sandbox = Sandbox::of_host();
         if !sandbox.limits_files {
             self.exposure
@@ -78,7 +89,8 @@ impl WorkFolder<'_> {
             readable.extend(host_path.readable().cloned());
         }
         // A script opens its log again when it writes to `/dev/stdout`.
-        let writable = vec![self.folder.to_owned(), self.log.clone()];
+        let mut writable = vec![self.folder.to_owned(), self.log.clone()];
+        writable.extend_from_slice(folders);
         let granted = [&readable[..], &writable].concat();
         let grants = Grants {
             readable,
@@ -91,6 +103,15 @@ impl WorkFolder<'_> {
             |log| sandbox.run(command, grants, log),
             |output| diagnose::sandbox_hint(self, output, &granted),
         )
+    }
+
+    /// Shows how far the command that `run` starts has come: by its log, or else by `count`.
+    pub fn show_progress<T>(
+        &self,
+        count: impl Fn() -> Option<Count> + Send,
+        run: impl FnOnce() -> T,
+    ) -> T {
+        time_left::show_during(&self.step.label, &self.spinner, &self.log, count, run)
     }
 
     /// Runs a command with the user's environment and network.

@@ -17,12 +17,15 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use dunnage_recipe::Project;
+use dunnage_store::progress::ProgressBar;
 use dunnage_store::{Context, Digest, Error, Result, Tree, disk, failed, progress};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
 use super::host_tools::HostTools;
 use super::sandbox::Sandbox;
-use super::{BEHAVIOUR, Cache, Exposure, Mode, Output, Step, cross, toolchain, wrappers};
+use super::{
+    BEHAVIOUR, Cache, Exposure, Mode, Output, Step, compiler_cache, cross, toolchain, wrappers,
+};
 use crate::BuildContext;
 
 /// 1980-01-01, the earliest time that a zip can hold.
@@ -44,6 +47,7 @@ pub(super) struct WorkFolder<'a> {
     used: Used<'a>,
     folder: &'a Path,
     log: PathBuf,
+    spinner: ProgressBar,
     host_tools: HostTools,
     exposure: RefCell<Exposure>,
     /// Output that is in the store already, and so never lies in `out/`.
@@ -75,11 +79,11 @@ impl WorkFolder<'_> {
                 used,
                 folder,
                 log: store.root().join(log),
+                spinner: progress::waiting(&step.label),
                 host_tools,
                 exposure: RefCell::default(),
                 stored: RefCell::default(),
             };
-            let _spinner = progress::waiting(&step.label);
             let outcome = work.make_output();
             work.clear()?;
             // The step's own failure is passed out inside `Ok`, so that its cache is kept.
@@ -138,6 +142,7 @@ impl WorkFolder<'_> {
                 for cache in CACHES {
                     self.empty(cache)?;
                 }
+                compiler_cache::forget(self.context, self.step)?;
                 return Err(changed_during_build(&host_path.real));
             }
         }

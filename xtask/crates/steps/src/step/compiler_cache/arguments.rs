@@ -1,0 +1,319 @@
+//! Reads a compiler's command line: what it makes, and whether a cache can stand in for it.
+
+use std::fs;
+use std::path::Path;
+
+use super::depfile;
+use super::launcher::Reason;
+use super::layout::Layout;
+use crate::step::ends_with_any;
+
+const SOURCE_ENDINGS: [&str; 8] = ["c", "cc", "cpp", "cxx", "c++", "C", "cu", "hip"];
+const LANGUAGES: [&str; 5] = ["c", "c++", "cu", "cuda", "hip"];
+/// With one of these, nvcc makes an object as it does with `-c`.
+const COMPILE_ONLY: [&str; 4] = ["-c", "--compile", "-dc", "--device-c"];
+
+/// Options whose value, glued on or in the next word, is a header or a place to look for them.
+const HEADER_OPTIONS: [&str; 10] = [
+    "-I",
+    "-idirafter",
+    "-imacros",
+    "-include",
+    "-iquote",
+    "-isysroot",
+    "-isystem",
+    "--include-path",
+    "--pre-include",
+    "--sysroot",
+];
+
+/// Options whose value may look like a path, and is never opened.
+const TEXT_OPTIONS: [&str; 10] = [
+    "-D",
+    "-L",
+    "-U",
+    "-Wl,",
+    "-fdebug-prefix-map",
+    "-ffile-prefix-map",
+    "-fmacro-prefix-map",
+    "-frandom-seed",
+    "--frandom-seed",
+    "--orig_src_path_name",
+];
+
+/// Options that make something else than one object, without their dashes.
+const OTHER_OUTPUTS: &str = "E M MM S ### v cubin cuda dlink dryrun fatbin fsyntax-only \
+    generate-dependencies help lib optix-ir ptx verbose version";
+
+/// How the options begin that write more files, or read some that no list names.
+const UNTRACKED_OPTIONS: &str = "B MD MF MJ MMD Wa,-a analyze config coverage dependency- dump \
+    emit-pch fauto-profile fbranch-probabilities fcallgraph-info fcoverage fcreate-profile \
+    fcs-profile fdeps fdump fmodule fcxx-modules fopt-info foptimization-record fplugin \
+    fprebuilt-module fproc-stat fprofile fsave-optimization-record fstack-usage ftest-coverage \
+    ftime-trace fdevice-time-trace generate-dependencies- generate-nonsystem gen-cdb gsplit-dwarf \
+    include-pch iprefix iwithprefix keep odir output- save-temps serialize-diagnostics specs time \
+    wrapper";
+
+const GPU_OPTIONS: [&str; 4] = ["-xcuda", "-xhip", "--offload-arch", "--cuda-gpu-arch"];
+const RECORDING_OPTIONS: [&str; 2] = ["-frecord-", "-grecord-"];
+
+/// A command that compiles one source to one object.
+pub(super) struct Compile {
+    pub source: String,
+    pub object: String,
+    pub depfile: depfile::Request,
+    /// The command's arguments.
+    pub given: Vec<String>,
+    /// Those, less the ones that ask for a depfile.
+    pub arguments: Vec<String>,
+    /// Likewise less the object, and with the words of response files.
+    pub words: Vec<String>,
+    /// The text of each response file.
+    pub responses: Vec<String>,
+}
+
+impl Compile {
+    /// `None` if the command does something else, such as linking.
+    pub fn parse(all: &[String]) -> Option<Self> {
+        let mut compile = Self {
+            source: String::new(),
+            object: String::new(),
+            depfile: depfile::Request::default(),
+            given: all.into(),
+            arguments: Vec::new(),
+            words: Vec::new(),
+            responses: Vec::new(),
+        };
+        let mut rest = all.iter();
+        while let Some(argument) = rest.next() {
+            compile.take(argument, &mut rest)?;
+        }
+
+        let has_word = |word: &&str| compile.words.iter().any(|it| it == word);
+        if !COMPILE_ONLY.iter().any(has_word) {
+            return None;
+        }
+        let [source] = sources(&compile.words)[..] else {
+            return None;
+        };
+        compile.source = source.into();
+        if compile.object.is_empty() {
+            let stem = Path::new(source).file_stem()?.to_str()?;
+            compile.object = format!("{stem}.o");
+        }
+        Some(compile)
+    }
+
+    /// Files `argument` away, with the value that follows it.
+    fn take<'a>(
+        &mut self,
+        argument: &str,
+        rest: &mut impl Iterator<Item = &'a String>,
+    ) -> Option<()> {
+        match argument {
+            "-MD" | "-MMD" => {
+                self.depfile.is_whole = argument == "-MD" && !self.depfile.is_wanted;
+                self.depfile.is_wanted = true;
+            }
+            "-MP" => self.depfile.has_empty_rules = true,
+            "-MF" => self.depfile.file = Some(rest.next()?.clone()),
+            "-MT" => self.depfile.targets.push(rest.next()?.clone()),
+            "-MQ" => self.depfile.targets.push(depfile::escape(rest.next()?)),
+            "-o" => {
+                self.object = rest.next()?.clone();
+                self.arguments.extend(["-o".into(), self.object.clone()]);
+            }
+            "--options-file" | "-optf" => {
+                let file = rest.next()?;
+                self.arguments.extend([argument.into(), file.clone()]);
+                self.read_response(file)?;
+            }
+            _ => {
+                self.arguments.push(argument.into());
+                match argument.strip_prefix('@') {
+                    Some(file) => self.read_response(file)?,
+                    None => self.words.push(argument.into()),
+                }
+            }
+        }
+        Some(())
+    }
+
+    fn read_response(&mut self, file: &str) -> Option<()> {
+        let text = fs::read_to_string(file).ok()?;
+        self.words.extend(shlex::split(&text)?);
+        self.responses.push(text);
+        Some(())
+    }
+
+    /// Refuses a command whose object its key and its [`Reads`](super::reads::Reads) do not decide.
+    /// `more` are options that reach the compiler through variables.
+    pub fn require_tracked(&self, more: &[String], layout: &Layout) -> Result<(), Reason> {
+        let mut words = self.words.iter().chain(more);
+        while let Some(word) = words.next() {
+            if word == "-x" {
+                let language = words.next().map_or("", String::as_str);
+                if !LANGUAGES.contains(&language) {
+                    return Err(format!("the language is `{language}`"));
+                }
+            } else if takes_next_word(word) {
+                words.next();
+            } else if *word != self.source {
+                require_tracked_word(word, layout)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether clang would put its arguments into the object. It names GPU code by their hash.
+    pub fn shows_arguments(&self) -> bool {
+        let has_word = |start: &str| self.words.iter().any(|it| it.starts_with(start));
+        let is_for_gpu = ends_with_any(&self.source, &[".cu", ".hip"])
+            || matches!(self.value_of(&["-x"]), Some("cuda" | "hip"))
+            || GPU_OPTIONS.into_iter().any(has_word);
+        let is_named = has_word("-cuid=") || has_word("-fuse-cuid=none");
+        (is_for_gpu && !is_named) || RECORDING_OPTIONS.into_iter().any(has_word)
+    }
+
+    /// The value of the last of `options`, given after `=` or as the next word.
+    pub fn value_of(&self, options: &[&str]) -> Option<&str> {
+        let mut words = self.words.iter().enumerate().rev();
+        words.find_map(|(at, word)| match word.split_once('=') {
+            Some((option, value)) => options.contains(&option).then_some(value),
+            None if options.contains(&word.as_str()) => self.words.get(at + 1).map(String::as_str),
+            None => None,
+        })
+    }
+}
+
+/// The path in a word such as `-Iinclude`.
+pub(super) fn glued_path(word: &str) -> Option<&str> {
+    let mut options = HEADER_OPTIONS.iter();
+    options.find_map(|option| word.strip_prefix(option))
+}
+
+fn takes_next_word(word: &str) -> bool {
+    HEADER_OPTIONS.contains(&word) || TEXT_OPTIONS.contains(&word)
+}
+
+fn sources(words: &[String]) -> Vec<&str> {
+    let mut sources = Vec::new();
+    let mut words = words.iter();
+    while let Some(word) = words.next() {
+        let ending = word.rsplit_once('.').map_or("", |(_, ending)| ending);
+        if takes_next_word(word) {
+            words.next();
+        } else if !word.starts_with('-') && SOURCE_ENDINGS.contains(&ending) {
+            sources.push(word.as_str());
+        }
+    }
+    sources
+}
+
+fn require_tracked_word(word: &str, layout: &Layout) -> Result<(), Reason> {
+    let is_text = TEXT_OPTIONS.iter().any(|option| word.starts_with(option));
+    let is_one_header_option = glued_path(word).is_some() && word != "-include-pch";
+    if is_text || is_one_header_option {
+        return Ok(());
+    }
+
+    // A word may hold several options for another tool, as that after `-Xcompiler` does.
+    let portable = layout.portable(word);
+    let pieces = portable.split([' ', ',', '=']).map(|it| layout.local(it));
+    let value = word.split_once('=').map(|(_, value)| value);
+    for piece in pieces.chain([word.into()]).chain(value.map(String::from)) {
+        if is_untracked_option(&piece) || piece.starts_with('@') || piece == "native" {
+            return Err(format!("the option `{word}` is given"));
+        }
+        // A bare word such as `size` may be the name of a folder by chance.
+        let at = Path::new(&piece);
+        let is_path = at.is_file() || (piece.contains('/') && at.is_dir());
+        if is_path && !layout.is_pinned(at) {
+            return Err(format!("an option names `{piece}`"));
+        }
+    }
+    Ok(())
+}
+
+fn is_untracked_option(word: &str) -> bool {
+    let Some(name) = word.strip_prefix('-') else {
+        return false;
+    };
+    let name = name.trim_start_matches('-');
+    let is_glued_output = word.starts_with("-o") && word.contains('.');
+    let is_glued_language = word.starts_with("-x") && !LANGUAGES.contains(&&word[2..]);
+    is_glued_output
+        || is_glued_language
+        || OTHER_OUTPUTS.split_whitespace().any(|it| it == name)
+        || UNTRACKED_OPTIONS
+            .split_whitespace()
+            .any(|start| name.starts_with(start))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str) -> Option<Compile> {
+        Compile::parse(&shlex::split(line).unwrap())
+    }
+
+    fn refusal(line: &str) -> Option<Reason> {
+        let layout = Layout {
+            work: "/work".into(),
+            toolchain: "/toolchain".into(),
+            host_paths: Vec::new(),
+            entries: "/entries".into(),
+        };
+        parse(line).unwrap().require_tracked(&[], &layout).err()
+    }
+
+    #[test]
+    fn only_one_source_to_one_object_is_a_compile() {
+        let compile = parse("-include x.c -D A=b.c -MD -MT t -MF d -c dir/a.cpp").unwrap();
+        assert_eq!((&*compile.source, &*compile.object), ("dir/a.cpp", "a.o"));
+        assert_eq!(
+            compile.arguments.join(" "),
+            "-include x.c -D A=b.c -c dir/a.cpp"
+        );
+        for line in ["a.c -o a", "-c a.c b.c", "-c a.S", "-c -x c -", "-c a.c -o"] {
+            assert!(parse(line).is_none(), "{line}");
+        }
+    }
+
+    #[test]
+    fn the_options_of_real_builds_are_tracked() {
+        for options in [
+            "-O3 -g -fPIC -std=gnu++17 -Wall -march=x86-64-v3 -Isrc -isystem src -DA=Cargo.toml",
+            "-forward-unknown-to-host-compiler --generate-code=arch=compute_90,code=[sm_90] -t 4 \
+             -Xcompiler '-Wall -fPIC' -compress-mode=size -use_fast_math -x cu",
+            "-x hip --offload-arch=gfx90a:xnack- -mllvm -amdgpu-early-inline-all=true",
+        ] {
+            assert_eq!(refusal(&format!("{options} -c a.c")), None);
+        }
+    }
+
+    #[test]
+    fn an_option_that_reads_or_writes_more_is_refused() {
+        for options in [
+            "-march=native",
+            "-arch native",
+            "--coverage",
+            "-gsplit-dwarf",
+            "-fprofile-use",
+            "-Wp,-MD,a.d",
+            "-Wa,-adhln",
+            "-MFa.d",
+            "-oa.o",
+            "-S",
+            "-x c++-header",
+            "-xassembler",
+            "-Xclang -include-pch",
+            "-Xcompiler '-O2 -save-temps'",
+            "-fsanitize-ignorelist=Cargo.toml",
+            "--rocm-path=./src",
+        ] {
+            assert!(refusal(&format!("{options} -c a.c")).is_some(), "{options}");
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! One call of a compiler: its key, and what it shows of the folder that it runs in.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use dunnage_store::Digest;
+
+use super::arguments::Compile;
+use super::launcher::Reason;
+use super::layout::{Layout, WORK};
+use crate::step::targets;
+
+/// These differ between runs or machines, and no compiler reads them. All others are in the key.
+const IDLE_VARIABLES: &str = "_ CARGO_MAKEFLAGS CMAKE_BUILD_PARALLEL_LEVEL JOBS MAKEFLAGS MAKELEVEL \
+    MAX_JOBS MFLAGS NUM_JOBS OLDPWD SHLVL";
+
+/// These hold options, or name a place where a compiler finds its own parts.
+const OPTION_VARIABLES: &str = "CCC_OVERRIDE_OPTIONS COMPILER_PATH CUDA_PATH GCC_EXEC_PREFIX \
+    HIPCC_COMPILE_FLAGS_APPEND HIP_CLANG_PATH HIP_DEVICE_LIB_PATH HIP_PATH NVCC_APPEND_FLAGS \
+    NVCC_PREPEND_FLAGS ROCM_PATH";
+
+/// What a compiler may look for on `PATH`.
+const HELPERS: [&str; 5] = ["as", "clang-offload-bundler", "fatbinary", "lld", "ptxas"];
+
+/// A build system tries the compiler out under names that never come again.
+const TRIAL_FOLDERS: [&str; 2] = ["CMakeFiles", "meson-private"];
+
+/// With one of these, nvcc writes paths into code that it then compresses.
+const NVCC_DEBUG_OPTIONS: [&str; 4] = ["-G", "--device-debug", "-lineinfo", "--generate-line-info"];
+
+/// One call that compiles a source.
+pub(super) struct Call<'a> {
+    pub compiler: &'a Path,
+    pub compile: Compile,
+    folder: String,
+    variables: BTreeMap<String, String>,
+    pub layout: &'a Layout,
+}
+
+impl<'a> Call<'a> {
+    /// `None` if it is no compile, or one that is not worth a cache.
+    pub fn read(compiler: &'a Path, arguments: &[OsString], layout: &'a Layout) -> Option<Self> {
+        let text = |word: OsString| word.into_string().ok();
+        let arguments: Option<Vec<_>> = arguments.iter().cloned().map(text).collect();
+        let compile = Compile::parse(&arguments?)?;
+        let folder = text(env::current_dir().ok()?.into())?;
+
+        let portable_folder = layout.portable(&folder);
+        let mut folders = portable_folder.split('/');
+        let is_trial = folders.any(|name| TRIAL_FOLDERS.contains(&name));
+        let is_file = fs::symlink_metadata(&compile.object).map_or(true, |it| it.is_file());
+        if is_trial || !is_file || compile.object == "-" {
+            return None;
+        }
+
+        let mut variables = BTreeMap::new();
+        for (name, value) in env::vars_os() {
+            variables.insert(text(name)?, text(value)?);
+        }
+        for name in IDLE_VARIABLES.split_whitespace().chain(targets::VARIABLES) {
+            variables.remove(name);
+        }
+        Some(Self {
+            compiler,
+            compile,
+            folder,
+            variables,
+            layout,
+        })
+    }
+
+    /// The digest of the command and its source. Its headers are not known until it has run.
+    pub fn key(&self) -> Result<Digest, Reason> {
+        for compiler in [Some(self.compiler), self.host_compiler()]
+            .into_iter()
+            .flatten()
+        {
+            if !self.layout.is_pinned(compiler) {
+                let name = compiler.display();
+                return Err(format!(
+                    "`{name}` is in neither `toolchain` nor `host_paths`"
+                ));
+            }
+        }
+        if let Some(helper) = self.unpinned_helper() {
+            return Err(format!("`{}` is on PATH", helper.display()));
+        }
+        if !self.variables.contains_key("SOURCE_DATE_EPOCH") {
+            return Err("SOURCE_DATE_EPOCH is not set".into());
+        }
+        if self.shows_arguments() && !self.compile.depfile.is_whole {
+            return Err("the command lacks `-MD`, and adding it would change the object".into());
+        }
+        self.compile
+            .require_tracked(&self.options_in_variables(), self.layout)?;
+        let source = &self.compile.source;
+        let source = fs::read(source).map_err(|error| format!("`{source}`: {error}"))?;
+
+        let portable = |texts: &[String]| -> Vec<String> {
+            texts.iter().map(|it| self.layout.portable(it)).collect()
+        };
+        let variables = self.variables.iter();
+        let variables: Vec<_> = variables.map(|(name, it)| format!("{name}={it}")).collect();
+        Ok(Digest::of_value(&(
+            self.layout.portable(&self.compiler.to_string_lossy()),
+            self.layout.portable(&self.folder),
+            portable(&self.compile.given),
+            portable(&self.compile.responses),
+            portable(&variables),
+            Digest::of(source),
+        )))
+    }
+
+    /// The compiler that nvcc calls.
+    fn host_compiler(&self) -> Option<&Path> {
+        let named = self.compile.value_of(&["-ccbin", "--compiler-bindir"]);
+        let named = named.or(self.variables.get("NVCC_CCBIN").map(String::as_str));
+        let is_nvcc = self.compiler.ends_with("nvcc");
+        is_nvcc.then(|| Path::new(named.unwrap_or("gcc")))
+    }
+
+    fn shows_arguments(&self) -> bool {
+        let name = self.compiler.file_name().unwrap_or_default();
+        name == "hipcc" || (name != "nvcc" && self.compile.shows_arguments())
+    }
+
+    /// A program of the step's own that the compiler might start. Those in `host_tools` are no inputs.
+    fn unpinned_helper(&self) -> Option<PathBuf> {
+        let of_host = self.layout.work.join("host");
+        let mut folders: Vec<_> = env::split_paths(self.variables.get("PATH")?).collect();
+        folders.retain(|folder| *folder != of_host && !self.layout.is_pinned(folder));
+        let helpers_in = |folder: PathBuf| HELPERS.map(|name| folder.join(name));
+        let mut helpers = folders.into_iter().flat_map(helpers_in);
+        helpers.find(|helper| helper.exists() && !self.layout.is_pinned(helper))
+    }
+
+    fn options_in_variables(&self) -> Vec<String> {
+        let names = OPTION_VARIABLES.split_whitespace();
+        let values = names.filter_map(|name| self.variables.get(name));
+        values.cloned().collect()
+    }
+
+    /// All that may tell the compiler where to look for a header, in portable form.
+    pub fn words_with_paths(&self) -> Vec<String> {
+        let mut words = self.compile.words.clone();
+        // The seed that the wrapper gives nvcc holds the name of the object.
+        words.retain(|word| !word.starts_with("--frandom-seed"));
+        words.push(self.folder.clone());
+        words.extend(self.options_in_variables());
+        for (name, value) in &self.variables {
+            if name == "CPATH" || name.contains("INCLUDE") {
+                words.push(value.clone());
+            }
+        }
+        words.iter().map(|it| self.layout.portable(it)).collect()
+    }
+
+    /// Whether the same command might make other bytes in another work folder. GPU code is
+    /// compressed, so a search of the object alone would not show that.
+    pub fn may_hold_path(&self, object: &[u8]) -> bool {
+        let words = self.words_with_paths();
+        let has_word = |word: &str| words.iter().any(|it| it == word);
+        let maps_paths = match self.host_compiler() {
+            Some(host) => {
+                self.layout.is_wrapper(host) && !NVCC_DEBUG_OPTIONS.into_iter().any(has_word)
+            }
+            None => has_word(&format!("-ffile-prefix-map={WORK}=")),
+        };
+        let defines_path = words.windows(2).any(|pair| {
+            let is_definition = pair[0] == "-D" || pair[1].contains("-D");
+            is_definition && pair[1].contains('\0')
+        });
+        !maps_paths || defines_path || self.shows_arguments() || self.layout.is_named_in(object)
+    }
+}

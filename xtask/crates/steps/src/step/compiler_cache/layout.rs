@@ -1,0 +1,76 @@
+//! Where a step's folders are. dunnage writes this beside the launcher, so that a script that changes
+//! its variables cannot mislead the cache.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use dunnage_store::{Context, Result, disk};
+use serde::{Deserialize, Serialize};
+
+use super::LAUNCHER;
+
+/// What stands for each of the two folders that differ between machines. No argument, variable or
+/// path can hold a NUL.
+pub(super) const WORK: &str = "\0work";
+const TOOLCHAIN: &str = "\0toolchain";
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Layout {
+    pub work: PathBuf,
+    pub toolchain: PathBuf,
+    pub host_paths: Vec<PathBuf>,
+    pub entries: PathBuf,
+}
+
+impl Layout {
+    pub fn beside(launcher: &Path) -> Result<Self> {
+        let file = launcher.with_extension("json");
+        let json = fs::read(&file).or_failed(file.display())?;
+        serde_json::from_slice(&json).or_failed(file.display())
+    }
+
+    pub fn write(&self) -> Result<()> {
+        let json = serde_json::to_vec(self).or_failed(self.work.display())?;
+        disk::replace(&self.launcher().with_extension("json"), &json)
+    }
+
+    pub fn launcher(&self) -> PathBuf {
+        self.work.join("bin").join(LAUNCHER)
+    }
+
+    pub fn journal(&self) -> PathBuf {
+        self.work.join("tmp").join(LAUNCHER).with_extension("log")
+    }
+
+    pub fn is_wrapper(&self, program: &Path) -> bool {
+        program.parent() == Some(&self.work.join("bin"))
+    }
+
+    /// Whether the cache's scope fixes what is at this path.
+    pub fn is_pinned(&self, at: &Path) -> bool {
+        let Ok(real) = at.canonicalize() else {
+            return false;
+        };
+        let is_wrappers = real.starts_with(self.work.join("bin"));
+        let mut folders = self.host_paths.iter().chain([&self.toolchain]);
+        is_wrappers || folders.any(|folder| real.starts_with(folder))
+    }
+
+    /// `text` as it would be on any machine.
+    pub fn portable(&self, text: &str) -> String {
+        text.replace(&*self.work.to_string_lossy(), WORK)
+            .replace(&*self.toolchain.to_string_lossy(), TOOLCHAIN)
+    }
+
+    /// The reverse of [`Layout::portable`].
+    pub fn local(&self, text: &str) -> String {
+        text.replace(WORK, &self.work.to_string_lossy())
+            .replace(TOOLCHAIN, &self.toolchain.to_string_lossy())
+    }
+
+    pub fn is_named_in(&self, bytes: &[u8]) -> bool {
+        [&self.work, &self.toolchain].into_iter().any(|folder| {
+            memchr::memmem::find(bytes, folder.as_os_str().as_encoded_bytes()).is_some()
+        })
+    }
+}

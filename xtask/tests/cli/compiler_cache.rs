@@ -1,0 +1,327 @@
+//! The compiler cache of `command` steps: what it saves, and that it never changes a result.
+
+use std::os::unix::process::CommandExt;
+use std::thread;
+use std::time::Duration;
+
+use dunnage_testkit::cuda_project::CudaProject;
+
+use crate::steps::{BUILD, COMMIT, PACK, run_built};
+use crate::steps_cargo::HOST_LIBRARIES;
+use crate::support::{APP_IMAGE, Project, repository, unique};
+
+/// Compiles `main.c` and `other.c`, and links a program that prints `VALUE`.
+const COMPILE: &str = "for name in main other; do cc -Ifirst -isystem second -MMD -c $name.c; done
+    cc -o $OUT/app main.o other.o";
+
+const MAIN: &str = r#"#include <stdio.h>
+#include <value.h>
+#if __has_include("more.h")
+#include "more.h"
+#endif
+int main() { printf("%d", VALUE); }
+"#;
+
+/// A project whose step has a name, and so a cache, that no other test has.
+struct Subject {
+    project: Project,
+    step: String,
+}
+
+impl Subject {
+    fn empty() -> Self {
+        Self {
+            project: Project::with_toolchains(),
+            step: format!("s{}", unique()),
+        }
+    }
+
+    fn in_c(script: &str) -> Self {
+        let subject = Self::empty();
+        subject.write_c(&subject.project, script);
+        subject
+    }
+
+    fn write_c(&self, project: &Project, script: &str) {
+        let step = &self.step;
+        let payload = format!(
+            "{HOST_LIBRARIES}\nfiles = [{{ step = '{step}', to = '/app' }}]
+            [command.{step}]\ninputs = ['src']\nrun = '''cd src\n{script}'''\n"
+        );
+        project.write("images/app.toml", APP_IMAGE);
+        project.write("payloads/app.toml", payload);
+        project.write("src/main.c", MAIN);
+        project.write("src/other.c", "const char *other = __FILE__;\n");
+        project.write("src/first/unrelated.h", "");
+        project.write("src/second/value.h", "#define VALUE 1\n");
+        project.sh("dunnage lock");
+    }
+
+    /// The shell's pattern for the folder of its objects.
+    fn objects(&self) -> String {
+        format!("$DUNNAGE_CACHE/v1/work/objects.command.{}-*", self.step)
+    }
+
+    /// Builds, expects `hits` such as `1 of 2`, and returns what the program prints.
+    #[track_caller]
+    fn expect_hits(&self, hits: &str) -> String {
+        let report = format!("{hits} objects from the compiler cache");
+        self.project.try_sh(PACK).expect(0, &[&report]);
+        run_built(&self.project, "app/app")
+    }
+}
+
+impl Drop for Subject {
+    fn drop(&mut self) {
+        let folders = format!("$DUNNAGE_CACHE/v1/work/*command.{}-*", self.step);
+        self.project.try_sh(&format!("rm -rf {folders}"));
+    }
+}
+
+#[test]
+fn only_what_a_change_can_reach_is_compiled_again() {
+    let subject = Subject::in_c(COMPILE);
+    let project = &subject.project;
+    assert_eq!(subject.expect_hits("0 of 2"), "1");
+
+    project.write("src/first/new.h", "#error");
+    assert_eq!(subject.expect_hits("2 of 2"), "1");
+
+    // `-MMD` does not list a system header.
+    project.write("src/second/value.h", "#define VALUE 2\n");
+    assert_eq!(subject.expect_hits("1 of 2"), "2");
+
+    project.write("src/first/value.h", "#define VALUE 3\n");
+    assert_eq!(subject.expect_hits("1 of 2"), "3", "a header hides another");
+
+    project.write("src/more.h", "#undef VALUE\n#define VALUE 4\n");
+    assert_eq!(subject.expect_hits("1 of 2"), "4", "it asked for this one");
+
+    project.sh("rm src/more.h src/first/value.h src/first/new.h");
+    assert_eq!(subject.expect_hits("2 of 2"), "2", "an older state is kept");
+}
+
+#[test]
+fn a_header_that_the_build_makes_and_a_variable_are_inputs_too() {
+    let script = format!("sh generate; export CPATH=$(cat folder)\n{COMPILE}");
+    let subject = Subject::in_c(&script);
+    let project = &subject.project;
+    project.write("src/folder", "a");
+    project.write(
+        "src/generate",
+        "mkdir a b; echo '#define VALUE 5' > b/value.h\n",
+    );
+    assert_eq!(subject.expect_hits("0 of 2"), "1");
+
+    project.write("src/folder", "b");
+    assert_eq!(subject.expect_hits("0 of 2"), "5");
+    project.append("src/generate", "echo '#define VALUE 6' > first/value.h\n");
+    assert_eq!(subject.expect_hits("1 of 2"), "6");
+}
+
+#[test]
+fn a_hit_gives_the_warnings_and_the_depfile_of_a_compile() {
+    let script = format!("({COMPILE}) 2> $TMPDIR/said; cp main.d $TMPDIR/said $OUT");
+    let subject = Subject::in_c(&script);
+    let project = &subject.project;
+    project.append("src/main.c", "#warning careful\n");
+    subject.expect_hits("0 of 2");
+    let said = project.read("../app/said");
+    assert!(said.contains("warning: careful"), "{said}");
+
+    project.write("src/unrelated", "");
+    subject.expect_hits("2 of 2");
+    assert_eq!(project.read("../app/said"), said);
+    let rule = project.read("../app/main.d");
+    assert_eq!(rule, "main.o: main.c \\\n  second/value.h\n");
+}
+
+#[test]
+fn what_cannot_be_tracked_is_compiled_each_time_and_reported() {
+    let subject = Subject::in_c(COMPILE);
+    let project = &subject.project;
+    project.write(
+        "src/other.c",
+        r#"__asm__(".data\n.globl data\ndata: .incbin \"data\"");"#,
+    );
+    project.write(
+        "src/second/value.h",
+        "extern char data;\n#define VALUE data\n",
+    );
+    for (data, printed) in [("A", "65"), ("B", "66")] {
+        project.write("src/data", data);
+        let reason = "1 cannot be cached, for example as `other.c` holds `.incbin`";
+        project.try_sh(PACK).expect(0, &[reason]);
+        assert_eq!(run_built(project, "app/app"), printed);
+    }
+}
+
+#[test]
+fn a_tool_of_the_steps_own_that_the_compiler_may_start_rules_out_the_cache() {
+    let subject = Subject::in_c(&format!("touch as; PATH=$PWD:$PATH\n{COMPILE}"));
+    let said = ["2 cannot be cached", "src/as` is on PATH"];
+    subject.project.try_sh(PACK).expect(0, &said);
+}
+
+#[test]
+fn a_damaged_entry_is_a_miss() {
+    let subject = Subject::in_c(COMPILE);
+    subject.expect_hits("0 of 2");
+    for damage in ["truncate -s -9", "sed -i 1s/stderr.:./\\&X/"] {
+        let objects = subject.objects();
+        let script = format!("{damage} {objects}/*; echo >> src/unrelated");
+        subject.project.sh(&script);
+        assert_eq!(subject.expect_hits("0 of 2"), "1", "{damage}");
+    }
+}
+
+#[test]
+fn another_folder_gets_the_objects_that_do_not_hold_the_path() {
+    // With `cache = true`, each project's step runs in a folder of its own.
+    let script = r#"cc -g -isystem "$PWD/second" -c "$PWD/main.c"
+        cc -D__FILE__="\"$PWD\"" -w -c other.c
+        cc -o $OUT/app main.o; grep -q "$PWD" other.o"#;
+    let subject = Subject::in_c(script);
+    let elsewhere = Project::with_toolchains();
+    subject.write_c(&elsewhere, script);
+    elsewhere.write("src/unrelated", "");
+
+    for (project, hits) in [(&subject.project, "0 of 2"), (&elsewhere, "1 of 2")] {
+        project.append("payloads/app.toml", "cache = true\n");
+        project.try_sh(PACK).expect(0, &[hits]);
+    }
+}
+
+#[test]
+fn a_release_takes_hits_and_has_the_digest_of_a_build_without_the_cache() {
+    let subject = Subject::in_c(COMPILE);
+    let project = &subject.project;
+    subject.expect_hits("0 of 2");
+    project.append("src/other.c", "int more;\n");
+    let release = format!(
+        "({COMMIT}) >&2; dunnage payload --arch cpu --release --out ../out.tgz >&2
+        sha256sum ../out.tgz"
+    );
+    let warm = project.try_sh(&release).expect(0, &["1 of 2 objects"]);
+
+    project.append("payloads/app.toml", "env.COMPILER_CACHE = ''\n");
+    let plain = project.try_sh(&release).expect(0, &["running"]);
+    assert!(!plain.stderr.contains("objects"), "{}", plain.stderr);
+    assert_eq!(warm.stdout, plain.stdout);
+}
+
+#[test]
+fn a_build_that_is_killed_goes_on_where_it_stopped() {
+    let script = format!("cc -Ifirst -isystem second -MMD -c main.c; sh pause\n{COMPILE}");
+    let subject = Subject::in_c(&script);
+    let project = &subject.project;
+    project.write("src/pause", "sleep 600");
+    let mut shell = project.shell(&format!("exec {BUILD} 2>/dev/null"));
+    let mut build = shell.process_group(0).spawn().unwrap();
+    while project
+        .try_sh(&format!("ls {}/*", subject.objects()))
+        .status
+        != 0
+    {
+        assert!(build.try_wait().unwrap().is_none());
+        thread::sleep(Duration::from_millis(100));
+    }
+    build.kill().unwrap();
+    build.wait().unwrap();
+
+    project.write("src/pause", "");
+    assert_eq!(subject.expect_hits("2 of 3"), "1");
+}
+
+#[test]
+fn objects_travel_in_a_shared_cache_even_from_a_build_that_failed() {
+    let subject = Subject::in_c(COMPILE);
+    let project = &subject.project;
+    let caches = "--cache-from oci:../shared --cache-to oci:../shared";
+    let on_new_machine = format!("rm -rf {}; {BUILD} {caches}", subject.objects());
+
+    project.write("src/other.c", "wrong");
+    project.try_sh(&on_new_machine).expect(3, &["0 of 1"]);
+    project.write("src/other.c", "int right;");
+    project.try_sh(&on_new_machine).expect(0, &["1 of 2"]);
+
+    // This one never comes to `other.c`, and must not drop it.
+    project.append("src/main.c", "int more;");
+    project.replace("payloads/app.toml", "$name.c;", "$name.c; false;");
+    project.try_sh(&on_new_machine).expect(3, &["0 of 1"]);
+    project.replace("payloads/app.toml", " false;", "");
+    project.try_sh(&on_new_machine).expect(0, &["2 of 2"]);
+}
+
+/// The list that a GPU compiler writes covers only one of its passes.
+#[test]
+fn a_header_of_either_pass_of_a_gpu_compiler_is_an_input() {
+    let script = "flags='--offload-arch=gfx90a --cuda-host-only -nogpulib -nogpuinc'
+        cc -x hip $flags -MD -c kernel.hip; cp kernel.o $OUT/object";
+    let subject = Subject::in_c(script);
+    let project = &subject.project;
+    let kernel = r#"#ifdef __HIP_DEVICE_COMPILE__
+        #include "device.h"
+        #else
+        #include "host.h"
+        #endif"#;
+    project.write("src/kernel.hip", kernel);
+    project.write("src/host.h", "int host = 1;");
+    project.write(
+        "src/device.h",
+        "__attribute__((device, used)) int device = 1;",
+    );
+
+    project.try_sh(PACK).expect(0, &["0 of 1"]);
+    for (file, hits) in [
+        ("device.h", "0 of 1"),
+        ("host.h", "0 of 1"),
+        ("other.c", "1 of 1"),
+    ] {
+        project.append(&format!("src/{file}"), "\nstatic int more;");
+        project.try_sh(PACK).expect(0, &[hits]);
+    }
+
+    // clang names GPU code by a hash of its arguments, so the cache must add none.
+    let archive = format!("{PACK}; sha256sum ../out.tgz");
+    let cached = project.sh(&archive);
+    project.append("payloads/app.toml", "env.COMPILER_CACHE = ''\n");
+    assert_eq!(project.sh(&archive), cached);
+}
+
+#[test]
+fn a_patch_to_one_kernel_compiles_one_file_and_gives_the_digest_of_a_cold_build() {
+    let subject = Subject::empty();
+    let project = &subject.project;
+    let shape = CudaProject {
+        step: &subject.step,
+        instances: 1,
+        rounds: 4,
+    };
+    shape.write(&project.root());
+    project.sh(&format!(
+        "cp -r '{}/examples/cmake-cuda/checksums' .; dunnage lock",
+        repository().display()
+    ));
+
+    let build = "VERSION=1 dunnage image --arch sm_90a,compute_120";
+    project.try_sh(build).expect(0, &["0 of 4 objects"]);
+    CudaProject::patch_kernel(&project.root(), 3);
+    let warm = project.try_sh(build).expect(0, &["3 of 4 objects"]);
+
+    // The targets are those of the command line, and not the preset's.
+    let check = "dunnage check example/tensors:1-sm_90-sm_120";
+    let report = project.json(&format!("{check} --arch sm_90a,sm_120"));
+    let served = &report["gpu"]["/usr/lib/tensors"];
+    assert_eq!(served["sm_90"], "native", "{report}");
+    assert_eq!(served["sm_120"], "jit-only");
+    project
+        .try_sh(&format!("{check} --arch sm_75"))
+        .expect(1, &[]);
+
+    // A cold build in another folder, where nvcc's processes have other numbers.
+    let cold = "cache = true\nenv.COMPILER_CACHE = ''\nuses =";
+    project.replace("payloads/library.toml", "uses =", cold);
+    let digest = warm.stdout.lines().last().unwrap();
+    project.try_sh(build).expect(0, &["running", digest]);
+}
