@@ -50,7 +50,7 @@ fn the_files_of_a_wheel_that_a_step_built_are_checked_as_our_own() {
     project.append("payloads/app.toml", &steps);
 
     let gate = project.sh_json(&format!(
-        "{BUILD} --to oci:../out:1 >&2
+        "dunnage lock >&2; {BUILD} --to oci:../out:1 >&2
         dunnage gate oci:../out:1 --exec true --record ../gate.json >&2; cat ../gate.json"
     ));
     let own = gate["predicate"]["options"]["built"].to_string();
