@@ -135,7 +135,7 @@ fn print_stage(stack: &Stack, stage: &Stage, [ours, peer]: [Measurement; 2]) {
     let cells: [String; COLUMNS.len()] = [
         stack.name.into(),
         stage.name.into(),
-        "BuildKit with uv".into(),
+        stage.peer_name.into(),
         format!("{:.2}", ours.seconds),
         format!("{:.2}", peer.seconds),
         format!("{:.1}×", peer.seconds / ours.seconds),

@@ -68,6 +68,8 @@ END
 
 # Both builders start from one base, which holds only the interpreter.
 uv lock --quiet
+cp pyproject.toml ../base.toml
+cp uv.lock ../base.lock
 dunnage init
 dunnage image --arch cpu --to docker-archive:../base.tar:dunnage-benchmark:base
 mv "$DUNNAGE_CACHE" ../first-cache

@@ -1,12 +1,15 @@
-//! A Python service's life, beside BuildKit with uv: a first build, two changes, and a pull.
-//!
-//! Each stage starts from what the last one left, so each runs once. The engine must have BuildKit
-//! and the containerd store.
+//! A Python service's life, beside BuildKit with uv. The engine must have BuildKit and the
+//! containerd store.
+
+mod stages;
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+
+pub use stages::Stage;
+use stages::{FUNCTIONS, STAGES};
 
 use crate::timing::{Bench, Measurement, layers_in, start_registry};
 
@@ -44,76 +47,6 @@ pub const STACKS: &[Stack] = &[
         requirements: "fastapi uvicorn",
         module: "fastapi",
         generated: 300,
-    },
-];
-
-pub struct Stage {
-    pub name: &'static str,
-    /// Run untimed, before both sides.
-    prepare: &'static str,
-    ours: &'static str,
-    peer: &'static str,
-    /// Run untimed, after each side.
-    tidy: &'static str,
-}
-
-/// Every stack has its wheels at one address, so uv may remember nothing.
-const FUNCTIONS: &str = r#"
-export UV_NO_CACHE=1
-ours() { dunnage -C app image --arch "$ARCH" --to oci:ours:t; }
-buildkit() { docker buildx build -q --network host --output type=oci,tar=false,dest=peer,name=t app; }
-prune() { docker builder prune --all --force; }
-first_answer() {
-    docker run -d --name dunnage-benchmark --network host "$REGISTRY/$1"
-    until curl -sf http://127.0.0.1:8000; do docker top dunnage-benchmark; sleep 0.05; done
-}
-"#;
-
-const STAGES: &[Stage] = &[
-    Stage {
-        name: "cold, to a layout",
-        prepare: "rm -rf ours peer \"$DUNNAGE_CACHE\"
-            cp -a first-cache \"$DUNNAGE_CACHE\"
-            cp whole.toml app/pyproject.toml
-            cp whole.lock app/uv.lock
-            docker load -i base.tar
-            prune
-            cat wheels/* > /dev/null",
-        ours: "ours",
-        peer: "buildkit",
-        tidy: "",
-    },
-    Stage {
-        name: "one small dependency changes",
-        // BuildKit can reuse nothing above the base, and its cache is large.
-        prepare: "sed -i s/changing==1/changing==2/ app/pyproject.toml
-            uv lock --quiet --project app
-            prune",
-        ours: "ours",
-        peer: "buildkit",
-        tidy: "",
-    },
-    Stage {
-        name: "an edit to the application; ours is a swap, with its proof",
-        prepare: "dunnage -C app gate oci:ours:t --exec true
-            date '+# %N' >> app/src/service/main.py",
-        ours: "dunnage -C app swap oci:ours:t --to oci:ours:swapped",
-        peer: "buildkit",
-        tidy: "",
-    },
-    Stage {
-        name: "`docker pull` to the first answer",
-        prepare: "prune
-            rm -rf \"$DUNNAGE_CACHE\"
-            for side in ours peer; do
-                dunnage copy oci:$side:$([ $side = ours ] && echo t || echo latest) docker://$REGISTRY/$side:latest
-                rm -r $side
-            done
-            docker rmi dunnage-benchmark:base",
-        ours: "first_answer ours",
-        peer: "first_answer peer",
-        tidy: "docker rm --force dunnage-benchmark
-            docker images --format '{{.Repository}}' \"$REGISTRY/*\" | xargs docker rmi",
     },
 ];
 
