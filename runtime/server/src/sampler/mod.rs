@@ -95,6 +95,8 @@ pub struct Sampler {
     settings: Sampling,
     random: fastrand::Rng,
     pub constraint: Option<Constraint>,
+    /// Whether the last token took a mask. Then the shortlist is unlikely to do for the next.
+    took_mask: bool,
 }
 
 impl Sampler {
@@ -107,6 +109,7 @@ impl Sampler {
             settings,
             random,
             constraint: None,
+            took_mask: false,
         }
     }
 
@@ -147,11 +150,12 @@ impl Sampler {
     fn next_allowed(&mut self, engine: &mut Engine, sequence: usize) -> Result<u32> {
         let free_pick = self.next_freely(engine, sequence)?;
         if self.constraint().allows(free_pick) {
+            self.took_mask = false;
             return Ok(free_pick);
         }
 
         let repeats = self.repeats(engine.tokens(sequence));
-        if self.settings.never_raises_a_logit() {
+        if !self.took_mask && self.settings.never_raises_a_logit() {
             let mut shortlist = engine.best(sequence, SHORTLIST)?;
             shortlist.retain(|candidate| self.constraint().allows(candidate.token));
             if let Some(token) = self.pick(shortlist, &repeats) {
@@ -159,6 +163,7 @@ impl Sampler {
             }
         }
 
+        self.took_mask = true;
         let allowed = self.constraint().allowed().map_err(grammar_failed)?;
         let logits = engine.logits(sequence)?;
         let candidate = |token: u32| Candidate {
