@@ -25,7 +25,15 @@ fn vector_sets() -> Vec<Box<dyn Kernels>> {
     sets
 }
 
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(target_arch = "aarch64")]
+fn vector_sets() -> Vec<Box<dyn Kernels>> {
+    match super::arm::Neon::detect() {
+        Some(neon) => vec![Box::new(neon)],
+        None => Vec::new(),
+    }
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 fn vector_sets() -> Vec<Box<dyn Kernels>> {
     Vec::new()
 }

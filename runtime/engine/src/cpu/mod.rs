@@ -5,6 +5,8 @@
 //! strips, and no two write to the same place.
 
 mod activations;
+#[cfg(target_arch = "aarch64")]
+mod arm;
 mod attention;
 mod experts;
 mod heads;

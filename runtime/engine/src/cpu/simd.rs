@@ -14,8 +14,8 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     const NAME: &'static str;
     /// Whether four inputs' sums fit in registers at once, or only two.
     const WIDE: bool;
-    /// Whether [`Self::dot`] is exact for weights up to 255. If not, such weights go to
-    /// [`Self::dot_centred`].
+    /// Whether [`Self::dot`] is exact for weights up to 255. If not, it must be for those below
+    /// 128, and full bytes go to [`Self::dot_centred`].
     const FULL_BYTES: bool;
 
     /// An `f32` in each lane.
@@ -54,6 +54,51 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
         unreachable!("{} multiplies full bytes", Self::NAME)
     }
 }
+
+/// Defines methods from their code for one register, which is repeated with `$i` set to each of the
+/// `$registers`. A closure could not do this, since it would lose the instruction set.
+macro_rules! per_register {
+    (
+        for $i:ident in $registers:tt:
+        $(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*
+    ) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` exists only if the processor has these instructions, and each load is
+            // of one register's share of an array that fills them all.
+            unsafe { per_register!(@each $registers, $i, $body) }
+        }
+    )*};
+    (@each [$($index:literal),*], $i:ident, $body:expr) => {
+        [$({
+            #[allow(unused_variables)]
+            let $i: usize = $index;
+            $body
+        }),*]
+    };
+}
+
+/// Declares a type whose only constructor checks that the processor has the features.
+macro_rules! checked_set {
+    ($name:ident, $is_detected:ident: $($feature:tt),*) => {
+        #[derive(Clone, Copy)]
+        pub(super) struct $name(());
+
+        impl $name {
+            pub fn detect() -> Option<Self> {
+                let is_supported = $($is_detected!($feature))&&*;
+                is_supported.then_some(Self(()))
+            }
+
+            $(#[target_feature(enable = $feature)])*
+            fn enabled<R>(work: impl FnOnce() -> R) -> R {
+                work()
+            }
+        }
+    };
+}
+
+pub(super) use {checked_set, per_register};
 
 /// Plain loops, which the compiler vectorises for the target's baseline.
 #[derive(Clone, Copy)]

@@ -3,50 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::simd::{LANES, Lanes, Simd};
-
-/// Defines methods from their code for one register, which is repeated with `$i` set to each of the
-/// `$registers`. A closure could not do this, since it would lose the instruction set.
-macro_rules! per_register {
-    (
-        for $i:ident in $registers:tt:
-        $(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*
-    ) => {$(
-        #[inline(always)]
-        fn $name(self, $($argument: $type),*) -> $result {
-            // SAFETY: `self` exists only if the processor has these instructions, and each load is
-            // of one register's share of an array that fills them all.
-            unsafe { per_register!(@each $registers, $i, $body) }
-        }
-    )*};
-    (@each [$($index:literal),*], $i:ident, $body:expr) => {
-        [$({
-            #[allow(unused_variables)]
-            let $i: usize = $index;
-            $body
-        }),*]
-    };
-}
-
-/// Declares a type whose only constructor checks that the processor has the features.
-macro_rules! instruction_set {
-    ($name:ident: $($feature:tt),*) => {
-        #[derive(Clone, Copy)]
-        pub(super) struct $name(());
-
-        impl $name {
-            pub fn detect() -> Option<Self> {
-                let is_supported = $(is_x86_feature_detected!($feature))&&*;
-                is_supported.then_some(Self(()))
-            }
-
-            $(#[target_feature(enable = $feature)])*
-            fn enabled<R>(work: impl FnOnce() -> R) -> R {
-                work()
-            }
-        }
-    };
-}
+use super::simd::{LANES, Lanes, Simd, checked_set, per_register};
 
 /// The methods of [`Simd`] that do not depend on the width of a register.
 macro_rules! shared_methods {
@@ -71,8 +28,10 @@ macro_rules! shared_methods {
     };
 }
 
-instruction_set!(Avx512: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni");
-instruction_set!(Avx2: "avx2", "fma", "f16c");
+checked_set!(
+    Avx512, is_x86_feature_detected: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"
+);
+checked_set!(Avx2, is_x86_feature_detected: "avx2", "fma", "f16c");
 
 impl Simd for Avx512 {
     const NAME: &'static str = "AVX-512 VNNI";
