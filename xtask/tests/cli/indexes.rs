@@ -12,7 +12,7 @@ const ARM: &str = "--platform linux/arm64";
 const NAME: &str = "example/demo:1-cpu";
 
 /// The demo, with a front for each platform.
-fn demo() -> Project {
+pub fn demo() -> Project {
     let project = Project::demo();
     let rule = |platform: &str, from: &str| {
         format!("[[files]]\nplatforms = ['{platform}']\nfrom = '{from}'\nto = '/usr/bin/server'\n")

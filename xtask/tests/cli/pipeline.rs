@@ -5,6 +5,7 @@ use std::fs;
 use dunnage_inspect::Target;
 use dunnage_testkit::registry::{Cosign, PASSWORD, Registry};
 
+use crate::indexes;
 use crate::support::{Project, Ran, repository};
 
 fn workflow(name: &str) -> String {
@@ -63,7 +64,7 @@ fn a_release_and_then_a_swap_publish_what_passed_and_nothing_else() {
     let (Some(registry), Some(cosign)) = (Registry::distribution(), Cosign::new()) else {
         return;
     };
-    let project = Project::demo();
+    let project = indexes::demo();
     project.replace(
         "images/demo.toml",
         "payloads",
@@ -93,6 +94,7 @@ fn a_release_and_then_a_swap_publish_what_passed_and_nothing_else() {
             ("COSIGN_PASSWORD", PASSWORD),
             ("NAME", "cpu"),
             ("ARCH", "cpu"),
+            ("PLATFORM", "linux/amd64,linux/arm64"),
             ("TESTS", tests),
             ("UNTESTED", ""),
             ("REPOSITORY", &name),
@@ -108,18 +110,20 @@ fn a_release_and_then_a_swap_publish_what_passed_and_nothing_else() {
     };
 
     run("release", "").expect(1, &["nothing has shown"]);
-    run("release", "exit 3").expect(1, &["failed its gate"]);
+    run("release", "test $DUNNAGE_PLATFORM != linux/arm64").expect(1, &["failed its gate"]);
     verify(&gated).expect(2, &["no such tag"]);
     run("release", "test -s dist/*.tar.zst").expect(0, &[&gated]);
-    verify(&gated).expect(0, &["passed, and matches it", "signatures: valid"]);
+    verify(&gated).expect(0, &["linux/amd64:", "linux/arm64:", "signatures: valid"]);
     cosign.verify(&format!("{name}:{gated}")).unwrap();
     assert_eq!(
         project.sh("ls dist | wc -l"),
-        "3",
-        "the archive, its checksums and the gate record"
+        "4",
+        "the archive, its checksums and a gate record for each platform"
     );
     let summary = project.read("../summary");
     assert!(summary.contains("| gated for |") && summary.contains("tested on: cpu (exec)"));
+
+    assert!(summary.contains("| **cpu on linux/arm64** |"));
 
     project.sh("echo two >> server");
     run("swap", "").expect(1, &["dirty"]);
@@ -127,7 +131,9 @@ fn a_release_and_then_a_swap_publish_what_passed_and_nothing_else() {
     run("swap", "").expect(0, &[&swapped]);
     verify(&swapped).expect(0, &["the proof holds", "signatures: valid"]);
     let signed = cosign.verify(&format!("{name}:{swapped}")).unwrap();
-    let full_build = project.digest("DUNNAGE_CACHE=../cold dunnage image --arch cpu");
+    let full_build = project.digest(
+        "DUNNAGE_CACHE=../cold dunnage image --arch cpu --platform linux/amd64,linux/arm64",
+    );
     assert!(signed.contains(&full_build), "{signed}");
 
     project.write("vendor/libs/a.dat", "native");
@@ -164,7 +170,10 @@ fn the_targets_of_the_workflows_exist() {
         targets.extend(Target::parse_list(list).unwrap());
     }
     let names: Vec<_> = targets.iter().map(Target::to_string).collect();
-    assert_eq!(names, ["cpu", "sm_90", "sm_120", "gfx1151", "metal"]);
+    assert_eq!(
+        names,
+        ["cpu", "sm_90", "sm_120", "sm_90", "gfx1151", "metal"]
+    );
 }
 
 #[test]
