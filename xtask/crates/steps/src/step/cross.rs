@@ -2,10 +2,11 @@
 //! `build-cc` and `build-c++` for the programs that the build itself runs.
 
 use std::ffi::OsString;
+use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use dunnage_recipe::{Processor, Recipe, StepRecipe, Table};
-use dunnage_store::{Result, bad_input, disk};
+use dunnage_store::{Context, Result, bad_input, disk};
 
 pub(super) const RUST_TARGET: &str = "aarch64-unknown-linux-gnu";
 
@@ -60,6 +61,27 @@ pub(super) fn sets(wanted: Vec<&str>) -> Vec<&str> {
         }
     }
     sets
+}
+
+/// nvcc turns to `targets/aarch64-linux` when `c++` compiles for arm64. CUDA's headers and tools are
+/// the same for every processor. Its libraries are not, and come with conda's packages for `sbsa`.
+pub(super) fn link_cuda_target(prefix: &Path) -> Result<()> {
+    let target = prefix.join("targets/aarch64-linux");
+    let is_cross_toolchain = prefix.join("aarch64-conda-linux-gnu").exists();
+    if !is_cross_toolchain || !prefix.join("nvvm").exists() || target.exists() {
+        return Ok(());
+    }
+    disk::make_folder(&target)?;
+    let links = [
+        ("bin", "x86_64-linux"),
+        ("include", "x86_64-linux"),
+        ("nvvm", "x86_64-linux"),
+        ("lib", "sbsa-linux"),
+    ];
+    for (name, from) in links {
+        symlink(format!("../{from}/{name}"), target.join(name)).or_failed(target.display())?;
+    }
+    Ok(())
 }
 
 /// Writes into `bin` the file that [`variables`] names.

@@ -72,7 +72,8 @@ pub(super) fn install(context: BuildContext, pins: &[Pin]) -> Result<FixedFolder
     let name = format!("tools-{}", Digest::of_value(&digests).short());
     context.store().fixed_folder(&name, |prefix| {
         conda_package::install_all(pins, context, prefix)?;
-        link_nvvm(prefix)
+        link_nvvm(prefix)?;
+        cross::link_cuda_target(prefix)
     })
 }
 
