@@ -2,6 +2,7 @@
 
 mod accepting;
 mod adopting;
+mod arm64;
 mod building;
 mod check;
 mod compiler_cache;

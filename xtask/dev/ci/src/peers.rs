@@ -75,6 +75,7 @@ const FROM_DEBIAN: &[(&str, &str)] = &[
     ("gpg", "gnupg"),
     ("gpgv", "gpgv"),
     ("ip", "iproute2"),
+    ("qemu-aarch64", "qemu-user"),
     ("docker-compose", "docker-compose"),
 ];
 

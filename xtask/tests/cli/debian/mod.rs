@@ -341,3 +341,35 @@ fn a_distroless_base_is_known_and_a_flat_repository_adds_to_the_first() {
     assert_eq!(project.read("../app-root/usr/bin/tool"), "new\n");
     assert!(!project.read(LOCK_FILE).contains("lib_1.deb"));
 }
+
+#[test]
+fn each_platform_has_its_own_packages() {
+    let Some(repository) = Repository::of(SYSTEM).filter(|_| have("umoci")) else {
+        return;
+    };
+    let project = &repository.project;
+    repository.write_recipe("app", "", "packages = ['libdata']");
+    project.sh("dunnage lock");
+    repository.sh(&format!(
+        "export ARCH=arm64; mv ../mirror/pool ../pool-amd64
+        {}
+        publish; mv ../pool-amd64/* ../mirror/pool",
+        SYSTEM.replace(" 1 '", " 1+arm '")
+    ));
+
+    let both = "--platform linux/amd64,linux/arm64";
+    project
+        .try_sh(&format!("dunnage image --arch cpu {both}"))
+        .expect(2, &["linux/arm64: ", &format!("dunnage lock {both}")]);
+    project.sh(&format!(
+        "dunnage lock {both}; dunnage image --arch cpu {both}"
+    ));
+    for (architecture, version) in [("amd64", "1"), ("arm64", "1+arm")] {
+        let installed = project.sh(&format!(
+            "dunnage image --arch cpu --platform linux/{architecture} --to oci:../out:t >&2
+            umoci raw unpack --rootless --image ../out:t ../{architecture}
+            dpkg-query --admindir=../{architecture}/var/lib/dpkg -W libdata"
+        ));
+        assert_eq!(installed, format!("libdata:{architecture}\t{version}"));
+    }
+}

@@ -23,7 +23,7 @@ const TOOLS: &str = r#"
     # deb NAME VERSION FIELDS SCRIPT, where the script makes the files
     deb() (
         folder=$(mktemp -d "$top/deb.XXXXXX"); chmod 755 "$folder"; cd "$folder"
-        put DEBIAN/control "Package: $1\nVersion: $2\nArchitecture: amd64\nMaintainer: Test
+        put DEBIAN/control "Package: $1\nVersion: $2\nArchitecture: ${ARCH:-amd64}\nMaintainer: Test
 Description: a test\n of two lines\n$3"
         eval "$4"
         if [ -f DEBIAN/postinst ]; then chmod 755 DEBIAN/postinst; fi
@@ -40,8 +40,8 @@ Description: a test\n of two lines\n$3"
     # publish [FIELDS [SIGNERS]]
     publish() (
         cd "$top/mirror"
-        index=main/binary-amd64/Packages.gz
-        mkdir -p dists/test/main/binary-amd64
+        index=main/binary-${ARCH:-amd64}/Packages.gz
+        mkdir -p dists/test/${index%/*}
         for file in pool/*.deb; do
             dpkg-deb --field "$file" | grep .
             echo "Filename: $file"

@@ -383,3 +383,43 @@ fn bytecode_depends_on_neither_the_cache_nor_the_cores_nor_the_neighbours() {
             taskset -c 0 dunnage image --arch cpu";
     assert_eq!(project.digest(elsewhere), digest);
 }
+
+#[test]
+fn each_platform_gets_the_wheels_that_its_tags_and_markers_choose() {
+    if !have("umoci") {
+        return;
+    }
+    let index = Index::start();
+    let native = |name, machine| {
+        let tag = format!("cp312-cp312-manylinux_2_28_{machine}");
+        let wheel = Wheel::draft(name, "1").tag(&tag);
+        wheel.file("machine.txt", machine).zip()
+    };
+    let wheels = [
+        native("native", "x86_64"),
+        native("native", "aarch64"),
+        Wheel::plain("grace", "1"),
+    ];
+    index.publish(&wheels);
+    let [x86, arm, grace] = wheels.map(|wheel| format!("--hash=sha256:{}", wheel.sha256()));
+    let project = environment_of("requirements.txt", "");
+    let url = &index.url;
+    project.write(
+        "requirements.txt",
+        format!(
+            "--index-url {url}/simple\nnative==1 {x86} {arm}\n\
+             grace==1 ; platform_machine == 'aarch64' {grace}\n"
+        ),
+    );
+
+    // The lock's only platform is what a build is for unless it names another.
+    for (platform, machine, packages) in [
+        ("linux/arm64", "aarch64", "grace-1 native-1"),
+        ("linux/amd64", "x86_64", "native-1"),
+    ] {
+        project.sh(&format!("dunnage lock --platform {platform}"));
+        assert_eq!(installed_packages(&project), packages);
+        let marked = format!("../bundle/rootfs/{SITE}/machine.txt");
+        assert_eq!(project.read(&marked), machine);
+    }
+}
