@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use dunnage_assemble::{BuildRequest, Built, Update};
 use dunnage_release::Keys;
 use dunnage_release::verbs::build::Build;
+use dunnage_steps::Builders;
 use dunnage_store::{Digest, Result, text};
 use serde_json::{Value, json};
 
@@ -36,6 +37,9 @@ pub struct BuildArgs {
     /// Build again from nothing in another folder, and compare
     #[arg(long)]
     repro: bool,
+    /// Compile on this builder of `docker buildx`. With several, steps run at the same time
+    #[arg(long, value_name = "NAME")]
+    builder: Vec<String>,
     #[command(flatten)]
     caches: Caches,
 }
@@ -60,6 +64,7 @@ impl BuildArgs {
         }
 
         let stamp = context.stamp()?;
+        let builders = Builders::named(&self.builder);
         let builds = recipes.iter().map(|recipe| Build {
             request: BuildRequest {
                 project: &project,
@@ -70,6 +75,7 @@ impl BuildArgs {
             release: self.release,
             reproduce: self.repro,
             caches: self.caches.shared(),
+            builders: builders.as_ref(),
         });
         run(&Vec::from_iter(builds))
     }

@@ -37,7 +37,7 @@ impl Args {
         let inspect = Inspect {
             image: &self.image,
             declared: &CheckOptions {
-                targets: self.arch.clone().unwrap_or_default().0,
+                targets: self.arch.clone().unwrap_or_default().targets,
                 library_path: self.library_path.clone(),
                 ..CheckOptions::default()
             },

@@ -3,6 +3,7 @@
 mod accepting;
 mod adopting;
 mod arm64;
+mod builders;
 mod building;
 mod check;
 mod compiler_cache;

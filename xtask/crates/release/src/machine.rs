@@ -76,6 +76,7 @@ impl Machine {
             conda_mirror: self.conda_mirror.as_deref(),
             cache_from: &[],
             cache_to: &[],
+            builders: None,
         }
     }
 }

@@ -6,6 +6,8 @@ use dunnage_recipe::Project;
 use dunnage_recipe::pins::PinnedImage;
 use dunnage_store::{Content, Result, Store, bad_input, disk, progress, text};
 
+use crate::Builders;
+
 /// Larger downloads are announced, since there may be no terminal to show their progress.
 const QUIET_DOWNLOAD_SIZE: u64 = 10_000_000;
 
@@ -26,6 +28,8 @@ pub struct BuildContext<'a> {
     pub conda_mirror: Option<&'a str>,
     pub cache_from: &'a [&'a dyn Source],
     pub cache_to: &'a [&'a dyn Sink],
+    /// Where steps compile, if not on this machine.
+    pub builders: Option<&'a Builders>,
 }
 
 impl<'a> BuildContext<'a> {

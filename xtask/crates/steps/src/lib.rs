@@ -19,4 +19,4 @@ pub use context::{BuildContext, Fetcher};
 pub use lock::lock;
 pub use package::Package;
 pub use placeholder::Placeholder;
-pub use step::{Mode, Reuse, Reused};
+pub use step::{Builders, Mode, Reuse, Reused};

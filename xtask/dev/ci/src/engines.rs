@@ -35,8 +35,23 @@ const UNPACK_FROM_SUITE: &str = r#"
     for package in *.deb; do dpkg-deb --extract "$package" .; done
     rm -r lists *.deb"#;
 
-/// `engine` is `docker`, `podman`, or the name of a Debian suite to take Docker from.
+/// The engines beside `builders`, by the names of their Docker contexts. A test kills the last.
+const BUILDERS: [(&str, ImageStore); 2] = [
+    ("classic", ImageStore::Classic),
+    ("doomed", ImageStore::Containerd),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+enum ImageStore {
+    Classic,
+    Containerd,
+}
+
+/// `engine` is `docker`, `podman`, or the name of a Debian suite to take Docker from. With
+/// `+builders` after it, the [`BUILDERS`] run too.
 pub fn run_beside(engine: &str, command: &mut Command, peers: &Peers) -> Result {
+    let with_builders = engine.strip_suffix("+builders");
+    let engine = with_builders.unwrap_or(engine);
     let programs = install(engine, peers)?;
     if env::var_os(INSIDE).is_none() {
         let mut inside = Command::new("unshare");
@@ -45,12 +60,24 @@ pub fn run_beside(engine: &str, command: &mut Command, peers: &Peers) -> Result 
     }
 
     run(Command::new("ip").args(["link", "set", "lo", "up"]))?;
-    let mut running = Running::new(programs, peers)?;
+    let mut running = Running::new("engine", &programs, peers)?;
     match engine {
         "podman" => running.start_podman()?,
-        _ => running.start_docker()?,
+        _ => running.start_docker(ImageStore::Containerd)?,
     }
     running.await_start()?;
+
+    let mut builders = Vec::new();
+    for (name, store) in BUILDERS.into_iter().filter(|_| with_builders.is_some()) {
+        let mut builder = Running::new(name, &programs, peers)?;
+        builder.start_docker(store)?;
+        builder.await_start()?;
+        let mut docker = Command::new("docker");
+        docker.args(["context", "create", name, "--docker"]);
+        run(running.with_environment(docker.arg(format!("host={}", builder.address()))))?;
+        command.env("DUNNAGE_TEST_DOOMED", builder.in_state("docker.pid"));
+        builders.push(builder);
+    }
     run(running.with_environment(command))
 }
 
@@ -91,14 +118,14 @@ struct Running {
 }
 
 impl Running {
-    fn new(programs: PathBuf, peers: &Peers) -> Result<Self> {
+    fn new(name: &str, programs: &Path, peers: &Peers) -> Result<Self> {
         // The path of a socket must be short.
-        let state = env::temp_dir().join(format!("dunnage-engine-{}", std::process::id()));
+        let state = env::temp_dir().join(format!("dunnage-{name}-{}", std::process::id()));
         fs::create_dir(&state)?;
         let own = ["bin", "sbin"].map(|folder| programs.join(folder));
         let path = env::join_paths(own.into_iter().chain(env::split_paths(&peers.path)))?;
         Ok(Self {
-            programs,
+            programs: programs.into(),
             path,
             state,
             daemons: Vec::new(),
@@ -131,7 +158,7 @@ impl Running {
         Ok(())
     }
 
-    fn start_docker(&mut self) -> Result {
+    fn start_docker(&mut self, store: ImageStore) -> Result {
         let plugins = self.programs.join("libexec/docker/cli-plugins");
         fs::create_dir(self.state.join("client"))?;
         let client = format!(r#"{{"cliPluginsExtraDirs": [{plugins:?}]}}"#);
@@ -151,10 +178,11 @@ impl Running {
         )?;
 
         let settings = format!(
-            r#"{{"features": {{"containerd-snapshotter": true, "cdi": true}},
+            r#"{{"features": {{"containerd-snapshotter": {}, "cdi": true}},
                 "iptables": false, "ip6tables": false, "ip-masq": false,
                 "hosts": [{:?}], "containerd": {:?}, "cdi-spec-dirs": [{:?}],
                 "data-root": {:?}, "exec-root": {:?}, "pidfile": {:?}}}"#,
+            store == ImageStore::Containerd,
             self.address(),
             self.in_state("containerd.sock"),
             self.in_state("cdi"),

@@ -45,6 +45,10 @@ const CHECKS: &[(&str, &str)] = &[
     (".", "actionlint"),
 ];
 
+/// These copy toolchains to their engines, so they too run before the store is full. They count what a
+/// builder is sent, so they run one at a time.
+const ON_BUILDERS: (&str, &str) = ("docker+builders", "--ignored --test-threads=1 builders::");
+
 /// An engine, and the tests that run on it too. Podman's socket has no BuildKit.
 const ON_OTHER_ENGINES: &[(&str, &str)] = &[
     (
@@ -75,7 +79,9 @@ fn install_and_check() -> Result {
     match words.next() {
         Some(option) if option == "--engine" => {
             let (Some(engine), Some(program)) = (words.next(), words.next()) else {
-                return Err("usage: cargo ci --engine docker|podman|SUITE COMMAND".into());
+                return Err(
+                    "usage: cargo ci --engine podman|{docker|SUITE}[+builders] COMMAND".into(),
+                );
             };
             engines::run_beside(
                 &engine.to_string_lossy(),
@@ -96,14 +102,17 @@ fn run_every_check(root: &Path, peers: &Peers) -> Result {
         .map(|(folder, check)| (*folder, check.to_string()))
         .collect();
     if engines::are_possible() {
-        for (engine, tests) in ON_OTHER_ENGINES {
-            let this = std::env::current_exe()?;
+        let this = std::env::current_exe()?;
+        let on_engine = |&(engine, tests): &(&str, &str)| {
             let test = format!("{RUST_TESTS} --test cli -- {tests}");
-            checks.push((
+            (
                 ".",
                 format!("'{}' --engine {engine} {test}", this.display()),
-            ));
-        }
+            )
+        };
+        let before_store_is_full = CHECKS.iter().take_while(|(_, it)| *it != OTHER_TESTS);
+        checks.insert(before_store_is_full.count(), on_engine(&ON_BUILDERS));
+        checks.extend(ON_OTHER_ENGINES.iter().map(on_engine));
     } else {
         eprintln!("other container engines are not tried: that needs root, on Debian");
     }

@@ -1,6 +1,7 @@
 //! `image` and `payload`.
 
 use std::path::PathBuf;
+use std::{panic, thread};
 
 use dunnage_assemble::stamp::Stamp;
 use dunnage_assemble::{
@@ -10,7 +11,7 @@ use dunnage_assemble::{
 use dunnage_inspect::Report;
 use dunnage_oci::Reference;
 use dunnage_recipe::Project;
-use dunnage_steps::{Reuse, Reused};
+use dunnage_steps::{BuildContext, Builders, Reuse, Reused};
 use dunnage_store::{Content, Digest, Result, progress};
 
 use super::SharedCaches;
@@ -24,6 +25,7 @@ pub struct Build<'a> {
     /// Build again from nothing, and compare.
     pub reproduce: bool,
     pub caches: SharedCaches<'a>,
+    pub builders: Option<&'a Builders>,
 }
 
 /// What was made, or the report of an image that failed its check and was left where it was.
@@ -74,6 +76,17 @@ pub(super) fn note_reuse(reused: &[Reused]) {
     }
 }
 
+/// Gives each build a thread. These mostly wait for builders, so they are not from rayon's pool.
+fn all_at_once<B: Sync, T: Send>(builds: &[B], run: impl Fn(&B) -> T + Sync) -> Vec<T> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = builds.iter().map(|it| scope.spawn(|| run(it))).collect();
+        let join = |thread: thread::ScopedJoinHandle<T>| {
+            thread.join().unwrap_or_else(|it| panic::resume_unwind(it))
+        };
+        threads.into_iter().map(join).collect()
+    })
+}
+
 impl Build<'_> {
     pub fn image(
         &self,
@@ -116,13 +129,19 @@ impl Build<'_> {
         }
 
         machine.store().despite_damage(|| {
-            let mut all = Vec::new();
-            for build in builds {
+            let run = |build: &Self| {
                 let platform = build.request.recipe.platform_or_default();
                 progress::note(format!("building for {platform}"));
-                let built = build
-                    .run_and_sign(machine, &destinations, keys)
-                    .map_err(|error| error.within(platform))?;
+                let built = build.run_and_sign(machine, &destinations, keys);
+                built.map_err(|error| error.within(platform))
+            };
+            let outcomes: &mut dyn Iterator<Item = Result<Built>> = match builds[0].builders {
+                Some(_) => &mut all_at_once(builds, run).into_iter(),
+                None => &mut builds.iter().map(run),
+            };
+            let mut all = Vec::new();
+            for outcome in outcomes {
+                let built = outcome?;
                 if !built.report.passed() {
                     return Ok(Err(built.report.into()));
                 }
@@ -219,6 +238,10 @@ impl Build<'_> {
         let mode = mode_for(self.release, request.project, request.stamp)?;
 
         self.caches.with_context(machine, |context| {
+            let context = BuildContext {
+                builders: self.builders,
+                ..context
+            };
             let built = assemble::build(context, request, mode, delivery)?;
             // The report of a failure has them too.
             if built.report.passed() {

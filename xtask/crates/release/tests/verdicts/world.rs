@@ -125,6 +125,7 @@ impl World {
             release: false,
             reproduce: false,
             caches: Default::default(),
+            builders: None,
         };
         let published = build.image(&self.machine(machine), &[], &Keys::NONE);
         published.unwrap().unwrap().built.opened.image.digest()

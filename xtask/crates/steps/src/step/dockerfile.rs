@@ -4,7 +4,7 @@
 //! The engine confines the build: it sees no file of the host but its context, which holds only the
 //! step's inputs. It does have the network.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs, slice};
 
@@ -14,10 +14,28 @@ use dunnage_recipe::DockerfileTable;
 use dunnage_recipe::pins::PinnedImage;
 use dunnage_store::{Context, Result, bad_input, disk, path};
 
+use super::builder::Stage;
 use super::plan::{Derived, Planner};
 use super::work_folder::{SOURCE_DATE_EPOCH, epoch};
 use super::{Action, Mode, WorkFolder, targets};
 use crate::{Package, process};
+
+/// An engine adds these to a container, or empties them. Each comes before the folder that holds it,
+/// and a folder is removed only if it is empty.
+const ENGINES_FILES: [&str; 12] = [
+    "/.dockerenv",
+    "/dev/console",
+    "/dev/pts",
+    "/dev/shm",
+    "/dev",
+    "/etc/hostname",
+    "/etc/hosts",
+    "/etc/mtab",
+    "/etc/resolv.conf",
+    "/etc",
+    "/proc",
+    "/sys",
+];
 
 struct DockerBuild {
     file: String,
@@ -65,15 +83,21 @@ pub(super) fn derive(
 impl Action for DockerBuild {
     fn run(&self, work: &WorkFolder) -> Result<Vec<Package>> {
         work.note_network();
-        let image = self.build(work)?;
-        let mut create = docker(&["create"]);
-        create.args(self.platform_flag());
-        let container = process::output(create.args([&image, "never-started"]))?;
-        let taken = self.take_from(work, &container);
-        process::output(&mut docker(&["rm", "--volumes", &container]))?;
-        process::output(&mut docker(&["rmi", "--no-prune", &image]))?;
-        taken?;
+        let stage = self.stage(work)?;
+        let paths = self.table.take.iter().map(|name| path::normalize(name));
+        let paths: Vec<_> = paths.collect::<Result<_>>()?;
+        match work.builder {
+            Some(builder) => stage.take_on(builder, work, &paths)?,
+            None => take_on_engine(&stage, work, &paths)?,
+        }
+        remove_engines_files(work, &paths)?;
         Ok(Vec::new())
+    }
+
+    /// No builder can see an image in this machine's engine.
+    fn runs_on_builder(&self) -> bool {
+        let mut references = self.images.iter().map(|(_, image)| &image.reference);
+        !references.any(|reference| matches!(reference, Reference::Daemon(_)))
     }
 
     fn may_pass_on(&self) -> bool {
@@ -86,63 +110,37 @@ impl Action for DockerBuild {
 }
 
 impl DockerBuild {
-    fn platform_flag(&self) -> Option<String> {
-        Some(format!("--platform={}", self.platform.as_ref()?))
-    }
-
-    /// Builds the stage, and returns a name for its image. The ID that some versions of buildx report
-    /// is one that the containerd store cannot find.
-    fn build(&self, work: &WorkFolder) -> Result<String> {
+    fn stage(&self, work: &WorkFolder) -> Result<Stage> {
         let context = move_into_new_context(work)?;
-        let dockerfile = disk::host_path(&context, &self.file);
-        let name = format!(
-            "dunnage-step:{}-{}",
-            work.step.key().short(),
-            std::process::id()
-        );
-
-        let mut build = docker(&["build", "--force-rm"]);
-        build.arg("--file").arg(&dockerfile);
-        build.arg(format!("--tag={name}"));
-        build.args(self.platform_flag());
-        if let Some(stage) = &self.table.stage {
-            build.arg(format!("--target={stage}"));
-        }
-        for (name, value) in self.build_arguments(work)? {
-            build.arg(format!("--build-arg={name}={value}"));
-        }
-        // A remote builder keeps its result unless told otherwise.
-        if env::var_os("BUILDX_BUILDER").is_some() {
-            build.arg("--load");
-        }
-        self.choose_caches(work, &dockerfile, &mut build)?;
-        work.run_on_host(build.arg(context))?;
-
-        Ok(name)
+        let mut stage = Stage {
+            file: disk::host_path(&context, &self.file),
+            context,
+            name: self.table.stage.clone(),
+            platform: self.platform.as_ref().map(Platform::to_string),
+            arguments: self.build_arguments(work)?.into_iter().collect(),
+            no_cache: false,
+        };
+        self.choose_caches(work, &mut stage)?;
+        Ok(stage)
     }
 
     /// A cache mount outlives a build, and a tool that goes by times would take what is in it for
     /// up to date. So each set of inputs gets mounts of its own, unless the recipe says `cache`.
-    fn choose_caches(
-        &self,
-        work: &WorkFolder,
-        dockerfile: &Path,
-        build: &mut Command,
-    ) -> Result<()> {
+    fn choose_caches(&self, work: &WorkFolder, stage: &mut Stage) -> Result<()> {
         let shares_mounts = self.table.cache && work.mode == Mode::Usual;
-        let text = fs::read(dockerfile).or_bad_input(&self.file)?;
+        let text = fs::read(&stage.file).or_bad_input(&self.file)?;
         if shares_mounts {
             work.note_warm_cache();
         } else if String::from_utf8_lossy(&text).contains("type=cache") {
             let namespace = work.step.key().short();
-            build.arg(format!("--build-arg=BUILDKIT_CACHE_MOUNT_NS={namespace}"));
+            stage
+                .arguments
+                .insert("BUILDKIT_CACHE_MOUNT_NS".into(), namespace);
         }
 
         // The engine's layers may have been made from shared mounts.
         let distrusts_layers = self.table.cache && work.mode == Mode::Release;
-        if distrusts_layers || work.mode == Mode::FromNothing {
-            build.arg("--no-cache");
-        }
+        stage.no_cache = distrusts_layers || work.mode == Mode::FromNothing;
         Ok(())
     }
 
@@ -158,19 +156,72 @@ impl DockerBuild {
         }
         Ok(arguments)
     }
+}
 
-    fn take_from(&self, work: &WorkFolder, container: &str) -> Result<()> {
-        let out = work.path("out");
-        for name in &self.table.take {
-            let name = path::normalize(name)?;
-            disk::make_folder(&disk::host_path(&out, path::parent(&name)))?;
+/// Builds the stage on this machine's engine, and puts its `paths` into the output.
+fn take_on_engine(stage: &Stage, work: &WorkFolder, paths: &[String]) -> Result<()> {
+    // The ID that some versions of buildx report is one that the containerd store cannot find.
+    let key = work.step.key().short();
+    let image = format!("dunnage-step:{key}-{}", std::process::id());
+    let platform = stage.platform.as_ref().map(|it| format!("--platform={it}"));
 
-            let inside = if name == "/" { "/." } else { &name };
-            let mut copy = docker(&["cp", "--follow-link", &format!("{container}:{inside}")]);
-            work.run_on_host(copy.arg(disk::host_path(&out, &name)))?;
-        }
-        Ok(())
+    let mut build = docker(&["build", "--force-rm", "--tag", &image]);
+    build.arg("--file").arg(&stage.file).args(&platform);
+    if let Some(name) = &stage.name {
+        build.arg(format!("--target={name}"));
     }
+    for (name, value) in &stage.arguments {
+        build.arg(format!("--build-arg={name}={value}"));
+    }
+    if stage.no_cache {
+        build.arg("--no-cache");
+    }
+    // A remote builder keeps its result unless told otherwise.
+    if env::var_os("BUILDX_BUILDER").is_some() {
+        build.arg("--load");
+    }
+    work.run_on_host(build.arg(&stage.context))?;
+
+    let mut create = docker(&["create"]);
+    let container = process::output(create.args(platform).args([&image, "never-started"]))?;
+    let taken = copy_out(work, &container, paths);
+    process::output(&mut docker(&["rm", "--volumes", &container]))?;
+    process::output(&mut docker(&["rmi", "--no-prune", &image]))?;
+    taken
+}
+
+fn copy_out(work: &WorkFolder, container: &str, paths: &[String]) -> Result<()> {
+    let out = work.path("out");
+    for name in paths {
+        disk::make_folder(&disk::host_path(&out, path::parent(name)))?;
+
+        let inside = if name == "/" { "/." } else { name };
+        let mut copy = docker(&["cp", "--follow-link", &format!("{container}:{inside}")]);
+        work.run_on_host(copy.arg(disk::host_path(&out, name)))?;
+    }
+    Ok(())
+}
+
+/// Removes what an engine puts in every container, so that it does not matter where a stage was built.
+fn remove_engines_files(work: &WorkFolder, taken: &[String]) -> Result<()> {
+    let out = work.path("out");
+    let may_hold_them = |name: &str| ENGINES_FILES.contains(&name);
+    let found = disk::walk(&out, &may_hold_them)?;
+    for name in ENGINES_FILES {
+        let came_along = path::ancestors(name)
+            .chain(["/"])
+            .any(|it| taken.contains(&it.into()));
+        let Some(entry) = found.get(name).filter(|_| came_along) else {
+            continue;
+        };
+        let at = disk::host_path(&out, name);
+        if !entry.is_folder() {
+            fs::remove_file(&at).or_failed(name)?;
+        } else if work.is_empty(&format!("out{name}"))? {
+            fs::remove_dir(&at).or_failed(name)?;
+        }
+    }
+    Ok(())
 }
 
 /// BuildKit keeps its copy of a context under the folder's name, and fetches again only the files

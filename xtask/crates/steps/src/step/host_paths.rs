@@ -10,6 +10,8 @@ use crate::files::{Inputs, ProjectFiles, inputs_of};
 
 pub(super) struct HostPath {
     written: String,
+    /// `written`, with `~` spelt out.
+    at: PathBuf,
     /// Where it leads on this host.
     pub real: PathBuf,
     pub tree: Tree<HostFile>,
@@ -33,6 +35,7 @@ impl HostPath {
         Ok(Self {
             written: written.into(),
             tree: tree_at(&real)?,
+            at,
             real,
         })
     }
@@ -50,6 +53,19 @@ impl HostPath {
         let files = self.tree.files().map(|(_, file)| &file.path);
         let elsewhere = files.filter(|file| !file.starts_with(&self.real));
         elsewhere.chain([&self.real])
+    }
+
+    /// The paths by which a step comes to all that is [`HostPath::readable`].
+    pub fn ways_in(&self) -> impl Iterator<Item = PathBuf> {
+        let files = self.tree.files();
+        let elsewhere = files.filter(|(_, file)| !file.path.starts_with(&self.real));
+        let links = elsewhere.map(|(name, _)| disk::host_path(&self.real, name));
+        links.chain([self.at.clone()])
+    }
+
+    /// Changes whenever anything in it does.
+    pub fn fingerprint(&self) -> Digest {
+        Digest::of_value(&self.tree.map(|file| file.stat))
     }
 
     /// A step reads the host's own files and not copies, so they may change under it.

@@ -164,6 +164,11 @@ impl Bundle {
 }
 
 impl Action for Bundle {
+    /// It takes less time than sending its files would.
+    fn runs_on_builder(&self) -> bool {
+        false
+    }
+
     fn run(&self, work: &WorkFolder) -> Result<Vec<Package>> {
         let name = &self.name;
         let mut cubins = Vec::new();

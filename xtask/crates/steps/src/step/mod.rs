@@ -1,6 +1,7 @@
 //! Steps. A step's inputs are its files, its toolchain and its settings, and their hash is its
 //! cache key.
 
+mod builder;
 mod cargo;
 mod cmake;
 mod command;
@@ -23,6 +24,7 @@ mod sandbox;
 mod source;
 mod targets;
 mod time_left;
+mod together;
 mod toolchain;
 mod work_folder;
 mod wrappers;
@@ -37,6 +39,7 @@ use dunnage_store::disk::HostFile;
 use dunnage_store::{Content, Digest, Result, Tree};
 use serde::{Deserialize, Serialize};
 
+pub use builder::Builders;
 pub use cargo::metadata as cargo_metadata;
 pub(crate) use compiler_cache::Entries;
 pub use compiler_cache::{LAUNCHER, launch};
@@ -103,6 +106,11 @@ trait Action: Send + Sync {
         self.compiles()
     }
 
+    /// Whether `--builder` takes it off this machine.
+    fn runs_on_builder(&self) -> bool {
+        self.compiles()
+    }
+
     fn cache(&self) -> Cache {
         Cache::None
     }
@@ -158,6 +166,11 @@ impl Step {
     /// Whether the input of this name is a file, folder or link of the project.
     fn is_file(&self, input: &str) -> bool {
         self.files.get(&format!("/{input}")).is_some()
+    }
+
+    /// Tells apart the steps that one label has in a build for several platforms.
+    fn platform_inputs(&self) -> [Option<&Digest>; 2] {
+        ["(platform)", "(processor)"].map(|name| self.inputs.get(name))
     }
 
     /// Whether its `host_paths` let it read the file with this real path.

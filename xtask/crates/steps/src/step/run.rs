@@ -10,9 +10,11 @@ use rayon::ThreadPoolBuilder;
 use rayon::prelude::*;
 use serde::Serialize;
 
+use super::builder::Builder;
 use super::host_tools::HostTools;
 use super::sandbox::Sandbox;
-use super::{Exposure, Output, Step, WorkFolder, compiler_cache};
+use super::work_folder::Used;
+use super::{Exposure, Output, Step, WorkFolder, compiler_cache, together};
 use crate::files::{Inputs, changed_inputs};
 use crate::{BuildContext, conda_package, shared_cache};
 
@@ -53,7 +55,7 @@ impl Mode {
 }
 
 pub struct Runner<'a> {
-    context: BuildContext<'a>,
+    pub(super) context: BuildContext<'a>,
     project: &'a Project,
     mode: Mode,
     outputs: BTreeMap<String, Output>,
@@ -105,20 +107,48 @@ impl<'a> Runner<'a> {
             self.require_host_can_run(step)
                 .map_err(|error| error.within(&step.label))?;
         }
+        if let Some(builders) = self.context.builders
+            && !to_run.is_empty()
+        {
+            builders.all()?;
+        }
         self.fetch_packages(&to_run)?;
 
         // A patch that does not apply should be found before hours of compiling.
-        to_run.sort_by_key(|step| step.compiles());
-        for step in &to_run {
-            let output = self.run(step).map_err(|error| error.within(&step.label));
-            let shared = compiler_cache::share(self.context, step, output.is_ok());
-            let output = output?;
-            shared?;
-            // Shared at once, so that hours of work survive a later step's failure.
-            shared_cache::put_step(self.context, step, &output)?;
+        let (compiling, fetching): (Vec<_>, _) = to_run.into_iter().partition(|it| it.compiles());
+        self.run_in_turn(&fetching)?;
+        match self.context.builders {
+            Some(builders) => {
+                let outputs = together::run(self, builders, &compiling)?;
+                self.outputs.extend(outputs);
+                Ok(())
+            }
+            None => self.run_in_turn(&compiling),
+        }
+    }
+
+    fn run_in_turn(&mut self, steps: &[Arc<Step>]) -> Result<()> {
+        for step in steps {
+            let used = step.uses.iter().map(|used| (&**used, self.output(used)));
+            let output = self.run_and_share(step, &Vec::from_iter(used), None)?;
             self.outputs.insert(step.label.clone(), output);
         }
         Ok(())
+    }
+
+    pub(super) fn run_and_share(
+        &self,
+        step: &Step,
+        used: Used,
+        builder: Option<&Builder>,
+    ) -> Result<Output> {
+        let output = self.run(step, used, builder);
+        let shared = compiler_cache::share(self.context, step, output.is_ok());
+        let output = output.map_err(|error| error.within(&step.label))?;
+        shared?;
+        // Shared at once, so that hours of work survive a later step's failure.
+        shared_cache::put_step(self.context, step, &output)?;
+        Ok(output)
     }
 
     /// Takes the output of `step` from a cache, or else queues it after the steps that it uses.
@@ -171,7 +201,7 @@ impl<'a> Runner<'a> {
     fn require_host_can_run(&self, step: &Step) -> Result<()> {
         HostTools::find(&step.host_tools)?;
         let must_be_confined = self.mode == Mode::Release && step.action.runs_in_sandbox();
-        if must_be_confined && !Sandbox::of_host().limits_files {
+        if must_be_confined && !Sandbox::of_step(step, self.context).limits_files {
             let error =
                 refused!("--release needs every step confined, and nothing here can do that");
             return Err(error.hint(
@@ -201,21 +231,18 @@ impl<'a> Runner<'a> {
         threads.install(|| missing.into_par_iter().try_for_each(fetch))
     }
 
-    fn run(&self, step: &Step) -> Result<Output> {
+    fn run(&self, step: &Step, used: Used, builder: Option<&Builder>) -> Result<Output> {
         let lock_name = format!("{} {}", step.label, step.key().short());
         let _lock = self.context.store().lock(&lock_name)?;
         if let Some(made_meanwhile) = self.recall(step) {
             return Ok(made_meanwhile);
         }
 
-        progress::note(format!("{}: running, {}", step.label, self.reason(step)));
+        let place = builder.map_or(String::new(), |builder| format!(" on {}", builder.name));
+        let reason = self.reason(step);
+        progress::note(format!("{}: running{place}, {reason}", step.label));
         let started = Instant::now();
-        let used: Vec<_> = step
-            .uses
-            .iter()
-            .map(|used| (&**used, self.output(used)))
-            .collect();
-        let output = WorkFolder::run(self.context, self.project, step, &used, self.mode)?;
+        let output = WorkFolder::run(self.context, self.project, step, used, self.mode, builder)?;
         self.remember(step, &output)?;
 
         let seconds = started.elapsed().as_secs_f32();
@@ -240,8 +267,9 @@ impl<'a> Runner<'a> {
         )
     }
 
-    fn last_inputs_key(&self, step: &Step) -> Digest {
-        Digest::of(format!("{} {}", self.project.root().display(), step.label))
+    pub(super) fn last_inputs_key(&self, step: &Step) -> Digest {
+        let project = self.project.root().to_string_lossy();
+        Digest::of_value(&(project, &step.label, step.platform_inputs()))
     }
 
     /// Why `step` has to run.

@@ -66,7 +66,11 @@ impl<'a> CompilerCache<'a> {
             program: env::current_exe().or_failed("cannot find dunnage's own program")?,
         };
         disk::make_folder(cache.folder())?;
-        shared_cache::get_objects(cache.context, shared_key(cache.step), &cache.entries())?;
+        shared_cache::get_objects(
+            cache.context,
+            shared_key(cache.context, cache.step),
+            &cache.entries(),
+        )?;
 
         cache.layout.write()?;
         let launcher = cache.layout.launcher();
@@ -102,7 +106,7 @@ impl<'a> CompilerCache<'a> {
     /// How many it asked for when it last ran to its end.
     pub fn last_count(&self) -> Option<usize> {
         let store = self.context.store();
-        store.recall(COUNT_MEMO, shared_key(self.step))
+        store.recall(COUNT_MEMO, shared_key(self.context, self.step))
     }
 
     /// Reports the hits, and records the entries for [`share`].
@@ -118,7 +122,12 @@ impl<'a> CompilerCache<'a> {
 
         let store = self.context.store();
         if has_succeeded {
-            store.remember(COUNT_MEMO, shared_key(self.step), &tally.total(), &[])?;
+            store.remember(
+                COUNT_MEMO,
+                shared_key(self.context, self.step),
+                &tally.total(),
+                &[],
+            )?;
         }
         store.remember(ENTRIES_MEMO, self.step.key(), &tally.entries, &[])
     }
@@ -139,10 +148,19 @@ pub(super) fn share(context: BuildContext, step: &Step, has_succeeded: bool) -> 
         return Ok(());
     };
     if !has_succeeded {
-        names.extend(shared_cache::list_objects(context, shared_key(step))?);
+        names.extend(shared_cache::list_objects(
+            context,
+            shared_key(context, step),
+        )?);
     }
     let entries = Entries::in_folder(&folder_of(context, step));
-    shared_cache::put_objects(context, shared_key(step), &entries, &names, &step.label)
+    shared_cache::put_objects(
+        context,
+        shared_key(context, step),
+        &entries,
+        &names,
+        &step.label,
+    )
 }
 
 /// Drops every object of the step, since one may have come from a compiler that changed under it.
@@ -152,18 +170,24 @@ pub(super) fn forget(context: BuildContext, step: &Step) -> Result<()> {
 
 /// All that decides an object and that the launcher does not look at. Steps with the same scope
 /// share their objects, across projects. What was compiled unconfined never reaches a confined run.
-fn scope(step: &Step) -> Digest {
+fn scope(context: BuildContext, step: &Step) -> Digest {
     let toolchain: Vec<_> = step.toolchain.iter().map(|pin| pin.content).collect();
     let host_paths = step.digest_of_inputs(|name| name.starts_with("(host path "));
-    let is_confined = Sandbox::of_host().limits_files;
+    let is_confined = Sandbox::of_step(step, context).limits_files;
     Digest::of_value(&(BEHAVIOUR, &step.label, toolchain, host_paths, is_confined))
 }
 
 fn folder_of(context: BuildContext, step: &Step) -> PathBuf {
-    context.store().objects_folder(&step.label, scope(step))
+    context
+        .store()
+        .objects_folder(&step.label, scope(context, step))
 }
 
 /// Machines that build for different targets must not replace each other's objects.
-fn shared_key(step: &Step) -> Digest {
-    Digest::of_value(&("objects", scope(step), step.keyed.get(targets::INPUT)))
+fn shared_key(context: BuildContext, step: &Step) -> Digest {
+    Digest::of_value(&(
+        "objects",
+        scope(context, step),
+        step.keyed.get(targets::INPUT),
+    ))
 }

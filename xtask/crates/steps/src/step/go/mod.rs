@@ -1,5 +1,6 @@
 //! `[go.NAME]`
 
+mod downloads;
 mod inputs;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -186,7 +187,11 @@ impl GoBuild {
             .arg(format!("-ldflags=-buildid= {}", self.ldflags));
         go.arg("-o").arg(work.path("out").join(&self.name));
         go.args(["--", &self.program.package]);
-        work.run_in_sandbox_with(&go, &[modules.into()])
+        let readable = match work.builder {
+            Some(_) => downloads::named_by_sums(work, modules)?,
+            None => vec![modules.into()],
+        };
+        work.run_in_sandbox_with(&go, &readable)
     }
 
     fn cache_folder(&self, work: &WorkFolder) -> PathBuf {

@@ -164,6 +164,11 @@ impl Action for Install {
         !self.table.uses.is_empty()
     }
 
+    /// It only installs, from this machine's store.
+    fn runs_on_builder(&self) -> bool {
+        false
+    }
+
     fn runs_in_sandbox(&self) -> bool {
         true
     }

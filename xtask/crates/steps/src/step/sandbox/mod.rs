@@ -18,6 +18,9 @@ use std::sync::{LazyLock, Once};
 use dunnage_store::progress;
 use serde::Serialize;
 
+use super::Step;
+use crate::BuildContext;
+
 pub(super) const SYSTEM_PATH: &str = "/usr/bin:/bin";
 
 /// The programs that a command is started through.
@@ -68,9 +71,24 @@ pub(super) struct Grants<'a> {
 }
 
 impl Sandbox {
+    /// A builder's container holds only what the step is granted.
+    const OF_BUILDER: Self = Self {
+        limits_files: true,
+        cuts_network: true,
+        has_namespaces: true,
+    };
+
     pub fn of_host() -> Self {
         static SANDBOX: LazyLock<Sandbox> = LazyLock::new(Sandbox::try_out);
         *SANDBOX
+    }
+
+    /// What will confine `step` in this build.
+    pub fn of_step(step: &Step, context: BuildContext) -> Self {
+        if context.builders.is_some() && step.action.runs_on_builder() {
+            return Self::OF_BUILDER;
+        }
+        Self::of_host()
     }
 
     fn try_out() -> Self {
@@ -153,7 +171,7 @@ fn clean_shell() -> Command {
 }
 
 /// The words that start a program with the variables of `command`, and no others.
-fn with_only_variables_of(command: &Command) -> Vec<OsString> {
+pub(super) fn with_only_variables_of(command: &Command) -> Vec<OsString> {
     let mut words = vec!["/usr/bin/env".into(), "-i".into()];
     for (name, value) in command.get_envs() {
         if let Some(value) = value {

@@ -68,6 +68,9 @@ impl WorkFolder<'_> {
         pinned: &[PathBuf],
         folders: &[PathBuf],
     ) -> Result<()> {
+        if let Some(builder) = self.builder {
+            return self.run_on_builder(builder, command, pinned, folders);
+        }
         let sandbox = Sandbox::of_host();
         if !sandbox.limits_files {
             self.exposure
@@ -129,7 +132,7 @@ impl WorkFolder<'_> {
     }
 
     /// If the command fails, `explain` may find a hint in what it printed.
-    fn run_logged(
+    pub(super) fn run_logged(
         &self,
         command: &Command,
         run: impl FnOnce(&File) -> io::Result<ExitStatus>,

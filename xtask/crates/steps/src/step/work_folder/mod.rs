@@ -8,6 +8,7 @@
 //! ```
 
 mod commands;
+mod on_builder;
 mod output;
 mod passed_on;
 
@@ -21,6 +22,7 @@ use dunnage_store::progress::ProgressBar;
 use dunnage_store::{Context, Digest, Error, Result, Tree, disk, failed, progress};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 
+use super::builder::Builder;
 use super::host_tools::HostTools;
 use super::sandbox::Sandbox;
 use super::{
@@ -34,7 +36,7 @@ const FRESH_EACH_RUN: [&str; 7] = ["src", "deps", "out", "licenses", "bin", "hos
 const CACHES: [&str; 2] = ["cache", "ccache"];
 
 /// The steps that a step uses, with their outputs.
-type Used<'a> = &'a [(&'a Step, &'a Output)];
+pub(super) type Used<'a> = &'a [(&'a Step, &'a Output)];
 
 pub(super) struct WorkFolder<'a> {
     pub context: BuildContext<'a>,
@@ -44,6 +46,8 @@ pub(super) struct WorkFolder<'a> {
     pub toolchain: PathBuf,
     toolchain_files: Tree,
     pub mode: Mode,
+    /// Where its commands run, if not on this machine.
+    pub builder: Option<&'a Builder>,
     used: Used<'a>,
     folder: &'a Path,
     log: PathBuf,
@@ -61,11 +65,12 @@ impl WorkFolder<'_> {
         step: &Step,
         used: Used,
         mode: Mode,
+        builder: Option<&Builder>,
     ) -> Result<Output> {
         let store = context.store();
         let host_tools = HostTools::find(&step.host_tools)?;
         let toolchain = toolchain::install(context, &step.toolchain)?;
-        let name = folder_name(project, step, &toolchain.path);
+        let name = folder_name(context, project, step, &toolchain.path);
         let log = format!("logs/{}-{}.log", step.label, step.key().short());
 
         store.with_work_folder(&name, |folder, _| {
@@ -76,6 +81,7 @@ impl WorkFolder<'_> {
                 toolchain: toolchain.path,
                 toolchain_files: toolchain.tree,
                 mode,
+                builder,
                 used,
                 folder,
                 log: store.root().join(log),
@@ -125,6 +131,9 @@ impl WorkFolder<'_> {
 
     fn make_output(&self) -> Result<Output> {
         disk::replace(&self.log, b"")?;
+        if self.builder.is_some() {
+            disk::replace(&self.transcript(), b"")?;
+        }
         for name in FRESH_EACH_RUN.into_iter().chain(CACHES) {
             disk::make_folder(&self.path(name))?;
         }
@@ -199,16 +208,18 @@ impl WorkFolder<'_> {
     }
 }
 
-/// Steps with the same label and toolchain share a folder across projects, so that they share
+/// Steps with the same label, toolchain and platform share a folder across projects, so that they share
 /// Cargo's or Go's cache. What an unconfined run has cached never reaches a confined one.
-fn folder_name(project: &Project, step: &Step, toolchain: &Path) -> String {
+fn folder_name(context: BuildContext, project: &Project, step: &Step, toolchain: &Path) -> String {
     let toolchain = toolchain.to_string_lossy();
     let owner = match step.action.cache() {
         Cache::OfProject => Some(project.root().to_string_lossy()),
         Cache::None | Cache::OfCompiler => None,
     };
-    let sandbox = step.action.runs_in_sandbox().then(Sandbox::of_host);
-    let digest = Digest::of_value(&(BEHAVIOUR, toolchain, owner, sandbox));
+    let sandbox = || Sandbox::of_step(step, context);
+    let sandbox = step.action.runs_in_sandbox().then(sandbox);
+    let platform = step.platform_inputs();
+    let digest = Digest::of_value(&(BEHAVIOUR, toolchain, platform, owner, sandbox));
     format!("{}-{}", step.label, digest.short())
 }
 

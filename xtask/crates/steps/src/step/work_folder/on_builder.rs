@@ -1,0 +1,66 @@
+//! Gives a builder what the sandbox would grant a command.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use dunnage_store::{Digest, Result};
+
+use super::{CACHES, WorkFolder};
+use crate::step::builder::{Builder, Job};
+use crate::step::diagnose;
+
+/// It is not among a step's utilities, and tells the builder's number of cores.
+const NPROC: &str = "/usr/bin/nproc";
+
+impl WorkFolder<'_> {
+    pub(super) fn run_on_builder(
+        &self,
+        builder: &Builder,
+        command: &Command,
+        pinned: &[PathBuf],
+        writable: &[PathBuf],
+    ) -> Result<()> {
+        let store = self.context.store();
+        let mut tools = self.host_tools.readable(store, self.project.root())?;
+        tools.push(NPROC.into());
+
+        let toolchain = Digest::of_value(&self.toolchain_files);
+        let mut mounted = vec![(self.toolchain.as_path(), toolchain)];
+        let mut of_host = Vec::new();
+        for host_path in &self.step.host_paths {
+            of_host.extend(host_path.ways_in());
+            if host_path.real.is_dir() {
+                mounted.push((&host_path.real, host_path.fingerprint()));
+            }
+        }
+
+        let mut sent = vec![self.folder];
+        sent.extend(writable.iter().map(PathBuf::as_path));
+        // Sources and build folders stay behind. They can be large, and nothing here reads them.
+        let parts = ["out", "licenses"].into_iter().chain(CACHES);
+        let mut returned: Vec<_> = parts.map(|part| self.path(part)).collect();
+        returned.extend_from_slice(writable);
+
+        let job = Job {
+            command,
+            mounted,
+            copied: vec![tools, pinned.into(), of_host],
+            sent,
+            returned,
+            scratch: self.path("tmp"),
+        };
+        let granted = job.paths();
+        let transcript = self.transcript();
+        self.run_logged(
+            command,
+            |log| Ok(job.run(builder, store, log, &transcript)?),
+            |output| diagnose::sandbox_hint(self, output, &granted),
+        )
+    }
+
+    /// The log of what buildx itself printed.
+    pub(super) fn transcript(&self) -> PathBuf {
+        let name = self.log.file_name().unwrap_or_default().display();
+        self.log.with_file_name(format!("buildx.{name}"))
+    }
+}
