@@ -67,7 +67,10 @@ impl Output {
             all_lines.extend(image.text.lines().map(|line| format!("  {line}")));
             image.json["platform"] = platform.into();
             documents.push(image.json);
-            exit_status = exit_status.max(image.exit_status);
+            // A check that failed settles it, whatever else went wrong.
+            if exit_status != Fault::Refused.exit_status() && image.exit_status != 0 {
+                exit_status = image.exit_status;
+            }
         }
         all_lines.extend(lines);
         json["images"] = documents.into();
@@ -81,7 +84,10 @@ impl Output {
     /// Adds lines at the end, and the fields of the object `json`.
     pub fn and(mut self, lines: Vec<String>, json: Value) -> Self {
         for line in lines {
-            self.text += &format!("\n{line}");
+            if !self.text.is_empty() {
+                self.text.push('\n');
+            }
+            self.text += &line;
         }
         for (key, value) in json.as_object().into_iter().flatten() {
             self.json[key] = value.clone();
@@ -107,7 +113,7 @@ impl Output {
     }
 
     /// Also says it on stderr.
-    fn of_error(error: Error) -> Self {
+    pub fn of_error(error: Error) -> Self {
         progress::note(format!("error: {}", error.message));
         if let Some(hint) = &error.hint {
             progress::note(format!("hint: {hint}"));

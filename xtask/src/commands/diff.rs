@@ -1,6 +1,8 @@
+use dunnage_inspect::Diff;
 use dunnage_oci::Reference;
-use dunnage_release::verbs::examine::diff;
+use dunnage_release::verbs::diff::{Compared, PlatformDiff, diff};
 use dunnage_store::Result;
+use serde_json::json;
 
 use crate::context::Context;
 use crate::options::hinted;
@@ -24,11 +26,31 @@ pub struct Args {
 
 impl Args {
     pub fn run(&self, context: &Context) -> Result<Output> {
-        let diff = diff(|| context.machine(), &self.old, &self.new, &self.path)?;
+        let platforms = match diff(|| context.machine(), &self.old, &self.new, &self.path)? {
+            Compared::Images(diff) => return Ok(self.output(&diff)),
+            Compared::Indexes(platforms) => platforms,
+        };
+        let only_in = |side: &str| {
+            let text = format!("only the {side} index has this platform");
+            Output::new(text, json!({"only_in": side})).passed_if(false)
+        };
+        let mut outputs = Vec::new();
+        for (platform, difference) in platforms {
+            let output = match difference {
+                PlatformDiff::Added => only_in("new"),
+                PlatformDiff::Removed => only_in("old"),
+                PlatformDiff::InBoth(diff) => self.output(&diff),
+            };
+            outputs.push((platform.to_string(), output));
+        }
+        Ok(Output::of_index(outputs, Vec::new(), json!({})))
+    }
+
+    fn output(&self, diff: &Diff) -> Output {
         let text = match self.markdown {
             true => diff.to_markdown(),
             false => diff.to_text(),
         };
-        Ok(Output::new(text, &diff).passed_if(diff.is_same()))
+        Output::new(text, diff).passed_if(diff.is_same())
     }
 }

@@ -88,8 +88,11 @@ impl Args {
         let mut outputs = Vec::new();
         for (platform, checked) in each {
             let output = match checked {
-                Ok(recording) => output(&recording),
-                Err(report) => Output::rejected(&report, "gated"),
+                Ok(Ok(recording)) => output(&recording),
+                Ok(Err(report)) => Output::rejected(&report, "gated"),
+                Err(error) => {
+                    Output::of_error(error).and(vec!["it was not gated".into()], json!({}))
+                }
             };
             outputs.push((platform.to_string(), output));
         }

@@ -254,7 +254,8 @@ impl<'a> Build<'a> {
         if is_docker && self.request.recipe.image.compression == Compression::Zstd {
             return Err(Draft::zstd_on_docker());
         }
-        self.delivery.require_platform(base.platform())
+        self.delivery.require_platform(base.platform())?;
+        self.request.recipe.require_planned_for(base.platform())
     }
 
     /// The layers of the base, with its accounts if the recipe needs them.

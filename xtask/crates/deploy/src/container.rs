@@ -50,7 +50,10 @@ impl ContainerDeployment<'_> {
         if !self.dry_run {
             recover(&slot)?;
         }
-        let image = admit(machine, self.image, self.trust)?;
+        let declared = self.host.as_ref().map(host::platform_of).transpose()?;
+        let of_engine = machine.places.engine()?.platform()?;
+        let platform = declared.flatten().unwrap_or(of_engine);
+        let image = admit(machine, self.image, Some(&platform), self.trust)?;
 
         let recipe = match self.no_recipe {
             true => None,

@@ -2,6 +2,7 @@
 
 use dunnage_assemble::check_image_on_host;
 use dunnage_inspect::{Gpu, Host, Target, variable};
+use dunnage_oci::Platform;
 use dunnage_release::verbs::verify::Admitted;
 use dunnage_store::{Result, progress, refused};
 use serde_json::Value;
@@ -24,6 +25,10 @@ enum Share {
     None,
     Some,
     All,
+}
+
+pub(crate) fn platform_of(host: &Host) -> Result<Option<Platform>> {
+    host.platform.as_deref().map(str::parse).transpose()
 }
 
 /// `env` is added to the image's.

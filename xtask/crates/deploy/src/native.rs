@@ -53,8 +53,9 @@ impl<'a> NativeInstall<'a> {
         omits: &[String],
         dry_run: bool,
     ) -> Result<Deployed<NativeChange>> {
-        let image = admit(machine, image, trust)?;
         let profile = self.host.clone().unwrap_or_else(this_machine);
+        let platform = host::platform_of(&profile)?;
+        let image = admit(machine, image, platform.as_ref(), trust)?;
         // No container toolkit starts a native install.
         host::require_suitable(&image, &profile, &["NVIDIA_DISABLE_REQUIRE=1".into()])?;
 

@@ -57,7 +57,7 @@ impl Named {
     /// swapped is then that image.
     pub fn or_only_image(self) -> Self {
         match self {
-            Self::Index(mut index) if index.images.len() == 1 && index.require_sound().is_ok() => {
+            Self::Index(mut index) if index.wraps_one_image() => {
                 Self::Image(index.images.remove(0))
             }
             other => other,
@@ -199,6 +199,10 @@ impl OpenedIndex {
         let mut images = self.images.iter();
         let found = images.find(|opened| opened.image.digest() == digest);
         found.ok_or_else(|| bad_input!("{digest} is listed as an attestation"))
+    }
+
+    pub fn wraps_one_image(&self) -> bool {
+        self.images.len() == 1 && self.require_sound().is_ok()
     }
 
     /// Docker saves the index of an image that it pulled, but only the platforms that it has.

@@ -34,6 +34,15 @@ pub struct PayloadRecipe {
     pub source: BTreeMap<String, SourceTable>,
 }
 
+impl PayloadRecipe {
+    /// A script or a conda package may be the same everywhere, and `check` finds one that is not.
+    pub(crate) fn varies_by_platform(&self) -> bool {
+        let mut limits = self.files.iter().map(|rule| &rule.platforms);
+        let is_limited = !self.platforms.is_all() || !limits.all(Platforms::is_all);
+        is_limited || !self.cargo.is_empty() || !self.go.is_empty() || !self.python.is_empty()
+    }
+}
+
 /// A library that is opened at run time.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -29,8 +29,12 @@ impl TryFrom<Vec<String>> for Platforms {
 }
 
 impl Platforms {
+    pub(crate) fn is_all(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(crate) fn include(&self, platform: &Platform) -> bool {
-        self.0.is_empty() || self.0.iter().any(|own| own.serves(platform))
+        self.is_all() || self.0.iter().any(|own| own.serves(platform))
     }
 }
 

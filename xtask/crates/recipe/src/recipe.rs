@@ -19,6 +19,8 @@ pub struct Recipe {
     pub payloads: Vec<(String, Parsed<PayloadRecipe>)>,
     /// `None` if nothing has chosen one. The image is then for its base's, or for linux/amd64.
     pub platform: Option<Platform>,
+    /// Whether it would be planned in another way for another platform.
+    varies_by_platform: bool,
     /// What the build was asked for, if that names more than plain targets.
     pub arches: Vec<Arch>,
 }
@@ -31,7 +33,7 @@ impl Recipe {
         let platform = image.platform.as_deref().map(str::parse).transpose();
         let platform = platform.map_err(|error: Error| error.within(image_file))?;
 
-        let mut payloads: Vec<(String, _)> = Vec::new();
+        let mut payloads: Vec<(String, Parsed<PayloadRecipe>)> = Vec::new();
         for payload in image.payloads_in_layer_order() {
             if payloads.iter().any(|(earlier, _)| earlier == payload) {
                 return Err(bad_input!(
@@ -48,6 +50,7 @@ impl Recipe {
         Ok(Self {
             name: name.into(),
             image,
+            varies_by_platform: payloads.iter().any(|(_, it)| it.varies_by_platform()),
             payloads,
             platform,
             arches: Vec::new(),
@@ -76,6 +79,18 @@ impl Recipe {
 
     pub fn platform_or_default(&self) -> Platform {
         self.platform.clone().unwrap_or_else(Platform::usual)
+    }
+
+    /// With no platform chosen, a recipe is planned for linux/amd64 before its base is opened.
+    pub fn require_planned_for(&self, base: &Platform) -> Result<()> {
+        let planned = self.platform_or_default().without_variant();
+        if !self.varies_by_platform || base.without_variant() == planned {
+            return Ok(());
+        }
+        let error = bad_input!("the base is for {base}, and the payloads would be for {planned}");
+        Err(error.hint(format!(
+            "run `dunnage lock --platform {base}`, and commit the lock file"
+        )))
     }
 
     pub fn processor(&self) -> Processor {

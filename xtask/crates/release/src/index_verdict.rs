@@ -2,7 +2,7 @@
 //!
 //! No gate is ever about an index. So no platform can pass on the tests of another.
 
-use dunnage_oci::{OpenedIndex, Platform, Reference};
+use dunnage_oci::{Opened, OpenedIndex, Platform, Reference};
 use dunnage_store::{Digest, Error, Result};
 use serde_json::{Value, json};
 
@@ -96,5 +96,23 @@ impl IndexVerdict {
             })
         });
         json!({"digest": self.digest, "verdict": self.word(), "images": Value::from_iter(images)})
+    }
+}
+
+/// If an image of `index` is refused for want of a gate, says how to gate that platform. A plain
+/// `gate` would test this machine's again.
+pub(crate) fn suggest_gating(
+    error: &mut Error,
+    machine: &Machine,
+    index: &Reference,
+    opened: &Opened,
+    trust: &Trust,
+) {
+    let history = machine.history(opened, None, &[], trust);
+    if let Ok(Verdict::Ungated(_)) = history.and_then(|history| verdict(&history)) {
+        let platform = opened.image.platform();
+        error.hint = Some(format!(
+            "each platform needs its own gate: `dunnage gate {index} --platform {platform}`"
+        ));
     }
 }

@@ -109,8 +109,19 @@ impl Places {
         })
     }
 
+    /// One image. If it is one of several and `--platform` did not choose it, a note says so.
     pub fn open(&self, reference: &Reference) -> Result<Opened> {
-        self.open_for(reference, self.platform.as_ref())
+        let (opened, index) = self.open_with_index(reference, self.platform.as_ref())?;
+        let offered = index.map(|index| index.platforms()).unwrap_or_default();
+        if self.platform.is_none() && offered.len() > 1 {
+            let taken = opened.image.platform();
+            let offered = Vec::from_iter(offered.iter().map(Platform::to_string)).join(", ");
+            progress::note(format!(
+                "note: of {reference}, this is the image for {taken} alone; \
+                 --platform chooses among {offered}"
+            ));
+        }
+        Ok(opened)
     }
 
     /// [`Places::open`], with another choice among the images of an index.

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use dunnage_inspect::{Arch, CheckOptions};
-use dunnage_oci::Statement;
+use dunnage_oci::{Platform, Statement};
 use dunnage_store::Digest;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -34,6 +34,9 @@ pub struct Description {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub arches: Vec<Arch>,
     pub base: Option<Digest>,
+    /// What the recipe was planned for, if that was chosen. The image may name a variant too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub platform: Option<Platform>,
     pub native: Part,
     pub of_front: Part,
     /// The stamp came from git, which did not track every input. Other trees get the same stamp.
@@ -106,6 +109,7 @@ impl Description {
             check: request.recipe.declared(request.targets),
             arches: request.recipe.arches.clone(),
             base: plan.base.as_ref().map(|base| base.digest),
+            platform: request.recipe.platform.clone(),
             native: Part::with_toolchains(plan, Side::Native),
             of_front: Part::with_toolchains(plan, Side::Front),
             untracked_inputs: false,

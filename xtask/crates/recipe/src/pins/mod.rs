@@ -163,6 +163,13 @@ impl Pins {
             .map_err(|error| error.within(LOCK_FILE))
     }
 
+    pub fn platforms_or_usual(&self) -> Result<Vec<Platform>> {
+        match self.platforms.is_empty() {
+            true => Ok(vec![Platform::usual()]),
+            false => self.platforms(),
+        }
+    }
+
     /// What is built when no platform is named: linux/amd64 if that is locked, or else the first.
     pub fn default_platform(&self) -> Result<Option<Platform>> {
         let locked = self.platforms()?.into_iter();
@@ -171,10 +178,7 @@ impl Pins {
 
     /// What to tell someone who builds for a `platform` that was never locked.
     pub fn hint_to_lock(&self, platform: &Platform) -> Option<String> {
-        let mut locked = self.platforms().ok()?;
-        if locked.is_empty() {
-            locked.push(Platform::usual());
-        }
+        let locked = self.platforms_or_usual().ok()?;
         let is_same = |other: &Platform| other.without_variant() == platform.without_variant();
         if platform.os != "linux" || locked.iter().any(is_same) {
             return None;

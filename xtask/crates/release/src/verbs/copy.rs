@@ -6,9 +6,10 @@ use std::sync::Arc;
 use dunnage_assemble::expand;
 use dunnage_inspect::Target;
 use dunnage_oci::place::Layout;
-use dunnage_oci::{ImageName, Named, Opened, OpenedIndex, Reference, Sink};
+use dunnage_oci::{Image, ImageName, Named, Opened, OpenedIndex, Reference, Sink};
 use dunnage_store::{Digest, Result, bad_input, disk, progress};
 
+use super::moving_tags::require_no_silent_loss;
 use crate::evidence::with_stored;
 use crate::{Failure, IndexVerdict, Keys, Machine, Trust, Verdict, verdict};
 
@@ -127,6 +128,9 @@ pub(super) fn send(
     opened: &Opened,
     destinations: &[Reference],
 ) -> Result<Option<Failure>> {
+    for destination in destinations {
+        require_no_silent_loss(machine, destination, &[&opened.image])?;
+    }
     let packed = pack(machine, opened, destinations)?;
     for destination in destinations {
         machine.places.send(&packed.carried, destination)?;
@@ -140,6 +144,9 @@ pub(super) fn send_index(
     index: &OpenedIndex,
     destinations: &[Reference],
 ) -> Result<Vec<Failure>> {
+    for destination in destinations {
+        require_no_silent_loss(machine, destination, &images_of(index))?;
+    }
     let mut carried = index.clone();
     carried.source = with_stored(&index.source, machine.local());
     let mut failures = Vec::new();
@@ -152,6 +159,10 @@ pub(super) fn send_index(
         machine.places.send_index(&carried, destination)?;
     }
     Ok(failures)
+}
+
+fn images_of(index: &OpenedIndex) -> Vec<&Image> {
+    index.images.iter().map(|opened| &opened.image).collect()
 }
 
 /// What an image that is being made will be called.
@@ -172,14 +183,13 @@ impl Naming<'_> {
 
     /// Called before the work, so that a misspelt destination costs no build.
     pub(super) fn destinations(&self, machine: &Machine, to: &[String]) -> Result<Vec<Reference>> {
-        let in_store = Reference::Local(self.name.clone());
         let mut destinations = Vec::new();
         for text in to {
             let destination: Reference = self.expand(text).parse()?;
             if let Reference::Layout(folder, _) = &destination {
                 machine.store().make_spares_for(folder);
             }
-            let destination = destination.named_after(&in_store)?;
+            let destination = destination.named_after(&self.in_store())?;
             machine.places.check_destination(&destination)?;
             require_own_archive(&destination, &destinations)?;
             destinations.push(destination);
@@ -195,6 +205,7 @@ impl Naming<'_> {
         destinations: &[Reference],
     ) -> Result<Vec<String>> {
         let local = machine.local();
+        require_no_silent_loss(machine, &self.in_store(), &[&opened.image])?;
         local.put_manifest(opened.image.manifest(), Some(&self.name.tagged()?))?;
 
         if !destinations.is_empty() {
@@ -214,12 +225,17 @@ impl Naming<'_> {
         let local = machine.local();
         let index = OpenedIndex::of(images, Arc::new(local.clone()))?;
         keys.sign(local, index.document.descriptor())?;
+        require_no_silent_loss(machine, &self.in_store(), &images_of(&index))?;
         local.put_index(&index.document, Some(&self.name.tagged()?))?;
 
         if !destinations.is_empty() {
             warn_of(send_index(machine, &index, destinations)?);
         }
         Ok((index.digest(), self.all_names(destinations)))
+    }
+
+    fn in_store(&self) -> Reference {
+        Reference::Local(self.name.clone())
     }
 
     fn all_names(&self, destinations: &[Reference]) -> Vec<String> {

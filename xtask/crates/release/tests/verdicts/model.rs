@@ -405,7 +405,7 @@ impl Simulation {
         if is_failed {
             model.keep_failures(machine, &sight);
             assert!(self.world.verify(name, &image, keys).is_err(), "{case}");
-            let admitted = admit(&self.world.machine(name), &image, &keys.trust);
+            let admitted = admit(&self.world.machine(name), &image, None, &keys.trust);
             assert!(admitted.is_err(), "{case}");
         } else if model.has_own_pass(&sight, version) {
             assert_eq!(verdict, "fit", "{case}");

@@ -151,7 +151,7 @@ impl World {
             clock: &clock,
         };
         let mut gates = gating.run(&self.machine(machine), &[]).unwrap();
-        gates.each.remove(0).1.unwrap()
+        gates.each.remove(0).1.unwrap().unwrap()
     }
 
     /// Swaps `gated` to a version, into the machine's store.

@@ -1,5 +1,6 @@
 //! Writes the lock file.
 
+mod images;
 mod solver;
 mod tags;
 
@@ -7,9 +8,9 @@ use std::collections::BTreeSet;
 use std::slice;
 
 use dunnage_oci::{Platform, Reference};
-use dunnage_recipe::pins::{Checksum, FORMAT, LOCK_FILE, PackageSet, PinnedPackage, Pins, key_for};
+use dunnage_recipe::pins::{Checksum, FORMAT, LOCK_FILE, PackageSet, PinnedPackage, Pins};
 use dunnage_recipe::{Processor, Project, Recipe, SourceTable, Table, urls};
-use dunnage_store::{Context, Digest, Result, bad_input, disk, path};
+use dunnage_store::{Context, Digest, Result, bad_input, disk, path, progress};
 
 use crate::{BuildContext, debian, step};
 
@@ -38,7 +39,9 @@ pub fn lock(
     } else {
         Pins::load(project)?
     };
-    let platforms = platforms_to_lock(project, platforms)?;
+    // `update` also replaces a file that cannot be read.
+    let last = Pins::load(project).unwrap_or_default();
+    let platforms = platforms_to_lock(&last, platforms)?;
     let recipes = recipes_for(project, &platforms)?;
     let needs = Needs::of(&recipes)?;
     let mut pins = Pins {
@@ -64,32 +67,36 @@ pub fn lock(
             .map_err(|error| error.within(heading))?;
         pins.archives.insert(urls::lock_key(url), checksum);
     }
-    for (reference, platform) in &needs.images {
-        let written = reference.to_string();
-        let key = key_for(&written, platform.as_ref().unwrap_or(&Platform::usual()));
-        let digest = match old.images.get(&key) {
-            Some(digest) => *digest,
-            None => {
-                let reference = reference.relative_to(project.root());
-                let opened = context.fetcher.open(&reference, platform.as_ref())?;
-                opened.image.digest()
-            }
-        };
-        pins.images.insert(key, digest);
-    }
+    images::pin_all(project, context, &needs.images, &old, &mut pins)?;
     pin_sets(&solved, &old, &mut pins, context)?;
     debian::pin_all(project, &recipes, context, &old, &mut pins)?;
 
     let text = toml::to_string_pretty(&pins).or_failed(LOCK_FILE)?;
     let text = format!("# Written by `dunnage lock`.\n{text}");
     disk::Output::at(&project.root().join(LOCK_FILE))?.write(text.as_bytes())?;
+    note_dropped_platforms(&last, &pins)?;
     Ok(pins)
 }
 
-fn platforms_to_lock(project: &Project, wanted: &[Platform]) -> Result<Vec<Platform>> {
+fn note_dropped_platforms(last: &Pins, now: &Pins) -> Result<()> {
+    let was_locked = last.format == FORMAT;
+    let mut dropped = last.platforms_or_usual()?;
+    let kept = now.platforms_or_usual()?;
+    dropped.retain(|platform| !kept.iter().any(|it| it.serves(platform)));
+    if let (true, Some(default)) = (was_locked, now.default_platform()?) {
+        for platform in dropped {
+            progress::note(format!(
+                "warning: {platform} is no longer locked, and a plain build is for {default}; \
+                 to keep both, name both"
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn platforms_to_lock(last: &Pins, wanted: &[Platform]) -> Result<Vec<Platform>> {
     if wanted.is_empty() {
-        // `--update` also replaces a file that cannot be read.
-        return Pins::load(project).unwrap_or_default().platforms();
+        return last.platforms();
     }
     let mut seen = BTreeSet::new();
     for platform in wanted {

@@ -8,8 +8,9 @@ use crate::gate::criteria;
 use crate::{IndexVerdict, Machine};
 
 pub struct Gates {
-    pub each: Vec<(Platform, Checked<Recording>)>,
-    /// How the whole now stands, if an index was named.
+    /// An error on one platform does not stop the next, or hide a failure on the one before.
+    pub each: Vec<(Platform, Result<Checked<Recording>>)>,
+    /// How the whole now stands, if an index of several images was named.
     pub index: Option<IndexVerdict>,
 }
 
@@ -20,20 +21,27 @@ impl Gating<'_> {
         if let Some(script) = self.tests.exec {
             criteria::require_a_command("--exec", script)?;
         }
-        match machine.places.open_all(self.image)?.or_only_image() {
-            Named::Index(index) => self.gate_index(machine, &index, platforms),
-            Named::Image(opened) => {
-                for platform in platforms {
-                    opened.require_platform(platform)?;
-                }
-                self.require_own_record_files(&[&opened])?;
-                let gated = self.gate_one(machine, &opened, self.image)?;
-                Ok(Gates {
-                    each: vec![(opened.image.platform().clone(), gated)],
-                    index: None,
-                })
+        match machine.places.open_all(self.image)? {
+            Named::Image(opened) => self.gate_only(machine, &opened, platforms),
+            Named::Index(index) if index.wraps_one_image() => {
+                let gates = self.gate_only(machine, &index.images[0], platforms)?;
+                self.sign_if_fit(machine, &index)?;
+                Ok(gates)
             }
+            Named::Index(index) => self.gate_index(machine, &index, platforms),
         }
+    }
+
+    fn gate_only(&self, machine: &Machine, opened: &Opened, wanted: &[Platform]) -> Result<Gates> {
+        for platform in wanted {
+            opened.require_platform(platform)?;
+        }
+        self.require_own_record_files(&[opened])?;
+        let gated = self.gate_one(machine, opened, self.image)?;
+        Ok(Gates {
+            each: vec![(opened.image.platform().clone(), Ok(gated))],
+            index: None,
+        })
     }
 
     fn gate_index(
@@ -55,11 +63,17 @@ impl Gating<'_> {
             progress::note(format!("gating the image for {platform}"));
             let exact = self.image.at_digest(opened.image.digest());
             let gated = self.gate_one(machine, opened, &exact);
-            let gated = gated.map_err(|error| error.within(platform))?;
+            let gated = gated.map_err(|error| error.within(platform));
             each.push((platform.clone(), gated));
         }
+        Ok(Gates {
+            each,
+            index: Some(self.sign_if_fit(machine, index)?),
+        })
+    }
 
-        // As with an image, the key vouches for an index once that is fit.
+    /// As with an image, the key vouches for an index once that is fit.
+    fn sign_if_fit(&self, machine: &Machine, index: &OpenedIndex) -> Result<IndexVerdict> {
         let verdict = IndexVerdict::of(machine, index, &[], &self.keys.trust)?;
         if verdict.is_fit() {
             let subject = index.document.descriptor();
@@ -67,10 +81,7 @@ impl Gating<'_> {
                 machine.places.attach(&signature, self.image)?;
             }
         }
-        Ok(Gates {
-            each,
-            index: Some(verdict),
-        })
+        Ok(verdict)
     }
 
     fn require_own_record_files(&self, images: &[&Opened]) -> Result<()> {

@@ -20,6 +20,7 @@ use super::SharedCaches;
 use super::build::{Checked, mode_for};
 use super::copy::{Naming, require_source_survives};
 use crate::gate::{Gate, Tested};
+use crate::index_verdict::suggest_gating;
 use crate::swap::{Proof, Waiver};
 use crate::{Gated, History, Keys, Machine, verdict};
 
@@ -76,7 +77,10 @@ impl<'a> Swap<'a> {
         };
         let mut bases = Vec::new();
         for (opened, binary) in images.iter().zip(Binary::for_each(self.binaries, &images)?) {
-            let base = self.admit(machine, opened, binary);
+            let mut base = self.admit(machine, opened, binary);
+            if let (Err(error), 2..) = (&mut base, images.len()) {
+                suggest_gating(error, machine, self.gated, opened, &self.keys.trust);
+            }
             bases.push(base.map_err(|error| at_fault(opened, error))?);
         }
 
@@ -164,8 +168,12 @@ impl<'a> Swap<'a> {
             return Err(error.hint("build and gate it with --release, on Linux with Landlock"));
         }
         let recipe = self.recipe(&gated.gate)?;
+        let platform = match gated.gate.description() {
+            Some(built) => built.platform.as_ref(),
+            None => Some(opened.image.platform()),
+        };
         Ok(Base {
-            recipe: recipe.map(|recipe| recipe.for_platform(Some(opened.image.platform()))),
+            recipe: recipe.map(|recipe| recipe.for_platform(platform)),
             history,
             gated,
             binary,

@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::{Verified, Verify, as_finding};
 use crate::Machine;
 use crate::evidence::with_stored;
+use crate::index_verdict::suggest_gating;
 
 #[derive(Serialize)]
 pub struct VerifiedIndex {
@@ -29,7 +30,13 @@ impl Verify<'_> {
         for (opened, base) in index.images.iter().zip(bases) {
             match self.examine(machine, opened, base.as_ref()) {
                 Ok(verified) => images.push(verified),
-                Err(error) => failures.push(as_finding(error).within(opened.image.platform())),
+                Err(error) => {
+                    let mut error = as_finding(error).within(opened.image.platform());
+                    if !self.bytes_only {
+                        suggest_gating(&mut error, machine, self.image, opened, self.trust);
+                    }
+                    failures.push(error);
+                }
             }
         }
 

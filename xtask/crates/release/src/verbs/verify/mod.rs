@@ -8,7 +8,7 @@ use std::io;
 use dunnage_assemble::evidence::{FileRecord, PayloadManifests};
 use dunnage_assemble::{FileSystem, LayerChanges, check_image, find_front};
 use dunnage_inspect::Scanner;
-use dunnage_oci::{Cache, Evidence, Layer, Named, Opened, Reference, layer, media};
+use dunnage_oci::{Cache, Evidence, Layer, Named, Opened, Platform, Reference, layer, media};
 use dunnage_store::{Content, Context, DiffId, Digest, Error, Fault, Result, disk, refused, text};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -146,9 +146,20 @@ fn suggest_bytes_only(history: &History) -> impl FnOnce(Error) -> Error {
 }
 
 /// What `deploy` asks. Layers that were read before are known by their digests, which whatever
-/// installs them checks again.
-pub fn admit(machine: &Machine, image: &Reference, trust: &Trust) -> Result<Admitted> {
-    let opened = machine.places.open(image)?;
+/// installs them checks again. Of an index, it takes the image for `--platform` or else for `host`.
+pub fn admit(
+    machine: &Machine,
+    image: &Reference,
+    host: Option<&Platform>,
+    trust: &Trust,
+) -> Result<Admitted> {
+    let opened = match machine.places.open_chosen_or_all(image)?.or_only_image() {
+        Named::Image(opened) => opened,
+        Named::Index(index) => {
+            let chosen = index.image_for(Some(host.unwrap_or(&Platform::host())));
+            chosen.map_err(|error| error.within(image))?.clone()
+        }
+    };
     let audit = || {
         let history = machine.history(&opened, None, &[], trust)?;
         let gated = verdict(&history)?.require_fit()?;
