@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"maps"
@@ -59,8 +58,7 @@ func (f *front) run(ctx context.Context, e exchange, emit func(message)) (outcom
 	if err != nil {
 		return outcome{}, err
 	}
-	keep := *cmp.Or(e.KeepAlive, &f.settings.keepAlive)
-	if e.loadOnly && keep == 0 {
+	if e.loadOnly && e.KeepAlive != nil && *e.KeepAlive == 0 {
 		f.scheduler.unload(m)
 		return outcome{reason: "unload"}, nil
 	}
@@ -70,11 +68,11 @@ func (f *front) run(ctx context.Context, e exchange, emit func(message)) (outcom
 	if err != nil {
 		return outcome{}, err
 	}
-	config, err := p.options.runnerConfig(m, f.settings.parallel)
+	config, err := p.options.runnerConfig(m, f.settings)
 	if err != nil {
 		return outcome{}, err
 	}
-	run, release, err := f.scheduler.acquire(ctx, m, config, keep)
+	run, release, err := f.scheduler.acquire(ctx, m, config, e.KeepAlive)
 	if err != nil {
 		return outcome{}, err
 	}
@@ -199,10 +197,30 @@ func (p plan) render(ctx context.Context, run *runner) (rendered prompt, err err
 		return rendered, err
 	}
 
-	var earlier struct{ Content string }
-	err = run.call(ctx, "/detokenize", object{"tokens": p.earlier}, &earlier)
-	rendered.Text = earlier.Content + rendered.Text
+	earlier, err := p.earlierText(ctx, run, rendered.Text)
+	rendered.Text = earlier + rendered.Text
 	return rendered, err
+}
+
+// earlierText is the text of the request's "context". If that outgrows the room beside the prompt,
+// only its end is kept. That fills half the room, so that the next requests find it in the cache.
+func (p plan) earlierText(ctx context.Context, run *runner, prompt string) (string, error) {
+	promptTokens, err := run.tokenize(ctx, prompt, true)
+	if err != nil {
+		return "", err
+	}
+	tokens := p.earlier
+	room := max(run.config.contextLength-len(promptTokens), 0)
+	// The text may make a few tokens more than it came from.
+	isTooLong := len(tokens) > room*15/16
+	if isTooLong && isOn(p.Truncate) {
+		warnOfDropping(run)
+		tokens = tokens[len(tokens)-room/2:]
+	}
+
+	var earlier struct{ Content string }
+	err = run.call(ctx, "/detokenize", object{"tokens": tokens}, &earlier)
+	return earlier.Content, err
 }
 
 func (p plan) completionRequest(rendered prompt) object {

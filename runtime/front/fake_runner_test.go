@@ -28,7 +28,7 @@ func fakeRunner() {
 	model := flagValue("--model")
 	if strings.Contains(model, "unloadable") {
 		fmt.Fprintln(os.Stderr, "loading\nerror: too large\nhint: use less")
-		os.Exit(3)
+		os.Exit(1)
 	}
 	if slices.Contains(os.Args, "--check") {
 		os.Exit(0)

@@ -48,7 +48,7 @@ func (f *front) generate(w http.ResponseWriter, r *http.Request) error {
 	}
 	needsTemplate := request.System != "" || request.Template != "" || len(request.Context) > 0
 	if request.Raw && needsTemplate {
-		return badRequest("raw mode does not support template, system, or context")
+		return badRequest("in raw mode the prompt is used as it is; leave out template, system and context")
 	}
 
 	e := request.exchange()

@@ -153,17 +153,17 @@ func (d openAIDialect) reply(choices []object) object {
 }
 
 func finishReason(o outcome) string {
-	if len(o.said.ToolCalls) > 0 {
+	if len(o.said.ToolCalls) > 0 && o.reason == "stop" {
 		return "tool_calls"
 	}
 	return o.reason
 }
 
+// usageOf leaves out how much was cached, from which one client could read another's prompt.
 func usageOf(o outcome) object {
 	return object{
-		"prompt_tokens":         o.promptTokens(),
-		"completion_tokens":     o.Predicted,
-		"total_tokens":          o.promptTokens() + o.Predicted,
-		"prompt_tokens_details": object{"cached_tokens": o.Cached},
+		"prompt_tokens":     o.promptTokens(),
+		"completion_tokens": o.Predicted,
+		"total_tokens":      o.promptTokens() + o.Predicted,
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"slices"
-	"sort"
 	"strings"
 )
 
@@ -77,10 +76,9 @@ func (m *model) chatTemplate() (chatTemplate, error) {
 type jinjaTemplate string
 
 func (t jinjaTemplate) capabilities() capabilities {
-	return capabilities{
-		tools:    strings.Contains(string(t), "tools"),
-		thinking: strings.Contains(string(t), "</think>"),
-	}
+	has := func(text string) bool { return strings.Contains(string(t), text) }
+	callsInXML := has("<parameter=") // The runtime reads only JSON.
+	return capabilities{tools: has("tools") && !callsInXML, thinking: has("</think>")}
 }
 
 func (jinjaTemplate) render(ctx context.Context, run *runner, c conversation) (prompt, error) {
@@ -106,56 +104,4 @@ func (jinjaTemplate) render(ctx context.Context, run *runner, c conversation) (p
 	var rendered prompt
 	err := run.call(ctx, "/apply-template", request, &rendered)
 	return rendered, err
-}
-
-// renderToFit drops the oldest messages until the prompt fits the context, as Ollama does. System
-// messages and the last message always stay.
-func renderToFit(
-	ctx context.Context, t chatTemplate, run *runner, c conversation,
-) (rendered prompt, err error) {
-	fitsFrom := func(start int) bool {
-		rendered, err = t.render(ctx, run, c.from(start))
-		if err != nil {
-			return false
-		}
-		var fits bool
-		fits, err = run.hasRoomFor(ctx, rendered.Text)
-		return fits
-	}
-	if fitsFrom(0) || err != nil {
-		return rendered, err
-	}
-
-	starts := possibleStarts(t, c.messages)
-	if len(starts) == 0 {
-		return rendered, nil // The runtime refuses it, and says by how much it is too long.
-	}
-	// The last start is taken whether or not it fits, so it is left out of the search.
-	first := sort.Search(len(starts)-1, func(i int) bool { return fitsFrom(starts[i]) })
-	return t.render(ctx, run, c.from(starts[first]))
-}
-
-// possibleStarts are the places at which a shortened chat may start.
-func possibleStarts(t chatTemplate, messages []message) []int {
-	// Many Jinja templates refuse a chat that starts with an answer.
-	_, needsQuestion := t.(jinjaTemplate)
-	var starts []int
-	for i, m := range messages {
-		if i > 0 && (m.Role == "user" || !needsQuestion) {
-			starts = append(starts, i)
-		}
-	}
-	return starts
-}
-
-// from leaves out the messages before start, except system messages.
-func (c conversation) from(start int) conversation {
-	var kept []message
-	for i, m := range c.messages {
-		if i >= start || m.Role == "system" {
-			kept = append(kept, m)
-		}
-	}
-	c.messages = kept
-	return c
 }

@@ -27,13 +27,12 @@ type runner struct {
 
 // checkModel asks the runtime whether the model could load, were the device empty.
 func checkModel(ctx context.Context, program string, config runnerConfig) error {
-	const exitCannotLoad = 3
 	args := append(config.arguments(), "--check")
 	output, err := exec.CommandContext(ctx, program, args...).CombinedOutput()
-	if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.ExitCode() == exitCannotLoad {
-		return fmt.Errorf("the model did not load: %s", lastError(output))
+	if err != nil {
+		return fmt.Errorf("the model did not load: %s (%w)", lastError(output), err)
 	}
-	return ctx.Err()
+	return nil
 }
 
 // startRunner returns once the model is loaded. If ctx ends first, the process is stopped.

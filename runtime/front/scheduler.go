@@ -14,6 +14,7 @@ import (
 type scheduler struct {
 	program   string
 	maxLoaded int
+	keepAlive keepAlive
 	admitted  chan struct{} // holds a value for each request in progress or waiting
 	turnstile chan struct{} // holds a value while a request is in it
 
@@ -38,15 +39,16 @@ func newScheduler(s settings) *scheduler {
 	return &scheduler{
 		program:   s.runner,
 		maxLoaded: s.maxLoaded,
+		keepAlive: s.keepAlive,
 		admitted:  make(chan struct{}, s.maxQueue),
 		turnstile: make(chan struct{}, 1),
 	}
 }
 
 // acquire returns a runner for the model. It stays loaded until release is called, and for the
-// time keep after that.
+// time keep after that. With nil, that time stays what it was, or for a new runner is the default.
 func (s *scheduler) acquire(
-	ctx context.Context, m *model, config runnerConfig, keep keepAlive,
+	ctx context.Context, m *model, config runnerConfig, keep *keepAlive,
 ) (run *runner, release func(), err error) {
 	select {
 	case s.admitted <- struct{}{}:
@@ -69,7 +71,7 @@ func (s *scheduler) acquire(
 }
 
 func (s *scheduler) joinOrLoad(
-	ctx context.Context, m *model, config runnerConfig, keep keepAlive,
+	ctx context.Context, m *model, config runnerConfig, keep *keepAlive,
 ) (*loadedModel, error) {
 	if loaded := s.join(m, config, keep); loaded != nil {
 		return loaded, nil
@@ -89,7 +91,7 @@ func (s *scheduler) joinOrLoad(
 	if err != nil {
 		return nil, err
 	}
-	loaded := &loadedModel{runner: run}
+	loaded := &loadedModel{runner: run, keepAlive: s.keepAlive}
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
 	s.addUser(loaded, m, keep)
@@ -97,7 +99,7 @@ func (s *scheduler) joinOrLoad(
 }
 
 // join makes the request a user of a suitable runner. It returns nil if there is none.
-func (s *scheduler) join(m *model, config runnerConfig, keep keepAlive) *loadedModel {
+func (s *scheduler) join(m *model, config runnerConfig, keep *keepAlive) *loadedModel {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
 	for _, l := range s.loaded {
@@ -110,13 +112,15 @@ func (s *scheduler) join(m *model, config runnerConfig, keep keepAlive) *loadedM
 }
 
 // addUser is called with the mutex held.
-func (s *scheduler) addUser(l *loadedModel, m *model, keep keepAlive) {
+func (s *scheduler) addUser(l *loadedModel, m *model, keep *keepAlive) {
 	if l.users == 0 {
 		l.idle = make(chan struct{})
 	}
 	l.users++
 	l.model = m
-	l.keepAlive = keep
+	if keep != nil {
+		l.keepAlive = *keep
+	}
 	s.forget(l)
 	s.loaded = append(s.loaded, l)
 }

@@ -154,3 +154,14 @@ func TestAClientThatDoesNotReadHoldsNobodyUp(t *testing.T) {
 		t.Errorf("got %d bytes, %v", len(answer), err)
 	}
 }
+
+func TestARequestThatNamesNoTimeLeavesAModelPinned(t *testing.T) {
+	f := newFixture(t)
+	f.front.scheduler.keepAlive = 0
+	pinned := f.forwarded(`"model": "a", "keep_alive": -1`)
+	f.forwarded(`"model": "a"`)
+	// The default batch is no other setting than none.
+	if f.forwarded(`"model": "a", "options": {"num_batch": 512}`)["pid"] != pinned["pid"] {
+		t.Error("it was loaded again")
+	}
+}

@@ -101,11 +101,12 @@ func mergeSameRole(messages []message) []message {
 	var merged []message
 	for len(messages) > 0 {
 		first := messages[0]
+		first.ToolCalls = slices.Clone(first.ToolCalls)
 		contents := []string{first.Content}
 		messages = messages[1:]
 		for len(messages) > 0 && messages[0].Role == first.Role && first.Role != "tool" {
 			contents = append(contents, messages[0].Content)
-			first.ToolCalls = slices.Concat(first.ToolCalls, messages[0].ToolCalls)
+			first.ToolCalls = append(first.ToolCalls, messages[0].ToolCalls...)
 			messages = messages[1:]
 		}
 		first.Content = strings.Join(contents, "\n\n")

@@ -105,7 +105,7 @@ pub struct Flags {
     /// List the GPUs, and say why an installed back end has none
     #[arg(long, help_heading = MODES_HEADING)]
     pub list_devices: bool,
-    /// Check that the model could load on an empty device, without loading it. Exits 0 yes, 3 no
+    /// Check that the model could load on an empty device, without loading it
     #[arg(long, help_heading = MODES_HEADING)]
     pub check: bool,
     /// Compare every GPU kernel, and with --model its logits, with the CPU. Exits 0 passed, 1

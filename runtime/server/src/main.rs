@@ -26,20 +26,12 @@ use anyhow::Result;
 
 use flags::Flags;
 
-/// The verdict of `--check`, which a caller can tell from a server that lacks that flag.
-const EXIT_CANNOT_LOAD: u8 = 3;
-
 fn main() -> ExitCode {
     let flags = Flags::from_command_line();
     start_logging(flags.log_level());
-    let failure = if flags.check {
-        ExitCode::from(EXIT_CANNOT_LOAD)
-    } else {
-        ExitCode::FAILURE
-    };
     run(flags).unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
-        failure
+        ExitCode::FAILURE
     })
 }
 

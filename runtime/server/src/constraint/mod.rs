@@ -12,8 +12,7 @@ use llguidance::Matcher;
 
 use crate::markup::Thinking;
 use crate::tokenizer::{Encoding, Tokenizer};
-pub use grammar::{Grammar, GrammarCompiler};
-pub use schema::call_to_one_of;
+pub use grammar::{COMPILER_STACK_BYTES, Grammar, GrammarCompiler};
 
 #[derive(Clone, Copy)]
 enum Stage {

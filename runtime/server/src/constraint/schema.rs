@@ -24,14 +24,27 @@ pub fn with_options(mut schema: Map<String, Value>) -> Value {
     schema.into()
 }
 
-/// Allows an object only the properties that it lists, as Ollama and llama.cpp do. JSON Schema
-/// would allow others, and small models make them up.
-pub fn close_objects(schema: &mut Value) {
+pub fn count_objects(value: &Value) -> usize {
+    match value {
+        Value::Object(fields) => 1 + fields.values().map(count_objects).sum::<usize>(),
+        Value::Array(items) => items.iter().map(count_objects).sum(),
+        _ => 0,
+    }
+}
+
+/// Leaves the answers that the schema's author meant, all of which are valid as it was written.
+pub fn narrow(schema: &mut Value) {
     let Some(keywords) = schema.as_object_mut() else {
         return;
     };
-    if keywords.get("uniqueItems") == Some(&Value::Bool(false)) {
-        keywords.shift_remove("uniqueItems");
+    remove_what_cannot_matter(keywords);
+
+    // These two rules are llama.cpp's. By JSON Schema's, a number would pass for an untyped object,
+    // and small models would make up properties.
+    for (keyword, implied_type) in [("properties", "object"), ("items", "array")] {
+        if keywords.contains_key(keyword) {
+            keywords.entry("type").or_insert(implied_type.into());
+        }
     }
     let lists_properties = keywords.contains_key("properties");
     let may_need_others = ADDS_PROPERTIES.iter().any(|&it| keywords.contains_key(it));
@@ -42,15 +55,31 @@ pub fn close_objects(schema: &mut Value) {
     for (keyword, value) in keywords {
         match (keyword.as_str(), value) {
             ("properties" | "$defs" | "definitions", Value::Object(named)) => {
-                named.values_mut().for_each(close_objects);
+                named.values_mut().for_each(narrow);
             }
             ("anyOf" | "oneOf", Value::Array(choices)) if !lists_properties => {
-                choices.iter_mut().for_each(close_objects);
+                choices.iter_mut().for_each(narrow);
             }
-            ("prefixItems", Value::Array(items)) => items.iter_mut().for_each(close_objects),
-            ("items" | "additionalProperties", nested) => close_objects(nested),
+            ("prefixItems", Value::Array(items)) => items.iter_mut().for_each(narrow),
+            ("items" | "additionalProperties", nested) => narrow(nested),
             _ => {}
         }
+    }
+}
+
+/// Pydantic and Zod write these, and the compiler would refuse them.
+fn remove_what_cannot_matter(keywords: &mut Map<String, Value>) {
+    keywords.retain(|keyword, value| match keyword.as_str() {
+        "uniqueItems" => *value != false,
+        "propertyNames" => *value != json!({"type": "string"}),
+        _ => true,
+    });
+    // A decimal is a number, or a string whose pattern looks ahead. The number will do.
+    if let Some(Value::Array(choices)) = keywords.get_mut("anyOf") {
+        choices.retain(|choice| {
+            let pattern = choice["pattern"].as_str().unwrap_or_default();
+            !pattern.contains("(?!") && !pattern.contains("(?=")
+        });
     }
 }
 

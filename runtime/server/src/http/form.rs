@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use super::Service;
 use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
-use crate::constraint::{Constraint, Grammar, call_to_one_of};
+use crate::constraint::{Constraint, Grammar};
 use crate::markup::{Divider, Tags};
 
 const MAX_TAG_BYTES: usize = 256;
@@ -39,7 +39,7 @@ impl Form {
         let (tools, is_call_required) = read_tools(fields)?;
         let names = tools.iter().map(|(name, _)| name.clone()).collect();
         if is_call_required {
-            grammar = Some(Grammar::Schema(call_to_one_of(tools)));
+            grammar = Some(Grammar::Call(tools));
             call_tag = None;
         }
 

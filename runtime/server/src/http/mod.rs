@@ -24,6 +24,7 @@ use tokio::net::TcpListener;
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::constraint;
 use crate::flags::Flags;
 use error::{ApiError, ApiResult};
 use service::Service;
@@ -40,6 +41,7 @@ pub fn serve(flags: Flags) -> Result<()> {
     let runtime = Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .thread_stack_size(constraint::COMPILER_STACK_BYTES)
         .build()?;
     let result = runtime.block_on(listen(flags));
     runtime.shutdown_background();
@@ -63,7 +65,7 @@ async fn listen(flags: Flags) -> Result<()> {
     std::thread::spawn(move || report.send(service::load_and_run(&flags)));
     tokio::select! {
         served = axum::serve(listener, routes()) => Ok(served?),
-        ended = engine_ended => ended?,
+        ended = engine_ended => ended.context("the engine panicked")?,
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     }

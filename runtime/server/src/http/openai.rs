@@ -147,8 +147,8 @@ impl Completion {
 
 fn finish_reason(answer: &Answer) -> &'static str {
     match answer.ending {
-        _ if answer.has_called_a_tool => "tool_calls",
         Some(Ending::Limit) => "length",
+        _ if answer.has_called_a_tool => "tool_calls",
         _ => "stop",
     }
 }

@@ -70,10 +70,22 @@ fn what_is_not_a_call_stays_content() {
         r#"<tool_call>{"name": "add", "arguments": {"cut": {"a": 1}, "#,
         r#"<tool_call>{"name": "add", "arguments": 3}"#,
         r#"{"name": "Ann"}"#,
+        r#"{"name": "add", "a": 1}"#,
         "a <tool_c",
         " ",
     ] {
         assert_parts("<tool_call>", "", answer, &format!("|{answer}|"));
         assert_parts("", "", answer, &format!("|{answer}|"));
     }
+}
+
+#[test]
+fn a_broken_call_costs_neither_its_text_nor_the_other_calls() {
+    let call = r#"<tool_call>{"name": "add"}</tool_call>"#;
+    let broken = r#"<tool_call>{"name": add}</tool_call>"#;
+    let answer = [call, broken, call, "<tool_call>{"].concat();
+    let expected = format!("|{broken}<tool_call>{{|add{{}}add{{}}");
+    assert_parts("<tool_call>", "", &answer, &expected);
+
+    assert_parts("", "", r#"[{"name": "add"}] Done."#, "|Done.|add{}");
 }

@@ -1,5 +1,5 @@
 //! Finds the tool calls in an answer. From where they may start, the text is held until the answer
-//! ends. If it then holds no call, it is content after all, so nothing is lost.
+//! ends. What then turns out not to be a call is content after all.
 
 use serde_json::{Deserializer, Map, Value, json};
 
@@ -53,11 +53,8 @@ impl ToolCallReader {
             self.stage = self.look(is_last, parts);
         }
         if self.stage == Stage::Holding && is_last {
-            parts.calls = self.calls();
-        }
-
-        let is_settled = is_last || self.stage == Stage::Passing;
-        if is_settled && parts.calls.is_empty() {
+            self.read_held(parts);
+        } else if is_last || self.stage == Stage::Passing {
             parts.content += &std::mem::take(&mut self.held);
         }
     }
@@ -78,27 +75,60 @@ impl ToolCallReader {
         }
     }
 
-    /// Reads JSON objects up to the first that is not whole.
-    fn calls(&self) -> Vec<ToolCall> {
-        let mut calls = Vec::new();
+    /// Reads runs of calls. After anything else, it goes on at the next tag.
+    fn read_held(&self, parts: &mut Parts) {
         let mut rest = self.held.as_str();
+        while !rest.is_empty() {
+            let after_calls = self.read_calls(rest, &mut parts.calls);
+            let follows_a_call = after_calls.len() < rest.len();
+            let (unread, later) = after_calls.split_at(self.next_tag(after_calls));
+            if follows_a_call {
+                parts.content += self.without_call_syntax(unread);
+            } else {
+                parts.content += unread;
+            }
+            rest = later;
+        }
+    }
+
+    /// Reads JSON objects for as long as they are calls, and returns the text after the last.
+    fn read_calls<'a>(&self, mut rest: &'a str, calls: &mut Vec<ToolCall>) -> &'a str {
         while let Some(start) = rest.find('{') {
             let (before, json) = rest.split_at(start);
             let mut objects = Deserializer::from_str(json).into_iter::<Map<String, Value>>();
             let Some(Ok(object)) = objects.next() else {
                 break;
             };
-            rest = &json[objects.byte_offset()..];
 
+            let known = calls.len();
             match self.tool_named_in(before) {
                 Some(name) => calls.push(ToolCall {
                     name,
                     arguments: object,
                 }),
-                None => self.collect(&object.into(), &mut calls),
+                None => self.collect(&object.into(), calls),
             }
+            if calls.len() == known {
+                break;
+            }
+            rest = &json[objects.byte_offset()..];
         }
-        calls
+        rest
+    }
+
+    /// Where the first tag is that is not at the very start, or else the end.
+    fn next_tag(&self, text: &str) -> usize {
+        let starts = self.tag.iter().flat_map(|tag| text.match_indices(tag));
+        let mut starts = starts.map(|(at, _)| at);
+        starts.find(|&at| at > 0).unwrap_or(text.len())
+    }
+
+    /// A model that opens calls with a tag closes them with others, which are not known here.
+    fn without_call_syntax<'a>(&self, after_call: &'a str) -> &'a str {
+        if self.tag.is_some() && !after_call.contains('{') {
+            return "";
+        }
+        after_call.trim_start_matches([']', ',', ';', ' ', '\n'])
     }
 
     /// Some models write a tool's name, and then only its arguments as JSON.
@@ -135,7 +165,8 @@ impl ToolCallReader {
 
 fn arguments_of(call: &Value) -> Option<Map<String, Value>> {
     match call.get("arguments").unwrap_or(&call["parameters"]) {
-        Value::Null => Some(Map::new()),
+        // With other fields it is more likely a remark about the tool.
+        Value::Null if call.as_object()?.len() == 1 => Some(Map::new()),
         Value::Object(arguments) => Some(arguments.clone()),
         Value::String(encoded) => serde_json::from_str(encoded).ok(),
         _ => None,

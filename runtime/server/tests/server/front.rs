@@ -7,10 +7,10 @@ use gguf::Format;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::models;
 use crate::peers::{peer, python_with_clients, store};
 use crate::store::Store;
 use crate::support::{OURS, Server, assert_contains, output};
+use crate::{actor, models};
 
 pub struct Front {
     pub server: Server,
@@ -187,4 +187,39 @@ fn plain_files_are_served_and_the_runtime_s_refusal_reaches_the_client() {
     assert_eq!(refusal.status, 500);
     let loaded = &front.server.get("/api/ps")["models"];
     assert_eq!(loaded[0]["name"], "good:latest");
+}
+
+#[test]
+fn long_exchanges_go_on_without_their_start() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = actor::with_jinja_template().to_bytes();
+    std::fs::write(folder.path().join("actor.gguf"), model).unwrap();
+    let variables = [("OLLAMA_CONTEXT_LENGTH", "256")];
+    let Some(front) = Front::start(OURS.as_ref(), folder.path(), &variables) else {
+        return;
+    };
+
+    let mut messages = vec![json!({"role": "user", "content": "Count"})];
+    for round in 0..30 {
+        let call = json!({"function": {"name": "add", "arguments": {"a": round}}});
+        messages.push(json!({"role": "assistant", "tool_calls": [call]}));
+        messages.push(json!({"role": "tool", "content": format!("({round})")}));
+    }
+    let chat = json!({"model": "actor", "messages": messages, "_debug_render_only": true});
+    let reply = front.server.post("/api/chat", &chat);
+    let prompt = reply["_debug_info"]["rendered_template"].as_str().unwrap();
+    assert!(prompt.starts_with("[user]Count[assistant]"), "{prompt}");
+    assert!(
+        prompt.contains("(29)") && !prompt.contains("(9)"),
+        "{prompt}"
+    );
+    assert_contains(&front.server.log(), "outgrew its context");
+
+    let mut request = json!({"model": "actor", "prompt": "And then?", "stream": false});
+    for _ in 0..20 {
+        request["context"] = front.server.post("/api/generate", &request)["context"].take();
+    }
+    request["prompt"] = "1 ".repeat(256).into();
+    let refusal = front.server.send("/api/generate", &request.to_string());
+    assert_contains(&refusal.body, "exceeds the available context");
 }

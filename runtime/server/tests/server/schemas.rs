@@ -141,10 +141,63 @@ fn what_cannot_be_guaranteed_is_refused_by_name() {
         assert_eq!(reply.status, 400, "{}", reply.body);
         assert_contains(&reply.body, cause);
     }
+}
 
-    let with_note = json!({"type": "string", "format": "path", "maxLength": 0});
-    let request = json!({"prompt": "a", "json_schema": with_note});
-    assert_eq!(answer(&server, &request), "\"\"");
+#[test]
+fn schemas_as_libraries_write_them_are_followed() {
+    let server = random_server();
+    let decimal = json!({"anyOf": [{"const": 1}, {"type": "string", "pattern": "^(?!x)"}]});
+    let record = json!({"type": "object", "propertyNames": {"type": "string"}, "maxProperties": 0});
+    for (schema, expected) in [
+        (
+            json!({"type": "string", "format": "path", "maxLength": 0}),
+            json!(""),
+        ),
+        (
+            json!({"properties": {"a": decimal}, "required": ["a"]}),
+            json!({"a": 1}),
+        ),
+        (json!({"items": false, "uniqueItems": false}), json!([])),
+        (record, json!({})),
+    ] {
+        let text = answer(&server, &json!({"prompt": "a", "json_schema": schema}));
+        assert_eq!(serde_json::from_str::<Value>(&text).unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_schema_that_trips_the_compiler_leaves_the_server_running() {
+    let server = random_server();
+    let status = |field: &str, value: Value| {
+        let request = with(&json!({"prompt": "a", "n_predict": 2}), field, value);
+        server.send("/completion", &request.to_string()).status
+    };
+    let chain = |length: usize| {
+        let link = |at: usize| {
+            (
+                at.to_string(),
+                json!({"$ref": format!("#/$defs/{}", at + 1)}),
+            )
+        };
+        let mut links: Map<String, Value> = (0..length).map(link).collect();
+        links.insert(length.to_string(), json!({"type": "null"}));
+        json!({"$ref": "#/$defs/0", "$defs": links})
+    };
+    assert_eq!(status("json_schema", chain(9_990)), 200);
+    assert_eq!(status("json_schema", chain(10_000)), 400);
+
+    let rules: String = (0..16_000)
+        .map(|at| format!("{at}::={} ", at + 1))
+        .collect();
+    let grammar = format!("root::=0 {rules} 16000::=[a]");
+    assert_eq!(status("grammar", grammar.into()), 200);
+
+    // The compiler panics on this. Tests always unwind, so they cannot show that a release does.
+    assert_eq!(
+        status("json_schema", json!({"required": "é".repeat(80)})),
+        400
+    );
+    assert!(!include_str!("../../../Cargo.toml").contains("\"abort\""));
 }
 
 #[test]
@@ -195,4 +248,9 @@ fn a_call_that_is_required_fits_its_tool() {
     let expected = json!({"name": "turn", "arguments": r#"{"side":"port"}"#});
     assert_eq!(choice["message"]["tool_calls"][0]["function"], expected);
     assert_eq!(choice["finish_reason"], "tool_calls");
+
+    let mut beyond_the_compiler = with(&request, "max_tokens", 1);
+    beyond_the_compiler["tools"][1]["function"]["parameters"]["not"] = json!({"required": ["a"]});
+    let choice = &server.post("/v1/chat/completions", &beyond_the_compiler)["choices"][0];
+    assert_eq!(choice["message"]["content"], "{");
 }

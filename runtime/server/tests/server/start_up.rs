@@ -56,10 +56,7 @@ fn a_model_that_cannot_be_served_is_named_with_its_cause() {
         let text = refusal(&path, &[]);
         assert_contains(&text, "error: ");
         assert_contains(&text, cause);
-
-        let mut check = Command::new(OURS);
-        let verdict = check.arg("--check").arg("-m").arg(&path).output().unwrap();
-        assert_eq!(verdict.status.code(), Some(3), "{cause}");
+        assert_contains(&refusal(&path, &["--check"]), cause);
     };
     let whole = models::sentence_piece(Format::Q8_0).to_bytes();
     refused(
