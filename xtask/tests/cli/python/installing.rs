@@ -152,6 +152,11 @@ fn a_stale_lock_is_an_error_and_other_settings_are_no_inputs() {
     project.sh(&format!("{UV} lock"));
     project.try_sh(BUILD).expect(0, &[&rebuilt.file, "changed"]);
 
+    let required = "[tool.uv]\nrequired-version = '<0.10'";
+    project.replace("pyproject.toml", "[tool.uv]", required);
+    project.try_sh(BUILD).expect(2, &["toolchain = [\"uv="]);
+    project.replace("pyproject.toml", required, "[tool.uv]");
+
     let lock = project.read("uv.lock");
     project.replace("pyproject.toml", "['tool']", "['tool', 'linter']");
     project

@@ -16,6 +16,21 @@ const PYTHON_VERSIONS: [&str; 5] = ["3.12", "3.13", "3.14", "3.11", "3.10"];
 #[derive(Deserialize)]
 struct Manifest {
     project: Metadata,
+    tool: Option<toml::Value>,
+}
+
+impl Manifest {
+    /// The step's line that pins the uv which the project insists on, or nothing.
+    fn own_uv(&self) -> Option<String> {
+        let version = self
+            .tool
+            .as_ref()?
+            .get("uv")?
+            .get("required-version")?
+            .as_str()?;
+        let spec = format!("uv {}", version.replace(' ', ""));
+        Some(format!("toolchain = [{}]\n", quoted(&spec)))
+    }
 }
 
 #[derive(Deserialize)]
@@ -38,6 +53,7 @@ struct Script<'a> {
 pub(super) fn draft(project: &Project) -> Result<Draft> {
     let text = fs::read_to_string(project.root().join(MANIFEST)).or_bad_input(MANIFEST)?;
     let manifest: Manifest = toml::from_str(&text).or_bad_input(MANIFEST)?;
+    let own_uv = manifest.own_uv().unwrap_or_default();
     let metadata = manifest.project;
     if !project.root().join("uv.lock").exists() {
         return Err(bad_input!("there is no uv.lock").hint("run `uv lock`, and commit that file"));
@@ -49,6 +65,7 @@ pub(super) fn draft(project: &Project) -> Result<Draft> {
     let image = include_str!("python/image.toml").replace("{call}", &quoted(&script.call()));
     let python = include_str!("python/python.toml").replace("{python}", &version);
     let packages = include_str!("python/packages.toml").replace("{python}", &version);
+    let packages = packages.replace("{uv}", &own_uv);
     let glibc = include_str!("glibc.toml").to_owned() + include_str!("python/glibc.toml");
     Ok(Draft {
         name: simple_name(&metadata.name),

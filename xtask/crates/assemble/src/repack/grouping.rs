@@ -12,7 +12,7 @@ use super::times::KeptTimes;
 use crate::checking::{program_of, setting};
 use crate::layering::{Group, Groups, LARGE};
 
-/// Small files of no package are grouped by this much of their folder: `/usr/lib/ollama`.
+/// Small files of no package are grouped by this much of their folder: `/usr/lib/demo`.
 const FOLDER_DEPTH: usize = 3;
 const NODE_MODULES: &str = "/node_modules/";
 /// The folder of uv's cache in which each wheel has a name that is drawn at random.

@@ -42,12 +42,20 @@ pub(super) fn sets_for(
 
     let mut wanted = of_kind.to_vec();
     if let Some(shared) = step.shared() {
+        if shared.toolchain.iter().any(|spec| is_of_uv(spec)) {
+            wanted.retain(|set| *set != "@uv");
+        }
         wanted.extend(shared.toolchain.iter().map(String::as_str));
     }
     if cross::processor_of(step, processor) == Processor::Arm64 {
         wanted = cross::sets(wanted);
     }
     PackageSet::group(wanted, true)
+}
+
+/// A project may insist on its own version.
+fn is_of_uv(spec: &str) -> bool {
+    spec.split([' ', '=', '<', '>', '~', '!']).next() == Some("uv")
 }
 
 /// The packages that a step can need in an image for `processor`, or for macOS.

@@ -73,5 +73,9 @@ fn command(install: &Install, work: &WorkFolder, verb: &[&str]) -> Command {
 }
 
 fn of_input(error: Error, hint: &str) -> Error {
+    let hint = match error.message.contains("Required uv version") {
+        true => r#"name that uv in the step, as in toolchain = ["uv=0.9"], and run `dunnage lock`"#,
+        false => hint,
+    };
     Error::new(Fault::Input, error.message).hint(hint)
 }
