@@ -2,6 +2,7 @@
 
 mod building;
 mod copying;
+mod docker;
 mod verdicts;
 
 use dunnage_store::Digest;
