@@ -59,7 +59,8 @@ const PODMAN: Prefix = Prefix {
 
 const FROM_PYPI: Prefix = Prefix {
     name: "venv",
-    packages: "ollama==0.6.5 openai==3.77.0 gguf==0.19.0 huggingface_hub spdx-tools==0.8.5 \
+    packages: "ollama==0.6.5 openai==3.77.0 langchain-ollama==1.2.0 litellm==1.115.1 \
+               instructor==1.18.0 jsonschema==4.26.0 gguf==0.19.0 huggingface_hub spdx-tools==0.8.5 \
                ruff==0.17.8 mypy==2.5.0",
     programs: "python3 pyspdxtools ruff mypy",
 };
@@ -192,7 +193,8 @@ impl Peers {
             run(python.args(["-m", "venv"]).arg(folder))?;
 
             let mut pip = Command::new(folder.join("bin/pip"));
-            pip.args(["install", "--quiet"]);
+            // Most of these modules are never imported, so compiling them all would waste disk.
+            pip.args(["install", "--quiet", "--no-compile", "--no-cache-dir"]);
             run(pip.args(prefix.packages.split_whitespace()))
         })?;
         self.link_programs(prefix)
