@@ -120,12 +120,12 @@ impl Divider {
     }
 }
 
-/// Takes the text that is certain to come before `tag` out of `held`.
-fn take_before(held: &mut String, tag: &str, is_last: bool) -> String {
-    let length = match held.find(tag) {
+/// Takes the text that is certain to come before any of the tags out of `held`.
+fn take_before(held: &mut String, tags: &[String], is_last: bool) -> String {
+    let length = match tags.iter().filter_map(|tag| held.find(tag)).min() {
         Some(at) => at,
         None if is_last => held.len(),
-        None => unambiguous_length(held, &[tag]),
+        None => unambiguous_length(held, tags),
     };
     held.drain(..length).collect()
 }

@@ -53,6 +53,14 @@ fn calls_follow_their_tag() {
 }
 
 #[test]
+fn granite_may_write_either_tag() {
+    for tag in ["<|tool_call|>", "<tool_call>"] {
+        let answer = tag.to_owned() + r#"[{"arguments": {"a": 1}, "name": "add"}]"#;
+        assert_parts("<|tool_call|>", "", &answer, r#"||add{"a":1}"#);
+    }
+}
+
+#[test]
 fn bare_calls_come_first_in_an_answer() {
     let check = |answer, expected| assert_parts("", "", answer, expected);
     check(

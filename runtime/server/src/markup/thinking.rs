@@ -54,7 +54,8 @@ impl ThinkingReader {
             }
             Stage::AfterOpening => self.skip_white_space(Stage::Thinking),
             Stage::Thinking => {
-                parts.thinking += &take_before(&mut self.held, &self.tags.closing, is_last);
+                let closing = std::slice::from_ref(&self.tags.closing);
+                parts.thinking += &take_before(&mut self.held, closing, is_last);
                 self.held = self.held.strip_prefix(&self.tags.closing)?.to_owned();
                 Some(Stage::AfterClosing)
             }

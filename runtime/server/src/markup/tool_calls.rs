@@ -30,7 +30,8 @@ enum Stage {
 }
 
 pub struct ToolCallReader {
-    tag: Option<String>,
+    /// The spellings of the tag. With none, calls are bare.
+    tags: Vec<String>,
     tools: Vec<String>,
     stage: Stage,
     held: String,
@@ -38,9 +39,15 @@ pub struct ToolCallReader {
 
 impl ToolCallReader {
     pub fn new(tag: Option<String>, tools: Vec<String>) -> Self {
-        Self {
+        let tags = match tag.as_deref() {
             // A bracket only starts a list of bare calls.
-            tag: tag.filter(|tag| tag != "["),
+            None | Some("[") => Vec::new(),
+            // Granite 3.1's template asks for the first, and the model writes the second.
+            Some(tag @ "<|tool_call|>") => vec![tag.into(), "<tool_call>".into()],
+            Some(tag) => vec![tag.into()],
+        };
+        Self {
+            tags,
             tools,
             stage: Stage::Looking,
             held: String::new(),
@@ -60,15 +67,15 @@ impl ToolCallReader {
     }
 
     fn look(&mut self, is_last: bool, parts: &mut Parts) -> Stage {
-        let Some(tag) = &self.tag else {
+        if self.tags.is_empty() {
             return match self.held.trim_start().chars().next() {
                 None => Stage::Looking,
                 Some('{' | '[') => Stage::Holding,
                 Some(_) => Stage::Passing,
             };
-        };
-        parts.content += &take_before(&mut self.held, tag, is_last);
-        if self.held.starts_with(tag) {
+        }
+        parts.content += &take_before(&mut self.held, &self.tags, is_last);
+        if self.tags.iter().any(|tag| self.held.starts_with(tag)) {
             Stage::Holding
         } else {
             Stage::Looking
@@ -118,14 +125,17 @@ impl ToolCallReader {
 
     /// Where the first tag is that is not at the very start, or else the end.
     fn next_tag(&self, text: &str) -> usize {
-        let starts = self.tag.iter().flat_map(|tag| text.match_indices(tag));
-        let mut starts = starts.map(|(at, _)| at);
-        starts.find(|&at| at > 0).unwrap_or(text.len())
+        let next = |tag: &String| text.match_indices(tag).map(|(at, _)| at).find(|&at| at > 0);
+        self.tags
+            .iter()
+            .filter_map(next)
+            .min()
+            .unwrap_or(text.len())
     }
 
     /// A model that opens calls with a tag closes them with others, which are not known here.
     fn without_call_syntax<'a>(&self, after_call: &'a str) -> &'a str {
-        if self.tag.is_some() && !after_call.contains('{') {
+        if !self.tags.is_empty() && !after_call.contains('{') {
             return "";
         }
         after_call.trim_start_matches([']', ',', ';', ' ', '\n'])
@@ -133,7 +143,7 @@ impl ToolCallReader {
 
     /// Some models write a tool's name, and then only its arguments as JSON.
     fn tool_named_in(&self, text: &str) -> Option<String> {
-        let after_tag = text.rsplit(self.tag.as_ref()?).next()?;
+        let after_tag = text.rsplit(self.tags.first()?).next()?;
         let is_separator = |c: char| !c.is_alphanumeric() && !"_-.".contains(c);
         let mut words = after_tag.rsplit(is_separator);
         words.find(|word| self.is_tool(word)).map(String::from)
