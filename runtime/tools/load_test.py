@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from compare_speed import WORDS
 
-# Its answer goes on until the limit, and passes through keys, numbers, strings and choices.
+# Random weights seldom pick a token that this allows, so nearly every token takes a mask.
 RECORDS = {
     "type": "array",
     "minItems": 1000,
@@ -31,6 +31,12 @@ RECORDS = {
     },
 }
 
+# Nearly every token is allowed here, as when a trained model knows what is wanted.
+TEXT = {"type": "string", "minLength": 20_000}
+
+# With either, an answer goes on until its limit.
+SCHEMAS = {"records": RECORDS, "text": TEXT}
+
 
 class Answer(NamedTuple):
     sent: float
@@ -45,7 +51,7 @@ def make_request(settings: argparse.Namespace, chance: random.Random) -> dict[st
         "model": settings.model,
         "prompt": " ".join(chance.choices(WORDS, k=settings.prompt_words)),
         "raw": True,
-        "format": RECORDS if settings.schema else None,
+        "format": SCHEMAS.get(settings.schema),
         "options": {"num_predict": settings.tokens},
     }
 
@@ -112,7 +118,7 @@ def main() -> None:
     parser.add_argument("--prompt-words", type=int, default=511, help="each is about a token")
     parser.add_argument("--tokens", type=int, default=128, help="to generate for each request")
     parser.add_argument("--spread", type=float, default=0.5, help="seconds in which clients start")
-    parser.add_argument("--schema", action="store_true", help="hold answers to a JSON schema")
+    parser.add_argument("--schema", choices=SCHEMAS, help="hold answers to this JSON schema")
     parser.add_argument("--seed", type=int, default=0, help="change it for new prompts")
     report(asyncio.run(measure(parser.parse_args())))
 
