@@ -54,7 +54,7 @@ target_compile_options(tensors PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-use_fast_math
 const COMMON: &str = r#"#include "tensors.h"
 #include <cassert>
 
-static __device__ float last_seen;
+namespace { __device__ float last_seen; }
 
 template <int seed, int rounds> static __global__ void mix(float *values, int count) {
     assert(count > 0);

@@ -140,7 +140,8 @@ NVCC_CCBIN="$WORK/bin/c++" exec {THROUGH_CACHE} "$TOOLCHAIN/bin/nvcc" -allow-uns
 
 /// Keeps out of an object three things that nvcc would put in:
 ///
-/// - a hash of the source's absolute path, in the names of static symbols;
+/// - a hash of the source's absolute path, in the names of static symbols. Two of its tools are
+///   given that path;
 /// - its process's number in those names, if the source defines no plain function, as a file of
 ///   template instances does. An nvcc that takes no seed cannot be kept from this;
 /// - that number again, in the name of its temporary file.
@@ -161,6 +162,7 @@ done
 if [ -n "$name" ]; then
     name=$(realpath -m -- "$name")
     name=${name#"$WORK"}
-    set -- -Xcicc "--orig_src_path_name,$name" ${takes_seed:+"--frandom-seed=$name:${object#"$WORK"}"} \
+    set -- -Xcudafe "--orig_src_path_name=$name" -Xcicc "--orig_src_path_name,$name" \
+        ${takes_seed:+"--frandom-seed=$name:${object#"$WORK"}"} \
         ${may_move:+${beside_object:+--objdir-as-tempdir}} "$@"
 fi"#;
