@@ -120,20 +120,87 @@ fn a_header_that_the_build_makes_and_a_variable_are_inputs_too() {
 }
 
 #[test]
-fn a_hit_gives_the_warnings_and_the_depfile_of_a_compile() {
-    let script = format!("({COMPILE}) 2> $TMPDIR/said; cp main.d $TMPDIR/said $OUT");
-    let subject = Subject::in_c(&script);
+fn a_compile_gives_the_same_warnings_and_depfiles_with_a_miss_a_hit_or_no_cache() {
+    let subject = Subject::in_c(
+        "cc -isystem second -MD -MP -c main.c -o $OUT/main.o 2> $OUT/said
+        $COMPILER_CACHE cc -Isecond -MMD -MTtarget -MF$OUT/own.d -c main.c 2> /dev/null
+        cc -c -o $OUT/other.o -- other.c",
+    );
     let project = &subject.project;
     project.append("src/main.c", "#warning careful\n");
-    subject.expect_hits("0 of 2");
-    let said = project.read("../app/said");
-    assert!(said.contains("warning: careful"), "{said}");
+    let build = |said| {
+        let script = format!("{PACK}; tar -C .. -xzf ../out.tgz; sha256sum ../out.tgz");
+        project.try_sh(&script).expect(0, &[said]).stdout
+    };
+    let cold = build("0 of 2");
+    assert!(project.read("../app/said").contains("warning: careful"));
+    assert!(project.read("../app/own.d").starts_with("target: main.c"));
 
     project.write("src/unrelated", "");
-    subject.expect_hits("2 of 2");
-    assert_eq!(project.read("../app/said"), said);
-    let rule = project.read("../app/main.d");
-    assert_eq!(rule, "main.o: main.c \\\n  second/value.h\n");
+    assert_eq!(build("2 of 2"), cold);
+    project.append("payloads/app.toml", "env.COMPILER_CACHE = ''\n");
+    assert_eq!(build("running"), cold);
+}
+
+#[test]
+fn a_header_is_noticed_even_where_nothing_spells_its_path() {
+    let subject = Subject::in_c(
+        "cc --sysroot=$PWD/root -Ilink/../include -c other.c -o $TMPDIR/other.o
+        cc -DBOARD=board -Isecond -c main.c
+        cc -o $OUT/app main.o $TMPDIR/other.o",
+    );
+    let project = &subject.project;
+    let main = "#include <stdio.h>\nextern int value;\nint main() { printf(\"%d\", value); }";
+    project.write("src/main.c", main);
+    project.write("src/other.c", "#include <v.h>\nint value = V;");
+    project.write("src/real/deep/unrelated", "");
+    project.sh("ln -s real/deep src/link");
+    for (folder, value) in [("root/usr", "1"), ("root/usr/local", "2")] {
+        project.write(
+            &format!("src/{folder}/include/v.h"),
+            format!("#define V {value}"),
+        );
+        assert_eq!(run_built(project, "app/app"), value);
+    }
+
+    project.replace(
+        "payloads/app.toml",
+        "--sysroot=$PWD/root -Ilink/../include",
+        "-Ilink/../include -Iroot/usr/include",
+    );
+    assert_eq!(run_built(project, "app/app"), "1");
+    project.write("src/real/include/v.h", "#define V 3");
+    assert_eq!(subject.expect_hits("1 of 2"), "3");
+
+    project.append(
+        "src/main.c",
+        "\n#define TEXT(x) #x\n#define NAME(x) TEXT(x)\n#if __has_include(NAME(BOARD.h))\n#endif",
+    );
+    let reason = "`main.c` names a header by a macro";
+    project.try_sh(PACK).expect(0, &[reason]);
+}
+
+#[test]
+fn a_variable_that_no_compiler_reads_causes_no_miss() {
+    let subject = Subject::in_c(&format!("export BUILD_ID=$(cat id)\n{COMPILE}"));
+    for (id, hits) in [("1", "0 of 2"), ("2", "2 of 2")] {
+        subject.project.write("src/id", id);
+        subject.expect_hits(hits);
+    }
+}
+
+#[test]
+fn a_step_outlasts_an_upgrade_of_dunnage() {
+    let subject = Subject::in_c(&format!(
+        "until [ -e go ]; do touch waits; sleep 0.1; done\n{COMPILE}"
+    ));
+    let sources = format!("$DUNNAGE_CACHE/v1/work/command.{}-*/src/src", subject.step);
+    let script = format!(
+        "cp $(command -v dunnage) ../old; ../old image --arch cpu &
+        until [ -e {sources}/waits ]; do kill -0 $!; sleep 0.1; done
+        rm ../old; echo new > ../old; touch $(echo {sources})/go; wait $!"
+    );
+    subject.project.try_sh(&script).expect(0, &["0 of 2"]);
 }
 
 #[test]
@@ -150,7 +217,7 @@ fn what_cannot_be_tracked_is_compiled_each_time_and_reported() {
     );
     for (data, printed) in [("A", "65"), ("B", "66")] {
         project.write("src/data", data);
-        let reason = "1 cannot be cached, for example as `other.c` holds `.incbin`";
+        let reason = "1 cannot be cached, for example as `other.c` has the assembler include";
         project.try_sh(PACK).expect(0, &[reason]);
         assert_eq!(run_built(project, "app/app"), printed);
     }
@@ -186,10 +253,17 @@ fn another_folder_gets_the_objects_that_do_not_hold_the_path() {
     subject.write_c(&elsewhere, script);
     elsewhere.write("src/unrelated", "");
 
-    for (project, hits) in [(&subject.project, "0 of 2"), (&elsewhere, "1 of 2")] {
+    let shared = format!("oci:{}", elsewhere.outside("shared").display());
+    for project in [&subject.project, &elsewhere] {
         project.append("payloads/app.toml", "cache = true\n");
-        project.try_sh(PACK).expect(0, &[hits]);
     }
+    let first = format!("{PACK} --cache-to {shared}");
+    subject.project.try_sh(&first).expect(0, &["0 of 2"]);
+
+    let report = elsewhere.json(&format!("{BUILD} --cache-from {shared}"));
+    let what = format!("1 of the objects of command.{}", subject.step);
+    let expected = serde_json::json!({ "what": what, "from": "shared_cache" });
+    assert_eq!(report["reused"][0], expected);
 }
 
 #[test]
@@ -248,7 +322,8 @@ fn objects_travel_in_a_shared_cache_even_from_a_build_that_failed() {
     // This one never comes to `other.c`, and must not drop it.
     project.append("src/main.c", "int more;");
     project.replace("payloads/app.toml", "$name.c;", "$name.c; false;");
-    project.try_sh(&on_new_machine).expect(3, &["0 of 1"]);
+    let only_writing = on_new_machine.replace("--cache-from oci:../shared", "");
+    project.try_sh(&only_writing).expect(3, &["0 of 1"]);
     project.replace("payloads/app.toml", " false;", "");
     project.try_sh(&on_new_machine).expect(0, &["2 of 2"]);
 }

@@ -163,6 +163,20 @@ fn a_patch_applies_beside_the_git_file_of_a_submodule() {
 }
 
 #[test]
+fn what_cmake_lacked_gets_a_hint() {
+    let fetching = "error: could not find git for clone of zlib-populate\n  FetchContent.cmake:1";
+    let finding = "-- Could NOT find OpenMP\nCMake Error:\n  Could NOT find Git (missing: X)";
+    for (said, hint) in [
+        (fetching, "the name that FetchContent_Declare has"),
+        (finding, "the package that has Git to `toolchain`"),
+    ] {
+        let project = with_command("cat src/said; exit 1");
+        project.write("src/said", said);
+        project.try_sh(BUILD).expect(3, &[hint]);
+    }
+}
+
+#[test]
 fn the_error_is_shown_however_many_warnings_follow_it() {
     for warnings in [40, 20_000] {
         let project = with_command(&format!(

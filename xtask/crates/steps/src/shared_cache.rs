@@ -112,34 +112,27 @@ pub(crate) fn put_step(context: BuildContext, step: &Step, output: &Output) -> R
 /// The entries of a compiler cache, by name.
 type Objects = BTreeMap<String, Content>;
 
-/// Adds to `entries` what each shared cache holds under `key`.
-pub(crate) fn get_objects(context: BuildContext, key: Digest, entries: &Entries) -> Result<()> {
-    let store = context.store();
-    let is_missing = |name: &String| !entries.path_of(name).is_ok_and(|at| at.exists());
-    for cache_from in context.cache_from.chunks(1) {
-        let of_one_cache = BuildContext {
-            cache_from,
-            ..context
-        };
-        let has_news = |objects: &Objects| objects.keys().any(is_missing);
-        let Some((cached, source)) = get(of_one_cache, key, has_news)? else {
-            continue;
-        };
-        layer::store_files(source, &cached.layer, store)?;
-        for (name, content) in cached.value.iter().filter(|(name, _)| is_missing(name)) {
-            disk::replace_with(&entries.path_of(name)?, |file| {
-                store.copy_blob(*content, file)
-            })?;
-        }
+/// Adds to `entries` what the shared cache holds under `key`, and returns the names of the new ones.
+/// `None` if it holds nothing there.
+pub(crate) fn get_objects(
+    context: BuildContext,
+    key: Digest,
+    entries: &Entries,
+) -> Result<Option<Vec<String>>> {
+    let Some((cached, source)) = get(context, key, |objects: &Objects| !objects.is_empty())? else {
+        return Ok(None);
+    };
+    let mut missing = cached.value;
+    missing.retain(|name, _| !entries.has(name));
+    if !missing.is_empty() {
+        layer::store_files(source, &cached.layer, context.store())?;
     }
-    Ok(())
-}
-
-/// The names that the first shared cache holds under `key`.
-pub(crate) fn list_objects(context: BuildContext, key: Digest) -> Result<Vec<String>> {
-    let found = get::<Objects>(context, key, |_| true)?;
-    let objects = found.map(|(cached, _)| cached.value).unwrap_or_default();
-    Ok(objects.into_keys().collect())
+    for (name, content) in &missing {
+        disk::replace_with(&entries.path_of(name)?, |file| {
+            context.store().copy_blob(*content, file)
+        })?;
+    }
+    Ok(Some(missing.into_keys().collect()))
 }
 
 /// Replaces what is under `key` with those of `names` that have not been trimmed.
@@ -150,19 +143,15 @@ pub(crate) fn put_objects(
     names: &BTreeSet<String>,
     label: &str,
 ) -> Result<()> {
+    if context.cache_to.is_empty() {
+        return Ok(());
+    }
     let mut objects = Objects::new();
     let mut files = Tree::new();
-    for name in names {
-        let at = entries.path_of(name)?;
-        // The step could write here, and a link would lead this process to any file of the host.
-        if at.symlink_metadata().is_ok_and(|it| it.is_file()) {
-            let file = HostFile::at(at)?;
-            objects.insert(name.clone(), file.hash()?);
-            files.insert(format!("/{name}"), Entry::file(file, false));
-        }
-    }
-    if objects.is_empty() {
-        return Ok(());
+    for name in names.iter().filter(|name| entries.has(name)) {
+        let file = HostFile::at(entries.path_of(name)?)?;
+        objects.insert(name.clone(), file.hash()?);
+        files.insert(format!("/{name}"), Entry::file(file, false));
     }
     let label = format!("objects of {label}");
     let (layer, _) = layer::write::<()>(context.store(), &files, Compression::Zstd, &label)?;

@@ -1,19 +1,16 @@
 //! `[command.NAME]`
 
 use std::collections::BTreeSet;
-use std::process::Command;
 use std::time::{Duration, SystemTime};
-use std::{fs, slice, thread};
+use std::{fs, thread};
 
 use dunnage_inspect::Arch;
 use dunnage_recipe::CommandTable;
 use dunnage_store::{Context, Digest, Result, Tree, disk};
 use serde::{Deserialize, Serialize};
 
-use super::compiler_cache::CompilerCache;
 use super::plan::Derived;
-use super::time_left::Count;
-use super::{Action, Cache, Mode, WorkFolder, cmake, targets};
+use super::{Action, Cache, Mode, WorkFolder, cmake, compiler_cache, targets};
 use crate::Package;
 
 const LAST_RUN_MEMO: &str = "script-cache";
@@ -62,7 +59,7 @@ impl Action for Script {
             // With no cache at all, `--repro` also tests what the first build took from one.
             work.show_progress(|| None, || work.run_in_sandbox(&shell))?;
         } else {
-            run_with_compiler_cache(work, shell)?;
+            compiler_cache::run(work, shell)?;
         }
         Ok(Vec::new())
     }
@@ -78,29 +75,6 @@ impl Action for Script {
             Cache::None
         }
     }
-}
-
-fn run_with_compiler_cache(work: &WorkFolder, mut shell: Command) -> Result<()> {
-    let cache = CompilerCache::open(work)?;
-    cache.serve(&mut shell);
-
-    // A plain makefile prints no count, but will compile about as much as it did last time.
-    let last_count = cache.last_count();
-    let count_so_far = cache.counter();
-    let count = move || {
-        let total = last_count?;
-        let done = count_so_far();
-        (done <= total).then_some(Count { done, total })
-    };
-    let outcome = work.show_progress(count, || {
-        work.run_in_sandbox_writing(
-            &shell,
-            slice::from_ref(&cache.program),
-            &[cache.folder().into()],
-        )
-    });
-    let closed = cache.close(outcome.is_ok());
-    outcome.and(closed)
 }
 
 /// ccache goes by content, so only a release empties its folder. `$CACHE` may hold a build folder

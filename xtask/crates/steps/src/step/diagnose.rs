@@ -128,11 +128,24 @@ pub(super) fn sandbox_hint(work: &WorkFolder, output: &str, granted: &[PathBuf])
              or its folder in `host_paths`; to run it, name it in `host_tools`; to write, use $TMPDIR"
         ));
     }
+    if let Some(hint) = missing_package_hint(output) {
+        return Some(hint);
+    }
     missing_input_hint(work, output).or_else(|| {
         let hint = "a step has no network, writes only its own folders, and reads only its \
             `inputs`, `uses`, `toolchain`, `host_tools` and `host_paths`";
         says_any(output, DENIED).then(|| hint.into())
     })
+}
+
+/// CMake also says this of optional packages, in lines that begin with dashes.
+fn missing_package_hint(output: &str) -> Option<String> {
+    let mut lines = output.lines().map(str::trim_start);
+    let rest = lines.find_map(|line| line.strip_prefix("Could NOT find "))?;
+    let name = rest.split([' ', ':', ',']).next()?;
+    Some(format!(
+        "a step has only its own tools and libraries: add the package that has {name} to `toolchain`"
+    ))
 }
 
 pub(super) fn missing_input_hint(work: &WorkFolder, output: &str) -> Option<String> {

@@ -64,6 +64,8 @@ pub struct Step {
     pub label: String,
     /// The folder in which other steps find its output.
     name: String,
+    /// The repository of the image that it was planned for.
+    image: String,
     /// Everything that can change the output. Gates store these names and digests.
     pub inputs: Inputs,
     /// `inputs`, less the targets where those cannot reach the step. Its key is made of these.

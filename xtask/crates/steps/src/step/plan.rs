@@ -230,6 +230,7 @@ impl<'a> Planner<'a> {
         let mut step = Step {
             label: format!("{}.{name}", recipe.kind),
             name: name.into(),
+            image: self.recipe.image.name.clone(),
             inputs,
             keyed,
             files,

@@ -11,10 +11,11 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::builder::Builder;
+use super::compiler_cache::Objects;
 use super::host_tools::HostTools;
 use super::sandbox::Sandbox;
 use super::work_folder::Used;
-use super::{Exposure, Output, Step, WorkFolder, compiler_cache, together};
+use super::{Exposure, Output, Step, WorkFolder, together};
 use crate::files::{Inputs, changed_inputs};
 use crate::{BuildContext, conda_package, shared_cache};
 
@@ -121,10 +122,14 @@ impl<'a> Runner<'a> {
             Some(builders) => {
                 let outputs = together::run(self, builders, &compiling)?;
                 self.outputs.extend(outputs);
-                Ok(())
             }
-            None => self.run_in_turn(&compiling),
+            None => self.run_in_turn(&compiling)?,
         }
+        for step in &compiling {
+            let objects = Objects::of(self.context, self.project, step);
+            self.reused.extend(objects.reused());
+        }
+        Ok(())
     }
 
     fn run_in_turn(&mut self, steps: &[Arc<Step>]) -> Result<()> {
@@ -143,9 +148,8 @@ impl<'a> Runner<'a> {
         builder: Option<&Builder>,
     ) -> Result<Output> {
         let output = self.run(step, used, builder);
-        let shared = compiler_cache::share(self.context, step, output.is_ok());
         let output = output.map_err(|error| error.within(&step.label))?;
-        shared?;
+        Objects::of(self.context, self.project, step).share()?;
         // Shared at once, so that hours of work survive a later step's failure.
         shared_cache::put_step(self.context, step, &output)?;
         Ok(output)
@@ -175,7 +179,7 @@ impl<'a> Runner<'a> {
 
     fn reuse(&mut self, step: &Step, output: Output, from: Reuse) -> Result<()> {
         shared_cache::put_step(self.context, step, &output)?;
-        compiler_cache::share(self.context, step, true)?;
+        Objects::of(self.context, self.project, step).share()?;
         self.share_used_by(step)?;
         self.reused.push(Reused {
             what: step.label.clone(),

@@ -29,26 +29,37 @@ pub(super) fn show_during<T>(
     otherwise: impl Fn() -> Option<Count> + Send,
     command: impl FnOnce() -> T,
 ) -> T {
-    let (running, ended) = mpsc::channel::<()>();
-    let watch = move || {
-        let started = Instant::now();
-        let mut pace = Pace::default();
-        let mut next_note = NOTE_EVERY;
-        while ended.recv_timeout(LOOK_EVERY) == Err(RecvTimeoutError::Timeout) {
-            let elapsed = started.elapsed();
-            let output = diagnose::read_end(log, 0).unwrap_or_default();
-            let count = last_count(&output).or_else(&otherwise);
-            let state = count.map_or("still running".into(), |it| pace.describe(elapsed, it));
+    let started = Instant::now();
+    let mut pace = Pace::default();
+    let mut next_note = NOTE_EVERY;
+    let look = move || {
+        let elapsed = started.elapsed();
+        let output = diagnose::read_end(log, 0).unwrap_or_default();
+        let count = last_count(&output).or_else(&otherwise);
+        let state = count.map_or("still running".into(), |it| pace.describe(elapsed, it));
 
-            spinner.set_message(format!("{label}: {state}"));
-            if spinner.is_hidden() && elapsed >= next_note {
-                progress::note(format!("{label}: {state} ({} so far)", roughly(elapsed)));
-                next_note = elapsed + NOTE_EVERY;
-            }
+        spinner.set_message(format!("{label}: {state}"));
+        if spinner.is_hidden() && elapsed >= next_note {
+            progress::note(format!("{label}: {state} ({} so far)", roughly(elapsed)));
+            next_note = elapsed + NOTE_EVERY;
         }
     };
+    repeat_during(LOOK_EVERY, look, command)
+}
+
+/// Runs `command`, and meanwhile does `chore` on another thread after each `interval`.
+pub(super) fn repeat_during<T>(
+    interval: Duration,
+    mut chore: impl FnMut() + Send,
+    command: impl FnOnce() -> T,
+) -> T {
+    let (running, ended) = mpsc::channel::<()>();
     thread::scope(|scope| {
-        scope.spawn(watch);
+        scope.spawn(move || {
+            while ended.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
+                chore();
+            }
+        });
         let _running = running;
         command()
     })

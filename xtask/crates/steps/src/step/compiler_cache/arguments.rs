@@ -46,13 +46,28 @@ const OTHER_OUTPUTS: &str = "E M MM S ### v cubin cuda dlink dryrun fatbin fsynt
     generate-dependencies help lib optix-ir ptx verbose version";
 
 /// How the options begin that write more files, or read some that no list names.
-const UNTRACKED_OPTIONS: &str = "B MD MF MJ MMD Wa,-a analyze config coverage dependency- dump \
+const UNTRACKED_OPTIONS: &str = "B MD MF MJ MMD MP MQ MT Wa,-a analyze ast- aux-info fdiagnostics-add-output \
+    fdiagnostics-set-output frepo gtoggle save-stats ivfsoverlay \
+    config coverage dependency- dump \
     emit-pch fauto-profile fbranch-probabilities fcallgraph-info fcoverage fcreate-profile \
     fcs-profile fdeps fdump fmodule fcxx-modules fopt-info foptimization-record fplugin \
     fprebuilt-module fproc-stat fprofile fsave-optimization-record fstack-usage ftest-coverage \
     ftime-trace fdevice-time-trace generate-dependencies- generate-nonsystem gen-cdb gsplit-dwarf \
     include-pch iprefix iwithprefix keep odir output- save-temps serialize-diagnostics specs time \
     wrapper";
+
+/// Each hands its next word to another tool.
+const FORWARDING_OPTIONS: [&str; 9] = [
+    "-Xarch_device",
+    "-Xarch_host",
+    "-Xassembler",
+    "-Xclang",
+    "-Xcompiler",
+    "-Xlinker",
+    "-Xpreprocessor",
+    "-Xptxas",
+    "-mllvm",
+];
 
 const GPU_OPTIONS: [&str; 4] = ["-xcuda", "-xhip", "--offload-arch", "--cuda-gpu-arch"];
 const RECORDING_OPTIONS: [&str; 2] = ["-frecord-", "-grecord-"];
@@ -64,9 +79,9 @@ pub(super) struct Compile {
     pub depfile: depfile::Request,
     /// The command's arguments.
     pub given: Vec<String>,
-    /// Those, less the ones that ask for a depfile.
+    /// Those, less the object and the ones that ask for a depfile.
     pub arguments: Vec<String>,
-    /// Likewise less the object, and with the words of response files.
+    /// Likewise, with the words of response files.
     pub words: Vec<String>,
     /// The text of each response file.
     pub responses: Vec<String>,
@@ -115,13 +130,17 @@ impl Compile {
                 self.depfile.is_whole = argument == "-MD" && !self.depfile.is_wanted;
                 self.depfile.is_wanted = true;
             }
-            "-MP" => self.depfile.has_empty_rules = true,
+            "-MP" => {}
             "-MF" => self.depfile.file = Some(rest.next()?.clone()),
-            "-MT" => self.depfile.targets.push(rest.next()?.clone()),
-            "-MQ" => self.depfile.targets.push(depfile::escape(rest.next()?)),
-            "-o" => {
-                self.object = rest.next()?.clone();
-                self.arguments.extend(["-o".into(), self.object.clone()]);
+            "-MT" | "-MQ" => drop(rest.next()?),
+            "-o" => self.object = rest.next()?.clone(),
+            "--" => return None,
+            _ if argument.starts_with("-MF") => self.depfile.file = Some(argument[3..].into()),
+            _ if argument.starts_with("-MT") || argument.starts_with("-MQ") => {}
+            _ if FORWARDING_OPTIONS.contains(&argument) => {
+                let both = [argument.into(), rest.next()?.clone()];
+                self.words.extend(both.clone());
+                self.arguments.extend(both);
             }
             "--options-file" | "-optf" => {
                 let file = rest.next()?;
@@ -165,14 +184,32 @@ impl Compile {
         Ok(())
     }
 
+    pub fn is_for_gpu(&self) -> bool {
+        ends_with_any(&self.source, &[".cu", ".hip"])
+            || matches!(self.value_of(&["-x"]), Some("cu" | "cuda" | "hip"))
+            || self.has_any(&GPU_OPTIONS)
+    }
+
     /// Whether clang would put its arguments into the object. It names GPU code by their hash.
     pub fn shows_arguments(&self) -> bool {
-        let has_word = |start: &str| self.words.iter().any(|it| it.starts_with(start));
-        let is_for_gpu = ends_with_any(&self.source, &[".cu", ".hip"])
-            || matches!(self.value_of(&["-x"]), Some("cuda" | "hip"))
-            || GPU_OPTIONS.into_iter().any(has_word);
-        let is_named = has_word("-cuid=") || has_word("-fuse-cuid=none");
-        (is_for_gpu && !is_named) || RECORDING_OPTIONS.into_iter().any(has_word)
+        let is_named = self.has_any(&["-cuid=", "-fuse-cuid=none"]);
+        (self.is_for_gpu() && !is_named) || self.has_any(&RECORDING_OPTIONS)
+    }
+
+    /// The compiler then looks in folders that nothing names, such as `usr/local/include`.
+    pub fn has_unpinned_sysroot(&self, layout: &Layout) -> bool {
+        let glued = self
+            .words
+            .iter()
+            .filter_map(|it| it.strip_prefix("-isysroot"));
+        let apart = ["--sysroot", "-isysroot"].map(|option| self.value_of(&[option]));
+        let mut sysroots = glued.chain(apart.into_iter().flatten());
+        sysroots.any(|at| !at.is_empty() && !layout.is_pinned(at.as_ref()))
+    }
+
+    fn has_any(&self, starts: &[&str]) -> bool {
+        let has = |start: &&str| self.words.iter().any(|word| word.starts_with(start));
+        starts.iter().any(has)
     }
 
     /// The value of the last of `options`, given after `=` or as the next word.
@@ -276,7 +313,14 @@ mod tests {
             compile.arguments.join(" "),
             "-include x.c -D A=b.c -c dir/a.cpp"
         );
-        for line in ["a.c -o a", "-c a.c b.c", "-c a.S", "-c -x c -", "-c a.c -o"] {
+        for line in [
+            "a.c -o a",
+            "-c -- a.c",
+            "-c a.c b.c",
+            "-c a.S",
+            "-c -x c -",
+            "-c a.c -o",
+        ] {
             assert!(parse(line).is_none(), "{line}");
         }
     }
@@ -303,7 +347,9 @@ mod tests {
             "-fprofile-use",
             "-Wp,-MD,a.d",
             "-Wa,-adhln",
-            "-MFa.d",
+            "-Xclang -MT -Xclang a",
+            "-Xcompiler -MMD",
+            "-save-stats=obj",
             "-oa.o",
             "-S",
             "-x c++-header",

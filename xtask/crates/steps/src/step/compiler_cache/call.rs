@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fs};
 
 use dunnage_store::Digest;
@@ -12,9 +13,11 @@ use super::launcher::Reason;
 use super::layout::{Layout, WORK};
 use crate::step::targets;
 
-/// These differ between runs or machines, and no compiler reads them. All others are in the key.
-const IDLE_VARIABLES: &str = "_ CARGO_MAKEFLAGS CMAKE_BUILD_PARALLEL_LEVEL JOBS MAKEFLAGS MAKELEVEL \
-    MAX_JOBS MFLAGS NUM_JOBS OLDPWD SHLVL";
+/// How the names of the variables begin that compilers and their tools read. A compile that is cached
+/// gets only these and `TMPDIR`, so a version or a job's number in another cannot cause a miss.
+const COMPILERS_VARIABLES: &str = "AMD_ CCC_ CICC CLANG COMPILER_PATH CPATH CPLUS_INCLUDE_PATH CUDA \
+    C_INCLUDE_PATH GCC_ HCC_ HIP HOME INCLUDES LANG LC_ LD_ LLVM_ NV PATH PTXAS PWD ROC \
+    SOURCE_DATE_EPOCH TOOLCHAIN TZ WORK";
 
 /// These hold options, or name a place where a compiler finds its own parts.
 const OPTION_VARIABLES: &str = "CCC_OVERRIDE_OPTIONS COMPILER_PATH CUDA_PATH GCC_EXEC_PREFIX \
@@ -29,6 +32,16 @@ const TRIAL_FOLDERS: [&str; 2] = ["CMakeFiles", "meson-private"];
 
 /// With one of these, nvcc writes paths into code that it then compresses.
 const NVCC_DEBUG_OPTIONS: [&str; 4] = ["-G", "--device-debug", "-lineinfo", "--generate-line-info"];
+
+/// The program that the shell would start for `name`.
+pub(super) fn find_program(name: &Path) -> PathBuf {
+    if name.parent() != Some("".as_ref()) {
+        return name.into();
+    }
+    let search_path = env::var_os("PATH").unwrap_or_default();
+    let mut candidates = env::split_paths(&search_path).map(|folder| folder.join(name));
+    candidates.find(|it| it.is_file()).unwrap_or(name.into())
+}
 
 /// One call that compiles a source.
 pub(super) struct Call<'a> {
@@ -57,10 +70,12 @@ impl<'a> Call<'a> {
 
         let mut variables = BTreeMap::new();
         for (name, value) in env::vars_os() {
-            variables.insert(text(name)?, text(value)?);
-        }
-        for name in IDLE_VARIABLES.split_whitespace().chain(targets::VARIABLES) {
-            variables.remove(name);
+            let name = text(name)?;
+            let mut starts = COMPILERS_VARIABLES.split_whitespace();
+            let is_read = starts.any(|start| name.starts_with(start));
+            if is_read && !targets::VARIABLES.contains(&name.as_str()) {
+                variables.insert(name, text(value)?);
+            }
         }
         Some(Self {
             compiler,
@@ -73,11 +88,11 @@ impl<'a> Call<'a> {
 
     /// The digest of the command and its source. Its headers are not known until it has run.
     pub fn key(&self) -> Result<Digest, Reason> {
-        for compiler in [Some(self.compiler), self.host_compiler()]
+        for compiler in [self.compiler.into()]
             .into_iter()
-            .flatten()
+            .chain(self.host_compiler())
         {
-            if !self.layout.is_pinned(compiler) {
+            if !self.layout.is_pinned(&compiler) {
                 let name = compiler.display();
                 return Err(format!(
                     "`{name}` is in neither `toolchain` nor `host_paths`"
@@ -109,16 +124,31 @@ impl<'a> Call<'a> {
             portable(&self.compile.given),
             portable(&self.compile.responses),
             portable(&variables),
+            self.helpers_of_host(),
             Digest::of(source),
         )))
     }
 
+    /// The compiler, with the variables that are in the key.
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(self.compiler);
+        command.env_clear().envs(&self.variables);
+        command.envs(env::var_os("TMPDIR").map(|folder| ("TMPDIR", folder)));
+        command
+    }
+
     /// The compiler that nvcc calls.
-    fn host_compiler(&self) -> Option<&Path> {
+    fn host_compiler(&self) -> Option<PathBuf> {
         let named = self.compile.value_of(&["-ccbin", "--compiler-bindir"]);
         let named = named.or(self.variables.get("NVCC_CCBIN").map(String::as_str));
         let is_nvcc = self.compiler.ends_with("nvcc");
-        is_nvcc.then(|| Path::new(named.unwrap_or("gcc")))
+        is_nvcc.then(|| find_program(named.unwrap_or("gcc").as_ref()))
+    }
+
+    /// Those that `host_tools` supplies are not pinned, so their content counts.
+    fn helpers_of_host(&self) -> [Option<Digest>; HELPERS.len()] {
+        let folder = self.layout.work.join("host");
+        HELPERS.map(|name| fs::read(folder.join(name)).ok().map(Digest::of))
     }
 
     fn shows_arguments(&self) -> bool {
@@ -126,7 +156,7 @@ impl<'a> Call<'a> {
         name == "hipcc" || (name != "nvcc" && self.compile.shows_arguments())
     }
 
-    /// A program of the step's own that the compiler might start. Those in `host_tools` are no inputs.
+    /// A program of the step's own that the compiler might start.
     fn unpinned_helper(&self) -> Option<PathBuf> {
         let of_host = self.layout.work.join("host");
         let mut folders: Vec<_> = env::split_paths(self.variables.get("PATH")?).collect();
@@ -164,7 +194,7 @@ impl<'a> Call<'a> {
         let has_word = |word: &str| words.iter().any(|it| it == word);
         let maps_paths = match self.host_compiler() {
             Some(host) => {
-                self.layout.is_wrapper(host) && !NVCC_DEBUG_OPTIONS.into_iter().any(has_word)
+                self.layout.is_wrapper(&host) && !NVCC_DEBUG_OPTIONS.into_iter().any(has_word)
             }
             None => has_word(&format!("-ffile-prefix-map={WORK}=")),
         };

@@ -37,33 +37,12 @@ pub(super) struct Request {
     /// `-MD`, as opposed to `-MMD`, which leaves out system headers.
     pub is_whole: bool,
     pub file: Option<String>,
-    /// Each is escaped already.
-    pub targets: Vec<String>,
-    /// `-MP`: a rule with nothing in it for each header, so that Make survives its removal.
-    pub has_empty_rules: bool,
 }
 
 impl Request {
     pub fn path(&self, object: &str) -> PathBuf {
         let beside_object = Path::new(object).with_extension("d");
         self.file.as_ref().map_or(beside_object, PathBuf::from)
-    }
-
-    /// The source is the first of `files`.
-    pub fn text(&self, object: &str, files: &[String]) -> String {
-        let files: Vec<_> = files.iter().map(|file| escape(file)).collect();
-        let mut targets = self.targets.join(" ");
-        if targets.is_empty() {
-            targets = escape(object);
-        }
-
-        let mut text = format!("{targets}: {}\n", files.join(" \\\n  "));
-        if self.has_empty_rules {
-            for header in files.iter().skip(1) {
-                text.push_str(&format!("{header}:\n"));
-            }
-        }
-        text
     }
 }
 
@@ -72,13 +51,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_is_written_is_read_back() {
-        let files = ["a.c", "/my files/#1.h", "$x.h", "c:d.h"].map(String::from);
-        let request = Request {
-            has_empty_rules: true,
-            ..Request::default()
-        };
-        assert_eq!(parse(&request.text("a.o", &files)), files);
+    fn what_is_escaped_is_read_back() {
+        let files = ["a.c", "/my files/#1.h", "$x.h", "c:d.h"];
+        let text = format!("a.o: {}\nc:d.h:\n", files.map(escape).join(" \\\n  "));
+        assert_eq!(parse(&text), files);
     }
 
     #[test]

@@ -29,6 +29,8 @@ pub(super) struct Header {
     /// The work folder, if the object may hold its path.
     pub only_in: Option<PathBuf>,
     pub object: Content,
+    /// The one that the command asked for, if it did.
+    pub depfile: Option<String>,
     pub stdout: String,
     pub stderr: String,
 }
@@ -53,6 +55,12 @@ impl Entries {
     /// Names come from a step and from shared caches, so they are checked.
     pub fn path_of(&self, name: &str) -> Result<PathBuf> {
         Ok(self.folder.join(Digest::from_hex(name)?.hex()))
+    }
+
+    /// A link is no entry. A step could make one, to lead dunnage to any file of the host.
+    pub fn has(&self, name: &str) -> bool {
+        let is_file = |at: PathBuf| at.symlink_metadata().is_ok_and(|it| it.is_file());
+        self.path_of(name).is_ok_and(is_file)
     }
 
     /// The latest entry for `command` that still `holds`.

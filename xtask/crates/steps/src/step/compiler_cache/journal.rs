@@ -33,11 +33,11 @@ pub(super) fn count(journal: &Path) -> usize {
 
 #[derive(Default)]
 pub(super) struct Tally {
-    hits: usize,
-    misses: usize,
+    /// The name of the entry of each.
+    pub hits: Vec<String>,
+    misses: Vec<String>,
     /// How many there were for each reason.
     uncached: BTreeMap<String, usize>,
-    pub entries: BTreeSet<String>,
 }
 
 impl Tally {
@@ -46,14 +46,8 @@ impl Tally {
         let mut tally = Self::default();
         for line in lines.split(|byte| *byte == b'\n') {
             match serde_json::from_slice(line) {
-                Ok(Outcome::Hit(entry)) => {
-                    tally.hits += 1;
-                    tally.entries.insert(entry);
-                }
-                Ok(Outcome::Miss(entry)) => {
-                    tally.misses += 1;
-                    tally.entries.insert(entry);
-                }
+                Ok(Outcome::Hit(entry)) => tally.hits.push(entry),
+                Ok(Outcome::Miss(entry)) => tally.misses.push(entry),
                 Ok(Outcome::Uncached(reason)) => *tally.uncached.entry(reason).or_default() += 1,
                 Err(_) => {}
             }
@@ -61,18 +55,23 @@ impl Tally {
         Ok(tally)
     }
 
+    /// Those that the run used or made.
+    pub fn entries(&self) -> BTreeSet<String> {
+        self.hits.iter().chain(&self.misses).cloned().collect()
+    }
+
     pub fn total(&self) -> usize {
-        self.hits + self.misses + self.uncached.values().sum::<usize>()
+        self.hits.len() + self.misses.len() + self.uncached.values().sum::<usize>()
     }
 }
 
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (hits, total) = (self.hits, self.total());
+        let (hits, total) = (self.hits.len(), self.total());
         write!(f, "{hits} of {total} objects from the compiler cache")?;
         let commonest = self.uncached.iter().max_by_key(|(_, count)| **count);
         if let Some((reason, _)) = commonest {
-            let count = total - hits - self.misses;
+            let count = total - hits - self.misses.len();
             write!(f, "; {count} cannot be cached, for example as {reason}")?;
         }
         Ok(())

@@ -12,7 +12,7 @@ use dunnage_store::disk::{self, Stat};
 use dunnage_store::{Content, Context, Digest, Result, failed};
 
 use super::arguments::Compile;
-use super::call::Call;
+use super::call::{Call, find_program};
 use super::entry::{Entries, Found, Header};
 use super::journal::{self, Outcome};
 use super::layout::Layout;
@@ -30,7 +30,7 @@ pub(super) type Reason = String;
 pub fn launch() -> ExitCode {
     let mut words = env::args_os();
     let launcher = PathBuf::from(words.next().unwrap_or_default());
-    let compiler = PathBuf::from(words.next().unwrap_or_default());
+    let compiler = find_program(words.next().unwrap_or_default().as_ref());
     let arguments: Vec<_> = words.collect();
     serve(&launcher, &compiler, &arguments).unwrap_or_else(|error| {
         eprintln!("{LAUNCHER}: {error}");
@@ -95,12 +95,15 @@ impl Call<'_> {
         // It may be a hard link to another file.
         let _ = fs::remove_file(object);
         fs::write(object, &found.object).or_failed(object)?;
-        let listed: Vec<_> = found.header.reads.listed.iter().map(local).collect();
-        self.write_depfile(&listed)?;
+        if let Some(text) = &found.header.depfile {
+            let file = self.compile.depfile.path(object);
+            let text = self.layout.for_depfiles().local(text);
+            fs::write(&file, text).or_failed(file.display())?;
+        }
         Ok(Outcome::Hit(found.name))
     }
 
-    /// A command that asks for a whole depfile runs as it is. Any other is made to ask for one.
+    /// Compiles, and has the compiler list all that it read. The build gets the compiler's own depfile.
     fn run(&self) -> Result<Run> {
         let Compile {
             depfile, object, ..
@@ -108,41 +111,41 @@ impl Call<'_> {
         let scratch = disk::temporary_in(&self.layout.work.join("tmp"))?;
         let metadata = scratch.as_file().metadata().or_failed("a temporary file")?;
 
-        let mut compiler = Command::new(self.compiler);
-        let list = if depfile.is_whole {
-            compiler.args(&self.compile.given);
+        let mut compiler = self.command();
+        if depfile.is_wanted {
             let _ = fs::remove_file(depfile.path(object));
-            depfile.path(object)
         } else {
-            compiler.args(&self.compile.arguments);
-            compiler.args(["-MD", "-MT", "object", "-MF"]);
-            compiler.arg(scratch.path());
-            scratch.path().into()
-        };
-        let output = compiler.env_remove(VARIABLE).output();
+            compiler.args(["-MD", "-MF"]).arg(scratch.path());
+        }
+        let output = compiler.args(&self.compile.given).output();
         let output = output.or_failed(self.compiler.display())?;
         print(&output.stdout, &output.stderr);
 
-        let listed = depfile::parse(&fs::read_to_string(list).unwrap_or_default());
-        if output.status.success() && !depfile.is_whole {
-            self.write_depfile(&listed)?;
+        let mut list = scratch.path().to_owned();
+        if depfile.is_whole {
+            list = depfile.path(object);
+        } else if depfile.is_wanted && output.status.success() {
+            let mut lister = self.command();
+            lister.args(["-M", "-MF"]).arg(&list);
+            let listed = lister.args(&self.compile.arguments).output();
+            if !listed.is_ok_and(|listed| listed.status.success()) {
+                let _ = fs::remove_file(&list);
+            }
         }
         Ok(Run {
             began: Stat::from(&metadata).changed,
             output,
-            listed,
+            listed: depfile::parse(&fs::read_to_string(list).unwrap_or_default()),
         })
     }
 
-    fn write_depfile(&self, listed: &[String]) -> Result<()> {
-        let Compile {
-            depfile, object, ..
-        } = &self.compile;
-        if !depfile.is_wanted {
-            return Ok(());
+    fn portable_depfile(&self) -> Result<Option<String>, Reason> {
+        if !self.compile.depfile.is_wanted {
+            return Ok(None);
         }
-        let file = depfile.path(object);
-        fs::write(&file, depfile.text(object, listed)).or_failed(file.display())
+        let file = self.compile.depfile.path(&self.compile.object);
+        let text = fs::read_to_string(file).map_err(|error| format!("its depfile: {error}"))?;
+        Ok(Some(self.layout.for_depfiles().portable(&text)))
     }
 
     /// Returns the name of the new entry.
@@ -150,7 +153,7 @@ impl Call<'_> {
         if run.listed.is_empty() {
             return Err("the compiler did not list its files".into());
         }
-        let reads = Reads::of(&run.listed, &self.words_with_paths(), self.layout)?;
+        let reads = Reads::of(&run.listed, self)?;
         let state = reads.state(self.layout);
         let state = state.filter(|_| !reads.has_changed_since(run.began, self.layout));
         let state = state.ok_or("a header changed during the compile")?;
@@ -166,6 +169,7 @@ impl Call<'_> {
                 .may_hold_path(&object)
                 .then(|| self.layout.work.clone()),
             object: Content::of(&object),
+            depfile: self.portable_depfile()?,
             stdout: portable(&run.output.stdout),
             stderr: portable(&run.output.stderr),
         };

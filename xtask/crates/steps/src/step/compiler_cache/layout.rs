@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 use dunnage_store::{Context, Result, disk};
 use serde::{Deserialize, Serialize};
 
-use super::LAUNCHER;
+use super::{LAUNCHER, depfile};
 
 /// What stands for each of the two folders that differ between machines. No argument, variable or
 /// path can hold a NUL.
 pub(super) const WORK: &str = "\0work";
 const TOOLCHAIN: &str = "\0toolchain";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Layout {
     pub work: PathBuf,
     pub toolchain: PathBuf,
@@ -66,6 +66,16 @@ impl Layout {
     pub fn local(&self, text: &str) -> String {
         text.replace(WORK, &self.work.to_string_lossy())
             .replace(TOOLCHAIN, &self.toolchain.to_string_lossy())
+    }
+
+    /// In a depfile, the two folders are escaped.
+    pub fn for_depfiles(&self) -> Self {
+        let escaped = |folder: &Path| depfile::escape(&folder.to_string_lossy()).into();
+        Self {
+            work: escaped(&self.work),
+            toolchain: escaped(&self.toolchain),
+            ..self.clone()
+        }
     }
 
     pub fn is_named_in(&self, bytes: &[u8]) -> bool {

@@ -1,90 +1,137 @@
 //! The compiler cache of `command` steps: an object is compiled once for the same command and files.
 //!
 //! The step's compilers are started through dunnage itself, which is [`launch`] under another name.
-//! ccache would not do for a release. It misses a new header that hides an old one, and what nvcc
-//! preprocesses for it lacks the code that is only for the host.
+//! ccache would not do for a release. Its direct mode misses a new header that hides an old one, and
+//! its other mode runs the preprocessor for every hit.
 //!
-//! This file is the side that runs outside the sandbox.
+//! This file and [`objects`] are the side that runs outside the sandbox.
 
 mod arguments;
 mod call;
 mod depfile;
+mod directives;
 mod entry;
 mod journal;
 mod launcher;
 mod layout;
+mod objects;
 mod reads;
 
 use std::collections::BTreeSet;
-use std::env;
+use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
-use dunnage_store::{Context, Digest, Result, disk, progress};
+use dunnage_store::disk::{self, Stat};
+use dunnage_store::{Context, Digest, Result, Store, progress};
 
 pub(crate) use entry::Entries;
 use journal::Tally;
 pub use launcher::{LAUNCHER, launch};
 use layout::Layout;
+pub(super) use objects::Objects;
 
-use super::sandbox::Sandbox;
-use super::{BEHAVIOUR, Step, WorkFolder, targets};
-use crate::{BuildContext, shared_cache};
+use super::time_left::{self, Count};
+use super::{Step, WorkFolder};
+use crate::BuildContext;
 
 /// The wrappers start their compiler through the program in this variable, if there is one.
 const VARIABLE: &str = "COMPILER_CACHE";
 /// CMake may find a compiler that has no wrapper, such as ROCm's.
 const CMAKE_LANGUAGES: [&str; 4] = ["C", "CXX", "CUDA", "HIP"];
 
-/// The entries that the run of a step with this key used or made.
-const ENTRIES_MEMO: &str = "compiled-entries";
 /// How many objects the last whole run of a step asked for.
-const COUNT_MEMO: &str = "compiled-count";
+const COUNT_MEMO: &str = "objects-count";
+const CHECKPOINT_EVERY: Duration = Duration::from_secs(3 * 60);
 
-pub(super) struct CompilerCache<'a> {
+struct CompilerCache<'a> {
     context: BuildContext<'a>,
     step: &'a Step,
+    objects: Objects<'a>,
     layout: Layout,
-    /// dunnage's own program.
-    pub program: PathBuf,
+}
+
+/// What one run has sent to the shared caches so far.
+#[derive(Default)]
+struct Checkpoints {
+    count: u32,
+    sent: BTreeSet<String>,
+}
+
+/// Runs a [`WorkFolder::command`] in the sandbox, with its compilers going through the cache.
+pub(super) fn run(work: &WorkFolder, mut command: Command) -> Result<()> {
+    let store = work.context.store();
+    let cache = CompilerCache::open(work)?;
+    let program = copy_of_own_program(store)?;
+    let launcher = cache.layout.launcher();
+    symlink(&program, &launcher).or_failed(launcher.display())?;
+    cache.serve(&mut command);
+
+    // A plain makefile prints no count, but will compile about as much as it did last time.
+    let last_count = store.recall(COUNT_MEMO, cache.objects.shared_key(None));
+    let count = || {
+        let total = last_count?;
+        let done = journal::count(&cache.layout.journal());
+        (done <= total).then_some(Count { done, total })
+    };
+
+    let mut checkpoints = Checkpoints::default();
+    let outcome = time_left::repeat_during(
+        CHECKPOINT_EVERY,
+        || cache.share_news(&mut checkpoints),
+        || {
+            let folder = [cache.objects.folder()];
+            work.show_progress(count, || {
+                work.run_in_sandbox_writing(&command, &[program], &folder)
+            })
+        },
+    );
+    if outcome.is_err() {
+        cache.share_news(&mut checkpoints);
+    }
+    let closed = cache.close(outcome.is_ok());
+    outcome.and(closed)
+}
+
+/// dunnage may be upgraded during a build of hours, so a step starts a copy that stays as it is.
+fn copy_of_own_program(store: &Store) -> Result<PathBuf> {
+    let running = Path::new("/proc/self/exe");
+    let stat = Stat::from(&fs::metadata(running).or_failed(running.display())?);
+    let version = Digest::of_value(&(stat.size, stat.inode, stat.modified));
+    let name = format!("launcher-{}", version.short());
+    let folder = store.fixed_folder(&name, |folder| {
+        fs::copy(running, folder.join(LAUNCHER)).or_failed(folder.display())?;
+        Ok(())
+    })?;
+    Ok(folder.path.join(LAUNCHER))
 }
 
 impl<'a> CompilerCache<'a> {
-    /// Takes what the shared caches hold for the step, and puts the launcher into its folder.
-    pub fn open(work: &WorkFolder<'a>) -> Result<Self> {
+    fn open(work: &WorkFolder<'a>) -> Result<Self> {
+        let objects = Objects::of(work.context, work.project, work.step);
+        disk::make_folder(&objects.folder())?;
+        objects.fetch()?;
+
         let host_paths = work.step.host_paths.iter();
-        let cache = Self {
+        let layout = Layout {
+            work: work.path("").components().collect(),
+            toolchain: work.toolchain.clone(),
+            host_paths: host_paths.map(|it| it.real.clone()).collect(),
+            entries: objects.folder(),
+        };
+        layout.write()?;
+        Ok(Self {
             context: work.context,
             step: work.step,
-            layout: Layout {
-                work: work.path("").components().collect(),
-                toolchain: work.toolchain.clone(),
-                host_paths: host_paths.map(|it| it.real.clone()).collect(),
-                entries: folder_of(work.context, work.step),
-            },
-            program: env::current_exe().or_failed("cannot find dunnage's own program")?,
-        };
-        disk::make_folder(cache.folder())?;
-        shared_cache::get_objects(
-            cache.context,
-            shared_key(cache.context, cache.step),
-            &cache.entries(),
-        )?;
-
-        cache.layout.write()?;
-        let launcher = cache.layout.launcher();
-        symlink(&cache.program, &launcher).or_failed(launcher.display())?;
-        Ok(cache)
-    }
-
-    /// The only place outside its own folder that the step may write.
-    pub fn folder(&self) -> &Path {
-        &self.layout.entries
+            objects,
+            layout,
+        })
     }
 
     /// Sends the compilers of `command` through the cache. The recipe's `env` has the last word.
-    pub fn serve(&self, command: &mut Command) {
+    fn serve(&self, command: &mut Command) {
         if self.step.env.contains_key(VARIABLE) {
             return;
         }
@@ -97,97 +144,40 @@ impl<'a> CompilerCache<'a> {
         }
     }
 
-    /// Tells how many objects the step has asked for so far.
-    pub fn counter(&self) -> impl Fn() -> usize + Send + use<> {
-        let journal = self.layout.journal();
-        move || journal::count(&journal)
+    /// Shares the entries that this run has not shared yet. A failure is no reason to stop it.
+    fn share_news(&self, checkpoints: &mut Checkpoints) {
+        let tally = Tally::read(&self.layout.journal()).unwrap_or_default();
+        let news = &tally.entries() - &checkpoints.sent;
+        if news.is_empty() {
+            return;
+        }
+        match self.objects.share_checkpoint(checkpoints.count, &news) {
+            Ok(()) => {
+                checkpoints.count += 1;
+                checkpoints.sent.extend(news);
+            }
+            Err(error) => progress::note(format!("note: objects were not shared: {error}")),
+        }
     }
 
-    /// How many it asked for when it last ran to its end.
-    pub fn last_count(&self) -> Option<usize> {
-        let store = self.context.store();
-        store.recall(COUNT_MEMO, shared_key(self.context, self.step))
-    }
-
-    /// Reports the hits, and records the entries for [`share`].
-    pub fn close(self, has_succeeded: bool) -> Result<()> {
+    /// Reports the hits, and records them.
+    fn close(&self, has_succeeded: bool) -> Result<()> {
         let tally = Tally::read(&self.layout.journal())?;
         if tally.total() == 0 {
             return Ok(());
         }
         progress::note(format!("{}: {tally}", self.step.label));
-        for name in &tally.entries {
-            self.entries().mark_used(name);
+        let entries = self.objects.entries();
+        for name in &tally.hits {
+            entries.mark_used(name);
+        }
+        if !has_succeeded {
+            return Ok(());
         }
 
+        let key = self.objects.shared_key(None);
         let store = self.context.store();
-        if has_succeeded {
-            store.remember(
-                COUNT_MEMO,
-                shared_key(self.context, self.step),
-                &tally.total(),
-                &[],
-            )?;
-        }
-        store.remember(ENTRIES_MEMO, self.step.key(), &tally.entries, &[])
+        store.remember(COUNT_MEMO, key, &tally.total(), &[])?;
+        self.objects.record_whole_run(&tally)
     }
-
-    fn entries(&self) -> Entries {
-        Entries::in_folder(self.folder())
-    }
-}
-
-/// Sends the objects of the step's last run to the shared caches. A run that failed did not come to
-/// all of them, so what is there already stays too.
-pub(super) fn share(context: BuildContext, step: &Step, has_succeeded: bool) -> Result<()> {
-    if context.cache_to.is_empty() {
-        return Ok(());
-    }
-    let recalled = context.store().recall(ENTRIES_MEMO, step.key());
-    let Some(mut names): Option<BTreeSet<String>> = recalled else {
-        return Ok(());
-    };
-    if !has_succeeded {
-        names.extend(shared_cache::list_objects(
-            context,
-            shared_key(context, step),
-        )?);
-    }
-    let entries = Entries::in_folder(&folder_of(context, step));
-    shared_cache::put_objects(
-        context,
-        shared_key(context, step),
-        &entries,
-        &names,
-        &step.label,
-    )
-}
-
-/// Drops every object of the step, since one may have come from a compiler that changed under it.
-pub(super) fn forget(context: BuildContext, step: &Step) -> Result<()> {
-    disk::remove_folder(&folder_of(context, step))
-}
-
-/// All that decides an object and that the launcher does not look at. Steps with the same scope
-/// share their objects, across projects. What was compiled unconfined never reaches a confined run.
-fn scope(context: BuildContext, step: &Step) -> Digest {
-    let toolchain: Vec<_> = step.toolchain.iter().map(|pin| pin.content).collect();
-    let host_paths = step.digest_of_inputs(|name| name.starts_with("(host path "));
-    let is_confined = Sandbox::of_step(step, context).limits_files;
-    Digest::of_value(&(BEHAVIOUR, &step.label, toolchain, host_paths, is_confined))
-}
-
-fn folder_of(context: BuildContext, step: &Step) -> PathBuf {
-    context
-        .store()
-        .objects_folder(&step.label, scope(context, step))
-}
-
-/// Machines that build for different targets must not replace each other's objects.
-fn shared_key(context: BuildContext, step: &Step) -> Digest {
-    Digest::of_value(&(
-        "objects",
-        scope(context, step),
-        step.keyed.get(targets::INPUT),
-    ))
 }

@@ -3,10 +3,12 @@
 //! The compiler lists those that it opened. That is not enough: a new header can hide one of them, or
 //! answer a `__has_include`, and a list may leave out what only the GPU's pass included. But any such
 //! file has a path that is made of names which the command or a directive spells out. So every file
-//! of the work folder with such a path counts too, whether it was opened or not.
+//! of the work folder with such a path counts too, whether it was opened or not. Where macros put a
+//! name together, that would not hold, and the object is not cached.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, Metadata};
+use std::mem;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -15,11 +17,11 @@ use dunnage_store::disk::Stat;
 use memchr::memmem;
 use serde::{Deserialize, Serialize};
 
+use super::call::Call;
+use super::directives;
 use super::launcher::Reason;
 use super::layout::Layout;
 
-/// The assembler reads files that no list names, and GCC takes `__TIMESTAMP__` from a file's time.
-const UNTRACKED_WORDS: [&str; 3] = [".incbin", ".include ", "__TIMESTAMP__"];
 /// A compiler takes `x.h.gch` in place of `x.h` without being asked.
 const PRECOMPILED_ENDINGS: [&str; 2] = [".gch", ".pch"];
 /// These folders of a step hold only programs.
@@ -28,21 +30,29 @@ const LONGEST_NAME: usize = 255;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Reads {
-    /// What the compiler listed outside the toolchain, in portable form. The source is the first.
-    pub listed: Vec<String>,
+    /// What the compiler listed outside the toolchain, in portable form.
+    listed: Vec<String>,
     /// The names of files and folders that it may have looked for.
     names: BTreeSet<String>,
+    /// Whether it may have looked in folders of any name.
+    in_any_folder: bool,
 }
 
 impl Reads {
-    /// `listed` is the compiler's list, and `words` are all of the command that may hold a path.
-    pub fn of(listed: &[String], words: &[String], layout: &Layout) -> Result<Self, Reason> {
+    /// `listed` is the compiler's list.
+    pub fn of(listed: &[String], call: &Call) -> Result<Self, Reason> {
+        let layout = call.layout;
+        let is_for_gpu = call.compile.is_for_gpu();
         let mut reads = Self {
             listed: Vec::new(),
             names: BTreeSet::new(),
+            in_any_folder: call.compile.has_unpinned_sysroot(layout),
         };
-        for word in words {
-            reads.add_names_in_word(word);
+        for word in call.words_with_paths() {
+            if directives::has_assembler_include(word.as_bytes()) {
+                return Err("an option has the assembler include a file".into());
+            }
+            reads.add_names_in_word(&word);
         }
 
         let mut scanned = BTreeSet::new();
@@ -56,7 +66,7 @@ impl Reads {
                 reads.listed.push(portable);
             }
             if scanned.insert(real.clone()) {
-                reads.scan(&real, is_own)?;
+                reads.scan(&real, is_own, is_for_gpu)?;
             }
         }
 
@@ -68,7 +78,7 @@ impl Reads {
                 return Ok(reads);
             }
             for file in named {
-                reads.scan(&file, true)?;
+                reads.scan(&file, true, is_for_gpu)?;
             }
         }
     }
@@ -76,9 +86,14 @@ impl Reads {
     /// The digest of all that it names, as that is now. `None` if a file is gone.
     pub fn state(&self, layout: &Layout) -> Option<Digest> {
         let mut digests = BTreeMap::new();
-        for file in self.files(layout) {
-            let name = layout.portable(&file.to_string_lossy());
-            digests.insert(name, Digest::of(fs::read(file).ok()?));
+        // To `#pragma once`, two names of one file are not the same as two copies.
+        let mut first_names = BTreeMap::new();
+        let portable = |file: PathBuf| (layout.portable(&file.to_string_lossy()), file);
+        let files: BTreeMap<_, _> = self.files(layout).into_iter().map(portable).collect();
+        for (name, file) in &files {
+            let inode = identity(&fs::metadata(file).ok()?);
+            let first_name = *first_names.entry(inode).or_insert(name);
+            digests.insert(name, (Digest::of(fs::read(file).ok()?), first_name));
         }
         Some(Digest::of_value(&digests))
     }
@@ -96,19 +111,28 @@ impl Reads {
         listed.chain(self.named_files(layout)).collect()
     }
 
-    fn scan(&mut self, file: &Path, is_own: bool) -> Result<(), Reason> {
+    fn scan(&mut self, file: &Path, is_own: bool, is_for_gpu: bool) -> Result<(), Reason> {
         let name = file.file_name().unwrap_or_default().to_string_lossy();
         if without_precompiled_ending(&name) != name {
             return Err(format!("`{name}` is a precompiled header"));
         }
         let text = fs::read(file).map_err(|error| format!("`{name}`: {error}"))?;
-        let is_there = |word: &&&str| memmem::find(&text, word.as_bytes()).is_some();
-        if is_own && let Some(word) = UNTRACKED_WORDS.iter().find(is_there) {
-            return Err(format!("`{name}` holds `{}`", word.trim_end()));
+        if directives::has_assembler_include(&text) {
+            return Err(format!("`{name}` has the assembler include a file"));
+        }
+        // GCC takes this from the file's time.
+        if is_own && memmem::find(&text, b"__TIMESTAMP__").is_some() {
+            return Err(format!("`{name}` holds `__TIMESTAMP__`"));
         }
 
-        for directive in directives(&text) {
-            for path in quoted(&String::from_utf8_lossy(directive)) {
+        for directive in directives::in_text(&text) {
+            let directive = String::from_utf8_lossy(directive);
+            // For the CPU alone, the list names what such an `#include` led to.
+            let is_unlisted = || is_for_gpu && directives::includes_computed_name(&directive);
+            if is_own && (directives::probes_computed_name(&directive) || is_unlisted()) {
+                return Err(format!("`{name}` names a header by a macro"));
+            }
+            for path in directives::quoted(&directive) {
                 self.add_names_in_path(path);
             }
         }
@@ -136,49 +160,79 @@ impl Reads {
 
     /// The files of the work folder whose paths are made of `names` alone.
     fn named_files(&self, layout: &Layout) -> Vec<PathBuf> {
-        let mut files = Vec::new();
-        for (child, metadata) in self.named_children(&layout.work) {
-            let holds_programs = PROGRAM_FOLDERS.iter().any(|name| child.ends_with(name));
-            if !holds_programs {
-                self.descend(child, &metadata, &mut Vec::new(), &mut files);
-            }
-        }
-        files
+        let mut walk = Walk {
+            reads: self,
+            work: &layout.work,
+            above: Vec::new(),
+            started_at: BTreeSet::new(),
+            files: Vec::new(),
+        };
+        walk.start_at(&layout.work);
+        walk.files
     }
 
-    /// Links are followed. `above` has the folders on the way here, since a link may lead back.
-    fn descend(
-        &self,
-        at: PathBuf,
-        metadata: &Metadata,
-        above: &mut Vec<(u64, u64)>,
-        files: &mut Vec<PathBuf>,
-    ) {
-        let identity = (metadata.dev(), metadata.ino());
-        if metadata.is_file() {
-            files.push(at);
-        } else if metadata.is_dir() && !above.contains(&identity) {
-            above.push(identity);
-            for (child, metadata) in self.named_children(&at) {
-                self.descend(child, &metadata, above, files);
-            }
-            above.pop();
+    fn has_name(&self, name: &str) -> bool {
+        self.names.contains(name) || self.names.contains(without_precompiled_ending(name))
+    }
+}
+
+/// A search for the files that some [`Reads`] name. It follows links.
+struct Walk<'a> {
+    reads: &'a Reads,
+    work: &'a Path,
+    /// The folders on the way here, since a link may lead back.
+    above: Vec<(u64, u64)>,
+    started_at: BTreeSet<PathBuf>,
+    files: Vec<PathBuf>,
+}
+
+impl Walk<'_> {
+    fn start_at(&mut self, folder: &Path) {
+        if self.started_at.insert(folder.into()) {
+            let above = mem::take(&mut self.above);
+            self.descend(folder);
+            self.above = above;
         }
     }
 
-    fn named_children(&self, folder: &Path) -> Vec<(PathBuf, Metadata)> {
-        let mut named = Vec::new();
+    fn descend(&mut self, folder: &Path) {
         for child in fs::read_dir(folder).into_iter().flatten().flatten() {
             let name = child.file_name();
             let name = name.to_string_lossy();
-            let is_named = self.names.contains(&*name)
-                || self.names.contains(without_precompiled_ending(&name));
-            if is_named && let Ok(metadata) = fs::metadata(child.path()) {
-                named.push((child.path(), metadata));
+            let is_named = self.reads.has_name(&name);
+            let holds_programs = folder == self.work && PROGRAM_FOLDERS.contains(&&*name);
+            if holds_programs || !(is_named || self.reads.in_any_folder) {
+                continue;
+            }
+            let at = child.path();
+            match fs::metadata(&at) {
+                Ok(metadata) if metadata.is_file() && is_named => self.files.push(at),
+                Ok(metadata) if metadata.is_dir() => self.enter(&at, identity(&metadata)),
+                _ => {}
             }
         }
-        named
     }
+
+    fn enter(&mut self, folder: &Path, identity: (u64, u64)) {
+        // `LINK/..` leads to a folder whose own name may stand nowhere.
+        if folder.is_symlink()
+            && let Ok(real) = folder.canonicalize()
+        {
+            let work = self.work;
+            for outer in real.ancestors().skip(1).filter(|it| it.starts_with(work)) {
+                self.start_at(outer);
+            }
+        }
+        if !self.above.contains(&identity) {
+            self.above.push(identity);
+            self.descend(folder);
+            self.above.pop();
+        }
+    }
+}
+
+fn identity(metadata: &Metadata) -> (u64, u64) {
+    (metadata.dev(), metadata.ino())
 }
 
 fn without_precompiled_ending(name: &str) -> &str {
@@ -186,41 +240,4 @@ fn without_precompiled_ending(name: &str) -> &str {
     endings
         .find_map(|ending| name.strip_suffix(ending))
         .unwrap_or(name)
-}
-
-/// From each `#` to the end of its line, with the lines that continue it. Taking too much is safe.
-fn directives(mut text: &[u8]) -> Vec<&[u8]> {
-    let mut directives = Vec::new();
-    while let Some(start) = memchr::memchr(b'#', text) {
-        let rest = &text[start..];
-        let is_continued = |end: usize| rest[..end].trim_ascii_end().ends_with(b"\\");
-        let end = memchr::memchr_iter(b'\n', rest).find(|end| !is_continued(*end));
-        let (directive, after) = rest.split_at(end.unwrap_or(rest.len()));
-        directives.push(directive);
-        text = after;
-    }
-    directives
-}
-
-/// What stands between quotes or angle brackets.
-fn quoted(directive: &str) -> impl Iterator<Item = &str> {
-    let in_quotes = directive.split('"').skip(1).step_by(2);
-    let after_brackets = directive.split('<').skip(1);
-    in_quotes.chain(after_brackets.filter_map(|rest| Some(rest.split_once('>')?.0)))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_way_to_spell_a_header_is_found() {
-        let text = "#include <a/b.h>\r\n  # include \"c d.h\"\nputs(\"no\");\n\
-            #if X < 2 && \\\r\n  HAS_INCLUDE(<e.h>)\n/* */ #define F \"f.h\"";
-        let found: Vec<_> = directives(text.as_bytes())
-            .into_iter()
-            .flat_map(|directive| quoted(str::from_utf8(directive).unwrap()))
-            .collect();
-        assert_eq!(found, ["a/b.h", "c d.h", "e.h", "f.h"]);
-    }
 }

@@ -151,7 +151,7 @@ impl WorkFolder<'_> {
                 for cache in CACHES {
                     self.empty(cache)?;
                 }
-                compiler_cache::forget(self.context, self.step)?;
+                compiler_cache::Objects::of(self.context, self.project, self.step).forget()?;
                 return Err(changed_during_build(&host_path.real));
             }
         }
