@@ -45,8 +45,8 @@ const CHECKS: &[(&str, &str)] = &[
     (".", "actionlint"),
 ];
 
-/// These copy toolchains to their engines, so they too run before the store is full. They count what a
-/// builder is sent, so they run one at a time.
+/// These copy toolchains to their engines, so they too run before the store is full, but after
+/// [`SECOND_CACHE_TEST`] has fetched those. They count what a builder is sent, so they run one at a time.
 const ON_BUILDERS: (&str, &str) = ("docker+builders", "--ignored --test-threads=1 builders::");
 
 /// An engine, and the tests that run on it too. Podman's socket has no BuildKit.

@@ -4,6 +4,9 @@
 //! cargo ci --engine docker+builders cargo test --test cli -- --ignored --test-threads=1 builders::
 //! ```
 //!
+//! These have no network, so the toolchains must be in the tests' store. In `cargo ci`, the test
+//! `another_path_umask` has fetched them.
+//!
 //! `default` and `doomed` have the containerd store, and `classic` has Docker's older one.
 
 mod failures;
@@ -43,7 +46,7 @@ fn built_on(builder: &str, project: &Project, name: &str) -> String {
 /// The megabytes that buildx says it has sent for the steps whose labels match `steps`, since this
 /// was last asked.
 fn megabytes_sent(project: &Project, steps: &str) -> f64 {
-    let logs = format!("\"$DUNNAGE_CACHE\"/v1/logs/buildx.{steps}-*.log");
+    let logs = format!("\"$DUNNAGE_CACHE\"/v1/logs/buildx.*.{steps}-*.log");
     let printed = project.sh(&format!("cat {logs}; rm {logs}"));
     let mut megabytes = 0.0;
     // Such as `#5 transferring context: 12.3MB 0.1s done`.

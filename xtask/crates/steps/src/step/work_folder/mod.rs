@@ -131,8 +131,8 @@ impl WorkFolder<'_> {
 
     fn make_output(&self) -> Result<Output> {
         disk::replace(&self.log, b"")?;
-        if self.builder.is_some() {
-            disk::replace(&self.transcript(), b"")?;
+        if let Some(builder) = self.builder {
+            disk::replace(&self.transcript(builder), b"")?;
         }
         for name in FRESH_EACH_RUN.into_iter().chain(CACHES) {
             disk::make_folder(&self.path(name))?;

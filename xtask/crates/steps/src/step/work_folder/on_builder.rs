@@ -50,7 +50,7 @@ impl WorkFolder<'_> {
             scratch: self.path("tmp"),
         };
         let granted = job.paths();
-        let transcript = self.transcript();
+        let transcript = self.transcript(builder);
         self.run_logged(
             command,
             |log| Ok(job.run(builder, store, log, &transcript)?),
@@ -58,9 +58,10 @@ impl WorkFolder<'_> {
         )
     }
 
-    /// The log of what buildx itself printed.
-    pub(super) fn transcript(&self) -> PathBuf {
+    /// The log of what buildx itself printed. It outlasts the step's move to another builder.
+    pub(super) fn transcript(&self, builder: &Builder) -> PathBuf {
         let name = self.log.file_name().unwrap_or_default().display();
-        self.log.with_file_name(format!("buildx.{name}"))
+        self.log
+            .with_file_name(format!("buildx.{}.{name}", builder.name))
     }
 }
