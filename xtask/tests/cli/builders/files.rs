@@ -12,6 +12,9 @@ fn a_step_sees_the_same_files_variables_and_paths_as_here() {
         find . "$DEPS" -printf '%p %y %m %T@ %l\n' | sort > "$OUT/files"
         env | grep -v ^JOBS= | sort > "$OUT/variables"
         { pwd; id -un; umask; echo "it's" '$1'; } > "$OUT/process"
+        for mark in os-release debian_version arch-release; do
+            [ ! -e /etc/$mark ] || echo $mark
+        done > "$OUT/distribution"
         cp -R src "$DEPS/first" "$OUT"
         cat "$SDK"/* > "$OUT/sdk"
         ln -s src/nonce "$OUT/link""#;

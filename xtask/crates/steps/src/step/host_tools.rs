@@ -204,7 +204,7 @@ fn family(name: &str) -> &str {
         .unwrap_or(name)
 }
 
-fn children(folder: &Path, is_wanted: impl Fn(&str) -> bool) -> Vec<PathBuf> {
+pub(super) fn children(folder: &Path, is_wanted: impl Fn(&str) -> bool) -> Vec<PathBuf> {
     let all = fs::read_dir(folder).into_iter().flatten().flatten();
     let wanted = all.filter(|child| is_wanted(&child.file_name().to_string_lossy()));
     wanted.map(|child| child.path()).collect()

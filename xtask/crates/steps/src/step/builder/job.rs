@@ -22,6 +22,8 @@ pub(in crate::step) struct Job<'a> {
     pub mounted: Vec<(&'a Path, Digest)>,
     /// The other files and folders to read. A group is sent again if anything in it changes.
     pub copied: Vec<Vec<PathBuf>>,
+    /// Files that it may only find to be there. They are empty on the builder.
+    pub visible: Vec<PathBuf>,
     /// The folders that it may write.
     pub sent: Vec<&'a Path>,
     /// Those, or the parts of those, that come back.
@@ -139,6 +141,7 @@ impl Job<'_> {
             start[cores] = br#""JOBS=$(nproc)""#.into();
         }
         let folder = command.get_current_dir().unwrap_or(Path::new("/"));
+        let visible: Vec<_> = self.visible.iter().map(quoted).collect();
         let sent: Vec<_> = self.sent.iter().map(quoted).collect();
         let returned: Vec<_> = self.returned.iter().map(quoted).collect();
 
@@ -147,6 +150,7 @@ impl Job<'_> {
             ("SCRATCH=", vec![quoted(&self.scratch)], "\n"),
             ("start() { cd ", vec![quoted(folder)], " && "),
             ("exec ", start, "; }\n"),
+            ("with_visible() { \"$@\" ", visible, "; }\n"),
             ("with_sent() { \"$@\" ", sent, "; }\n"),
             ("with_returned() { \"$@\" ", returned, "; }\n"),
         ] {

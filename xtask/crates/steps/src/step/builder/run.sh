@@ -5,8 +5,8 @@ export PATH=/usr/bin:/bin LC_ALL=C
 umask 022
 cd /dunnage
 
-# Defines `start`, which becomes the command, and `with_sent` and `with_returned`, which run their
-# arguments with the folders that were sent, or that go back.
+# Defines `start`, which becomes the command, and `with_visible`, `with_sent` and `with_returned`,
+# which run their arguments with those paths of the job.
 . job/job.sh
 
 # What can go back, with all that shows a change. A folder is the same for as long as it is there.
@@ -20,6 +20,11 @@ only_in() {
     comm -z -23 "$1" "$2" | cut -z -d ' ' -f 2-
 }
 
+make_unless_there() {
+    for file; do [ -e "$file" ] || : > "$file"; done
+}
+
+with_visible make_unless_there
 echo root:x:0:0:root:/root:/bin/sh > /etc/passwd
 echo root:x:0: > /etc/group
 mkdir links result

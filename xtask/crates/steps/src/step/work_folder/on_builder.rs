@@ -1,13 +1,14 @@
 //! Gives a builder what the sandbox would grant a command.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use dunnage_store::{Digest, Result};
 
 use super::{CACHES, WorkFolder};
 use crate::step::builder::{Builder, Job};
-use crate::step::diagnose;
+use crate::step::host_tools::children;
+use crate::step::{diagnose, ends_with_any};
 
 /// It is not among a step's utilities, and tells the builder's number of cores.
 const NPROC: &str = "/usr/bin/nproc";
@@ -45,6 +46,7 @@ impl WorkFolder<'_> {
             command,
             mounted,
             copied: vec![tools, pinned.into(), of_host],
+            visible: marks_of_distribution(),
             sent,
             returned,
             scratch: self.path("tmp"),
@@ -64,4 +66,11 @@ impl WorkFolder<'_> {
         self.log
             .with_file_name(format!("buildx.{}.{name}", builder.name))
     }
+}
+
+/// The sandbox cannot hide that a file exists, and tools act on these. Where there is a
+/// `/etc/debian_version`, CMake installs libraries in another folder and with another mode.
+fn marks_of_distribution() -> Vec<PathBuf> {
+    let is_mark = |name: &str| ends_with_any(name, &["-release", "_version"]);
+    children(Path::new("/etc"), is_mark)
 }
