@@ -31,7 +31,7 @@ RECORDS = {
     },
 }
 
-# Nearly every token is allowed here, as when a trained model knows what is wanted.
+# Nearly every token is allowed here, so few take a mask.
 TEXT = {"type": "string", "minLength": 20_000}
 
 # With either, an answer goes on until its limit.

@@ -69,7 +69,7 @@ impl Constraint {
         self.dictated.pop_front()
     }
 
-    /// Takes about a microsecond, where [`Self::allowed`] may take a thousand.
+    /// This walks one token, where [`Self::allowed`] may walk the whole vocabulary.
     pub fn allows(&mut self, token: u32) -> bool {
         self.is_allowed_outside_grammar(token) || self.continues_grammar(token)
     }
