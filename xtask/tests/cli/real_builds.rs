@@ -3,7 +3,7 @@
 use crate::steps::{
     BUILD, PACK, assert_no_step_runs, built_file, with_command, with_payload, with_step,
 };
-use crate::support::{EMPTY_KERNEL, Project};
+use crate::support::{EMPTY_KERNEL, Project, repository, unique};
 
 fn built_for(project: &Project, arch: &str, file: &str) -> String {
     project.sh(&format!(
@@ -66,7 +66,7 @@ fn a_swap_plans_the_payload_with_the_kinds_of_code_that_were_built() {
         "files = [{ from = 'front', to = '/' }]",
     );
     project.write("front", "1");
-    let version = crate::support::unique();
+    let version = unique();
     project.sh(&format!(
         "VERSION={version} dunnage image --arch compute_90
         dunnage gate app:{version}-sm_90 --no-smoke --exec true
@@ -160,6 +160,28 @@ fn a_patch_applies_beside_the_git_file_of_a_submodule() {
     project.write("patch", "--- a/text\n+++ b/text\n@@ -1 +1 @@\n-old\n+new\n");
     project.sh("tar -C ../source -cf source.tar .");
     assert_eq!(built_file(&project, "text"), "new");
+}
+
+#[test]
+fn cmake_installs_libraries_in_one_folder_whatever_the_hosts_distribution() {
+    let project = with_step(
+        "[command.make]\ninputs = ['src']\nrun = '''
+        cmake -S src -B first -G Ninja -DCMAKE_INSTALL_PREFIX=/usr
+        cmake -S src -B second -G Ninja -DCMAKE_INSTALL_LIBDIR=own
+        cat first/folder second/folder > $OUT/folders'''",
+    );
+    let toolchain = "toolchain = ['@nvcc', 'cmake=4', 'ninja']\ninputs =";
+    project.replace("payloads/app.toml", "inputs =", toolchain);
+    let pins = repository().join("examples/cmake-cuda/checksums");
+    project.sh(&format!("cp -r '{}' .; dunnage lock", pins.display()));
+    project.write(
+        "src/CMakeLists.txt",
+        r#"cmake_minimum_required(VERSION 3.24)
+        project(app C)
+        include(GNUInstallDirs)
+        file(WRITE ${CMAKE_BINARY_DIR}/folder "${CMAKE_INSTALL_LIBDIR};")"#,
+    );
+    assert_eq!(built_file(&project, "folders"), "lib;own;");
 }
 
 #[test]

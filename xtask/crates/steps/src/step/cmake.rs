@@ -1,5 +1,5 @@
-//! A wrapper for CMake in `command` steps. It serves `FetchContent` from the step's sources, and keeps
-//! a preset from replacing the targets.
+//! A wrapper for CMake in `command` steps. It serves `FetchContent` from the step's sources, keeps a
+//! preset from replacing the targets, and installs alike on every host.
 
 use std::collections::BTreeSet;
 
@@ -21,7 +21,12 @@ if [ -n "$has_preset" ]; then
         ${GPU_TARGETS:+"-DCMAKE_HIP_ARCHITECTURES=$GPU_TARGETS" "-DGPU_TARGETS=$GPU_TARGETS"} \
         ${AMDGPU_TARGETS:+"-DAMDGPU_TARGETS=$AMDGPU_TARGETS"} "$@"
 fi
-exec "$cmake" -C "$WORK/bin/sources.cmake" "$@""#;
+exec "$cmake" -C "$WORK/bin/settings.cmake" "$@""#;
+
+/// CMake chooses these by whether `/etc/debian_version` exists, which a sandbox cannot hide.
+const SAME_ON_EVERY_HOST: &str = r#"set(CMAKE_INSTALL_SO_NO_EXE 1 CACHE INTERNAL "")
+set(CMAKE_INSTALL_LIBDIR lib CACHE STRING "")
+"#;
 
 pub(super) fn write_wrapper(work: &WorkFolder) -> Result<()> {
     let cmake = if work.toolchain.join("bin/cmake").exists() {
@@ -32,13 +37,13 @@ pub(super) fn write_wrapper(work: &WorkFolder) -> Result<()> {
         return Ok(());
     };
 
-    let mut settings = String::new();
+    let mut settings = String::from(SAME_ON_EVERY_HOST);
     for used in &work.step.uses {
         if used.action.is_source_tree() {
             settings.extend(source_settings(&used.name));
         }
     }
-    disk::replace(&work.path("bin/sources.cmake"), settings.as_bytes())?;
+    disk::replace(&work.path("bin/settings.cmake"), settings.as_bytes())?;
     let script = format!("cmake=\"{cmake}\"\n{SCRIPT}");
     wrappers::write_script(&work.path("bin/cmake"), &script)
 }
