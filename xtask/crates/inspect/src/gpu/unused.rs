@@ -125,22 +125,36 @@ fn back_end_folders<'a>(
     found
 }
 
-/// Programs and Python modules can be run without any sign of it in the files, so their folders
-/// stay. So does one with code that could not be read.
+/// Python loads libraries with no sign of it in them, so no folder of its packages is one.
 fn is_back_end(tree: &Tree<Facts>, folder: &str) -> bool {
     let mut words = path::file_name(folder).split(|c: char| !c.is_ascii_alphabetic());
     if !words.any(|word| BACK_END_WORDS.contains(&word)) {
         return false;
     }
-    let is_in_doubt = |facts: &Facts| {
-        matches!(facts.format(), Some(Format::Unreadable(_)))
-            || facts.is_script()
-            || facts.elf().is_some_and(|elf| elf.is_program)
-            || facts.gpu().is_some_and(|code| code.trouble.is_some())
-    };
-    let mut inside = tree.inside(folder);
-    loader::python_packages(folder).is_none()
-        && !inside.any(|(file, it)| file.ends_with(".py") || it.as_file().is_some_and(is_in_doubt))
+    let is_python_package = |above| tree.get(&path::join(above, "__init__.py")).is_some();
+    if loader::python_packages(folder).is_some() || path::ancestors(folder).any(is_python_package) {
+        return false;
+    }
+    tree.inside(folder).all(|(file, entry)| {
+        let facts = entry.as_file();
+        facts.is_none_or(|facts| belongs_in_back_end(&file[folder.len()..], facts))
+    })
+}
+
+/// A program, a model or a file of settings may be of use on any GPU. So may code that could not be
+/// read. `file` is the part of its path below the folder.
+fn belongs_in_back_end(file: &str, facts: &Facts) -> bool {
+    let name = path::file_name(file).to_ascii_lowercase();
+    let is_licence = name.contains("license") || name.starts_with("copying");
+    let is_for_compiling = file.contains("/include/") || name.ends_with(".a");
+    let is_gpu_data = tensile::path_in_data(file).is_some() || name.ends_with(".kpack");
+    let is_readable = facts.gpu().is_none_or(|code| code.trouble.is_none());
+    match facts.format() {
+        Some(Format::Elf(elf)) => !elf.is_program && is_readable,
+        Some(Format::Kernels(_)) => is_readable,
+        None => is_licence || is_for_compiling || is_gpu_data,
+        Some(_) => false,
+    }
 }
 
 /// Some of a vendor's libraries, such as cuFFT, serve a GPU without code for it. So a folder for

@@ -1,6 +1,6 @@
 //! Which paths each package says that it installed. They need not exist.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use dunnage_store::{Tree, path};
 
@@ -59,10 +59,16 @@ impl<'a, F> Databases<'a, F> {
         let folder = format!("{root}/var/lib/dpkg");
         // Three lines each: the path, where it was moved to, and the package that keeps the path.
         let diversions: Vec<_> = self.lines(&format!("{folder}/diversions")).collect();
+        let diversions = diversions.chunks_exact(3).map(|it| (it[0], (it[1], it[2])));
+        let diversions: HashMap<_, _> = diversions.collect();
 
         let mut claims = Vec::new();
+        let mut seen = HashSet::new();
         for listing in listings {
             let Listing { name, .. } = listing;
+            if !seen.insert((name, &listing.architecture)) {
+                continue;
+            }
             // Its control files, such as `info/NAME.list`, are as much a part of it as any other.
             let mut paths = self.with_extensions(&format!("{folder}/info/{name}"));
             let with_architecture = format!("{folder}/info/{name}:{}", listing.architecture);
@@ -74,9 +80,11 @@ impl<'a, F> Databases<'a, F> {
             let lists = paths.iter().filter(|file| *file != status);
             let listed: Vec<_> = lists.flat_map(|list| self.lines(list)).collect();
             for file in listed {
-                let mut diversions = diversions.chunks_exact(3);
-                let diversion = diversions.find(|it| it[0] == file && it[2] != name);
-                paths.push(path::join(root, diversion.map_or(file, |it| it[1])));
+                let installed_as = match diversions.get(file) {
+                    Some((moved_to, keeper)) if keeper != name => moved_to,
+                    _ => file,
+                };
+                paths.push(path::join(root, installed_as));
             }
             claims.push(claim(PackageKind::Deb, root, listing, status, paths));
         }
@@ -120,8 +128,12 @@ impl<'a, F> Databases<'a, F> {
                 files.map(|it| lookup::absolute(it, metadata)).collect()
             }
             Database::EggModules if self.tree.get(&egg_files(metadata)).is_none() => {
-                let modules = self.lines(file).filter(|module| !module.is_empty());
-                modules.flat_map(|it| self.module(site, it)).collect()
+                let is_module = |name: &&str| !name.is_empty() && !name.contains('/');
+                let modules: HashSet<_> = self.lines(file).filter(is_module).collect();
+                modules
+                    .iter()
+                    .flat_map(|it| self.module(site, it))
+                    .collect()
             }
             _ => return None,
         };

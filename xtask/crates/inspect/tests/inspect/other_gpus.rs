@@ -36,6 +36,13 @@ fn with_back_ends() -> Root {
     );
     root.library_with_section("/app/rocm/libg.so", ".hip_fatbin", &bundle("gfx1151"));
     root.library("/app/rocm/libdrm.so", "", &[]);
+    for harmless in [
+        "LICENSE.txt",
+        "include/hip.h",
+        "rocblas/library/Manifest.txt",
+    ] {
+        root.write(&format!("/app/rocm/{harmless}"), "");
+    }
     root
 }
 
@@ -57,13 +64,15 @@ fn a_back_end_goes_if_it_serves_no_wanted_gpu() {
 
 #[test]
 fn a_back_end_stays_if_anything_that_stays_may_use_it() {
-    let uses: [fn(&Root); 6] = [
+    let uses: [fn(&Root); 8] = [
         |root| root.program("/bin/a", &["/app/rocm/libdrm.so", "-Wl,-rpath,/app/rocm"]),
         |root| root.library("/app/libunfound.so", "", &["/app/rocm/libdrm.so"]),
         |root| root.link("/app/current", "rocm"),
         |root| root.link("/app/libdrm.so", "rocm/libdrm.so"),
         |root| root.program("/app/rocm/bin/rocminfo", &[]),
         |root| root.write("/app/rocm/module.py", ""),
+        |root| root.write("/app/rocm/weights.bin", ""),
+        |root| root.write("/app/__init__.py", ""),
     ];
     for (number, add_use) in uses.into_iter().enumerate() {
         let root = with_back_ends();
