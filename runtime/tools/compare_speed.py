@@ -4,9 +4,10 @@
     compare_speed.py OUR_ADDRESS THEIR_ADDRESS MODEL...
 
 Prints the median tokens a second by the client's clock, so everything between the socket and the
-model counts.
+model counts. Each server is asked for as many threads as this script has processors.
 """
 import json
+import os
 import random
 import statistics
 import sys
@@ -17,7 +18,7 @@ from typing import NamedTuple
 ROUNDS = 9
 PROMPT_WORDS = 254
 GENERATED_TOKENS = 128
-THREADS = 2
+THREADS = len(os.sched_getaffinity(0))
 
 # Each is one token in common vocabularies.
 COMMON_WORDS = (

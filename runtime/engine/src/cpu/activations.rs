@@ -17,6 +17,8 @@ pub(super) struct Block {
     /// Minus the sum of the quants of each [`Part`]. They cancel what was added to the weights to
     /// make them unsigned.
     pub negated_sums: [i32; 3],
+    /// The quants again, as pairs of `i16`: of every four, the even two and then the odd two.
+    pub pairs: [i32; LANES / 2],
 }
 
 /// Which of a block's values a sum covers.
@@ -60,11 +62,25 @@ impl Block {
         }
         let total = sums[0] + sums[1];
 
+        let (fours, _) = self.quants.as_chunks();
+        let (pairs, _) = self.pairs.as_chunks_mut();
+        for (pairs, &four) in pairs.iter_mut().zip(fours) {
+            let four = u32::from_le_bytes(four);
+            *pairs = [four, four >> 8].map(widen_even_bytes);
+        }
+
         self.values = *values;
         self.scale = scale;
         self.sum = scale * total as f32;
         self.negated_sums = [-sums[0], -sums[1], -total];
     }
+}
+
+/// Bytes 0 and 2, each with its sign extended to 16 bits.
+#[inline(always)]
+fn widen_even_bytes(word: u32) -> i32 {
+    let signs = word & 0x0080_0080;
+    ((word & 0x00ff_00ff) | (signs * 0x1fe)).cast_signed()
 }
 
 /// eˣ, to within 1 part in 100,000. `x` is first clamped to the range from -87 to 87.

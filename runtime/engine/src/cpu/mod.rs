@@ -14,8 +14,10 @@ mod kernels;
 mod multiply;
 mod packing;
 mod simd;
+mod team;
 #[cfg(test)]
 mod tests;
+mod widened;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -247,7 +249,7 @@ impl Device for Cpu {
 
     fn run(&mut self, batch: &[Token], pass: impl FnOnce(&mut Self) + Send) -> Result<()> {
         self.batch = batch.to_vec();
-        self.pool.clone().install(|| pass(self));
+        team::run_awake(&self.pool.clone(), || pass(self));
         Ok(())
     }
 

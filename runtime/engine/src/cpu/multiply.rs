@@ -12,10 +12,16 @@ use super::simd::{Lanes, Simd};
 /// How far ahead weights are requested. The hardware's own prefetcher stops at page boundaries.
 const PREFETCH_BYTES: usize = 2048;
 const CACHE_LINE: usize = 64;
+/// Fewer tokens than this do not repay widening the weights.
+const MIN_WIDENED_TOKENS: usize = 6;
 
 /// `out[token] += strip × inputs[..][token]`, where `inputs` is `[group][token]`.
 #[inline(always)]
 pub(super) fn multiply<S: Simd>(simd: S, strip: Strip, inputs: &[Block], out: &mut [Lanes]) {
+    if S::PREFERS_PAIRS && strip.format == Format::Q8_0 && out.len() >= MIN_WIDENED_TOKENS {
+        return super::widened::multiply(simd, strip, inputs, out);
+    }
+
     let done = if S::WIDE {
         tiles::<S, 4>(simd, strip, inputs, out, 0)
     } else {
@@ -66,6 +72,18 @@ fn tiles<S: Simd, const T: usize>(
     first
 }
 
+/// Requests as many bytes as these, some way ahead of them.
+#[inline(always)]
+pub(super) fn prefetch_after(simd: impl Simd, bytes: &[u8]) {
+    for line in 0..bytes.len() / CACHE_LINE {
+        simd.prefetch(
+            bytes
+                .as_ptr()
+                .wrapping_add(PREFETCH_BYTES + CACHE_LINE * line),
+        );
+    }
+}
+
 /// A strip of weights and `T` consecutive tokens, whose sums stay in registers.
 #[derive(Clone, Copy)]
 struct Tile<'a, S, const T: usize> {
@@ -90,10 +108,7 @@ impl<'a, S: Simd, const T: usize> Tile<'a, S, T> {
     #[inline(always)]
     fn prefetch(self, bytes: &[u8]) {
         if self.first == 0 {
-            for line in 0..bytes.len() / CACHE_LINE {
-                let ahead = PREFETCH_BYTES + CACHE_LINE * line;
-                self.simd.prefetch(bytes.as_ptr().wrapping_add(ahead));
-            }
+            prefetch_after(self.simd, bytes);
         }
     }
 

@@ -17,6 +17,8 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     /// Whether [`Self::dot`] is exact for weights up to 255. If not, it must be for those below
     /// 128, and full bytes go to [`Self::dot_centred`].
     const FULL_BYTES: bool;
+    /// Whether [`Self::dot_pairs`] exists, and is faster than [`Self::dot_centred`].
+    const PREFERS_PAIRS: bool = false;
 
     /// An `f32` in each lane.
     type Floats: Copy;
@@ -52,6 +54,10 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
         _sum: Self::Words,
     ) -> Self::Words {
         unreachable!("{} multiplies full bytes", Self::NAME)
+    }
+    /// Adds the two products of a word's `i16`.
+    fn dot_pairs(self, _a: Self::Words, _b: Self::Words, _sum: Self::Words) -> Self::Words {
+        unreachable!("{} multiplies bytes", Self::NAME)
     }
 }
 

@@ -109,6 +109,7 @@ impl Simd for Avx2 {
     const WIDE: bool = false;
     /// Pairs of products are summed in 16 bits, which holds weights up to 128.
     const FULL_BYTES: bool = false;
+    const PREFERS_PAIRS: bool = true;
     type Floats = [__m256; 4];
     type Words = [__m256i; 4];
 
@@ -173,6 +174,10 @@ impl Simd for Avx2 {
         fn dot(weights: Self::Words, inputs: Self::Words, sum: Self::Words) -> Self::Words {
             let pairs = _mm256_maddubs_epi16(weights[i], inputs[i]);
             _mm256_add_epi32(sum[i], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+        }
+
+        fn dot_pairs(a: Self::Words, b: Self::Words, sum: Self::Words) -> Self::Words {
+            _mm256_add_epi32(sum[i], _mm256_madd_epi16(a[i], b[i]))
         }
 
         fn dot_centred(weights: Self::Words, inputs: Self::Words, sum: Self::Words) -> Self::Words {
