@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
+use engine::{Architecture, Shape, synthetic};
 use gguf::{Format, Gguf, Tensor};
 use serde_json::{Value, json};
 
@@ -334,4 +335,39 @@ fn perplexity_of_a_synthetic_model_agrees_in_each_type_alone() {
         model.tensor("output_norm.weight", models::norm_weights(3.0));
         assert_perplexity_within_one_percent(&theirs, save(&model).path(), format.name());
     }
+}
+
+#[test]
+fn perplexity_agrees_in_every_architecture() {
+    let Some(theirs) = peer("llama-perplexity") else {
+        return;
+    };
+    let vocabulary = models::sentence_piece_vocabulary();
+    let check = |shape: Shape, format, adjust: fn(&mut gguf::Writer)| {
+        let shape = Shape {
+            vocabulary: vocabulary.len(),
+            ..shape
+        };
+        let mut model = synthetic::model(&shape, &[format], false);
+        models::set_sentence_piece(&mut model, vocabulary.clone());
+        model.tensor("output_norm.weight", models::norm_weights(3.0));
+        adjust(&mut model);
+        let label = format!("{} in {format}", shape.architecture.name());
+        assert_perplexity_within_one_percent(&theirs, save(&model).path(), &label);
+    };
+
+    for architecture in Architecture::ALL {
+        check(synthetic::small(architecture), Format::F16, |_| {});
+    }
+
+    // Gemma's own pattern of layers and size of head, with capped logits.
+    let gemma = Shape {
+        layers: 7,
+        head_size: 256,
+        ..synthetic::small(Architecture::Gemma3)
+    };
+    check(gemma, Format::F16, |model| {
+        model.remove("gemma3.attention.sliding_window_pattern");
+        model.set("gemma3.final_logit_softcapping", 8.0);
+    });
 }
