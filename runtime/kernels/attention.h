@@ -104,14 +104,15 @@ FN DEVICE f32x2* head_partials(CONSTANT Args& args, u32 token, u32 head) {
 
 template <u32 SIZE>
 FN void prefetch_block(Head<SIZE> head, u32 block, u32 lane) {
+    if (lane != 0) return;
     u32 start = block * KEY_BLOCK * SIZE;
-    prefetch(head.keys + start, F16_BYTES * KEY_BLOCK * SIZE, lane);
-    prefetch(head.values + start, F16_BYTES * KEY_BLOCK * Head<SIZE>::COLUMNS, lane);
+    prefetch(head.keys + start, F16_BYTES * KEY_BLOCK * SIZE);
+    prefetch(head.values + start, F16_BYTES * KEY_BLOCK * Head<SIZE>::COLUMNS);
 }
 
-// For tokens that are each alone in their sequence: a block takes up to eight queries of a key head,
-// and its warps share out the keys. A long context is split over several blocks as well, and then
-// merge_head follows.
+// For tokens that are each alone in their sequence: a block takes up to eight queries of a key
+// head, and its warps share out the keys. A long context is split over several blocks as well, and
+// then merge_head follows.
 template <u32 SIZE>
 FN void attend_one(CONSTANT Args& args, Place at, SHARED AttentionScratch<SIZE>& scratch) {
     enum : u32 { PAIRS = Head<SIZE>::COLUMNS / 2, SLICES = Head<SIZE>::SLICES };
@@ -139,7 +140,9 @@ FN void attend_one(CONSTANT Args& args, Place at, SHARED AttentionScratch<SIZE>&
     for (u32 block = first_block; block < prefetched_end; block += step) {
         prefetch_block(head, block, at.lane);
     }
-    if (at.warp == 0) prefetch_head_factors(args, at.lane);
+    if (args.product_gains && thread_index(at) == 0) {
+        prefetch(args.product_gains, F32_BYTES * 2 * SIZE);
+    }
     await_previous_kernel();
 
     // Where the heads are still products, a block finishes those that it reads, which spares a
@@ -183,15 +186,16 @@ FN void attend_one(CONSTANT Args& args, Place at, SHARED AttentionScratch<SIZE>&
         if (args.splits == 1) {
             store_attended(args.output + token_start + (first_head + row) * SIZE + column, merged);
         } else {
-            DEVICE f32x2* to = head_partials(args, token, first_head + row) + split * (SIZE / 2 + 1);
+            DEVICE f32x2* partials = head_partials(args, token, first_head + row);
+            DEVICE f32x2* to = partials + split * (SIZE / 2 + 1);
             to[column / 2] = merged.sums;
             if (column == 0) to[SIZE / 2] = f32x2{merged.peak, merged.total};
         }
     }
 }
 
-// Merges the splits of attend_one. A block takes one head of one token, and a thread one pair of its
-// columns.
+// Merges the splits of attend_one. A block takes one head of one token, and a thread one pair of
+// its columns.
 FN void merge_head(CONSTANT Args& args, Place at) {
     admit_next_kernel();
     await_previous_kernel();

@@ -56,7 +56,7 @@ struct Args {
     DEVICE const float* scores;         // the router's products
     DEVICE Choice* choices;             // [used expert][token]
     DEVICE u32* members;                // [expert][1 + tokens]: see routing.h
-    DEVICE float* peaks;                // see shortlist.h
+    DEVICE float* peaks;                // of the logits: see shortlist.h and vector.h
     DEVICE Candidate* shortlists;       // [token][SHORTLIST]; in host memory
 
     u32 tokens, width, stream_stride, output_stride, product_stride, parts;
@@ -69,6 +69,7 @@ struct Args {
     u32 first_row;    // of this matrix, where query, key and value are stacked
     u32 block_tiles;  // row tiles in a block of a vector kernel
     u32 lookahead;    // key blocks that a warp of attend_one prefetches
+    u32 admits_late;  // whether a product admits the next kernel only as it ends
     float epsilon;
     float scale;        // of the embedding, of attention's scores or of what joins the stream
     float sigmoid[2];   // the gate's function is x × σ(x × (sigmoid[0] + sigmoid[1] × x²))
@@ -142,7 +143,8 @@ FN Span allot(u32 count, Place at, SHARED u32* shared) {
 
 // Orders numbered values from the largest down. Of two equal ones, the lower number comes first.
 FN bool precedes(float value, u32 number, float other_value, u32 other_number) {
-    return value > other_value || (value == other_value && number < other_number);
+    // The operators without a short cut leave no branches in the loops that call this.
+    return (value > other_value) | ((value == other_value) & (number < other_number));
 }
 
 // Stands for minus infinity, and still gives a number when subtracted from itself.
@@ -166,13 +168,16 @@ template <u32 COUNT, u32 AT_ONCE>
 FN void add_parts(CONSTANT Args& args, u32 token, u32 first_quad, u32 step, THREAD f32x4* sums) {
     DEVICE const f32x4* products = (DEVICE const f32x4*)args.products + first_quad;
     for (u32 first = 0; first < args.parts; first += AT_ONCE) {
-        f32x4 loaded[AT_ONCE * COUNT] = {};
+        // Past the last part it is loaded again, since a branch would hold up the loads after it.
+        f32x4 loaded[AT_ONCE * COUNT];
         UNROLL for (u32 i = 0; i < AT_ONCE * COUNT; i++) {
-            u32 part = first + i / COUNT;
+            u32 part = smaller(first + i / COUNT, args.parts - 1);
             u32 start = (part * args.tokens + token) * (args.product_stride / 4);
-            if (part < args.parts) loaded[i] = products[start + i % COUNT * step];
+            loaded[i] = products[start + i % COUNT * step];
         }
-        UNROLL for (u32 i = 0; i < AT_ONCE * COUNT; i++) sums[i % COUNT] += loaded[i];
+        UNROLL for (u32 i = 0; i < AT_ONCE * COUNT; i++) {
+            sums[i % COUNT] += loaded[i] * float(first + i / COUNT < args.parts);
+        }
     }
 }
 

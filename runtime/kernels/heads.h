@@ -18,10 +18,6 @@ FN u32 listed_head(CONSTANT Args& args, HeadList list, u32 item) {
     return args.heads + list.kv_head + (item == list.queries ? 0 : args.kv_heads);
 }
 
-FN void prefetch_head_factors(CONSTANT Args& args, u32 lane) {
-    if (args.product_gains) prefetch(args.product_gains, F32_BYTES * 2 * args.head_size, lane);
-}
-
 // A few neighbouring lanes share each head. `product_gains` holds the query's, then the key's.
 template <u32 SIZE, u32 WARPS>
 FN void finish_heads(CONSTANT Args& args, Place at, Target target, HeadList list) {

@@ -20,10 +20,10 @@
         }                                                                 \
     }
 
-#define MATRIX_KERNEL(suffix, Packing, tokens, resident)          \
-    KERNEL(matrix_##tokens##_##suffix, MATRIX_WARPS, resident) {  \
-        SHARED_VARIABLE MatrixScratch<Packing, tokens> scratch;   \
-        multiply_matrix<Packing, tokens>(args, HERE, scratch);    \
+#define MATRIX_KERNEL(suffix, Packing, tokens, resident)         \
+    KERNEL(matrix_##tokens##_##suffix, MATRIX_WARPS, resident) { \
+        SHARED_VARIABLE MatrixScratch<tokens> scratch;           \
+        multiply_matrix<Packing, tokens>(args, HERE, scratch);   \
     }
 
 #define PACKING_KERNELS(suffix, Packing)           \
@@ -32,15 +32,15 @@
     }                                              \
     VECTOR_KERNEL(vector_##suffix, Packing, false) \
     VECTOR_KERNEL(experts_##suffix, Packing, true) \
-    MATRIX_KERNEL(suffix, Packing, 16, (Packing::BITS == 4 ? 4 : 2)) \
+    MATRIX_KERNEL(suffix, Packing, 16, 3)          \
     MATRIX_KERNEL(suffix, Packing, 32, 2)          \
     MATRIX_KERNEL(suffix, Packing, 64, 2)
 
 PACKING_KERNELS(q4, Q4)
+PACKING_KERNELS(q4_offset, Q4Offset)
 PACKING_KERNELS(q5_offset, Q5Offset)
 PACKING_KERNELS(q6, Q6)
 PACKING_KERNELS(q8, Q8)
-PACKING_KERNELS(q4_offset, Q4Offset)
 PACKING_KERNELS(f16, F16)
 
 #define ATTENTION_KERNELS(size)                         \

@@ -26,11 +26,10 @@ enum : u32 {
     COPY_TOKENS = LANES * MATRIX_WARPS / CHUNK_UNITS,
 };
 
-// One chunk is multiplied while DEPTH more arrive. Fewer tokens take less time, so they need more.
-template <class P, u32 TOKENS>
+// One chunk is multiplied while the next arrives.
+template <u32 TOKENS>
 struct MatrixScratch {
-    enum : u32 { DEPTH = TOKENS < 64 && P::BITS <= 8 ? 2 : 1, STAGES = DEPTH + 1 };
-    u32x4 stages[STAGES][TOKENS * CHUNK_UNITS];
+    u32x4 stages[2][TOKENS * CHUNK_UNITS];
 };
 
 // A block's tokens.
@@ -63,10 +62,11 @@ FN Sources<TOKENS> find_sources(CONSTANT Args& args, Place at, Members members) 
     return sources;
 }
 
-// Starts copying one chunk of the block's tokens into `stage`.
+// Starts copying one chunk of the block's tokens into its stage.
 template <u32 TOKENS>
 FN void start_stage(CONSTANT Args& args, Place at, THREAD const Sources<TOKENS>& sources, u32 count,
-                    u32 chunk, SHARED u32x4* stage) {
+                    u32 chunk, SHARED MatrixScratch<TOKENS>& scratch) {
+    SHARED u32x4* stage = scratch.stages[chunk % 2];
     u32 token = thread_index(at) / CHUNK_UNITS;
     SHARED u32x4* to = stage + staged_index(token, thread_index(at) % CHUNK_UNITS);
     DEVICE const u32x4* from = (DEVICE const u32x4*)args.input + chunk * CHUNK_UNITS;
@@ -77,18 +77,16 @@ FN void start_stage(CONSTANT Args& args, Place at, THREAD const Sources<TOKENS>&
     }
 }
 
-template <u32 EPILOGUE, u32 TOKENS>
-FN void finish_warp(CONSTANT Args& args, Place at, Members members, u32 part, u32 first_tile,
-                    THREAD const WarpSums<TOKENS>& sums) {
-    enum : u32 { LANE_TOKENS = TOKENS / TOKENS_PER_LANE_TOKEN };
+// Finishes COUNT of the lane's tokens, from number FIRST on. All loads go first, or each would wait
+// for the store before it.
+template <u32 EPILOGUE, u32 FIRST, u32 COUNT, u32 TOKENS>
+FN void finish_tokens(CONSTANT Args& args, Place at, Members members, u32 part, u32 first_tile,
+                      THREAD const WarpSums<TOKENS>& sums) {
     u32 first_token = first_lane_token(at.lane);
-
-    // All loads go first, or each would wait for the store before it.
-    Target targets[LANE_TOKENS];
-    float weights[LANE_TOKENS];
-    if (EPILOGUE == ADD || EPILOGUE == ROTATE) members.list = nullptr;
-    UNROLL for (u32 i = 0; i < LANE_TOKENS; i++) {
-        u32 token = member(members, lane_token(first_token, i));
+    Target targets[COUNT];
+    float weights[COUNT];
+    UNROLL for (u32 i = 0; i < COUNT; i++) {
+        u32 token = member(members, lane_token(first_token, FIRST + i));
         targets[i] = EPILOGUE == ROTATE ? target_of(args, token)
                                         : Target{part * args.tokens + token, 0, 0};
         weights[i] = EPILOGUE == GATE && members.list ? args.choices[token].weight : 1;
@@ -98,36 +96,49 @@ FN void finish_warp(CONSTANT Args& args, Place at, Members members, u32 part, u3
         u32 row = lane_row(first_tile, pair, at.lane);
         if (row >= args.rows) break;
 
-        f32x2 operands[LANE_TOKENS];
-        UNROLL for (u32 i = 0; i < LANE_TOKENS; i++) {
+        f32x2 operands[COUNT];
+        UNROLL for (u32 i = 0; i < COUNT; i++) {
             operands[i] = load_operand(args, EPILOGUE, targets[i].position, targets[i].token, row);
         }
-        UNROLL for (u32 i = 0; i < LANE_TOKENS; i++) {
-            float odd = lane_product(sums, pair, 1, i) * weights[i];
-            f32x2 products = {lane_product(sums, pair, 0, i), odd};
-            if (lane_token(first_token, i) < members.count) {
-                finish(args, EPILOGUE, targets[i], row, products, operands[i]);
+        UNROLL for (u32 i = 0; i < COUNT; i++) {
+            float even = lane_product(sums, pair, 0, FIRST + i);
+            float odd = lane_product(sums, pair, 1, FIRST + i) * weights[i];
+            if (lane_token(first_token, FIRST + i) < members.count) {
+                finish(args, EPILOGUE, targets[i], row, f32x2{even, odd}, operands[i]);
             }
         }
     }
 }
 
+template <u32 EPILOGUE, u32 TOKENS>
+FN void finish_warp(CONSTANT Args& args, Place at, Members members, u32 part, u32 first_tile,
+                    THREAD const WarpSums<TOKENS>& sums) {
+    // There are registers for the loads of 16 tokens.
+    enum : u32 { ALL = TOKENS / TOKENS_PER_LANE_TOKEN, COUNT = ALL > 16 ? ALL / 2 : ALL };
+    if (EPILOGUE == ADD || EPILOGUE == ROTATE) members.list = nullptr;
+
+    finish_tokens<EPILOGUE, 0, COUNT>(args, at, members, part, first_tile, sums);
+    if (COUNT < ALL) {
+        finish_tokens<EPILOGUE, ALL - COUNT, COUNT>(args, at, members, part, first_tile, sums);
+    }
+}
+
 // block_x counts blocks of tokens. block_y counts blocks of rows, for each part or expert in turn.
 template <class P, u32 TOKENS>
-FN void multiply_matrix(CONSTANT Args& args, Place at, SHARED MatrixScratch<P, TOKENS>& scratch) {
+FN void multiply_matrix(CONSTANT Args& args, Place at, SHARED MatrixScratch<TOKENS>& scratch) {
     enum : u32 {
-        DEPTH = MatrixScratch<P, TOKENS>::DEPTH,
-        STAGES = MatrixScratch<P, TOKENS>::STAGES,
-        // Only the widest blocks share their weights with many others.
+        // A narrow block is alone in reading its weights, and does not hide their delay behind its
+        // arithmetic. So it prefetches a few chunks.
         ONCE = TOKENS < 64,
+        LOOKAHEAD = ONCE ? 2 : 0,
     };
+    if (!args.admits_late) admit_next_kernel();
 
     u32 row_tiles = divide_up(args.rows, TILE_ROWS);
     u32 row_blocks = divide_up(row_tiles, BLOCK_TILES);
     u32 first_tile = at.block_y % row_blocks * BLOCK_TILES + at.warp * WARP_TILES;
     u32 part = args.members ? 0 : at.block_y / row_blocks;
     u32 expert = args.members ? at.block_y / row_blocks : 0;
-    Band band = {expert * row_tiles + first_tile, (expert + 1) * row_tiles - 1};
     u32 begin = args.chunks * part / args.parts;
     u32 end = args.chunks * (part + 1) / args.parts;
 
@@ -141,46 +152,31 @@ FN void multiply_matrix(CONSTANT Args& args, Place at, SHARED MatrixScratch<P, T
     if (members.first >= members.count) return;
     members.count -= members.first;
 
-    // Weights do not depend on the previous kernel, so they are fetched while it runs.
-    WarpTiles<P> ring[DEPTH];
-    UNROLL for (u32 slot = 0; slot < DEPTH; slot++) {
-        ring[slot] = load_warp_tiles<P, ONCE>(args, band, smaller(begin + slot, end - 1), at.lane);
-    }
+    // Weights do not depend on the previous kernel, so the first are fetched while it runs.
+    u32 last_tile = (expert + 1) * row_tiles - 1;
+    Band band = find_band<P>(args, expert * row_tiles + first_tile, last_tile, begin);
     Sources<TOKENS> sources = find_sources<TOKENS>(args, at, members);
-    await_previous_kernel();
-
-    UNROLL for (u32 slot = 0; slot < DEPTH; slot++) {
-        if (begin + slot < end) {
-            start_stage(args, at, sources, members.count, begin + slot, scratch.stages[slot]);
-        }
-        close_copies();
-    }
-
     WarpSums<TOKENS> sums = {};
-    u32 stage = 0;
-    u32 free_stage = DEPTH;
-    for (u32 chunk = begin; chunk < end; chunk += DEPTH) {
-        UNROLL for (u32 slot = 0; slot < DEPTH; slot++) {
-            if (chunk + slot >= end) break;
-
-            WarpTiles<P> weights = ring[slot];
-            await_copies<DEPTH - 1>();
-            barrier();
-            u32 ahead = chunk + slot + DEPTH;
-            if (ahead < end) {
-                start_stage(args, at, sources, members.count, ahead, scratch.stages[free_stage]);
-                ring[slot] = load_warp_tiles<P, ONCE>(args, band, ahead, at.lane);
-            }
-            close_copies();
-
-            multiply_chunk(weights, scratch.stages[stage], sums, at.lane);
-            free_stage = stage;
-            stage = stage + 1 == STAGES ? 0 : stage + 1;
-        }
+    WarpTiles<P> next = load_warp_tiles<P, ONCE>(band, at.lane);
+    UNROLL for (u32 ahead = 1; ahead <= LOOKAHEAD; ahead++) {
+        if (begin + ahead < end) prefetch_band<P>(band, ahead, at.lane);
     }
+    await_previous_kernel();
+    start_stage(args, at, sources, members.count, begin, scratch);
 
-    // Any earlier, and the next kernel's blocks would crowd onto the cores that have room.
-    admit_next_kernel();
+    KEEP_ROLLED for (u32 chunk = begin; chunk < end; chunk++) {
+        WarpTiles<P> weights = next;
+        await_copies();
+        barrier();
+        if (chunk + 1 < end) {
+            step_band<P>(band);
+            start_stage(args, at, sources, members.count, chunk + 1, scratch);
+            next = load_warp_tiles<P, ONCE>(band, at.lane);
+            if (ONCE && chunk + 1 + LOOKAHEAD < end) prefetch_band<P>(band, LOOKAHEAD, at.lane);
+        }
+        multiply_chunk(weights, scratch.stages[chunk % 2], sums, at.lane);
+    }
+    if (args.admits_late) admit_next_kernel();
 
     if (args.epilogue == ADD) finish_warp<ADD>(args, at, members, 0, first_tile, sums);
     if (args.epilogue == ROTATE) finish_warp<ROTATE>(args, at, members, 0, first_tile, sums);

@@ -42,6 +42,11 @@ FN DEVICE const u32* tile_address(CONSTANT Args& args, u32 row_tile, u32 chunk) 
     return args.weights + u64(row_tile * args.chunks + chunk) * (LANES * P::WORDS);
 }
 
+template <class P>
+FN void prefetch_tile(DEVICE const u32* tile, u32 lane) {
+    if (lane == 0) prefetch(tile, LANES * P::WORDS * sizeof(u32));
+}
+
 // ONCE says that the tile will not be read again soon, so it need not stay in the cache.
 template <class P, bool ONCE>
 FN Tile<P> load_tile(DEVICE const u32* from, u32 lane) {

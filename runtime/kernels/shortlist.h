@@ -1,5 +1,5 @@
-// Picks each token's best logits, so that the host need not fetch the rest. The logits are the
-// `rows` products of each token.
+// Picks the best logits of several tokens, so that the host need not fetch the rest. The logits
+// are the `rows` products of each token.
 //
 // Thread i of a block stands for the logits i, i + 256, i + 512 and so on, which are cut into 32
 // bands. The first kernel finds the peak of each band. Half the threads then have a logit that
@@ -67,8 +67,9 @@ FN float median_peak(float peak, Place at, SHARED ShortlistScratch& scratch) {
     barrier();
 
     u32 rank = 0;
-    for (u32 other = 0; other < SHORTLIST_THREADS; other++) {
-        rank += precedes(scratch.peaks[other], other, peak, index);
+    for (u32 quad = 0; quad < SHORTLIST_THREADS / 4; quad++) {
+        f32x4 others = ((SHARED const f32x4*)scratch.peaks)[quad];
+        UNROLL for (u32 i = 0; i < 4; i++) rank += precedes(others[i], 4 * quad + i, peak, index);
     }
     if (rank == SHORTLIST - 1) scratch.median = peak;
     barrier();
@@ -110,7 +111,7 @@ FN u32 find_candidates(CONSTANT Args& args, Place at, SHARED ShortlistScratch& s
 
 // A block_y takes one token, and writes its shortlist with the best first.
 FN void write_shortlist(CONSTANT Args& args, Place at, SHARED ShortlistScratch& scratch) {
-    enum : u32 { CAPACITY = SHORTLIST_THREADS * THREAD_CANDIDATES };
+    enum : u32 { CAPACITY = SHORTLIST_THREADS * THREAD_CANDIDATES, RANKED_AT_ONCE = 16 };
     admit_next_kernel();
     await_previous_kernel();
 
@@ -129,9 +130,12 @@ FN void write_shortlist(CONSTANT Args& args, Place at, SHARED ShortlistScratch& 
     for (u32 i = index; i < total; i += SHORTLIST_THREADS) {
         Candidate own = scratch.gathered[i];
         u32 rank = 0;
-        for (u32 j = 0; j < total; j++) {
-            Candidate other = scratch.gathered[j];
-            rank += precedes(other.logit, other.token, own.logit, own.token);
+        for (u32 first = 0; first < total; first += RANKED_AT_ONCE) {
+            UNROLL for (u32 j = 0; j < RANKED_AT_ONCE; j++) {
+                Candidate other = scratch.gathered[first + j];
+                bool is_listed = first + j < total;
+                rank += is_listed & precedes(other.logit, other.token, own.logit, own.token);
+            }
         }
         sorted[rank] = own;
     }

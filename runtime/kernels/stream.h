@@ -50,45 +50,64 @@ FN float product_scale(CONSTANT Args& args, Place at, SHARED NormScratch& scratc
     return args.scale * norm_scale(args, squares, args.width);
 }
 
+// A quad of the stream, after the products have joined it.
+FN f32x4 update_quad(CONSTANT Args& args, u32 token, u32 quad, float scale) {
+    DEVICE f32x4* stream = (DEVICE f32x4*)token_stream(args, token);
+    f32x4 old = stream[quad];
+    if (args.parts == 0) return old;
+
+    f32x4 added = whole_product(args, token, quad) * scale;
+    if (args.product_gains) added *= ((DEVICE const f32x4*)args.product_gains)[quad];
+    stream[quad] = old + added;
+    return old + added;
+}
+
+FN void store_normed(CONSTANT Args& args, u32 token, u32 quad, f32x4 x) {
+    DEVICE u32x2* to = (DEVICE u32x2*)(args.output + token * args.stream_stride);
+    to[quad] = u32x2{pack_halves(x[0], x[1]), pack_halves(x[2], x[3])};
+}
+
 // Adds the products to the stream, if there are any parts. Then, if there are gains, it writes
 // output = rms_norm(stream) × gains for a matrix kernel. Vector kernels normalise by themselves.
 FN void add_and_normalize(CONSTANT Args& args, Place at, SHARED NormScratch& scratch) {
+    // A thread keeps its first quads in registers, which is all of them for most models.
+    enum : u32 { KEPT = 2 };
     admit_next_kernel();
-    u32 index = thread_index(at);
+    u32 token = at.block_x;
     u32 quads = args.width / 4;
+    u32 first_other = thread_index(at) + KEPT * STREAM_THREADS;
     DEVICE const f32x4* gains = (DEVICE const f32x4*)args.gains;
-    DEVICE const f32x4* product_gains = (DEVICE const f32x4*)args.product_gains;
 
-    // These are all the gains of most models. They arrive while the previous kernel runs.
-    f32x4 first_gains[2] = {};
-    UNROLL for (u32 i = 0; i < 2; i++) {
-        u32 quad = index + i * STREAM_THREADS;
-        if (gains && quad < quads) first_gains[i] = gains[quad];
+    f32x4 kept[KEPT] = {};
+    UNROLL for (u32 i = 0; i < KEPT; i++) {
+        u32 quad = thread_index(at) + i * STREAM_THREADS;
+        if (gains && quad < quads) kept[i] = gains[quad];
     }
     await_previous_kernel();
 
-    DEVICE f32x4* stream = (DEVICE f32x4*)token_stream(args, at.block_x);
     float scale = product_scale(args, at, scratch);
     float squares = 0;
-    for (u32 quad = index; quad < quads; quad += STREAM_THREADS) {
-        f32x4 x = stream[quad];
-        if (args.parts > 0) {
-            f32x4 added = whole_product(args, at.block_x, quad) * scale;
-            x += product_gains ? added * product_gains[quad] : added;
-            stream[quad] = x;
-        }
+    UNROLL for (u32 i = 0; i < KEPT; i++) {
+        u32 quad = thread_index(at) + i * STREAM_THREADS;
+        if (quad >= quads) break;
+        f32x4 x = update_quad(args, token, quad, scale);
         squares += sum_of_squares(x);
+        kept[i] *= x;
+    }
+    for (u32 quad = first_other; quad < quads; quad += STREAM_THREADS) {
+        squares += sum_of_squares(update_quad(args, token, quad, scale));
     }
     if (!gains) return;
 
     squares = sum_across_block<STREAM_WARPS>(squares, at, scratch.stream_squares);
     scale = norm_scale(args, squares, args.width);
-    DEVICE u32x2* to = (DEVICE u32x2*)(args.output + at.block_x * args.stream_stride);
-    for (u32 quad = index; quad < quads; quad += STREAM_THREADS) {
-        f32x4 gain = quad < STREAM_THREADS ? first_gains[0] : first_gains[1];
-        if (quad >= 2 * STREAM_THREADS) gain = gains[quad];
-        f32x4 x = stream[quad] * scale * gain;
-        to[quad] = u32x2{pack_halves(x[0], x[1]), pack_halves(x[2], x[3])};
+    UNROLL for (u32 i = 0; i < KEPT; i++) {
+        u32 quad = thread_index(at) + i * STREAM_THREADS;
+        if (quad < quads) store_normed(args, token, quad, kept[i] * scale);
+    }
+    for (u32 quad = first_other; quad < quads; quad += STREAM_THREADS) {
+        f32x4 x = ((DEVICE const f32x4*)token_stream(args, token))[quad];
+        store_normed(args, token, quad, x * gains[quad] * scale);
     }
 }
 

@@ -16,7 +16,12 @@
 #include "packing.h"
 #include "routing.h"
 
-enum : u32 { VECTOR_WARPS = 16, MAX_BLOCK_TILES = 16 };
+enum : u32 {
+    VECTOR_WARPS = 16,
+    MAX_BLOCK_TILES = 16,
+    // The rows that a warp finishes, two to a lane. Their logits share an entry of `peaks`.
+    PEAK_SPAN = 2 * LANES,
+};
 
 // 1.5 × 2²³. Adding it to a small float leaves the nearest integer in the low bits.
 #define ROUNDER 12582912.0f
@@ -138,13 +143,15 @@ FN Cursor advance(Cursor cursor, u32 tiles) {
 }
 
 template <class P, bool SIDE_BY_SIDE>
-FN DEVICE const u32* address_at(CONSTANT Args& args, u32 first_tile, Cursor cursor,
-                                SHARED const Routing& routing) {
-    if (!SIDE_BY_SIDE) return tile_address<P>(args, first_tile + cursor.tile, cursor.chunk);
-
-    u32 expert = routing.chosen[cursor.chunk / args.chunks];
-    u32 row_tile = expert_tile(args, expert) + first_tile + cursor.tile;
-    return tile_address<P>(args, row_tile, cursor.chunk % args.chunks);
+FN Tile<P> fetch_tile(CONSTANT Args& args, SHARED VectorScratch& scratch, u32 first_tile,
+                      Cursor cursor, u32 lane) {
+    u32 row_tile = first_tile + cursor.tile;
+    u32 chunk = cursor.chunk;
+    if (SIDE_BY_SIDE) {
+        row_tile += expert_tile(args, scratch.routing.chosen[chunk / args.chunks]);
+        chunk %= args.chunks;
+    }
+    return load_tile<P, true>(tile_address<P>(args, row_tile, chunk), lane);
 }
 
 // Adds the four lanes of each row into a tile's sums. Even lanes collect the even row, and odd
@@ -172,18 +179,26 @@ FN f32x2 gather_sums(CONSTANT Args& args, u32 index, SHARED VectorScratch& scrat
     return pair * norm_scale(args, squares, args.width);
 }
 
+// The epilogue, in a form from which the compiler can tell which ones never occur.
+template <bool NORMED, bool ROUTED>
+FN u32 known_epilogue(CONSTANT Args& args) {
+    if (NORMED) return ROUTED ? u32(GATE) : args.epilogue;
+    return args.epilogue == ADD ? ADD : STORE;
+}
+
 template <class P, bool NORMED, bool ROUTED>
 FN void multiply_vector(CONSTANT Args& args, Place at, SHARED VectorScratch& scratch) {
     enum : u32 {
-        // Tiles that a warp has in flight: as many as fit its registers while two blocks share a core.
+        // Tiles that a warp has in flight: as many as fit while two blocks share a core.
         DEPTH = P::BITS == 4 ? 2 : 1,
+        ROUTED_GATE = ROUTED && NORMED,
         SIDE_BY_SIDE = ROUTED && !NORMED,
     };
 
-    // The experts' first kernel admits their second only once the router has finished. So the second
-    // can read the scores, and then its weights, without waiting.
-    if (ROUTED && NORMED) await_previous_kernel();
-    admit_next_kernel();
+    // The experts' first kernel admits their second only once the router has finished. So the
+    // second can read the scores, and then its weights, without waiting.
+    if (ROUTED_GATE) await_previous_kernel();
+    if (!args.admits_late) admit_next_kernel();
     if (ROUTED) choose_experts<VECTOR_WARPS>(args, at, 0, scratch.routing);
 
     // The block's row tiles, and this warp's run of `count` tiles among them.
@@ -196,34 +211,34 @@ FN void multiply_vector(CONSTANT Args& args, Place at, SHARED VectorScratch& scr
     Cursor current = {begin / tiles, begin % tiles};
     Cursor ahead = current;
     u32 stored_tile = first_tile;
-    if (ROUTED && NORMED) stored_tile += expert_tile(args, scratch.routing.chosen[at.block_y]);
+    if (ROUTED_GATE) stored_tile += expert_tile(args, scratch.routing.chosen[at.block_y]);
 
     // Weights do not depend on the previous kernel, so they are fetched while it runs.
     Tile<P> ring[DEPTH] = {};
     UNROLL for (u32 slot = 0; slot < DEPTH; slot++) {
         if (slot < count) {
-            ring[slot] = load_tile<P, true>(
-                address_at<P, SIDE_BY_SIDE>(args, stored_tile, ahead, scratch.routing), at.lane);
+            ring[slot] = fetch_tile<P, SIDE_BY_SIDE>(args, scratch, stored_tile, ahead, at.lane);
         }
         ahead = advance(ahead, tiles);
     }
-    if (NORMED && at.block_x == 0 && at.warp == 0) {
-        prefetch(args.gains, F32_BYTES * CHUNK * args.chunks, at.lane);
+    if (NORMED && at.block_x == 0 && thread_index(at) == 0) {
+        prefetch(args.gains, F32_BYTES * CHUNK * args.chunks);
     }
     for (u32 row = at.lane; row < tiles * TILE_ROWS; row += LANES) scratch.sums[at.warp][row] = 0;
     u32 position = NORMED && !ROUTED ? args.batch->position : 0;
+    u32 sequence = NORMED && !ROUTED ? args.batch->sequence : 0;
     barrier();
-    if (!(ROUTED && NORMED)) await_previous_kernel();
+    if (!ROUTED_GATE) await_previous_kernel();
 
     // Start loading the first activations, and the operand of the two rows that this thread will
     // finish.
     Loaded next = load_activations<NORMED>(args, current.chunk, at.lane);
     u32 index = thread_index(at);
     u32 row = first_tile * TILE_ROWS + 2 * index;
-    u32 epilogue = ROUTED && NORMED ? u32(GATE) : args.epilogue;
+    u32 epilogue = known_epilogue<NORMED, ROUTED>(args);
     bool has_rows = 2 * index < tiles * TILE_ROWS && row < args.rows;
     f32x2 operand = has_rows ? load_operand(args, epilogue, position, 0, row) : f32x2{0, 0};
-    u32 sequence = NORMED && !ROUTED ? args.batch->sequence : 0;
+    if (ROUTED_GATE && has_rows) operand[0] = expert_weight(args, scratch.routing, at.block_y);
 
     // Multiply the run, refilling each slot of the ring as soon as it has been used.
     Group group = {};
@@ -243,14 +258,14 @@ FN void multiply_vector(CONSTANT Args& args, Place at, SHARED VectorScratch& scr
 
             f32x2 dots = dot_tile(ring[slot], group, at.lane);
             if (item + slot + DEPTH < count) {
-                ring[slot] = load_tile<P, true>(
-                    address_at<P, SIDE_BY_SIDE>(args, stored_tile, ahead, scratch.routing), at.lane);
+                ring[slot] = fetch_tile<P, SIDE_BY_SIDE>(args, scratch, stored_tile, ahead, at.lane);
             }
             add_dots(scratch.sums[at.warp] + current.tile * TILE_ROWS, dots, at.lane);
             current = advance(current, tiles);
             ahead = advance(ahead, tiles);
         }
     }
+    if (args.admits_late) admit_next_kernel();
     if (NORMED) {
         squares = sum_across<0, 5>(squares, at.lane);
         if (at.lane == 0) scratch.squares[at.warp] = squares;
@@ -258,8 +273,16 @@ FN void multiply_vector(CONSTANT Args& args, Place at, SHARED VectorScratch& scr
     barrier();
 
     // The first warps gather the sums and finish the rows.
-    if (!has_rows) return;
-    f32x2 pair = gather_sums<NORMED>(args, index, scratch);
-    if (ROUTED && NORMED) pair[1] *= expert_weight(args, scratch.routing, at.block_y);
-    finish(args, epilogue, Target{at.block_y, sequence, position}, row, pair, operand);
+    if (PEAK_SPAN * at.warp >= tiles * TILE_ROWS) return;
+    float peak = VERY_LOW;
+    if (has_rows) {
+        f32x2 pair = gather_sums<NORMED>(args, index, scratch);
+        if (ROUTED_GATE) pair[1] *= operand[0];
+        finish(args, epilogue, Target{at.block_y, sequence, position}, row, pair, operand);
+        peak = row + 1 < args.rows ? larger(pair[0], pair[1]) : pair[0];
+    }
+    if (NORMED && !ROUTED && epilogue == STORE && args.peaks) {
+        peak = largest_across<0, 5>(peak, at.lane);
+        if (at.lane == 0) args.peaks[row / PEAK_SPAN] = peak;
+    }
 }

@@ -16,12 +16,29 @@ struct WarpTiles {
     Tile<P> tiles[WARP_TILES];
 };
 
-// A warp's row tiles. Past the matrix's end it repeats the last tile, and later drops the result.
+// Where each of a warp's row tiles has the chunk that comes next.
 struct Band {
-    u32 first_tile, last_tile;
+    DEVICE const u32* tiles[WARP_TILES];
 };
 
+// Past the last tile a warp repeats it, and later drops the result.
 template <class P>
-FN DEVICE const u32* band_address(CONSTANT Args& args, Band band, u32 tile, u32 chunk) {
-    return tile_address<P>(args, smaller(band.first_tile + tile, band.last_tile), chunk);
+FN Band find_band(CONSTANT Args& args, u32 first_tile, u32 last_tile, u32 chunk) {
+    Band band;
+    UNROLL for (u32 i = 0; i < WARP_TILES; i++) {
+        band.tiles[i] = tile_address<P>(args, smaller(first_tile + i, last_tile), chunk);
+    }
+    return band;
+}
+
+template <class P>
+FN void step_band(THREAD Band& band) {
+    UNROLL for (u32 i = 0; i < WARP_TILES; i++) band.tiles[i] += LANES * P::WORDS;
+}
+
+template <class P>
+FN void prefetch_band(Band band, u32 chunks_ahead, u32 lane) {
+    UNROLL for (u32 i = 0; i < WARP_TILES; i++) {
+        prefetch_tile<P>(band.tiles[i] + chunks_ahead * LANES * P::WORDS, lane);
+    }
 }

@@ -91,8 +91,8 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    pub(crate) fn numbered(logits: &[f32]) -> impl Iterator<Item = Self> {
-        (0..)
+    pub(crate) fn numbered(first_token: u32, logits: &[f32]) -> impl Iterator<Item = Self> {
+        (first_token..)
             .zip(logits)
             .map(|(token, &logit)| Self { token, logit })
     }
@@ -176,13 +176,21 @@ pub(crate) trait Device: Send + Sized {
 
 /// The `count` highest logits, best first. Of equal logits the lowest token wins.
 pub(crate) fn best_of(logits: &[f32], count: usize) -> Vec<Candidate> {
+    best_among(Candidate::numbered(0, logits), count)
+}
+
+/// The same for candidates in the order of their tokens.
+pub(crate) fn best_among(
+    candidates: impl Iterator<Item = Candidate>,
+    count: usize,
+) -> Vec<Candidate> {
     let best_first =
         |a: &Candidate, b: &Candidate| b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token));
 
     let mut best = Vec::new();
     // The highest logit that has been dropped. Most candidates are below it, and cost one test.
     let mut floor = None;
-    for candidate in Candidate::numbered(logits) {
+    for candidate in candidates {
         if floor.is_none_or(|floor| candidate.logit > floor) {
             best.push(candidate);
             if best.len() / 2 > count {

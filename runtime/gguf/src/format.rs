@@ -164,9 +164,10 @@ impl<'a> Block<'a> {
         self.0[at..].first_chunk().expect("inside the block")
     }
 
-    #[inline]
+    /// This conversion has no side effect, so the groups of a block can share it.
+    #[inline(always)]
     fn f16(self, at: usize) -> f32 {
-        f16::from_le_bytes(*self.array(at)).to_f32()
+        f16::from_le_bytes(*self.array(at)).to_f32_const()
     }
 
     #[inline]
@@ -215,12 +216,10 @@ impl<'a> Block<'a> {
         };
         // An even group and the next one share 32 bytes.
         let nibbles: &[u8; GROUP] = self.array(nibbles_at + part / 2 * GROUP);
-        let mut quants = [0; GROUP];
-        for i in 0..GROUP {
-            let low = (nibbles[i] >> (part % 2 * 4)) & 0xf;
-            let high = (fifth_bits[i] >> part) & 1;
-            quants[i] = (low | (high << 4)) as i8;
-        }
+        let quants = join_bits(
+            Field::new(nibbles, part % 2 * 4, 4),
+            Field::new(fifth_bits, part, 1),
+        );
 
         let (scale, minimum) = six_bit_pair(self.array(4), part);
         Group {
@@ -231,7 +230,7 @@ impl<'a> Block<'a> {
     }
 
     /// Group `part` of Q6_K. The block starts with the quants' low four bits.
-    #[inline]
+    #[inline(always)]
     fn q6_group(self, part: usize) -> Group {
         const HIGH_BITS_AT: usize = 128;
         const SCALES_AT: usize = 192;
@@ -242,21 +241,41 @@ impl<'a> Block<'a> {
         let quarter = part % 4;
         let low_bits: &[u8; GROUP] = self.array(half * 2 * GROUP + quarter % 2 * GROUP);
         let high_bits: &[u8; GROUP] = self.array(HIGH_BITS_AT + half * GROUP);
-        let mut quants = [0; GROUP];
-        for i in 0..GROUP {
-            let low = (low_bits[i] >> (quarter / 2 * 4)) & 0xf;
-            let high = (high_bits[i] >> (quarter * 2)) & 3;
-            quants[i] = (low | (high << 4)) as i8 - 32;
-        }
+        let quants = join_bits(
+            Field::new(low_bits, quarter / 2 * 4, 4),
+            Field::new(high_bits, quarter * 2, 2),
+        );
 
         let block_scale = self.f16(BLOCK_SCALE_AT);
         let scales: &[u8; 2] = self.array(SCALES_AT + 2 * part);
         Group {
-            quants,
+            quants: from_fn(|i| quants[i] - 32),
             scales: scales.map(|scale| block_scale * f32::from(scale.cast_signed())),
             offset: 0.0,
         }
     }
+}
+
+/// Some bits of each of a group's bytes, moved to the bottom. Eight bytes are handled as one number,
+/// which makes loading a model several times faster.
+struct Field([u64; GROUP / 8]);
+
+impl Field {
+    #[inline(always)]
+    fn new(bytes: &[u8; GROUP], first_bit: usize, bits: u32) -> Self {
+        let mask = u64::from_le_bytes([(1 << bits) - 1; 8]);
+        let (eights, _) = bytes.as_chunks();
+        Self(from_fn(|i| {
+            (u64::from_le_bytes(eights[i]) >> first_bit) & mask
+        }))
+    }
+}
+
+/// Quants from their low four bits and the rest.
+#[inline(always)]
+fn join_bits(low: Field, high: Field) -> [i8; GROUP] {
+    let eights: [[u8; 8]; GROUP / 8] = from_fn(|i| (low.0[i] | (high.0[i] << 4)).to_le_bytes());
+    from_fn(|i| eights.as_flattened()[i].cast_signed())
 }
 
 /// The scale and minimum of one group, from the twelve bytes that hold all eight pairs.

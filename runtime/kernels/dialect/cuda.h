@@ -134,12 +134,7 @@ FN void start_copy(u32x4* to, const u32x4* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
 }
 
-FN void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <u32 PENDING>
-FN void await_copies() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-}
+FN void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #endif
 
 // The host knows this limit too, and does not let older kernels overlap.
@@ -148,10 +143,8 @@ FN void await_copies() {
 FN void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 FN void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-FN void prefetch(const void* from, u32 bytes, u32 lane) {
-    if (lane == 0) {
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-    }
+FN void prefetch(const void* from, u32 bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 #endif
 

@@ -62,12 +62,8 @@ FN u32 load_once(DEVICE const u32* from) { return *from; }
 #endif
 
 #ifndef HAS_ASYNC_COPY
-// A thread starts copies, closes each group of them, and later waits until no more than PENDING
-// groups are incomplete.
+// A copy that is complete once the same thread has called await_copies.
 FN void start_copy(SHARED u32x4* to, DEVICE const u32x4* from) { *to = *from; }
-FN void close_copies() {}
-
-template <u32 PENDING>
 FN void await_copies() {}
 #endif
 
@@ -77,6 +73,6 @@ FN void await_copies() {}
 FN void admit_next_kernel() {}
 FN void await_previous_kernel() {}
 
-// A warp's hint that it will read these bytes. Address and size are multiples of 16.
-FN void prefetch(DEVICE const void*, u32, u32) {}
+// A hint that these bytes will soon be read. Address and size are multiples of 16.
+FN void prefetch(DEVICE const void*, u32) {}
 #endif

@@ -34,11 +34,11 @@ struct RightTiles {
     u32x2 parts[2][COUNT];
 };
 
-template <u32 COUNT>
+template <u32 COUNT, bool ONCE>
 FN RightTiles<COUNT> load_right_tiles(DEVICE const u32x4* from, u32 stride) {
     RightTiles<COUNT> tiles;
     UNROLL for (u32 i = 0; i < COUNT; i++) {
-        u32x4 eight = from[i * stride];
+        u32x4 eight = ONCE ? load_once(from + i * stride) : from[i * stride];
         tiles.parts[0][i] = u32x2{eight[0], eight[1]};
         tiles.parts[1][i] = u32x2{eight[2], eight[3]};
     }
@@ -54,17 +54,21 @@ FN void attend_block(CONSTANT Args& args, THREAD Attention<SIZE>& state, Head<SI
     DEVICE const u32x4* keys = (DEVICE const u32x4*)(head.keys + block * KEY_BLOCK * SIZE);
     DEVICE const u32x4* values = (DEVICE const u32x4*)(head.values + block * KEY_BLOCK * SIZE);
 
+    // For a single token, nothing else reads these values, and little work hides their delay.
+    RightTiles<COLUMN_TILES> value_tiles;
+    if (SIDES == 1) value_tiles = load_right_tiles<COLUMN_TILES, true>(values + lane, LANES);
+
     // scores = query × keys. The keys are dealt to the four products so that lane 4g + t ends with
     // the scores of keys 8t to 8t + 7.
     u32 first_key = lane / 8 * 8 + lane / 4 % 2;
     keys += first_key * (SIZE / 8) + lane % 4;
     f32x4 scores[4] = {};
     UNROLL for (u32 part = 0; part < SIZE / 32; part++) {
-        RightTiles<4> key_tiles = load_right_tiles<4>(keys + 4 * part, 2 * SIZE / 8);
+        RightTiles<4> key_tiles = load_right_tiles<4, false>(keys + 4 * part, 2 * SIZE / 8);
         multiply_tiles<1, 4>(&state.query[2 * part], key_tiles.parts[0], scores, lane);
         multiply_tiles<1, 4>(&state.query[2 * part + 1], key_tiles.parts[1], scores, lane);
     }
-    RightTiles<COLUMN_TILES> value_tiles = load_right_tiles<COLUMN_TILES>(values + lane, LANES);
+    if (SIDES > 1) value_tiles = load_right_tiles<COLUMN_TILES, false>(values + lane, LANES);
 
     // weights = 2^(score − peak). When the peak rises, what was summed before fades to match.
     u32x4 weights[2] = {};

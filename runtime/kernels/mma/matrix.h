@@ -13,10 +13,10 @@ FN u32 staged_index(u32 token, u32 unit) {
 }
 
 template <class P, bool ONCE>
-FN WarpTiles<P> load_warp_tiles(CONSTANT Args& args, Band band, u32 chunk, u32 lane) {
+FN WarpTiles<P> load_warp_tiles(Band band, u32 lane) {
     WarpTiles<P> loaded;
     UNROLL for (u32 i = 0; i < WARP_TILES; i++) {
-        loaded.tiles[i] = load_tile<P, ONCE>(band_address<P>(args, band, i, chunk), lane);
+        loaded.tiles[i] = load_tile<P, ONCE>(band.tiles[i], lane);
     }
     return loaded;
 }

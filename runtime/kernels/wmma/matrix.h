@@ -22,8 +22,8 @@ FN u32x4 staged_unit(const u32x4* stage, u32 square, u32 unit, u32 lane) {
 
 // A chunk has four groups of columns. Lane 16h + j loads groups 2h and 2h + 1 of its rows.
 template <class P, bool ONCE>
-FN WarpTiles<P> load_warp_tiles(const Args& args, Band band, u32 chunk, u32 lane) {
-    const u32* tile = band_address<P>(args, band, lane % 16 / 8, chunk);
+FN WarpTiles<P> load_warp_tiles(Band band, u32 lane) {
+    const u32* tile = lane % 16 < 8 ? band.tiles[0] : band.tiles[1];
     u32 first_owner = lane % 8 * 4 + lane / 16 * 2;
 
     WarpTiles<P> loaded;

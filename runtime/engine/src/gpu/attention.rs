@@ -145,7 +145,8 @@ impl Gpu {
         let warps = blocks[0] * blocks[1] * kernel.warps();
         let key_block_bytes = size_of::<f16>() * KEY_BLOCK * shape.head_size;
         let round_bytes = warps * 2 * key_block_bytes;
-        let lookahead = PREFETCH_BYTES.div_ceil(round_bytes) as u32;
+        // Several tokens have more warps, which hide more of the delay by themselves.
+        let lookahead = (PREFETCH_BYTES / tokens.min(2)).div_ceil(round_bytes) as u32;
 
         self.launch(kernel, blocks, Args { lookahead, ..args });
         if splits > 1 {

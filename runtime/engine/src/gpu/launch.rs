@@ -12,13 +12,16 @@ pub(super) const TILE_ROWS: usize = 16;
 /// Caches hold a multiple of this many positions.
 pub(super) const KEY_BLOCK: usize = 32;
 /// The tokens that a block takes, in each form of the matrix kernel.
-pub(super) const BLOCK_TOKENS: [usize; 3] = [16, 32, 64];
+pub(super) const BLOCK_TOKENS: [usize; 3] = [16, 32, WIDEST_BLOCK];
+pub(super) const WIDEST_BLOCK: usize = 64;
 /// A matrix kernel's block takes this many rows.
 pub(super) const BLOCK_ROWS: usize = 128;
 /// The most row tiles in a vector kernel's block.
 pub(super) const MAX_BLOCK_TILES: usize = 16;
 /// The most parts that a product is cut into.
-pub(super) const MAX_PARTS: usize = 16;
+pub(super) const MAX_PARTS: usize = 8;
+/// The logits of a single token that share an entry of `peaks`.
+pub(super) const PEAK_SPAN: usize = 64;
 /// The queries that a warp takes when attending for a batch.
 pub(super) const WARP_QUERIES: usize = 16;
 /// The queries that a block takes when attending for one token.
@@ -181,6 +184,7 @@ pub(super) struct Args {
     pub first_row: u32,
     pub block_tiles: u32,
     pub lookahead: u32,
+    pub admits_late: u32,
     pub epsilon: f32,
     pub scale: f32,
     pub sigmoid: [f32; 2],

@@ -9,9 +9,6 @@ use super::operations::Gpu;
 use super::packing::Packing;
 use crate::Result;
 
-/// The blocks of a matrix kernel that keep a core busy.
-const CORE_BLOCKS: usize = 2;
-
 #[derive(Clone, Copy)]
 pub(super) struct Matrix {
     address: Address,
@@ -76,7 +73,7 @@ impl Matrix {
 /// The narrowest matrix kernel that takes this many tokens at once, or else the widest.
 fn block_tokens(tokens: usize) -> usize {
     let fitting = BLOCK_TOKENS.into_iter().find(|&width| width >= tokens);
-    fitting.unwrap_or(BLOCK_TOKENS[BLOCK_TOKENS.len() - 1])
+    fitting.unwrap_or(WIDEST_BLOCK)
 }
 
 impl Gpu {
@@ -87,8 +84,10 @@ impl Gpu {
             return 1;
         }
 
-        let blocks = tokens.div_ceil(block_tokens(tokens)) * matrix.rows.div_ceil(BLOCK_ROWS);
-        let wanted = CORE_BLOCKS * self.driver.cores() / blocks;
+        let width = block_tokens(tokens);
+        let blocks = tokens.div_ceil(width) * matrix.rows.div_ceil(BLOCK_ROWS);
+        let blocks_on_a_core = if width == BLOCK_TOKENS[0] { 3 } else { 2 };
+        let wanted = blocks_on_a_core * self.driver.cores() / blocks;
         let room = product_rows(&self.capacity) / tokens;
         wanted.min(room).min(matrix.chunks).clamp(1, MAX_PARTS)
     }
@@ -149,7 +148,11 @@ impl Gpu {
         let cores = (self.driver.cores() / copies).max(1);
         let tiles = matrix.rows.div_ceil(TILE_ROWS);
         let rounds = tiles.div_ceil(cores * MAX_BLOCK_TILES);
-        let block_tiles = tiles.div_ceil(cores * rounds);
+        let mut block_tiles = tiles.div_ceil(cores * rounds);
+        if args.peaks != NULL {
+            // The logits that share a peak must be in one block.
+            block_tiles = block_tiles.next_multiple_of(PEAK_SPAN / TILE_ROWS);
+        }
         args.block_tiles = block_tiles as u32;
         tiles.div_ceil(block_tiles)
     }

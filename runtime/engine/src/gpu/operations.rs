@@ -19,9 +19,6 @@ use crate::device::{
 use crate::weights::Weights;
 use crate::{Memory, Result};
 
-/// A matrix kernel for more tokens than this is slower if it starts early.
-const MAX_EARLY_TOKENS: usize = 32;
-
 pub(super) struct Gpu {
     pub capacity: Capacity,
     pub activations: Activations,
@@ -120,22 +117,25 @@ impl Gpu {
         self.launches.push(Launch {
             kernel,
             blocks: blocks.map(|count| count as u32),
-            overlaps: self.may_start_early(kernel, &args),
-            args,
+            overlaps: self.may_start_early(kernel, blocks),
+            args: Args {
+                admits_late: admits_late(kernel, &args).into(),
+                ..args
+            },
         });
     }
 
     /// Whether `kernel` may start while the last one in the list still runs.
-    fn may_start_early(&self, kernel: Kernel, args: &Args) -> bool {
+    fn may_start_early(&self, kernel: Kernel, blocks: [usize; 2]) -> bool {
         let Some(previous) = self.launches.last() else {
             return false;
         };
         // Kernels read the batch as soon as they start, so its writer must have finished.
         let previous_writes_batch = matches!(previous.kernel, Kernel::Embed(_));
-        // A large matrix kernel that starts early crowds onto the cores that come free first.
-        let is_slower_when_early =
-            matches!(kernel, Kernel::Matrix(..)) && args.tokens as usize > MAX_EARLY_TOKENS;
-        !previous_writes_batch && !is_slower_when_early
+        // Wide blocks that could each have a core would instead share those that come free first.
+        let is_wide = matches!(kernel, Kernel::Matrix(_, tokens) if tokens == WIDEST_BLOCK);
+        let would_crowd = is_wide && 2 * blocks[0] * blocks[1] < 3 * self.driver.cores();
+        !previous_writes_batch && !would_crowd
     }
 
     /// Brings the stream up to date. With gains, also writes its norm to `normed`.
@@ -241,6 +241,17 @@ impl Gpu {
             members: self.activations.members,
             ..args
         }
+    }
+}
+
+/// Whether a product lets the next kernel start only as it ends. Blocks that start early crowd onto
+/// the cores that have room, which can cost more than the early start gains.
+fn admits_late(kernel: Kernel, args: &Args) -> bool {
+    let precedes_attention = args.keys != NULL;
+    match kernel {
+        Kernel::Matrix(..) => !precedes_attention,
+        Kernel::Vector(_) => precedes_attention && args.experts > 0,
+        _ => false,
     }
 }
 
@@ -382,8 +393,10 @@ impl Device for Gpu {
         self.multiply(matrix, 1, args);
 
         let outputs = args.tokens as usize;
-        self.launch(Kernel::FindPeaks, [BANDS, outputs], args);
-        self.launch(Kernel::PickShortlists, [1, outputs], args);
+        if outputs > 1 {
+            self.launch(Kernel::FindPeaks, [BANDS, outputs], args);
+            self.launch(Kernel::PickShortlists, [1, outputs], args);
+        }
     }
 
     fn copy_prefix(&mut self, caches: &mut [Cache], prefix: Prefix) -> Result<()> {

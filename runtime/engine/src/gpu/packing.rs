@@ -106,15 +106,16 @@ impl Packing {
         band.fill(0);
         for (index, (tensor, row)) in rows.enumerate() {
             let bytes = tensor.row(row);
+            let columns = tensor.columns;
             let row = Row { band, index };
             // With a constant format, every shift and address in the inner loop is a constant too.
             match tensor.format {
-                format if self == Self::F16 => row.put_floats(format, bytes, tensor.columns),
-                Format::Q4_0 => row.put_groups(Format::Q4_0, bytes),
-                Format::Q4_K => row.put_groups(Format::Q4_K, bytes),
-                Format::Q6_K => row.put_groups(Format::Q6_K, bytes),
-                Format::Q8_0 => row.put_groups(Format::Q8_0, bytes),
-                format => row.put_groups(format, bytes),
+                format if self == Self::F16 => row.put_floats(format, bytes, columns),
+                Format::Q4_0 => row.put_groups(Format::Q4_0, bytes, columns),
+                Format::Q4_K => row.put_groups(Format::Q4_K, bytes, columns),
+                Format::Q6_K => row.put_groups(Format::Q6_K, bytes, columns),
+                Format::Q8_0 => row.put_groups(Format::Q8_0, bytes, columns),
+                format => row.put_groups(format, bytes, columns),
             }
         }
     }
@@ -147,14 +148,28 @@ impl Row<'_> {
     }
 
     #[inline(always)]
-    fn put_groups(mut self, format: Format, bytes: &[u8]) {
+    fn put_groups(mut self, format: Format, bytes: &[u8], columns: usize) {
         let packing = Packing::of(format);
         let block_groups = format.block_weights() / GROUP;
-        for (block, bytes) in bytes.chunks_exact(format.block_bytes()).enumerate() {
-            for part in 0..block_groups {
+        let mut factors = vec![[0.0; 2]; columns / GROUP];
+        let blocks = bytes.chunks_exact(format.block_bytes());
+        for (block, (bytes, factors)) in blocks
+            .zip(factors.chunks_exact_mut(block_groups))
+            .enumerate()
+        {
+            for (part, factors) in factors.iter_mut().enumerate() {
                 let mut lane = self.lane(packing, block * block_groups + part);
-                lane.put_group(format, format.group(bytes, part));
+                *factors = lane.put_group(format, format.group(bytes, part));
             }
+        }
+
+        // Converting a whole row at once is several times faster.
+        let mut halves = vec![[f16::ZERO; 2]; factors.len()];
+        halves
+            .as_flattened_mut()
+            .convert_from_f32_slice(factors.as_flattened());
+        for (group, factors) in halves.into_iter().enumerate() {
+            self.lane(packing, group).put_factors(packing, factors);
         }
     }
 }
@@ -198,12 +213,11 @@ impl Lane<'_> {
         }
     }
 
+    /// Puts the quants, and returns the two factors that go with them.
     #[inline(always)]
-    fn put_group(&mut self, format: Format, group: Group) {
+    fn put_group(&mut self, format: Format, group: Group) -> [f32; 2] {
         let packing = Packing::of(format);
-        let Layout {
-            bits, factor_words, ..
-        } = packing.layout();
+        let bits = packing.layout().bits;
         let [scale, second_scale] = group.scales;
 
         // The kernels subtract `zero` from every quant. To make up for that, it is added to signed
@@ -223,19 +237,24 @@ impl Lane<'_> {
         });
         self.put_quants(&quants, bits);
 
-        let first_factor_word = 2 * bits;
-        let scale = f16::from_f32(scale);
-        if factor_words == 1 {
-            let shift = 16 * self.side;
-            self.put(first_factor_word, u32::from(scale.to_bits()) << shift);
-        } else {
-            let second = if packing == Packing::Q6 {
+        [
+            scale,
+            if packing == Packing::Q6 {
                 second_scale
             } else {
                 offset
-            };
-            let factors = pair(scale, f16::from_f32(second));
-            self.put(first_factor_word + self.side, factors);
+            },
+        ]
+    }
+
+    #[inline(always)]
+    fn put_factors(&mut self, packing: Packing, [scale, second]: [f16; 2]) {
+        let layout = packing.layout();
+        let first_word = 2 * layout.bits;
+        if layout.factor_words == 1 {
+            self.put(first_word, u32::from(scale.to_bits()) << (16 * self.side));
+        } else {
+            self.put(first_word + self.side, pair(scale, second));
         }
     }
 

@@ -8,7 +8,7 @@ use super::launch::Kernel;
 use super::*;
 use crate::self_test::{cases, options};
 use crate::synthetic::{self, SMALL};
-use crate::{Candidate, Shape};
+use crate::{Append, Candidate, Logits, Shape};
 
 const ONE_LAYER: Shape = Shape { layers: 1, ..SMALL };
 
@@ -60,15 +60,21 @@ fn the_self_test_notices_a_wrong_model() {
     assert!(checks.unwrap().iter().all(|check| !check.passed()));
 }
 
-/// Checks every length of list, and returns whether the GPU filled the shortlist by itself.
-fn picks_the_best_unaided(file: &Gguf) -> bool {
+/// Checks lists of every length, after a step with this many outputs. Returns whether the longest
+/// shortlist was had without fetching logits.
+fn picks_the_best_unaided(file: &Gguf, outputs: usize) -> bool {
     let coverage = Coverage::default();
-    let mut engine = emulator::load(file, &options(1, 8, 8), MatrixUnit::Mma, &coverage).unwrap();
-    engine.eval(0, &[3]).unwrap();
+    let mut engine = emulator::load(file, &options(2, 8, 8), MatrixUnit::Mma, &coverage).unwrap();
+    let append = |sequence| Append {
+        sequence,
+        tokens: &[3],
+        logits: Logits::Last,
+    };
+    engine.step(&[append(1), append(0)][2 - outputs..]).unwrap();
     engine.best(0, SHORTLIST).unwrap();
     let is_unaided = !coverage.lock().unwrap().contains(&Kernel::Copy);
 
-    let mut all: Vec<_> = Candidate::numbered(engine.logits(0).unwrap()).collect();
+    let mut all: Vec<_> = Candidate::numbered(0, engine.logits(0).unwrap()).collect();
     all.sort_by(|a, b| b.logit.total_cmp(&a.logit));
     for count in [0, 1, 40, SHORTLIST, SHORTLIST + 1, usize::MAX] {
         assert_eq!(engine.best(0, count).unwrap(), all[..count.min(all.len())]);
@@ -84,12 +90,10 @@ fn the_best_tokens_are_those_of_a_full_search() {
         vocabulary,
         ..ONE_LAYER
     };
-    // The larger one gives some bands a second turn.
-    for vocabulary in [1001, 140_001] {
-        assert!(picks_the_best_unaided(&model(
-            &shape(vocabulary),
-            Format::Q8_0
-        )));
+    // The largest gives some bands a second turn.
+    for (vocabulary, outputs) in [(1001, 1), (1001, 2), (135_001, 2)] {
+        let file = model(&shape(vocabulary), Format::Q8_0);
+        assert!(picks_the_best_unaided(&file, outputs));
     }
 
     let mut all_equal = synthetic::model(&shape(3000), &[Format::Q8_0], true);
@@ -97,9 +101,8 @@ fn the_best_tokens_are_those_of_a_full_search() {
         "output_norm.weight",
         Tensor::new(Format::F32, 32, vec![0; 128]),
     );
-    assert!(!picks_the_best_unaided(
-        &Gguf::from_bytes(all_equal.to_bytes()).unwrap()
-    ));
+    let all_equal = Gguf::from_bytes(all_equal.to_bytes()).unwrap();
+    assert!(!picks_the_best_unaided(&all_equal, 2));
 }
 
 #[test]
@@ -122,7 +125,7 @@ fn a_model_that_cannot_run_is_refused_before_the_device_is_opened() {
 
     assert_eq!(
         refusal(SMALL, 8192),
-        "the model needs 2 MiB for weights and 13 MiB for a context of 8192 tokens, \
+        "the model needs 2 MiB for weights and 12 MiB for a context of 8192 tokens, \
          but CUDA9 has 8 MiB free; use a shorter context or a smaller quantisation"
     );
 
