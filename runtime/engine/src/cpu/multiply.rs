@@ -13,7 +13,7 @@ use super::simd::{Lanes, Simd};
 const PREFETCH_BYTES: usize = 2048;
 const CACHE_LINE: usize = 64;
 /// Fewer tokens than this do not repay widening the weights.
-const MIN_WIDENED_TOKENS: usize = 6;
+const MIN_WIDENED_TOKENS: usize = 16;
 
 /// `out[token] += strip × inputs[..][token]`, where `inputs` is `[group][token]`.
 #[inline(always)]

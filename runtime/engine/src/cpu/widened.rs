@@ -37,6 +37,9 @@ pub(super) fn multiply<S: Simd>(simd: S, strip: Strip, inputs: &[Block], out: &m
             let (twos, rest) = inputs.as_chunks::<2>();
             let (sum_twos, _) = sums.as_chunks_mut();
             for (inputs, sums) in twos.iter().zip(sum_twos) {
+                for input in inputs {
+                    prefetch_next_group(simd, input, tokens);
+                }
                 add_block(simd, &weights, scales, inputs, sums);
             }
             if let [last] = rest {
@@ -51,6 +54,15 @@ pub(super) fn multiply<S: Simd>(simd: S, strip: Strip, inputs: &[Block], out: &m
                 out[lane] += sums[lane];
             }
         }
+    }
+}
+
+/// A batch's inputs outgrow the nearer caches. This requests the two lines of them that are read.
+#[inline(always)]
+fn prefetch_next_group(simd: impl Simd, input: &Block, tokens: usize) {
+    let step = tokens * size_of::<Block>();
+    for field in [&input.negated_sums[0], &input.pairs[PAIRS - 1]] {
+        simd.prefetch(std::ptr::from_ref(field).cast::<u8>().wrapping_add(step));
     }
 }
 

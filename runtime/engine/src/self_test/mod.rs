@@ -6,7 +6,7 @@ mod script;
 use gguf::Gguf;
 
 use crate::reference::Reference;
-use crate::{Engine, GpuInfo, Options, Result, gpu, synthetic};
+use crate::{Engine, GpuInfo, Options, Result, Shape, gpu, synthetic};
 pub(crate) use cases::{Case, cases};
 #[cfg(test)]
 pub(crate) use script::Script;
@@ -76,8 +76,15 @@ pub fn compare_model(
         error: root_mean_square(&errors(found, expected)),
         tolerance,
     };
+    // In a mixture, the slightest rounding can send a token to another expert.
+    let is_mixture = Shape::read(file)?.experts > 0;
+    let prompt_tolerance = if is_mixture {
+        DEEP_BYTE_TOLERANCE
+    } else {
+        DEEP_HALF_TOLERANCE
+    };
     Ok(vec![
-        check("f32", &prompt, &exact_prompt, DEEP_HALF_TOLERANCE),
+        check("f32", &prompt, &exact_prompt, prompt_tolerance),
         check("f32", &decode, &exact_decode, DEEP_BYTE_TOLERANCE),
         // The CPU back end rounds a prompt's activations to bytes too.
         check(
