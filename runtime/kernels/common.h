@@ -71,7 +71,7 @@ struct Args {
     u32 lookahead;    // key blocks that a warp of attend_one prefetches
     u32 admits_late;  // whether a product admits the next kernel only as it ends
     float epsilon;
-    float scale;        // of the embedding, of attention's scores or of what joins the stream
+    float scale;        // of the embedding, the scores, the gated values or what joins the stream
     float sigmoid[2];   // the gate's function is x × σ(x × (sigmoid[0] + sigmoid[1] × x²))
 };
 

@@ -28,6 +28,8 @@ FN f32x2 load_operand(CONSTANT Args& args, u32 epilogue, u32 position, u32 token
     return *(DEVICE const f32x2*)(args.rope + position * args.head_size + column);
 }
 
+FN float zero_if_nan(float x) { return x == x ? x : 0; }
+
 // The rows are the query heads, then the key heads, then the value heads. Values are not rotated.
 FN void rotate_and_cache(CONSTANT Args& args, Target target, u32 row, f32x2 pair, f32x2 cos_sin) {
     // Heads are 64, 128 or 256 wide, which spares a division.
@@ -46,7 +48,8 @@ FN void rotate_and_cache(CONSTANT Args& args, Target target, u32 row, f32x2 pair
         DEVICE u16* values = args.values + head_start(args, target.sequence, kv_head);
         u32 block_start = target.position / KEY_BLOCK * KEY_BLOCK * args.head_size;
         DEVICE u16* to = values + (block_start + column * KEY_BLOCK + target.position % KEY_BLOCK);
-        u32 halves = pack_halves(pair[0], pair[1]);
+        // A later sequence gives what is left here a weight of zero, which would not remove a NaN.
+        u32 halves = pack_halves(zero_if_nan(pair[0]), zero_if_nan(pair[1]));
         to[0] = u16(halves);
         to[KEY_BLOCK] = u16(halves >> 16);
     }
@@ -66,7 +69,7 @@ FN void finish(CONSTANT Args& args, u32 epilogue, Target target, u32 row, f32x2 
     } else if (epilogue == ROTATE) {
         rotate_and_cache(args, target, args.first_row + row, pair, operand);
     } else if (epilogue == GATE) {
-        float gated = activate(args, pair[0]) * pair[1];
+        float gated = activate(args, pair[0]) * pair[1] * args.scale;
         args.output[target.token * args.output_stride + row / 2] = u16(pack_halves(gated, 0));
     } else {
         u32 index = target.token * args.product_stride + args.first_row + row;

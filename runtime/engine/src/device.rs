@@ -24,7 +24,7 @@ pub(crate) struct Capacity {
 
 impl Capacity {
     pub fn rope_bytes(&self, weights: &Weights) -> usize {
-        weights.frequencies.len() * self.context * self.shape.head_size * size_of::<f32>()
+        weights.rotations.len() * self.context * self.shape.head_size * size_of::<f32>()
     }
 }
 

@@ -5,7 +5,7 @@ use gguf::Tensor;
 use crate::device::{
     Attention, Candidate, Device, FeedForward, Prefix, Residual, Token, count_outputs,
 };
-use crate::rope::{self, reorder_rows, reorder_values};
+use crate::rope::{reorder_rows, reorder_values};
 use crate::weights::{self, Weights};
 use crate::{MAX_CONTEXT, Result};
 
@@ -93,8 +93,8 @@ impl<D: Device> Transformer<D> {
         }
 
         let mut rope_tables = Vec::new();
-        for frequencies in &weights.frequencies {
-            rope_tables.push(device.vector(rope::table(frequencies, context))?);
+        for rotation in &weights.rotations {
+            rope_tables.push(device.vector(rotation.table(context))?);
         }
 
         // Scaling the last norm's gains scales the logits.

@@ -42,13 +42,16 @@ impl Shape {
         let hidden_key = definition.expert_width_key.unwrap_or("feed_forward_length");
         let (experts, used_experts) = read_experts(keys)?;
         let embedding = file.tensors().get("token_embd.weight");
+        // Some of Ollama's files do not state it.
+        let gates = file.tensors().get("blk.0.ffn_gate_exps.weight");
+        let expert_width = gates.and_then(|gates| gates.rows.checked_div(experts));
         let epsilon_key = "attention.layer_norm_rms_epsilon";
 
         let shape = Self {
             architecture,
             layers: dimension(keys, "block_count", None, 1)?,
             width,
-            hidden: dimension(keys, hidden_key, None, GROUP)?,
+            hidden: dimension(keys, hidden_key, expert_width, GROUP)?,
             experts,
             used_experts,
             heads,

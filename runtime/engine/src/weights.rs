@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use gguf::{Gguf, Tensor};
 
 use crate::architecture::{Definition, Keys, Settings};
+use crate::rope::Rotation;
 use crate::{Error, Result, Shape};
 
 /// Ollama keeps a model's image encoder in the same file, under these names.
@@ -19,9 +20,8 @@ pub(crate) struct Weights {
     pub output_norm: Tensor,
     /// `None` where the embedding serves as the output matrix too.
     pub output: Option<Tensor>,
-    /// RoPE's radians per position for each pair of a head: in global layers, and then in sliding
-    /// ones if there are any.
-    pub frequencies: Vec<Vec<f64>>,
+    /// RoPE in global layers, and then in sliding ones if there are any.
+    pub rotations: Vec<Rotation>,
 }
 
 pub(crate) struct Layer {
@@ -75,7 +75,7 @@ impl Weights {
             layers,
             output_norm: unused.require(weight("output_norm", shape.width, 1))?,
             output: unused.take(&weight("output", shape.width, shape.vocabulary))?,
-            frequencies: read_frequencies(&settings, &shape, &mut unused)?,
+            rotations: read_rotations(&settings, &shape, &mut unused)?,
             settings,
         };
 
@@ -193,11 +193,11 @@ impl Expected {
     }
 }
 
-fn read_frequencies(
+fn read_rotations(
     settings: &Settings,
     shape: &Shape,
     unused: &mut Unused,
-) -> Result<Vec<Vec<f64>>> {
+) -> Result<Vec<Rotation>> {
     let pairs = settings.rope.rotated / 2;
     let factors = unused.take(&Expected::weight("rope_freqs", pairs, 1))?;
     let factors = factors.as_ref().map(Tensor::to_f32);
@@ -206,7 +206,7 @@ fn read_frequencies(
     ropes.extend(settings.sliding.as_ref().map(|sliding| sliding.rope));
     ropes
         .into_iter()
-        .map(|rope| rope.frequencies(shape.head_size, factors.as_deref()))
+        .map(|rope| rope.rotation(shape.head_size, factors.as_deref()))
         .collect()
 }
 

@@ -79,8 +79,8 @@ fn unsupported_models_are_refused_with_the_cause() {
         ),
         (
             "llama.rope.scaling.type",
-            "yarn".into(),
-            "\"yarn\" is not supported",
+            "longrope".into(),
+            "\"longrope\" is not supported",
         ),
         ("llama.rope.freq_base", 0f32.into(), "RoPE settings"),
         ("llama.rope.dimension_count", 128u32.into(), "RoPE settings"),
@@ -206,6 +206,37 @@ fn gemma_is_read_as_ollama_writes_it() {
     model.tensor("v.blk.0.attn_q.weight", floats(&[0.0; 8]));
     model.tensor("mm.mm_soft_emb_norm.weight", floats(&[0.0; 8]));
     assert_eq!(logits(&model), expected);
+}
+
+#[test]
+fn what_ollama_s_files_misstate_is_taken_from_the_model_s_size() {
+    let narrow = |architecture, layers| {
+        let shape = Shape {
+            layers,
+            width: 32,
+            hidden: 32,
+            ..synthetic::small(architecture)
+        };
+        synthetic::model(&shape, &[Format::F16], true)
+    };
+
+    let mut gemma_1b = narrow(Architecture::Gemma3, 26);
+    let uncapped = logits(&gemma_1b);
+    assert_eq!(
+        logits(gemma_1b.set("gemma3.final_logit_softcapping", 30.0)),
+        uncapped
+    );
+
+    let mut gemma_4b = narrow(Architecture::Gemma3, 34);
+    let stretched = logits(&gemma_4b);
+    gemma_4b.remove("gemma3.rope.scaling.type");
+    gemma_4b.remove("gemma3.rope.scaling.factor");
+    assert_eq!(logits(&gemma_4b), stretched);
+
+    let mut mixture = narrow(Architecture::Qwen3Moe, 1);
+    let expected = logits(&mixture);
+    mixture.remove("qwen3moe.expert_feed_forward_length");
+    assert_eq!(logits(&mixture), expected);
 }
 
 #[test]

@@ -19,7 +19,11 @@ pub(super) const GEMMA3: Definition = Definition {
 
 /// No key holds the scale of attention, which only this size takes from the width.
 const LAYERS_OF_27B: usize = 62;
-/// The sizes with this context stretch their global layers' RoPE.
+/// Ollama's files of this size state a cap on the logits that the model does not have.
+const LAYERS_OF_1B: usize = 26;
+/// The larger sizes stretch their global layers' RoPE. Ollama's files do not say so, and its first
+/// ones state too short a context.
+const LAYERS_OF_STRETCHED_SIZES: [usize; 3] = [34, 48, LAYERS_OF_27B];
 const LONG_CONTEXT: usize = 131_072;
 const LONG_CONTEXT_STRETCH: f32 = 8.0;
 const GLOBAL_BASE: f32 = 1_000_000.0;
@@ -30,7 +34,9 @@ const PERIOD: usize = 6;
 fn read_settings(keys: Keys, shape: &Shape) -> Result<Settings> {
     let mut settings = llama::read_settings(keys, shape)?;
     settings.embedding_scale = (shape.width as f32).sqrt();
-    settings.logit_cap = keys.factor("final_logit_softcapping")?;
+    if shape.layers != LAYERS_OF_1B {
+        settings.logit_cap = keys.factor("final_logit_softcapping")?;
+    }
     if shape.layers == LAYERS_OF_27B {
         settings.attention_scale = ((shape.width / shape.heads) as f32).sqrt().recip();
     }
@@ -40,7 +46,9 @@ fn read_settings(keys: Keys, shape: &Shape) -> Result<Settings> {
     settings.rope.base = base.or(ollama_base).unwrap_or(GLOBAL_BASE);
     let states_scaling = keys.get::<&str>("rope.scaling.type")?.is_some()
         || keys.factor("rope.scaling.factor")?.is_some();
-    if shape.trained_context >= LONG_CONTEXT && !states_scaling {
+    let is_stretched =
+        shape.trained_context >= LONG_CONTEXT || LAYERS_OF_STRETCHED_SIZES.contains(&shape.layers);
+    if is_stretched && !states_scaling {
         settings.rope.stretch = LONG_CONTEXT_STRETCH;
     }
 
@@ -50,6 +58,7 @@ fn read_settings(keys: Keys, shape: &Shape) -> Result<Settings> {
         let rope = Rope {
             base: base.or(ollama_base).unwrap_or(LOCAL_BASE),
             stretch: 1.0,
+            yarn: None,
             ..settings.rope
         };
         settings.sliding = Some(Sliding {

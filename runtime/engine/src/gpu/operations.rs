@@ -19,6 +19,9 @@ use crate::device::{
 use crate::weights::Weights;
 use crate::{Memory, Result};
 
+/// The gated values of trained models can pass the largest f16, so they are stored this much smaller.
+const HIDDEN_HEADROOM: f32 = 16.0;
+
 pub(super) struct Gpu {
     pub capacity: Capacity,
     pub activations: Activations,
@@ -200,15 +203,31 @@ impl Gpu {
         self.multiply(matrix, parts, args);
     }
 
-    fn gate_args(&mut self, block: &FeedForward<Self>) -> Args {
+    /// The arguments of the gate, and how the product that follows it then joins the stream.
+    fn gate_args(
+        &mut self,
+        block: &FeedForward<Self>,
+        residual: &Residual<Self>,
+    ) -> (Args, Residual<Self>) {
+        // A norm after the product would not undo the division exactly, because of its epsilon.
+        let headroom = if residual.norm.is_some() {
+            1.0
+        } else {
+            HIDDEN_HEADROOM
+        };
+        let residual = Residual {
+            norm: residual.norm,
+            scale: residual.scale * headroom,
+        };
         let args = Args {
             epilogue: Epilogue::Gate,
+            scale: headroom.recip(),
             sigmoid: block.activation.coefficients(),
             output: self.activations.hidden,
             output_stride: stride(self.capacity.shape.hidden) as u32,
             ..self.shared
         };
-        self.normalize(block.norm, args)
+        (self.normalize(block.norm, args), residual)
     }
 
     /// Scores the experts for the normalised input in `args`. For a matrix kernel, it also lists each
@@ -345,9 +364,9 @@ impl Device for Gpu {
     }
 
     fn add_feed_forward(&mut self, block: &FeedForward<Self>, residual: &Residual<Self>) {
-        let args = self.gate_args(block);
+        let (args, residual) = self.gate_args(block, residual);
         self.multiply(&block.gate_up, 1, args);
-        self.add_product(&block.down, self.activations.hidden, residual);
+        self.add_product(&block.down, self.activations.hidden, &residual);
     }
 
     fn add_experts(
@@ -356,7 +375,7 @@ impl Device for Gpu {
         experts: &FeedForward<Self>,
         residual: &Residual<Self>,
     ) {
-        let args = self.gate_args(experts);
+        let (args, residual) = self.gate_args(experts, residual);
         self.route(router, args);
         self.multiply_experts(&experts.gate_up, self.routed(args));
 
@@ -367,7 +386,7 @@ impl Device for Gpu {
             input: self.activations.hidden,
             ..self.routed(self.shared)
         };
-        let args = self.join_stream(residual, parts, args);
+        let args = self.join_stream(&residual, parts, args);
         self.multiply_experts(&experts.down, args);
     }
 

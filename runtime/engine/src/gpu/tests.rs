@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::emulator::{self, Coverage, MatrixUnit};
 use super::launch::Kernel;
 use super::*;
-use crate::self_test::{cases, options};
+use crate::self_test::{cases, options, relative_error};
 use crate::synthetic::{self, SMALL};
 use crate::{Append, Candidate, Logits, Shape};
 
@@ -97,12 +97,52 @@ fn the_best_tokens_are_those_of_a_full_search() {
     }
 
     let mut all_equal = synthetic::model(&shape(3000), &[Format::Q8_0], true);
-    all_equal.tensor(
-        "output_norm.weight",
-        Tensor::new(Format::F32, 32, vec![0; 128]),
-    );
+    all_equal.tensor("output_norm.weight", floats(32, &[0.0; 32]));
     let all_equal = Gguf::from_bytes(all_equal.to_bytes()).unwrap();
     assert!(!picks_the_best_unaided(&all_equal, 2));
+}
+
+fn floats(columns: usize, values: &[f32]) -> Tensor {
+    let bytes = values.iter().flat_map(|value| value.to_le_bytes());
+    Tensor::new(Format::F32, columns, bytes.collect())
+}
+
+#[test]
+fn gated_values_may_pass_the_largest_f16() {
+    // With these gains, gates and up values are both in the hundreds.
+    let mut model = synthetic::model(&ONE_LAYER, &[Format::F16], true);
+    model.tensor(
+        "blk.0.ffn_norm.weight",
+        floats(SMALL.width, &[300.0; SMALL.width]),
+    );
+    let file = Gguf::from_bytes(model.to_bytes()).unwrap();
+
+    let options = options(1, 4, 4);
+    let mut gpu = emulate(&file, &options).unwrap();
+    let mut cpu = Engine::load(&file, &options).unwrap();
+    for tokens in [&[1][..], &[2, 3]] {
+        let [found, expected] = [&mut gpu, &mut cpu].map(|engine| {
+            engine.eval_each(0, tokens, |_| {}).unwrap();
+            engine.logits(0).unwrap().to_vec()
+        });
+        assert!(relative_error(&found, &expected) < 0.01);
+    }
+}
+
+#[test]
+fn what_is_not_a_number_does_not_outlast_its_sequence() {
+    let mut embedding = vec![1.0; SMALL.vocabulary * SMALL.width];
+    embedding[0] = f32::NAN;
+    let mut model = synthetic::model(&ONE_LAYER, &[Format::F16], false);
+    model.tensor("token_embd.weight", floats(SMALL.width, &embedding));
+    let file = Gguf::from_bytes(model.to_bytes()).unwrap();
+
+    let mut engine = emulate(&file, &options(1, 4, 4)).unwrap();
+    engine.eval(0, &[1, 1, 0]).unwrap();
+    assert!(engine.logits(0).unwrap()[0].is_nan());
+    engine.truncate(0, 0);
+    engine.eval(0, &[1]).unwrap();
+    assert!(engine.logits(0).unwrap()[0].is_finite());
 }
 
 #[test]

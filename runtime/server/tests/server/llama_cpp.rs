@@ -360,6 +360,16 @@ fn perplexity_agrees_in_every_architecture() {
         check(synthetic::small(architecture), Format::F16, |_| {});
     }
 
+    check(
+        synthetic::small(Architecture::Qwen3),
+        Format::F16,
+        |model| {
+            model.set("qwen3.rope.scaling.type", "yarn");
+            model.set("qwen3.rope.scaling.factor", 4.0);
+            model.set("qwen3.rope.scaling.original_context_length", 1024u32);
+        },
+    );
+
     // Gemma's own pattern of layers and size of head, with capped logits.
     let gemma = Shape {
         layers: 7,
