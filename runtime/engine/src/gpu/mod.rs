@@ -5,6 +5,7 @@ mod attention;
 mod driver;
 #[cfg(test)]
 mod emulator;
+mod feed_forward;
 mod launch;
 mod memory;
 mod multiply;

@@ -19,9 +19,6 @@ use crate::device::{
 use crate::weights::Weights;
 use crate::{Memory, Result};
 
-/// The gated values of trained models can pass the largest f16, so they are stored this much smaller.
-const HIDDEN_HEADROOM: f32 = 16.0;
-
 pub(super) struct Gpu {
     pub capacity: Capacity,
     pub activations: Activations,
@@ -170,7 +167,7 @@ impl Gpu {
     }
 
     /// Chooses what becomes of a product that is in this many parts and must join the stream.
-    fn join_stream(&mut self, residual: &Residual<Self>, parts: usize, args: Args) -> Args {
+    pub fn join_stream(&mut self, residual: &Residual<Self>, parts: usize, args: Args) -> Args {
         if parts == 1 && residual.norm.is_none() {
             return Args {
                 epilogue: Epilogue::Add,
@@ -190,7 +187,7 @@ impl Gpu {
         }
     }
 
-    fn add_product(&mut self, matrix: &Matrix, input: Address, residual: &Residual<Self>) {
+    pub fn add_product(&mut self, matrix: &Matrix, input: Address, residual: &Residual<Self>) {
         let parts = self.parts(matrix);
         let args = self.join_stream(
             residual,
@@ -201,65 +198,6 @@ impl Gpu {
             },
         );
         self.multiply(matrix, parts, args);
-    }
-
-    /// The arguments of the gate, and how the product that follows it then joins the stream.
-    fn gate_args(
-        &mut self,
-        block: &FeedForward<Self>,
-        residual: &Residual<Self>,
-    ) -> (Args, Residual<Self>) {
-        // A norm after the product would not undo the division exactly, because of its epsilon.
-        let headroom = if residual.norm.is_some() {
-            1.0
-        } else {
-            HIDDEN_HEADROOM
-        };
-        let residual = Residual {
-            norm: residual.norm,
-            scale: residual.scale * headroom,
-        };
-        let args = Args {
-            epilogue: Epilogue::Gate,
-            scale: headroom.recip(),
-            sigmoid: block.activation.coefficients(),
-            output: self.activations.hidden,
-            output_stride: stride(self.capacity.shape.hidden) as u32,
-            ..self.shared
-        };
-        (self.normalize(block.norm, args), residual)
-    }
-
-    /// Scores the experts for the normalised input in `args`. For a matrix kernel, it also lists each
-    /// expert's tokens.
-    fn route(&mut self, router: &Matrix, args: Args) {
-        let experts = self.capacity.shape.experts;
-        let parts = self.parts(router);
-        let scoring = Args {
-            epilogue: Epilogue::Store,
-            products: self.activations.scores,
-            product_stride: stride(experts) as u32,
-            ..args
-        };
-        self.multiply(router, parts, scoring);
-
-        if args.tokens > 1 {
-            let args = Args {
-                parts: parts as u32,
-                ..self.routed(args)
-            };
-            self.launch(Kernel::Route, [args.tokens as usize, 1], args);
-            self.launch(Kernel::GroupChoices, [experts, 1], args);
-        }
-    }
-
-    fn routed(&self, args: Args) -> Args {
-        Args {
-            scores: self.activations.scores,
-            choices: self.activations.choices,
-            members: self.activations.members,
-            ..args
-        }
     }
 }
 
@@ -364,9 +302,7 @@ impl Device for Gpu {
     }
 
     fn add_feed_forward(&mut self, block: &FeedForward<Self>, residual: &Residual<Self>) {
-        let (args, residual) = self.gate_args(block, residual);
-        self.multiply(&block.gate_up, 1, args);
-        self.add_product(&block.down, self.activations.hidden, &residual);
+        self.add_dense(block, residual);
     }
 
     fn add_experts(
@@ -375,19 +311,7 @@ impl Device for Gpu {
         experts: &FeedForward<Self>,
         residual: &Residual<Self>,
     ) {
-        let (args, residual) = self.gate_args(experts, residual);
-        self.route(router, args);
-        self.multiply_experts(&experts.gate_up, self.routed(args));
-
-        // The vector kernel sums over the experts itself.
-        let used_experts = self.capacity.shape.used_experts;
-        let parts = if args.tokens > 1 { used_experts } else { 1 };
-        let args = Args {
-            input: self.activations.hidden,
-            ..self.routed(self.shared)
-        };
-        let args = self.join_stream(&residual, parts, args);
-        self.multiply_experts(&experts.down, args);
+        self.add_mixture(router, experts, residual);
     }
 
     fn keep_outputs(&mut self) {

@@ -351,6 +351,8 @@ fn perplexity_agrees_in_every_architecture() {
         let mut model = synthetic::model(&shape, &[format], false);
         models::set_sentence_piece(&mut model, vocabulary.clone());
         model.tensor("output_norm.weight", models::norm_weights(3.0));
+        // Without this key, the two programs assume different things of Gemma.
+        model.set("tokenizer.ggml.add_space_prefix", true);
         adjust(&mut model);
         let label = format!("{} in {format}", shape.architecture.name());
         assert_perplexity_within_one_percent(&theirs, save(&model).path(), &label);
