@@ -130,7 +130,7 @@ impl Output {
 pub fn finish(result: Result<Output>, as_json: bool) -> ExitCode {
     let output = result.unwrap_or_else(Output::of_error);
     let printed = match as_json {
-        true => format!("{:#}", output.json),
+        true => printable_json(&format!("{:#}", output.json)),
         false => text::printable_lines(&output.text),
     };
 
@@ -142,6 +142,19 @@ pub fn finish(result: Result<Output>, as_json: bool) -> ExitCode {
         }
         _ => output.exit_status.into(),
     }
+}
+
+/// The same document, with escapes for the characters that JSON allows and a terminal acts on.
+fn printable_json(json: &str) -> String {
+    let mut safe = String::with_capacity(json.len());
+    for c in json.chars() {
+        let is_active = c > '~' && !text::printable(&c.to_string()).starts_with(c);
+        match is_active {
+            true => safe += &format!("\\u{:04x}", u32::from(c)),
+            false => safe.push(c),
+        }
+    }
+    safe
 }
 
 fn print(text: &str) -> io::Result<()> {

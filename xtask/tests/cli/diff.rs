@@ -145,3 +145,13 @@ fn folders_differ_by_content_mode_and_link() {
     let report: Value = serde_json::from_str(&printed).unwrap();
     assert_eq!(report["added"], json!(["/*x*"]));
 }
+
+#[test]
+fn a_version_that_changes_with_no_file_is_told() {
+    let project = Project::new();
+    project.write("old/lib/apk/db/installed", "P:p\nV:1-r0\n");
+    project.write("new/lib/apk/db/installed", "P:p\nV:1-r1\n\nP:meta\nV:2\n");
+    project
+        .try_sh("dunnage diff ./old ./new")
+        .expect(1, &["p (apk): 1-r0 → 1-r1", "meta (apk): (none) → 2"]);
+}

@@ -7,6 +7,9 @@ use dunnage_store::text;
 /// How many items of a list are shown. JSON has them all.
 const ITEMS_SHOWN: usize = 50;
 
+/// A cell that is wider than this does not widen the rest of its column.
+const WIDEST_COLUMN: usize = 120;
+
 /// How many names are shown on one line.
 const NAMES_SHOWN: usize = 5;
 
@@ -132,7 +135,7 @@ fn text_table(rows: &[Vec<String>], numbers: usize) -> Vec<String> {
     let mut widths = vec![0; rows[0].len()];
     for row in rows {
         for (width, cell) in widths.iter_mut().zip(row) {
-            *width = cell.chars().count().max(*width);
+            *width = cell.chars().count().clamp(*width, WIDEST_COLUMN);
         }
     }
 

@@ -216,3 +216,38 @@ fn the_page_does_not_replace_the_image_or_a_folder() {
     project.try_sh(&write_to("vendor")).expect(2, &["folder"]);
     assert!(project.sh(&write_to("/dev/stdout")).ends_with("</script>"));
 }
+
+#[test]
+fn long_commands_and_repeated_layers_and_packages_are_told_rightly() {
+    if !have("umoci") {
+        return;
+    }
+    let project = Project::new();
+    project.write("root/one/t-1.dist-info/RECORD", "");
+    project.write("root/two/t-1.dist-info/RECORD", "");
+    project.write("root/odd\u{9b}\u{202e}", "");
+    project.write("script", "x".repeat(70_000));
+    project.sh(r#"tar -C root -cf layer.tar .
+        umoci init --layout layout
+        umoci new --image layout:once
+        umoci raw add-layer --image layout:once layer.tar
+        umoci raw add-layer --image layout:once --tag twice layer.tar
+        umoci config --image layout:twice --config.cmd "$(cat script)" --config.env "A=1""#);
+
+    let to_pull = |tag| project.sh(&format!("dunnage inspect oci:layout:{tag} | grep ^size"));
+    assert_eq!(to_pull("twice"), to_pull("once"));
+    let brief = project
+        .try_sh("dunnage inspect oci:layout:twice --html page.html")
+        .expect(0, &["t 1 in /one (python)", "t 1 in /two (python)"]);
+    assert!(brief.stdout.lines().all(|it| it.chars().count() <= 100));
+    assert!(
+        project
+            .sh("dunnage inspect oci:layout:twice -v")
+            .contains(&project.read("script"))
+    );
+    assert!(
+        project
+            .sh("dunnage inspect oci:layout:twice --json")
+            .contains(r"/odd\u009b\u202e")
+    );
+}

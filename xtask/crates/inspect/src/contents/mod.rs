@@ -81,7 +81,7 @@ pub struct WasteUsage {
 
 impl Contents {
     /// Names this version in the cache: change it when the same layers would give other contents.
-    pub const VERSION: &str = "contents-1";
+    pub const VERSION: &str = "contents-2";
 
     pub fn of(ledger: &Ledger) -> Self {
         let visible = || ledger.lines.iter().filter(|line| !line.is_hidden());
@@ -138,9 +138,21 @@ fn folders_of<'a>(
     folders.into_iter().map(usage).collect()
 }
 
+/// One last item stands for all that are past the limit.
 fn largest(mut paths: Vec<PathUsage>) -> Vec<PathUsage> {
     paths.sort_by_key(|usage| Reverse(usage.tally.bytes));
-    paths.truncate(LONGEST_LIST);
+    if paths.len() > LONGEST_LIST {
+        let rest = paths.split_off(LONGEST_LIST);
+        let mut tally = Tally::default();
+        for usage in &rest {
+            tally += usage.tally;
+        }
+        paths.push(PathUsage {
+            path: format!("({} more)", rest.len()),
+            tally,
+            detail: None,
+        });
+    }
     paths
 }
 

@@ -1,7 +1,7 @@
 //! What an image could do without.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use dunnage_store::{Kind, Tree, path};
@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ledger::Line;
 use crate::gpu::PICKS_BY_DEVICE;
+use crate::packages::is_conda_cache;
 use crate::{CheckOptions, Coverage, Facts, Target, for_other_gpus, loader, lookup};
 
 /// How the paths of folders end in which package managers keep downloads, and whose they are.
@@ -31,8 +32,8 @@ const CACHES: [(&str, &str); 13] = [
 /// How the names of CUDA's libraries begin, besides those of [`PICKS_BY_DEVICE`].
 const MORE_OF_CUDA: [&str; 4] = ["libcudart", "libcupti", "libnvJitLink", "libnvrtc"];
 
-/// CuPy and Numba link with it at run time.
-const DEVICE_RUNTIME: &str = "libcudadevrt.a";
+/// Parts of the names of static libraries that CuPy, Numba and Triton link with at run time.
+const LINKED_AT_RUN_TIME: [&str; 3] = ["libcudadevrt", "libgcc", "_nonshared"];
 
 /// A file that is of several kinds counts under the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -106,7 +107,7 @@ impl Places {
                 places.0.insert(folder.into(), waste);
             }
         }
-        places.spare_what_is_linked_to(tree);
+        places.spare_what_is_in_use(tree, options);
 
         if !options.targets.is_empty() {
             for item in for_other_gpus(&tree.map(|file| facts(file).clone()), options) {
@@ -117,16 +118,20 @@ impl Places {
         places
     }
 
-    /// uv and conda can install a package as symbolic links into their caches.
-    fn spare_what_is_linked_to<F>(&mut self, tree: &Tree<F>) {
-        for (link, entry) in tree.iter() {
-            if matches!(entry.kind, Kind::Link(_))
-                && self.around(link).is_none()
-                && let Some(target) = tree.locate(link)
-            {
-                for folder in path::ancestors(&target) {
-                    self.0.remove(folder);
-                }
+    /// uv and conda can install a package as symbolic links into their caches, and uv keeps whole
+    /// environments there.
+    fn spare_what_is_in_use<F>(&mut self, tree: &Tree<F>, options: &CheckOptions) {
+        let mut used = Vec::from_iter(lookup::program_folders(&options.env));
+        used.extend(options.entrypoint.as_deref());
+        for (file, entry) in tree.iter() {
+            let leads_in = matches!(entry.kind, Kind::Link(_)) && self.around(file).is_none();
+            if leads_in || file.ends_with("/pyvenv.cfg") {
+                used.push(file);
+            }
+        }
+        for real in used.into_iter().filter_map(|it| tree.locate(it)) {
+            for folder in path::ancestors(&real) {
+                self.0.remove(folder);
             }
         }
     }
@@ -137,7 +142,10 @@ impl Places {
     }
 
     pub fn waste_at(&self, file: &str) -> Option<Waste> {
-        let is_static_library = file.ends_with(".a") && path::file_name(file) != DEVICE_RUNTIME;
+        let name = path::file_name(file);
+        let is_static_library = name.starts_with("lib")
+            && name.ends_with(".a")
+            && !LINKED_AT_RUN_TIME.iter().any(|part| name.contains(part));
         let static_library = is_static_library.then_some(Waste {
             kind: WasteKind::StaticLibrary,
             detail: None,
@@ -147,10 +155,8 @@ impl Places {
 }
 
 fn owner_of_cache<F>(tree: &Tree<F>, folder: &str) -> Option<&'static str> {
-    if let Some(prefix) = folder.strip_suffix("/pkgs") {
-        let is_conda =
-            prefix.ends_with("/.conda") || tree.get(&format!("{prefix}/conda-meta")).is_some();
-        return is_conda.then_some("conda");
+    if is_conda_cache(tree, folder) {
+        return Some("conda");
     }
     let (_, manager) = CACHES.iter().find(|(end, _)| folder.ends_with(end))?;
     Some(manager)
@@ -185,6 +191,7 @@ pub(super) fn mark_second_cuda(lines: &mut [Line], targets: &[Target]) {
         }
     }
 
+    let mut other_versions = Vec::new();
     for mut positions in copies.into_values() {
         positions.sort_by_key(|position| {
             let file = lines[*position].file;
@@ -202,7 +209,32 @@ pub(super) fn mark_second_cuda(lines: &mut [Line], targets: &[Target]) {
             if !is_beside && !targets.iter().any(serves_better) {
                 let detail = format!("also in {}", path::parent(kept.path));
                 lines[position].waste = Some(Waste::new(WasteKind::SecondCuda, detail));
+                if copy.scanned.facts.soname() != kept.scanned.facts.soname() {
+                    other_versions.push(position);
+                }
             }
+        }
+    }
+    spare_needed_versions(lines, other_versions);
+}
+
+/// No other version can stand in for the one that a remaining file links to.
+fn spare_needed_versions(lines: &mut [Line], mut positions: Vec<usize>) {
+    while !positions.is_empty() {
+        let remaining = lines.iter().filter(|line| line.waste.is_none());
+        let needs = remaining.flat_map(|line| line.file.scanned.facts.needed());
+        let needs: HashSet<&str> = needs.map(String::as_str).collect();
+        let is_needed = |position: &mut usize| {
+            let soname = lines[*position].facts().soname();
+            soname.is_some_and(|soname| needs.contains(soname))
+        };
+
+        let spared: Vec<_> = positions.extract_if(.., is_needed).collect();
+        if spared.is_empty() {
+            return;
+        }
+        for position in spared {
+            lines[position].waste = None;
         }
     }
 }

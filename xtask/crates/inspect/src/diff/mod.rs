@@ -63,7 +63,7 @@ pub fn diff(old: Side, new: Side, paths: &[String]) -> Diff {
             _ => diff.removed.push(path.into()),
         }
     }
-    diff.packages = packages::changes(old.tree, new.tree, &diff);
+    diff.packages = packages::changes(old.tree, new.tree, &diff, paths.is_empty());
     diff
 }
 

@@ -23,10 +23,12 @@ pub struct PackageChange {
 
 type Identity<'a> = (PackageKind, &'a str);
 
+/// A version can change while no file does. That counts if the trees were compared `as_wholes`.
 pub(super) fn changes(
     old: &Tree<Scanned<Facts>>,
     new: &Tree<Scanned<Facts>>,
     diff: &Diff,
+    as_wholes: bool,
 ) -> Vec<PackageChange> {
     let changed = diff.changed.iter().map(|it| &it.path);
     let paths: Vec<_> = changed.chain(&diff.added).chain(&diff.removed).collect();
@@ -47,6 +49,11 @@ pub(super) fn changes(
 
     let old_versions = versions(&old);
     let new_versions = versions(&new);
+    for identity in old_versions.keys().chain(new_versions.keys()) {
+        if as_wholes && old_versions.get(identity) != new_versions.get(identity) {
+            counts.entry(*identity).or_default();
+        }
+    }
     let describe = |(identity @ (kind, name), paths): (Identity, usize)| PackageChange {
         kind,
         name: name.into(),

@@ -19,7 +19,7 @@ pub struct Diff {
     pub added: Vec<String>,
     pub removed: Vec<String>,
     pub changed: Vec<Changed>,
-    /// The packages that own any of those paths.
+    /// The packages that own any of those paths, or whose versions differ.
     pub packages: Vec<PackageChange>,
     pub sonames: Vec<Change>,
     pub links: Vec<Change>,

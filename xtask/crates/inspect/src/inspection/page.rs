@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::Inspection;
 use crate::contents::Line;
+use crate::packages::labels;
 use crate::{Detail, Ledger, Style, WasteKind};
 
 const PAGE: &str = include_str!("page/page.html");
@@ -49,8 +50,8 @@ impl Inspection {
         let layers = (1..).zip(&self.layers);
         let layers = layers.map(|(number, layer)| format!("{number}: {}", layer.created_by));
         let mut packages = vec!["in no package".to_owned()];
-        for package in ledger.packages.all() {
-            packages.push(printable(&format!("{} {}", package.name, package.version)));
+        for label in labels(ledger.packages.all().iter()) {
+            packages.push(printable(&label));
         }
         let mut wastes = vec!["needed, as far as is known"];
         wastes.extend(WasteKind::ALL.map(WasteKind::reason));

@@ -2,13 +2,15 @@
 
 use std::cmp::Reverse;
 
+use dunnage_store::Content;
 use dunnage_store::text::bytes;
 
-use super::{Fitness, Inspection};
+use super::{Fitness, Inspection, LayerSummary};
 use crate::contents::{GpuUsage, PathUsage};
 use crate::diff::config::settings;
 use crate::document::{Document, Item, Style, counted, some_of};
-use crate::{Detail, Tally};
+use crate::packages::labels;
+use crate::{Detail, Pull, Tally};
 
 // How many characters of each the brief form shows, so that its tables fit in 100 columns.
 const LONGEST_COMMAND: usize = 66;
@@ -52,8 +54,12 @@ impl Inspection {
 
     /// Such as `2.91 GB to pull, 4.83 GB unpacked in 25112 files`.
     pub(super) fn sizes(&self) -> String {
-        let sizes = self.layers.iter().map(|layer| layer.size);
-        let to_pull = bytes(sizes.fold(0, u64::saturating_add));
+        let names = |layer: &LayerSummary| {
+            let LayerSummary { size, digest, .. } = *layer;
+            (layer.diff_id, Content { size, digest })
+        };
+        let layers: Vec<_> = self.layers.iter().map(names).collect();
+        let to_pull = bytes(Pull::between(&[], &layers).bytes);
         let total = self.contents.total;
         let files = counted(total.files, "file");
         format!(
@@ -63,14 +69,14 @@ impl Inspection {
     }
 
     /// Such as `python -m app, as 1000, in /app, on 8000/tcp`.
-    fn how_it_runs(&self) -> String {
+    fn how_it_runs(&self, shorten: impl Fn(String) -> String) -> String {
         let config = &self.config;
         let lists = [&config["Entrypoint"], &config["Cmd"]];
         let words = lists.into_iter().filter_map(|list| list.as_array());
         let words: Vec<_> = words.flatten().filter_map(|word| word.as_str()).collect();
         let mut parts = vec![match words.is_empty() {
             true => "no command".into(),
-            false => words.join(" "),
+            false => shorten(words.join(" ")),
         }];
 
         for (key, preposition) in MAIN_SETTINGS {
@@ -112,7 +118,7 @@ impl Writer<'_> {
             ("digest", image.digest.to_string()),
             ("platform", platform),
             ("size", image.sizes()),
-            ("runs", image.how_it_runs()),
+            ("runs", image.how_it_runs(|command| self.start_of(command))),
             ("evidence", evidence),
             ("verdict", verdict.into()),
         ];
@@ -162,10 +168,10 @@ impl Writer<'_> {
     fn owners(&mut self) {
         let contents = &self.inspection.contents;
         let mut owners: Vec<(Tally, String)> = Vec::new();
-        for usage in &contents.packages {
-            let package = &usage.package;
-            let name = format!("{} {} ({})", package.name, package.version, package.kind);
-            owners.push((usage.tally, name));
+        let labels = labels(contents.packages.iter().map(|usage| &usage.package));
+        for (usage, label) in contents.packages.iter().zip(labels) {
+            let name = format!("{label} ({})", usage.package.kind);
+            owners.push((usage.tally, self.start_of(name)));
         }
         let folders = contents.folders.iter();
         owners.extend(folders.map(|it| (it.tally, self.end_of(&it.path, LONGEST_PATH))));

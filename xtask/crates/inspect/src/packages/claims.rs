@@ -114,7 +114,7 @@ impl<'a, F> Databases<'a, F> {
     fn python(&self, file: &str, database: Database) -> Option<Claim> {
         let metadata = path::parent(file);
         let site = path::parent(metadata);
-        if is_in_download_cache(site) {
+        if is_in_download_cache(self.tree, site) {
             return None;
         }
 
@@ -184,8 +184,15 @@ fn split_name_and_version(stem: &str) -> Option<(&str, &str)> {
 }
 
 /// uv and conda keep unpacked packages, which are not installed there.
-fn is_in_download_cache(folder: &str) -> bool {
-    path::names(folder).any(|name| name == "pkgs" || name.starts_with("archive-v"))
+fn is_in_download_cache<F>(tree: &Tree<F>, site: &str) -> bool {
+    let is_uv_archive = path::file_name(path::parent(site)).starts_with("archive-v");
+    is_uv_archive || path::ancestors(site).any(|above| is_conda_cache(tree, above))
+}
+
+pub(crate) fn is_conda_cache<F>(tree: &Tree<F>, folder: &str) -> bool {
+    folder.strip_suffix("/pkgs").is_some_and(|prefix| {
+        prefix.ends_with("/.conda") || tree.get(&format!("{prefix}/conda-meta")).is_some()
+    })
 }
 
 fn apk(database: &str, listing: &Listing) -> Claim {

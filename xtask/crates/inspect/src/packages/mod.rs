@@ -9,6 +9,7 @@ use std::fmt;
 use dunnage_store::{Tree, path};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::claims::is_conda_cache;
 use self::claims::{Claim, Databases};
 pub use self::database::is_package_database;
 pub(crate) use self::database::{Database, Listing};
@@ -180,6 +181,20 @@ impl<'a, F> LinkedFolders<'a, F> {
         folders.dedup();
         paths.retain(|listed| folders.binary_search(&listed.as_str()).is_err());
     }
+}
+
+/// Such as `numpy 2.2.6` for each package, with its location where two would read alike.
+pub(crate) fn labels<'a>(packages: impl Iterator<Item = &'a Package> + Clone) -> Vec<String> {
+    let plain = |package: &Package| format!("{} {}", package.name, package.version);
+    let mut counts: HashMap<String, usize> = HashMap::new();
+    for package in packages.clone() {
+        *counts.entry(plain(package)).or_default() += 1;
+    }
+    let label = |package: &Package| match counts[&plain(package)] {
+        1 => plain(package),
+        _ => format!("{} in {}", plain(package), package.location),
+    };
+    packages.map(label).collect()
 }
 
 impl fmt::Display for PackageKind {

@@ -71,6 +71,10 @@ fn a_second_cuda_could_go_unless_a_wanted_gpu_needs_it() {
     );
     assert_eq!(second(targets("sm_61,sm_120")), NONE);
 
+    root.library("/cuda-9/libplugin.so", "", &["/cuda-9/libcublas.so.9"]);
+    assert_eq!(second(plain()), NONE);
+    root.remove("/cuda-9/libplugin.so");
+
     add("/site-packages/nv/libcublas-0a1b2c3d.so.12", "sm_90");
     let both = [
         "/cuda-13/libcublas.so.13: also in /site-packages/nv",
@@ -92,6 +96,15 @@ fn a_cache_could_go_unless_something_links_into_it() {
     let caches = || could_go(&root, &plain(), WasteKind::PackageCache);
     assert_eq!(caches(), [conda, uv]);
 
+    root.write("/root/.cache/uv/environments-v2/app/pyvenv.cfg", "e");
+    assert_eq!(caches(), [conda]);
+    root.remove("/root/.cache/uv/environments-v2/app/pyvenv.cfg");
+    let started_there = crate::support::entrypoint("/root/.cache/uv/archive-v0/x/a.py");
+    assert_eq!(
+        could_go(&root, &started_there, WasteKind::PackageCache),
+        [conda]
+    );
+
     root.link("/venv/a.py", "/root/.cache/uv/archive-v0/x/a.py");
     assert_eq!(caches(), [conda]);
 }
@@ -103,6 +116,8 @@ fn each_byte_could_go_for_one_reason_and_one_copy_stays() {
         root.write(copy, "12345");
     }
     root.write("/a/libcudadevrt.a", "123");
+    root.write("/a/libc_nonshared.a", "12");
+    root.write("/a/model.a", "1");
     root.write("/a/empty", "");
     root.write("/b/empty", "");
 
@@ -114,4 +129,18 @@ fn each_byte_could_go_for_one_reason_and_one_copy_stays() {
     );
     let kinds = contents(&root, &plain()).could_go;
     assert_eq!(kinds.iter().map(|it| it.tally.bytes).sum::<u64>(), 15);
+}
+
+#[test]
+fn folders_past_the_limit_are_summed_in_a_last_row() {
+    let root = Root::empty();
+    for number in 0..130 {
+        root.write(&format!("/{number}/file"), "12");
+    }
+    let folders = contents(&root, &plain()).folders;
+    assert_eq!(folders.len(), 101);
+    assert_eq!(
+        (&*folders[100].path, folders[100].tally.bytes),
+        ("(30 more)", 60)
+    );
 }

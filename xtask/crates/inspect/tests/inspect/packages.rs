@@ -158,6 +158,12 @@ fn conda_owns_its_python_packages_until_pip_replaces_them() {
         ("/venv/conda-meta/a-1-h0.json", &record("a"), "conda a 1-h0"),
         ("/venv/conda-meta/b-1-h0.json", &record("b"), "conda b 1-h0"),
         ("/venv/conda-meta/damaged.json", "{", ""),
+        ("/venv/pkgs/c/site-packages/c-1.dist-info/RECORD", "", ""),
+        (
+            "/srv/pkgs/site-packages/d-1.dist-info/RECORD",
+            "",
+            "python d 1",
+        ),
         ("SITE/a-1.dist-info/RECORD", "a.py,,", "conda a 1-h0"),
         ("SITE/a.py", "", "conda a 1-h0"),
         ("SITE/b-2.dist-info/RECORD", "b.py,,", "python b 2"),
