@@ -36,6 +36,9 @@ impl Fetcher for EarlierDownloads<'_> {
 /// Fails, naming the files that differ, unless a second build has the digest of the `first`.
 pub fn reproduce(context: BuildContext, request: BuildRequest, first: &Built) -> Result<()> {
     progress::note("building again from nothing, with only the verified downloads in common");
+    if context.builders.is_some() {
+        progress::note("note: the second build runs on the builders too, so it does not test them");
+    }
     let folder = context.store().scratch()?;
     let empty = Local::new(
         Store::open(folder.path())?,

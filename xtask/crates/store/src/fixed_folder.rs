@@ -4,21 +4,22 @@
 //! such a file is hashed again before its folder counts as damaged.
 
 use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::disk::{self, HostFile, Stat};
+use crate::disk::{self, Stat};
 use crate::memo::mark_used;
-use crate::{Content, Context, Digest, Hashing, Result, Store, Tree};
+use crate::{Content, Context, Digest, Result, Store, Tree};
 
 const MEMO: &str = "fixed-folder";
 
 /// What each file held when it had that `Stat`.
 type Seen = Tree<(Stat, Content)>;
 
+/// No process empties the folder for as long as this is kept.
 pub struct FixedFolder {
     pub path: PathBuf,
     pub tree: Tree,
+    _in_use: File,
 }
 
 impl Store {
@@ -31,23 +32,30 @@ impl Store {
         let _lock = self.lock(name)?;
         let path = self.work_folder(name);
         let key = Digest::of(name);
+        let mut in_use = self.lock_file(&format!("use of {name}"))?;
 
         let before: Option<Seen> = self.recall(MEMO, key);
         let now = match before.as_ref().and_then(|seen| if_intact(&path, seen)) {
             Some(now) => now,
             None => {
+                in_use = disk::lock(in_use, name)?;
                 disk::remove_folder(&path)?;
                 disk::make_folder(&path)?;
                 fill(&path)?;
                 look_at(&path, &Seen::new())?
             }
         };
+        in_use.lock_shared().or_failed(name)?;
         mark_used(&path);
         if before.as_ref() != Some(&now) {
             self.remember(MEMO, key, &now, &[])?;
         }
         let tree = now.map(|(_, content)| *content);
-        Ok(FixedFolder { path, tree })
+        Ok(FixedFolder {
+            path,
+            tree,
+            _in_use: in_use,
+        })
     }
 }
 
@@ -63,16 +71,9 @@ fn look_at(folder: &Path, before: &Seen) -> Result<Seen> {
     disk::walk(folder, &|_| true)?.par_try_map(|name, file| {
         match before.get(name).and_then(|entry| entry.as_file()) {
             Some(seen) if seen.0 == file.stat => Ok(*seen),
-            _ => Ok((file.stat, hash(file).or_failed(file.path.display())?)),
+            _ => Ok((file.stat, file.hash_unwatched()?)),
         }
     })
-}
-
-/// [`HostFile::hash`] would fail if another process linked to the file meanwhile.
-fn hash(file: &HostFile) -> io::Result<Content> {
-    let mut hashing = Hashing::new(io::sink());
-    io::copy(&mut File::open(&file.path)?, &mut hashing)?;
-    Ok(hashing.content())
 }
 
 #[cfg(test)]
@@ -80,6 +81,24 @@ mod tests {
     use std::fs;
 
     use super::*;
+
+    #[test]
+    fn a_damaged_folder_is_not_emptied_under_its_user() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        let fill = |at: &Path| disk::replace(&at.join("cc"), b"right");
+        let in_use = store.fixed_folder("tools", fill).unwrap();
+        let stray = in_use.path.join("stray");
+        fs::write(&stray, "").unwrap();
+
+        std::thread::scope(|scope| {
+            scope.spawn(|| store.fixed_folder("tools", fill).unwrap());
+            std::thread::sleep(std::time::Duration::from_millis(200));
+            assert!(stray.exists());
+            drop(in_use);
+        });
+        assert!(!stray.exists());
+    }
 
     #[test]
     fn a_new_link_is_no_damage_and_an_edit_that_hides_its_time_is() {

@@ -91,7 +91,7 @@ impl Store {
         Ok(file)
     }
 
-    fn lock_file(&self, name: &str) -> Result<File> {
+    pub(crate) fn lock_file(&self, name: &str) -> Result<File> {
         let file_name = format!("{LOCK_PREFIX}{}", Digest::of(name).short());
         let path = self.tmp().join(file_name);
         File::options()

@@ -120,3 +120,28 @@ fn a_step_on_a_builder_ends_with_dunnage() {
     build.wait().unwrap();
     await_success(&project, &format!("! {is_running}"));
 }
+
+#[test]
+#[ignore = "needs builders"]
+fn a_step_may_not_write_outside_its_folders_or_outlive_its_command() {
+    let build = format!("{BUILD} --builder classic");
+    let script = "mkdir -p /usr/local; echo > /usr/local/stray; echo > $OUT/file";
+    with_commands(&payload_of("", script))
+        .try_sh(&build)
+        .expect(3, &["wrote `/usr/local/stray`, outside its own folders"]);
+
+    let script = "head -c 30000000 /dev/zero > $OUT/log; while :; do echo >> $OUT/log; done &";
+    with_commands(&payload_of("", script)).sh(&build);
+}
+
+#[test]
+#[ignore = "needs builders"]
+fn a_full_disk_here_is_not_blamed_on_a_builder() {
+    let project = with_commands(&payload_of("", "head -c 400000000 /dev/zero > $OUT/large"));
+    let failed = project.try_sh(&format!(
+        "mkdir ../cache; unshare --mount sh -ec 'mount -t tmpfs -o size=400m small ../cache
+            {BUILD} --builder classic --builder default'"
+    ));
+    let failed = failed.expect(3, &["running on classic", "not enough space"]);
+    assert!(!failed.stderr.contains("lost the"), "{}", failed.stderr);
+}

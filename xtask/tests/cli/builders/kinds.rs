@@ -1,7 +1,7 @@
 //! Each kind of step makes on a builder what it makes here.
 
 use super::{megabytes_sent, with_commands};
-use crate::steps::BUILD;
+use crate::steps::{BUILD, with_command};
 use crate::steps_cargo::HOST_LIBRARIES;
 use crate::support::{APP_IMAGE, EMPTY_KERNEL, Project, unique};
 
@@ -132,4 +132,36 @@ fn platforms_share_the_builders_and_give_the_same_index() {
     let there = format!("DUNNAGE_CACHE=../other {build} --builder default --builder classic");
     let expected = ["running on default", "running on classic", &here];
     project.try_sh(&there).expect(0, &expected);
+}
+
+#[test]
+#[ignore = "needs builders"]
+fn go_steps_do_not_take_another_projects_cache_to_a_builder() {
+    let id = unique();
+    let [private, public] = ["private", "public"].map(|name| {
+        let project = Project::with_toolchains();
+        project.write("images/app.toml", APP_IMAGE);
+        let payload = format!("files = [{{ step = '{id}', to = '/app' }}]\n[go.{id}]");
+        project.write("payloads/app.toml", payload);
+        project.write("go.mod", "module example.com/app\n");
+        let main = format!("package main\nfunc main() {{ print(\"{name}{id}\") }}");
+        project.write("main.go", main);
+        project.sh("dunnage lock");
+        project
+    });
+    let folder = format!("$DUNNAGE_CACHE/v1/work/go.{id}-*");
+    let search = format!("grep -rq private{id} {folder}");
+    private.sh(&format!("{BUILD}; {search}"));
+    public.sh(&format!("{BUILD} --builder classic"));
+    public.try_sh(&search).expect(1, &[]);
+    public.sh(&format!("rm -r {folder}"));
+}
+
+#[test]
+#[ignore = "needs builders"]
+fn native_as_a_compilers_target_is_refused() {
+    let project = with_command("echo 'int a;' > a.c; cc -march=native -c a.c -o $OUT/a.o");
+    project
+        .try_sh(&format!("{BUILD} --builder classic"))
+        .expect(2, &["compiles for `native`"]);
 }

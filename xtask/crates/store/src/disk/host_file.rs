@@ -71,6 +71,14 @@ impl HostFile {
         self.copy_to(io::sink())
     }
 
+    /// [`HostFile::hash`] for a file that another process may link to meanwhile, which changes its `Stat`.
+    pub fn hash_unwatched(&self) -> Result<Content> {
+        let mut hashing = Hashing::new(io::sink());
+        let copied = File::open(&self.path).and_then(|mut file| io::copy(&mut file, &mut hashing));
+        copied.or_failed(self.path.display())?;
+        Ok(hashing.content())
+    }
+
     /// Fails if the bytes that were read may be a mixture of two versions of the file.
     pub fn must_be_unchanged(&self, after: Stat, bytes_read: u64) -> Result<()> {
         if after == self.stat && bytes_read == after.size {

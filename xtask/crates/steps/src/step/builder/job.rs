@@ -24,9 +24,13 @@ pub(in crate::step) struct Job<'a> {
     pub copied: Vec<Vec<PathBuf>>,
     /// Files that it may only find to be there. They are empty on the builder.
     pub visible: Vec<PathBuf>,
-    /// The folders that it may write.
-    pub sent: Vec<&'a Path>,
-    /// Those, or the parts of those, that come back.
+    /// The step's folder, which it may write.
+    pub own: &'a Path,
+    /// Other folders that it may write, whose files are named by digest.
+    pub caches: &'a [PathBuf],
+    /// It has the time that the inputs were given.
+    pub inputs: PathBuf,
+    /// The folders that come back.
     pub returned: Vec<PathBuf>,
     /// A part of which only the files at the top come back.
     pub scratch: PathBuf,
@@ -37,7 +41,8 @@ impl Job<'_> {
     pub fn paths(&self) -> Vec<PathBuf> {
         let mut paths = self.copied.concat();
         paths.extend(self.mounted.iter().map(|(at, _)| at.into()));
-        paths.extend(self.sent.iter().map(PathBuf::from));
+        paths.push(self.own.into());
+        paths.extend_from_slice(self.caches);
         paths
     }
 
@@ -52,7 +57,7 @@ impl Job<'_> {
         let folder = store.scratch()?;
         let build = self.prepare(builder, folder.path())?;
         let log_start = log.metadata().or_failed("the log")?.len();
-        builder.build(&build, log, transcript)?;
+        builder.build(&build, folder.path(), log, transcript)?;
 
         let result = folder.path().join("result");
         log.set_len(log_start).or_failed("the log")?;
@@ -102,7 +107,7 @@ impl Job<'_> {
             let _ = writeln!(stage, "ARG PATH_{number}");
             let _ = write!(mounts, " --mount=from={name},target=$PATH_{number}");
         }
-        for files in mirror::send(&self.sent, folder, &job)? {
+        for files in mirror::send(self.own, self.caches, folder, &job)? {
             let name = add_context(&mut build, files);
             let target = format!("{}/{name}", mirror::MOUNTS);
             let _ = write!(mounts, " --mount=from={name},target={target}");
@@ -141,13 +146,17 @@ impl Job<'_> {
             start[cores] = br#""JOBS=$(nproc)""#.into();
         }
         let folder = command.get_current_dir().unwrap_or(Path::new("/"));
+        let work_folders = self.own.parent().unwrap_or(self.own);
         let visible: Vec<_> = self.visible.iter().map(quoted).collect();
-        let sent: Vec<_> = self.sent.iter().map(quoted).collect();
+        let mut sent: Vec<_> = self.caches.iter().map(quoted).collect();
+        sent.push(quoted(self.own));
         let returned: Vec<_> = self.returned.iter().map(quoted).collect();
 
         let mut text = Vec::new();
         for (before, words, after) in [
             ("SCRATCH=", vec![quoted(&self.scratch)], "\n"),
+            ("WORK_FOLDERS=", vec![quoted(work_folders)], "\n"),
+            ("INPUTS=", vec![quoted(&self.inputs)], "\n"),
             ("start() { cd ", vec![quoted(folder)], " && "),
             ("exec ", start, "; }\n"),
             ("with_visible() { \"$@\" ", visible, "; }\n"),

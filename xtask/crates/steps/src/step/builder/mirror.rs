@@ -22,15 +22,23 @@ use crate::extract;
 /// Where the builder mounts each context of files, under its name.
 pub(super) const MOUNTS: &str = "/dunnage/files";
 
-/// Lays out `folders` for sending. The contexts go into `scratch`, and the archives into `job`.
-pub(super) fn send(folders: &[&Path], scratch: &Path, job: &Path) -> Result<Vec<NamedContext>> {
+/// Lays out the step's `own` folder for sending, and the `caches` of files named by digest, to which
+/// other steps may be adding. The contexts go into `scratch`, and the archives into `job`.
+pub(super) fn send(
+    own: &Path,
+    caches: &[PathBuf],
+    scratch: &Path,
+    job: &Path,
+) -> Result<Vec<NamedContext>> {
     let mut files = Archive::create(&job.join("files.tgz"))?;
     let mut others = Archive::create(&job.join("others.tgz"))?;
     let mut contexts = BTreeSet::new();
 
-    for folder in folders {
-        let tree = disk::walk(folder, &|_| true)?;
-        let hashed = tree.par_try_map(|_, file| file.hash().map(|hash| (file.clone(), hash)))?;
+    for folder in caches.iter().map(PathBuf::as_path).chain([own]) {
+        let is_whole = |name: &str| folder == own || Digest::from_hex(&name[1..]).is_ok();
+        let tree = disk::walk(folder, &is_whole)?;
+        let hashed =
+            tree.par_try_map(|_, file| file.hash_unwatched().map(|hash| (file.clone(), hash)))?;
         others.add(folder, None)?;
         for (name, entry) in hashed.iter() {
             let at = disk::host_path(folder, name);
@@ -137,9 +145,13 @@ pub(super) fn receive(folders: &[&Path], result: &Path) -> Result<()> {
         .map(path::from_bytes)
         .collect();
 
+    let mut ways_to_gone: HashSet<_> = gone.iter().map(String::as_str).collect();
+    ways_to_gone.extend(gone.iter().flat_map(|name| path::ancestors(name)));
+
     for folder in folders {
         let root = name_of(folder);
-        for (name, _) in disk::walk(folder, &|_| true)? {
+        let may_be_gone = |name: &str| ways_to_gone.contains(&*path::join(&root, name));
+        for (name, _) in disk::walk(folder, &may_be_gone)? {
             if gone.contains(&path::join(&root, &name)) {
                 remove(&disk::host_path(folder, &name))?;
             }

@@ -30,6 +30,17 @@ use crate::process;
 /// The toolchains run on this alone.
 const PLATFORM: &str = "linux/amd64";
 
+/// With fewer bytes free than this, a failed build is put down to this machine's disk.
+const NEARLY_FULL: u64 = 16 << 20;
+
+/// How buildx says that the builder went away.
+const LOST_CONNECTION: [&str; 4] = [
+    "code = Unavailable",
+    "connection reset",
+    "error reading from server",
+    "failed to receive status",
+];
+
 pub(super) struct Builder {
     pub name: String,
     /// Every Docker context is a builder too, but buildx uses one only from inside it.
@@ -90,8 +101,14 @@ impl Builder {
         failed!("{}", self.lost.get_or_init(|| reason))
     }
 
-    /// After a Dockerfile has failed, this tells whether the builder was the cause.
-    fn require_alive(&self, scratch: &Path) -> Result<()> {
+    /// After a Dockerfile has failed with `error`, this tells whether the builder was the cause.
+    fn require_alive(&self, error: &Error, scratch: &Path) -> Result<()> {
+        disk::require_space(scratch, NEARLY_FULL)?;
+        // It may be up again by now, and buildx itself starts one that is a container.
+        let complaint = complaint_in(&error.message);
+        if is_lost_connection(&complaint) {
+            return Err(self.give_up(complaint));
+        }
         disk::replace(&scratch.join("Dockerfile"), b"FROM scratch\nCOPY . /\n")?;
         let mut trial = self.buildx("build");
         trial.args(["--quiet", "--output=type=cacheonly"]);
@@ -103,16 +120,21 @@ impl Builder {
 
     /// Runs a build that can fail only by the builder's fault. What its `RUN` prints goes to `log`
     /// as it comes, and the rest of what buildx prints goes to the file `transcript`.
-    fn build(&self, build: &Command, log: &File, transcript: &Path) -> Result<()> {
+    fn build(&self, build: &Command, scratch: &Path, log: &File, transcript: &Path) -> Result<()> {
         let own = File::options().create(true).append(true).open(transcript);
         let own = own.or_failed(transcript.display())?;
         let status = run_sorting_lines(build, log, &own).or_failed("cannot run docker")?;
         if status.success() {
             return Ok(());
         }
+        // Another builder would fare no better if the fault is on this machine.
+        disk::require_space(scratch, NEARLY_FULL)?;
         let printed = fs::read(transcript).or_failed(transcript.display())?;
         let complaint = complaint_in(&String::from_utf8_lossy(&printed));
         let reason = format!("{complaint}\n  full log: {}", transcript.display());
+        if complaint.contains(&*scratch.to_string_lossy()) {
+            return Err(failed!("{reason}"));
+        }
         Err(self.give_up(reason))
     }
 }
@@ -141,11 +163,35 @@ fn printed_by_run(line: &str) -> Option<&str> {
     seconds.parse::<f64>().is_ok().then_some(text)
 }
 
-/// buildx's last error, or else the last thing that was printed.
+/// The complaint about a `RUN` that failed quotes its command, which may hold any words.
+fn is_lost_connection(complaint: &str) -> bool {
+    let is_about_run = complaint.contains("did not complete successfully: exit code");
+    !is_about_run && LOST_CONNECTION.iter().any(|it| complaint.contains(it))
+}
+
+/// Why `run.sh` found the builder unfit, or buildx's last error, or else the last thing that was printed.
 fn complaint_in(printed: &str) -> String {
-    let complaint = match printed.rsplit_once("ERROR: ") {
+    let unfit = printed.rsplit_once(" unfit: ");
+    let complaint = match unfit.or_else(|| printed.rsplit_once("ERROR: ")) {
         Some((_, error)) => error.lines().next(),
         None => printed.trim_end().lines().last(),
     };
     complaint.unwrap_or("docker said nothing").into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lost_connection_is_told_from_a_command_that_speaks_of_one() {
+        let is_lost = |printed| is_lost_connection(&complaint_in(printed));
+        assert!(is_lost(
+            "  | ERROR: failed to receive status: rpc error: code = Unavailable desc = EOF"
+        ));
+        assert!(!is_lost(
+            "  | 0.2 curl: connection reset\n  | ERROR: failed to solve: \
+             process \"/bin/sh -c echo connection reset\" did not complete successfully: exit code: 1"
+        ));
+    }
 }

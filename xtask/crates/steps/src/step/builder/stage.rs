@@ -38,7 +38,7 @@ impl Stage {
         bake.current_dir(&scratch)
             .args(["--progress=plain", "--file", DEFINITION, "take"]);
         if let Err(error) = work.run_on_host(&bake) {
-            builder.require_alive(&scratch.join("empty"))?;
+            builder.require_alive(&error, &scratch.join("empty"))?;
             return Err(error);
         }
         let result = File::open(scratch.join(RESULT)).or_failed("the builder's result")?;

@@ -60,6 +60,11 @@ impl Tally {
         self.hits.iter().chain(&self.misses).cloned().collect()
     }
 
+    /// Whether a compiler was told to compile for the machine that it ran on.
+    pub fn saw_native(&self) -> bool {
+        self.uncached.keys().any(|it| it.contains("native`"))
+    }
+
     pub fn total(&self) -> usize {
         self.hits.len() + self.misses.len() + self.uncached.values().sum::<usize>()
     }

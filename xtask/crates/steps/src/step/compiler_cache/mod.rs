@@ -25,7 +25,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use dunnage_store::disk::{self, Stat};
-use dunnage_store::{Context, Digest, Result, Store, progress};
+use dunnage_store::{Context, Digest, Result, Store, bad_input, progress};
 
 pub(crate) use entry::Entries;
 use journal::Tally;
@@ -92,7 +92,14 @@ pub(super) fn run(work: &WorkFolder, mut command: Command) -> Result<()> {
         cache.share_news(&mut checkpoints);
     }
     let closed = cache.close(outcome.is_ok());
-    outcome.and(closed)
+    outcome.and(closed)?;
+
+    if work.builder.is_some() && Tally::read(&cache.layout.journal())?.saw_native() {
+        let error =
+            bad_input!("it compiles for `native`, which would be whichever builder is free");
+        return Err(error.hint("name the processor, as in -march=x86-64-v3"));
+    }
+    Ok(())
 }
 
 /// dunnage may be upgraded during a build of hours, so a step starts a copy that stays as it is.

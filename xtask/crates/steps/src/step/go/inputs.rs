@@ -123,10 +123,10 @@ impl Program {
 
     fn list_files(&self, planner: &Planner, go: &[Pin]) -> Result<Listing> {
         let project = planner.files.project;
-        let prefix = toolchain::install(planner.context, go)?.path;
+        let toolchain = toolchain::install(planner.context, go)?;
         with_downloads(planner.context, |downloads| {
             let mut listing = Listing::default();
-            for package in self.list(project, &prefix, downloads)? {
+            for package in self.list(project, &toolchain.path, downloads)? {
                 listing.add_package(project, &package, downloads)?;
             }
             if let Some(workspace) = &self.workspace {
@@ -134,7 +134,7 @@ impl Program {
                 listing.add_module(project, &folder, &WORKSPACE_FILES)?;
 
                 // Go reads every module of a workspace, even one that the program does not import.
-                let mut go = self.go_list(project, &prefix, downloads);
+                let mut go = self.go_list(project, &toolchain.path, downloads);
                 for module in parse_stream::<ListedModule>(go.args(["-m", "-json"]))? {
                     if let Some(root) = module.root() {
                         listing.add_module(project, root, &MODULE_FILES)?;

@@ -158,15 +158,23 @@ fn with_downloads<T>(
 
 impl Action for GoBuild {
     fn run(&self, work: &WorkFolder) -> Result<Vec<Package>> {
-        with_downloads(work.context, |downloads| {
+        let (listed, modules) = with_downloads(work.context, |downloads| {
             // This downloads the modules. It lists the project and not the copy, since a file that
             // the copy lacks is better reported by the build.
             let listed = self
                 .program
                 .list(work.project, &work.toolchain, downloads)?;
-            self.build(work, &downloads.join("mod"))?;
-            Ok(packages_of(listed, &work.step.toolchain))
-        })
+            let modules = downloads.join("mod");
+            if work.builder.is_none() {
+                self.build(work, &modules)?;
+            }
+            Ok((listed, modules))
+        })?;
+        // A builder works on copies, so other Go steps need not wait for it.
+        if work.builder.is_some() {
+            self.build(work, &modules)?;
+        }
+        Ok(packages_of(listed, &work.step.toolchain))
     }
 
     fn cache(&self) -> Cache {

@@ -137,6 +137,7 @@ impl WorkFolder<'_> {
         for name in FRESH_EACH_RUN.into_iter().chain(CACHES) {
             disk::make_folder(&self.path(name))?;
         }
+        self.keep_other_projects_off_builder()?;
         wrappers::write(&self.path("bin"), &self.toolchain, self.step.processor)?;
         cross::write_settings(&self.path("bin"), self.step.processor)?;
         self.host_tools.link_into(&self.path("host"))?;
