@@ -57,7 +57,7 @@ impl Service {
             version,
             address,
         };
-        assert_eq!(await_json(&service.address, VERSION_PATH)["version"], "old");
+        assert_eq!(await_json(&service.address, VERSION_PATH)["stamp"], "old");
         service
     }
 
@@ -105,7 +105,7 @@ impl Client {
     fn keep_asking(&self, address: &str) {
         while !self.must_stop.load(Ordering::Relaxed) {
             if let Some(answer) = get_json(address, VERSION_PATH)
-                && let Some(version) = answer["version"].as_str()
+                && let Some(version) = answer["stamp"].as_str()
             {
                 self.versions_seen.lock().unwrap().push(version.into());
             }
@@ -255,7 +255,7 @@ fn a_bad_image_rolls_itself_back_and_an_ungated_one_is_not_tried() {
     let list = format!("docker ps -a --format '{{{{.Names}}}}' --filter name={name}");
     assert_eq!(project.sh(&list), *name);
     let address = project.sh(&format!("docker port {name} 11434"));
-    assert_eq!(await_json(&address, VERSION_PATH)["version"], "old");
+    assert_eq!(await_json(&address, VERSION_PATH)["stamp"], "old");
 
     // A container that claims to be of a Compose project whose files are not here.
     project.sh(&format!(

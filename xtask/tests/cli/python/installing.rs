@@ -260,6 +260,9 @@ fn a_requirements_file_is_held_to_its_own_hashes() {
     project.append("payloads/app.toml", "glibc = '2.41'\n");
     assert_eq!(installed_packages(&project), "local-1 remote-1");
 
+    project.write("requirements.txt", clean.replace('\n', "\r"));
+    assert_eq!(installed_packages(&project), "local-1 remote-1");
+
     let manifest = "project = { name = 'common', version = '1' }";
     project.write("libs/common/pyproject.toml", manifest);
     project.write("requirements.txt", clean + "./libs/common\n");

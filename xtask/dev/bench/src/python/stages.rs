@@ -35,8 +35,13 @@ umoci_repack() {
 
 const BUILDKIT: &str = "BuildKit with uv";
 const UMOCI: &str = "`umoci raw unpack`, `umoci insert`";
-const REMOVE_PULLED: &str = "docker rm --force dunnage-benchmark
-    docker images --format '{{.Repository}}' \"$REGISTRY/*\" | xargs docker rmi";
+/// A side that had to compile its packages at the start would not be comparable.
+const REMOVE_PULLED: &str = r#"
+    docker exec dunnage-benchmark python -vc 'import service.main' 2> imports
+    grep -q 'site-packages/.*\.pyc' imports
+    if grep '^# code object from /opt/venv.*\.py$' imports; then exit 1; fi
+    docker rm --force dunnage-benchmark
+    docker images --format '{{.Repository}}' "$REGISTRY/*" | xargs docker rmi"#;
 
 pub const STAGES: &[Stage] = &[
     Stage {

@@ -82,7 +82,8 @@ fn words(line: &str) -> impl Iterator<Item = &str> {
 
 /// With continued lines joined, and without comments.
 fn lines(text: &str) -> Vec<String> {
-    let joined = text.replace("\r\n", "\n").replace("\\\n", " ");
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let joined = text.replace("\\\n", " ");
     let mut lines = Vec::new();
     for line in joined.lines() {
         let line = line.split(" #").next().unwrap_or(line).trim();
