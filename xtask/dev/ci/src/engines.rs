@@ -153,6 +153,7 @@ impl Running {
         let log = File::create(self.state.join(format!("{program}.log")))?;
         let mut command = Command::new(program);
         command.args(options).stdout(log.try_clone()?).stderr(log);
+        command.env("HOME", &self.state);
         let daemon = self.with_environment(&mut command).spawn()?;
         self.daemons.push(daemon);
         Ok(())
@@ -208,6 +209,13 @@ impl Running {
         );
         fs::create_dir(self.state.join("cdi"))?;
         fs::write(self.state.join("containers.conf"), settings)?;
+
+        // Podman loads no image without a policy, and a machine that never had it has none.
+        let own_settings = self.state.join(".config/containers");
+        fs::create_dir_all(&own_settings)?;
+        let policy = r#"{"default": [{"type": "insecureAcceptAnything"}]}"#;
+        fs::write(own_settings.join("policy.json"), policy)?;
+
         let options = [
             &format!("--root={}", self.in_state("storage")),
             &format!("--runroot={}", self.in_state("run")),
