@@ -28,12 +28,7 @@ pub enum CopyVerdict {
 /// An image that failed its gate is copied too, and its failure with it.
 pub fn copy(machine: &Machine, from: &Reference, to: &Reference) -> Result<Copied> {
     let written = destination(machine, from, to)?;
-    let found = match (machine.places.open_chosen_or_all(from)?, to) {
-        (Named::Index(index), Reference::Daemon(_)) => {
-            Named::Image(machine.places.image_for_engine(&index)?.clone())
-        }
-        (found, _) => found,
-    };
+    let found = open_for_destination(machine, from, to)?;
     let destinations = std::slice::from_ref(&written);
     let (digest, verdict) = match &found {
         Named::Image(opened) => {
@@ -53,6 +48,20 @@ pub fn copy(machine: &Machine, from: &Reference, to: &Reference) -> Result<Copie
         digest,
         written,
         verdict,
+    })
+}
+
+/// All of an index, unless `--platform` or an engine at `to` takes one of its images.
+pub(super) fn open_for_destination(
+    machine: &Machine,
+    from: &Reference,
+    to: &Reference,
+) -> Result<Named> {
+    Ok(match (machine.places.open_chosen_or_all(from)?, to) {
+        (Named::Index(index), Reference::Daemon(_)) => {
+            Named::Image(machine.places.image_for_engine(&index)?.clone())
+        }
+        (found, _) => found,
     })
 }
 

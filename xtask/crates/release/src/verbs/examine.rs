@@ -91,6 +91,14 @@ fn pulled_instead(
     }
 }
 
+/// `declared` adds to what the image's provenance says, but its targets are the only ones demanded.
+pub(super) fn options_for(opened: &Opened, declared: &CheckOptions) -> Result<CheckOptions> {
+    let built = description(opened, &Trust::Anyone)?;
+    let mut options = with_declared(&built.unwrap_or_default().check, declared);
+    options.targets = declared.targets.clone();
+    Ok(options)
+}
+
 struct ImageToCheck {
     opened: Opened,
     layers: Vec<LayerChanges>,
@@ -102,10 +110,7 @@ impl ImageToCheck {
     fn read(machine: &Machine, opened: Opened, declared: &CheckOptions) -> Result<Self> {
         let layers = opened.all_changes::<Scanner>(Cache::Use(machine.store()))?;
         let files = layer::flatten(&layers)?;
-        let built = description(&opened, &Trust::Anyone)?;
-
-        let mut options = with_declared(&built.unwrap_or_default().check, declared);
-        options.targets = declared.targets.clone();
+        let options = options_for(&opened, declared)?;
         Ok(Self {
             opened,
             layers,

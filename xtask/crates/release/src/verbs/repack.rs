@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use dunnage_assemble::{self as assemble, Repacked, with_declared};
+use dunnage_assemble::{self as assemble, Repacked};
 use dunnage_inspect::CheckOptions;
 use dunnage_oci::layer::Compression;
 use dunnage_oci::{Image, Named, Opened, OpenedIndex, Reference};
 use dunnage_store::{Digest, Result};
 
 use super::build::Checked;
-use super::copy;
-use crate::{Machine, Trust, description};
+use super::{copy, examine};
+use crate::Machine;
 
 pub struct Repack<'a> {
     pub from: &'a Reference,
@@ -56,14 +56,10 @@ impl Repack<'_> {
         Ok(Ok(Written { digest, images, to }))
     }
 
-    /// Every platform of an index, unless `--platform` or an engine takes one.
     fn originals(&self, machine: &Machine) -> Result<Vec<Opened>> {
-        match (machine.places.open_chosen_or_all(self.from)?, self.to) {
-            (Named::Image(only), _) => Ok(vec![only]),
-            (Named::Index(index), Reference::Daemon(_)) => {
-                Ok(vec![machine.places.image_for_engine(&index)?.clone()])
-            }
-            (Named::Index(index), _) => index.require_sound().map(|()| index.images),
+        match copy::open_for_destination(machine, self.from, self.to)? {
+            Named::Image(only) => Ok(vec![only]),
+            Named::Index(index) => index.require_sound().map(|()| index.images),
         }
     }
 
@@ -72,9 +68,7 @@ impl Repack<'_> {
         let open_base = |base| machine.places.open_for(base, platform);
         let base = self.keep_base.map(open_base).transpose()?;
 
-        let built = description(original, &Trust::Anyone)?;
-        let mut check = with_declared(&built.unwrap_or_default().check, self.declared);
-        check.targets = self.declared.targets.clone();
+        let check = examine::options_for(original, self.declared)?;
         let repack = assemble::Repack {
             original,
             base: base.as_ref().map(|base| &base.image),

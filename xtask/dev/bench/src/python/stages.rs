@@ -43,6 +43,15 @@ const REMOVE_PULLED: &str = r#"
     docker rm --force dunnage-benchmark
     docker images --format '{{.Repository}}' "$REGISTRY/*" | xargs docker rmi"#;
 
+const INSPECT: Stage = Stage {
+    name: "`inspect` of BuildKit's image, cold",
+    prepare: "",
+    ours: "dunnage inspect \"docker://$REGISTRY/peer:latest\"",
+    peer_name: "`crane export`, `tar -tv`",
+    peer: "crane export \"$REGISTRY/peer:latest\" - | tar -tv > listing",
+    tidy: "",
+};
+
 pub const STAGES: &[Stage] = &[
     Stage {
         name: "cold, to a layout",
@@ -106,21 +115,10 @@ pub const STAGES: &[Stage] = &[
         peer: "first_answer peer",
         tidy: REMOVE_PULLED,
     },
-    Stage {
-        name: "`inspect` of BuildKit's image, cold",
-        prepare: "",
-        ours: "dunnage inspect \"docker://$REGISTRY/peer:latest\"",
-        peer_name: "`crane export`, `tar -tv`",
-        peer: "crane export \"$REGISTRY/peer:latest\" - | tar -tv > listing",
-        tidy: "",
-    },
+    INSPECT,
     Stage {
         name: "the same, warm",
-        prepare: "",
-        ours: "dunnage inspect \"docker://$REGISTRY/peer:latest\"",
-        peer_name: "`crane export`, `tar -tv`",
-        peer: "crane export \"$REGISTRY/peer:latest\" - | tar -tv > listing",
-        tidy: "",
+        ..INSPECT
     },
     Stage {
         name: "`repack` of BuildKit's first image, cold",
