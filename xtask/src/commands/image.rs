@@ -122,7 +122,7 @@ fn about_whole(build: &Build, digest: Digest, names: &[String]) -> (Vec<String>,
 fn about_image(built: &Built, update: &Option<Update>) -> Output {
     let image = &built.opened.image;
     let layers = image.layers();
-    let size = layers.iter().map(|layer| layer.blob.size).sum();
+    let size = image.size();
 
     let summary = format!(
         "{} layers, {}; {}",

@@ -53,12 +53,8 @@ impl Args {
     }
 }
 
-fn size_of(image: &Image) -> u64 {
-    image.layers().iter().map(|layer| layer.blob.size).sum()
-}
-
 fn layers_and_size(image: &Image) -> String {
-    let size = text::bytes(size_of(image));
+    let size = text::bytes(image.size());
     match image.layers().len() {
         1 => format!("1 layer, {size}"),
         count => format!("{count} layers, {size}"),
@@ -98,7 +94,7 @@ fn json_about(original: &Image, repacked: &Repacked) -> Value {
         "digest": image.digest(),
         "original": original.digest(),
         "platform": image.platform().to_string(),
-        "size": size_of(image),
+        "size": image.size(),
         "layers": image.layers(),
         "compared": repacked.entries,
         "left_out": repacked.left_out,

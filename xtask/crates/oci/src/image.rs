@@ -79,6 +79,11 @@ impl Image {
         &self.layers
     }
 
+    /// The bytes of its layers, as they are stored and pulled.
+    pub fn size(&self) -> u64 {
+        self.layers.iter().map(|layer| layer.blob.size).sum()
+    }
+
     /// A list in the run configuration, such as `Env`.
     pub fn strings(&self, key: &str) -> Vec<String> {
         let items = self.run_config()[key].as_array().into_iter().flatten();
