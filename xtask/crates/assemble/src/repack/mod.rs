@@ -96,8 +96,7 @@ impl Repack<'_> {
             overlay::apply_unmarked(&mut files, changes)?;
         }
 
-        let left_out = self.leave_out_other_gpus(&mut files, &base);
-        let report = self.check(&files);
+        let (left_out, report) = self.narrow_to_targets(&mut files, &base);
         if let Some(failed) = report.as_ref().filter(|report| !report.passed()) {
             return Ok(Err(failed.clone().into()));
         }
@@ -144,22 +143,20 @@ impl Repack<'_> {
         Ok(&layers[..shared])
     }
 
-    fn options(&self) -> Option<CheckOptions> {
-        let has_targets = !self.check.targets.is_empty();
-        has_targets.then(|| as_started(&self.original.image, self.check))
-    }
+    /// Leaves out what serves only other GPUs, and checks the rest. With no targets it does neither.
+    fn narrow_to_targets(
+        &self,
+        files: &mut Tree<File>,
+        base: &Tree<File>,
+    ) -> (Vec<LeftOut>, Option<Report>) {
+        if self.check.targets.is_empty() {
+            return (Vec::new(), None);
+        }
+        let options = as_started(&self.original.image, self.check);
+        let mut facts = files.map(|it| it.facts().clone());
 
-    fn check(&self, files: &Tree<File>) -> Option<Report> {
-        let options = self.options()?;
-        Some(check(&files.map(|it| it.facts().clone()), &options))
-    }
-
-    fn leave_out_other_gpus(&self, files: &mut Tree<File>, base: &Tree<File>) -> Vec<LeftOut> {
-        let Some(options) = self.options() else {
-            return Vec::new();
-        };
         let mut left_out = Vec::new();
-        for item in for_other_gpus(&files.map(|it| it.facts().clone()), &options) {
+        for item in for_other_gpus(&facts, &options) {
             let itself = files.get(&item.path).map(|entry| (&*item.path, entry));
             let mut held: Vec<_> = itself.into_iter().chain(files.inside(&item.path)).collect();
             // Hiding the base's files would save nothing.
@@ -171,13 +168,14 @@ impl Repack<'_> {
             let distinct: HashSet<_> = held.iter().filter_map(|(_, it)| it.as_file()).collect();
             let bytes = distinct.iter().map(|file| file.content().size).sum();
             files.remove(&item.path);
+            facts.remove(&item.path);
             left_out.push(LeftOut {
                 path: item.path,
                 bytes,
                 reason: item.reason,
             });
         }
-        left_out
+        (left_out, Some(check(&facts, &options)))
     }
 
     fn plan(
