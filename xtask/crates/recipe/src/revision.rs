@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use dunnage_store::text::without_byte_order_mark;
 use dunnage_store::{Context, Result, bad_input, disk, path};
 
 use crate::validate::is_full_hash;
@@ -38,10 +39,7 @@ fn read_tag(project: &Project, file: &str) -> Result<String> {
     if metadata.is_file() && metadata.len() <= LARGEST_TAG_FILE {
         text = fs::read_to_string(&at).or_bad_input("`tag_file`")?;
     }
-    let words: Vec<_> = text
-        .trim_start_matches('\u{feff}')
-        .split_whitespace()
-        .collect();
+    let words: Vec<_> = without_byte_order_mark(&text).split_whitespace().collect();
     match words[..] {
         [tag] => Ok(tag.into()),
         _ => Err(bad_input!(

@@ -2,9 +2,16 @@
 
 use std::borrow::Cow;
 
+pub const BYTE_ORDER_MARK: &str = "\u{feff}";
+
 /// A text file as editors and shells save it: UTF-8, or whatever its byte order mark says.
 pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
     encoding_rs::UTF_8.decode(bytes).0
+}
+
+/// For a reader that must refuse or keep the bytes that [`decode`] would replace.
+pub fn without_byte_order_mark(text: &str) -> &str {
+    text.trim_start_matches(BYTE_ORDER_MARK)
 }
 
 /// Safe on a terminal: control and text-direction characters are spelt out.

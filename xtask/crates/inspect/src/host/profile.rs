@@ -53,7 +53,7 @@ impl Gpu {
 
 impl Host {
     pub fn parse(json: &str) -> Result<Self> {
-        let json = json.trim_start_matches('\u{feff}');
+        let json = text::without_byte_order_mark(json);
         let host: Self = serde_json::from_str(json).or_bad_input("not a host's profile")?;
 
         if let Some(platform) = &host.platform

@@ -1,6 +1,7 @@
 //! The files in which package managers record what they installed.
 
 use dunnage_store::path;
+use dunnage_store::text::without_byte_order_mark;
 use serde::{Deserialize, Serialize};
 
 use crate::facts::is_default;
@@ -82,7 +83,7 @@ impl Database {
     /// What cannot be understood is passed over, so its files are left without an owner.
     pub fn read(self, bytes: &[u8]) -> Vec<Listing> {
         let text = path::from_bytes(bytes);
-        let text = text.trim_start_matches('\u{feff}');
+        let text = without_byte_order_mark(&text);
         match self {
             Self::DpkgStatus => dpkg_status(text),
             Self::Apk => apk(text),

@@ -4,11 +4,12 @@ use std::io::Write;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use dunnage_store::text::without_byte_order_mark;
 use dunnage_store::{Context, Result, bad_input, disk};
 use serde::Serialize;
 
 use super::Matrix;
-use crate::runs::{read_text, without_byte_order_mark};
+use crate::runs::read_text;
 
 const BEGIN: &str = "<!-- matrix:begin -->";
 const END: &str = "<!-- matrix:end -->";

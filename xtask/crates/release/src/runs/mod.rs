@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use dunnage_inspect::Target;
+use dunnage_store::text::BYTE_ORDER_MARK;
 use dunnage_store::{Context, Error, Result, bad_input};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -27,7 +28,6 @@ use crate::gate::{Gate, GateFile};
 
 /// A gate record lists every file of its image.
 const MAX_FILE: u64 = 512 << 20;
-const BYTE_ORDER_MARK: &str = "\u{feff}";
 
 /// `--run [TARGET=]FILE`
 #[derive(Clone, Debug)]
@@ -136,8 +136,4 @@ fn read_limited(file: &Path, limit: u64) -> Result<Vec<u8>> {
 pub(crate) fn read_text(file: &Path, limit: u64) -> Result<String> {
     String::from_utf8(read_limited(file, limit)?)
         .map_err(|_| bad_input!("{} is not UTF-8 text", file.display()))
-}
-
-pub(crate) fn without_byte_order_mark(text: &str) -> &str {
-    text.trim_start_matches(BYTE_ORDER_MARK)
 }

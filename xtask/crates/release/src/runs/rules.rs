@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use dunnage_recipe::Arches;
+use dunnage_store::text::without_byte_order_mark;
 use dunnage_store::{Context, Result, bad_input};
 use serde::Deserialize;
 
-use super::{read_text, without_byte_order_mark};
+use super::read_text;
 
 const FILE: &str = "matrix.toml";
 const MAX_FILE: u64 = 1 << 20;
