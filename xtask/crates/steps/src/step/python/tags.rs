@@ -18,6 +18,7 @@ const OLDEST_GLIBC_MINOR: u32 = 5;
 const OLDEST_ABI3_MINOR: u32 = 2;
 
 /// `PACKAGE-VERSION[-BUILD]-PYTHON-ABI-PLATFORM.whl`
+#[derive(Clone)]
 pub(super) struct WheelName {
     pub file: String,
     pub package: String,

@@ -1,16 +1,16 @@
 //! Gets the files of wheels into the store. A wheel itself is kept only if a layer can use its
 //! deflate streams.
 
+use std::cmp::Reverse;
 use std::fs::File;
 use std::io::Read;
 use std::num::NonZero;
 use std::path::PathBuf;
-use std::sync::Mutex;
 use std::thread;
 
 use dunnage_oci::layer::Deflated;
 use dunnage_store::{BlobWriter, Context, Digest, Result, Store, Tree, damaged, disk};
-use dunnage_store::{progress, text};
+use dunnage_store::{map_on_threads, progress, text};
 
 use super::netrc;
 use super::tags::WheelName;
@@ -49,40 +49,22 @@ pub(super) struct Unpacked {
 /// The result is in the order of the packages' names.
 pub(super) fn unpack_all(context: BuildContext, mut wheels: Vec<Wheel>) -> Result<Vec<Unpacked>> {
     // The largest is taken first, or it would finish long after the rest.
-    wheels.sort_by_key(|wheel| wheel.size);
-    let queue = Mutex::new(wheels);
-    let waiting = || queue.lock().expect("no thread panics with the lock");
-    let work_through_queue = || -> Result<Vec<Unpacked>> {
-        let mut done = Vec::new();
-        loop {
-            let Some(wheel) = waiting().pop() else {
-                return Ok(done);
-            };
-            done.push(wheel.unpack(context).inspect_err(|_| waiting().clear())?);
-        }
-    };
+    wheels.sort_by_key(|wheel| Reverse(wheel.size));
 
     // These threads wait for the network, and leave the unzipping to rayon's.
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    let mut all = Vec::new();
-    thread::scope(|scope| -> Result<()> {
-        let threads = 0..cores.clamp(DOWNLOADS_AT_ONCE, 2 * DOWNLOADS_AT_ONCE);
-        let threads: Vec<_> = threads.map(|_| scope.spawn(work_through_queue)).collect();
-        for thread in threads {
-            all.extend(thread.join().expect("unpacking does not panic")?);
-        }
-        Ok(())
-    })?;
+    let threads = cores.clamp(DOWNLOADS_AT_ONCE, 2 * DOWNLOADS_AT_ONCE);
+    let mut all = map_on_threads(&wheels, threads, |wheel| wheel.unpack(context))?;
     all.sort_by(|a, b| a.name.package.cmp(&b.name.package));
     Ok(all)
 }
 
 impl Wheel {
-    fn unpack(self, context: BuildContext) -> Result<Unpacked> {
+    fn unpack(&self, context: BuildContext) -> Result<Unpacked> {
         let files = self.files(context);
         let (sha256, unzipped) = files.map_err(|error| error.within(&self.name.file))?;
         Ok(Unpacked {
-            name: self.name,
+            name: self.name.clone(),
             sha256,
             files: unzipped.files,
             deflated: unzipped.deflated,
