@@ -187,9 +187,7 @@ impl<'a> Build<'a> {
             claims.stack_payload(&mut stack, payload.name, gathered, later)?;
         }
         recipe.config.apply_to(&mut stack.draft)?;
-        let stacked = stack.finish(&self.request.stamp.version)?;
-        let leads_somewhere = |link: &str| stacked.files.resolve(link).is_some();
-        OutwardLink::require_all(&claims.outward_links, leads_somewhere)?;
+        let stacked = stack.finish(&self.request.stamp.version, &claims.outward_links)?;
 
         description.front = self.front(&stacked, &claims)?;
         description.check.built = claims.compiled;

@@ -12,7 +12,7 @@ use dunnage_store::{Content, Digest, Entry, FileScanner, Kind, Result, Tree, bad
 use crate::layering::Part;
 use crate::parallel::for_each_layer;
 use crate::payload::secrets::{KeyScanner, require_keys_are_named};
-use crate::payload::{PayloadFile, Taken};
+use crate::payload::{OutwardLink, PayloadFile, Taken};
 use crate::{FileSystem, LayerChanges};
 
 /// Change this when the same tree would give another layer, or would be refused.
@@ -97,7 +97,9 @@ impl<'a> Stack<'a> {
         Ok(below.is_some_and(|below| below.map(|file| file.content) == ours))
     }
 
-    pub fn finish(mut self, version: &str) -> Result<Stacked> {
+    /// Only now can it be known whether the payloads' `outward_links` lead somewhere.
+    pub fn finish(mut self, version: &str, outward_links: &[OutwardLink]) -> Result<Stacked> {
+        OutwardLink::require_all(outward_links, |link| self.files.resolve(link).is_some())?;
         self.draft.set_label(media::ANNOTATION_VERSION, version);
         Ok(Stacked {
             image: self.draft.finish(self.writer.context.store())?,

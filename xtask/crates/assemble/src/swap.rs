@@ -173,10 +173,7 @@ impl NewFront {
         }
         let mut stack = Stack::new(draft, changes, writer)?;
         stack.push(replaced.unwrap_or(ADDED_LAYER), tree)?;
-        let stacked = stack.finish(version)?;
-        let leads_somewhere = |link: &str| stacked.files.resolve(link).is_some();
-        OutwardLink::require_all(&self.outward_links, leads_somewhere)?;
-        Ok(stacked)
+        stack.finish(version, &self.outward_links)
     }
 
     /// The paths of the files that a step compiled.
