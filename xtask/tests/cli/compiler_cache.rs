@@ -14,6 +14,9 @@ use crate::support::{APP_IMAGE, Project, repository, unique};
 const COMPILE: &str = "for name in main other; do cc -Ifirst -isystem second -MMD -c $name.c; done
     cc -o $OUT/app main.o other.o";
 
+/// Makes that program of `main.o` alone.
+const LINK: &str = "cc -o $OUT/app main.o";
+
 const MAIN: &str = r#"#include <stdio.h>
 #include <value.h>
 #if __has_include("more.h")
@@ -55,6 +58,25 @@ impl Subject {
         project.write("src/first/unrelated.h", "");
         project.write("src/second/value.h", "#define VALUE 1\n");
         project.sh("dunnage lock");
+    }
+
+    /// Puts a folder in `host_paths`, which the script knows as `$SDK`.
+    fn with_sdk(script: &str) -> Self {
+        let subject = Self::in_c(script);
+        let sdk = subject.project.outside("sdk");
+        let sdk = sdk.display();
+        let settings = format!("host_paths = ['{sdk}']\nenv.SDK = '{sdk}'\n");
+        subject.project.append("payloads/app.toml", &settings);
+        subject.write_compiler("cc", "cc -DVALUE=1");
+        subject.project.write("src/value.h", "");
+        subject
+    }
+
+    /// A compiler in `$SDK` that runs `command` with its arguments.
+    fn write_compiler(&self, name: &str, command: &str) {
+        let script = format!("#!/bin/sh\nexec {command} -I. \"$@\"\n");
+        self.project
+            .write_program(&format!("../sdk/{name}"), script);
     }
 
     /// The shell's pattern for the folder of its objects.
@@ -228,6 +250,32 @@ fn a_tool_of_the_steps_own_that_the_compiler_may_start_rules_out_the_cache() {
     let subject = Subject::in_c(&format!("touch as; PATH=$PWD:$PATH\n{COMPILE}"));
     let said = ["2 cannot be cached", "src/as` is on PATH"];
     subject.project.try_sh(PACK).expect(0, &said);
+}
+
+#[test]
+fn an_option_in_a_variable_counts_as_one_in_the_command_does() {
+    let subject = Subject::with_sdk(&format!(
+        "export NVCC_CCBIN=cc \"$(cat variable)\"; $COMPILER_CACHE $SDK/nvcc -c main.c; {LINK}"
+    ));
+    subject.write_compiler("nvcc", "cc -DVALUE=1 $SYSTEM_INCLUDES");
+    for (variable, said) in [
+        ("NVCC_APPEND_FLAGS=-DA -arch=native", "asks for `native`"),
+        ("NVCC_PREPEND_FLAGS=-Isecond --keep", "`--keep` is given"),
+        ("NVCC_PREPEND_FLAGS=-ccbin g++-9", "`g++-9` is in neither"),
+        ("COMPILER_PATH=./first:./second", "names `./first`"),
+        ("CCC_OVERRIDE_OPTIONS=+-g", "CCC_OVERRIDE_OPTIONS is set"),
+    ] {
+        subject.project.write("src/variable", variable);
+        subject.project.try_sh(PACK).expect(0, &[said]);
+    }
+
+    subject
+        .project
+        .write("src/second/value.h", "#undef VALUE\n#define VALUE 2\n");
+    subject
+        .project
+        .write("src/variable", "SYSTEM_INCLUDES=-Isecond");
+    assert_eq!(subject.expect_hits("0 of 1"), "2");
 }
 
 #[test]

@@ -56,18 +56,27 @@ const UNTRACKED_OPTIONS: &str = "B MD MF MJ MMD MP MQ MT Wa,-a analyze ast- aux-
     include-pch iprefix iwithprefix keep odir output- save-temps serialize-diagnostics specs time \
     wrapper";
 
+/// The next word of each is a list of options, which nvcc hands to another tool.
+const LIST_OPTIONS: [&str; 4] = [
+    "-Xcompiler",
+    "--compiler-options",
+    "-Xptxas",
+    "--ptxas-options",
+];
+
 /// Each hands its next word to another tool.
-const FORWARDING_OPTIONS: [&str; 9] = [
+const FORWARDING_OPTIONS: [&str; 7] = [
     "-Xarch_device",
     "-Xarch_host",
     "-Xassembler",
     "-Xclang",
-    "-Xcompiler",
     "-Xlinker",
     "-Xpreprocessor",
-    "-Xptxas",
     "-mllvm",
 ];
+
+/// CMake quotes each option of a list.
+const LIST_SEPARATORS: [char; 5] = [' ', ',', '"', '\'', '\\'];
 
 const GPU_OPTIONS: [&str; 4] = ["-xcuda", "-xhip", "--offload-arch", "--cuda-gpu-arch"];
 const RECORDING_OPTIONS: [&str; 2] = ["-frecord-", "-grecord-"];
@@ -81,7 +90,7 @@ pub(super) struct Compile {
     pub given: Vec<String>,
     /// Those, less the object and the ones that ask for a depfile.
     pub arguments: Vec<String>,
-    /// Likewise, with the words of response files.
+    /// Likewise, with the words of response files and of variables that hold options.
     pub words: Vec<String>,
     /// The text of each response file.
     pub responses: Vec<String>,
@@ -137,7 +146,7 @@ impl Compile {
             "--" => return None,
             _ if argument.starts_with("-MF") => self.depfile.file = Some(argument[3..].into()),
             _ if argument.starts_with("-MT") || argument.starts_with("-MQ") => {}
-            _ if FORWARDING_OPTIONS.contains(&argument) => {
+            _ if FORWARDING_OPTIONS.contains(&argument) || LIST_OPTIONS.contains(&argument) => {
                 let both = [argument.into(), rest.next()?.clone()];
                 self.words.extend(both.clone());
                 self.arguments.extend(both);
@@ -166,9 +175,10 @@ impl Compile {
     }
 
     /// Refuses a command whose object its key and its [`Reads`](super::reads::Reads) do not decide.
-    /// `more` are options that reach the compiler through variables.
-    pub fn require_tracked(&self, more: &[String], layout: &Layout) -> Result<(), Reason> {
-        let mut words = self.words.iter().chain(more);
+    /// `places` are the paths that variables name.
+    pub fn require_tracked(&self, places: &[String], layout: &Layout) -> Result<(), Reason> {
+        let words = self.words_with_lists_split(layout);
+        let mut words = words.iter().chain(places);
         while let Some(word) = words.next() {
             if word == "-x" {
                 let language = words.next().map_or("", String::as_str);
@@ -182,6 +192,20 @@ impl Compile {
             }
         }
         Ok(())
+    }
+
+    /// Otherwise a harmless option at the head of a list would answer for the rest.
+    fn words_with_lists_split(&self, layout: &Layout) -> Vec<String> {
+        let mut words = Vec::new();
+        let mut is_list = false;
+        for word in &self.words {
+            match is_list {
+                true => words.extend(pieces(word, &LIST_SEPARATORS, layout)),
+                false => words.push(word.clone()),
+            }
+            is_list = LIST_OPTIONS.contains(&word.as_str());
+        }
+        words
     }
 
     pub fn is_for_gpu(&self) -> bool {
@@ -254,12 +278,15 @@ fn require_tracked_word(word: &str, layout: &Layout) -> Result<(), Reason> {
         return Ok(());
     }
 
-    // A word may hold several options for another tool, as that after `-Xcompiler` does.
-    let portable = layout.portable(word);
-    let pieces = portable.split([' ', ',', '=']).map(|it| layout.local(it));
-    let value = word.split_once('=').map(|(_, value)| value);
-    for piece in pieces.chain([word.into()]).chain(value.map(String::from)) {
-        if is_untracked_option(&piece) || piece.starts_with('@') || piece == "native" {
+    // A word may hold several options for another tool, as `-Xcompiler=…` and `-Wp,…` do.
+    let mut all = pieces(word, &[&LIST_SEPARATORS[..], &['=']].concat(), layout);
+    all.push(word.into());
+    all.extend(word.split_once('=').map(|(_, value)| value.into()));
+    for piece in all {
+        if piece == "native" {
+            return Err(format!("the option `{word}` asks for `native`"));
+        }
+        if is_untracked_option(&piece) || piece.starts_with('@') {
             return Err(format!("the option `{word}` is given"));
         }
         // A bare word such as `size` may be the name of a folder by chance.
@@ -270,6 +297,13 @@ fn require_tracked_word(word: &str, layout: &Layout) -> Result<(), Reason> {
         }
     }
     Ok(())
+}
+
+/// The store's own path stays whole, whatever it holds.
+fn pieces(word: &str, separators: &[char], layout: &Layout) -> Vec<String> {
+    let portable = layout.portable(word);
+    let pieces = portable.split(separators).filter(|it| !it.is_empty());
+    pieces.map(|it| layout.local(it)).collect()
 }
 
 fn is_untracked_option(word: &str) -> bool {
@@ -331,6 +365,7 @@ mod tests {
             "-O3 -g -fPIC -std=gnu++17 -Wall -march=x86-64-v3 -Isrc -isystem src -DA=Cargo.toml",
             "-forward-unknown-to-host-compiler --generate-code=arch=compute_90,code=[sm_90] -t 4 \
              -Xcompiler '-Wall -fPIC' -compress-mode=size -use_fast_math -x cu",
+            "-Xcompiler -DA=Cargo.toml,-ffile-prefix-map=./src=.,-include,Cargo.toml",
             "-x hip --offload-arch=gfx90a:xnack- -mllvm -amdgpu-early-inline-all=true",
         ] {
             assert_eq!(refusal(&format!("{options} -c a.c")), None);
@@ -356,6 +391,10 @@ mod tests {
             "-xassembler",
             "-Xclang -include-pch",
             "-Xcompiler '-O2 -save-temps'",
+            "-Xcompiler -DNDEBUG,-march=native",
+            "--compiler-options '-Isrc --coverage'",
+            r#"-Xcompiler ,\"-fPIC\",\"-march=native\""#,
+            r#"-Xcompiler=\"-march=native\""#,
             "-fsanitize-ignorelist=Cargo.toml",
             "--rocm-path=./src",
         ] {

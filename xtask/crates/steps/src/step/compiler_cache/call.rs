@@ -1,6 +1,5 @@
 //! One call of a compiler: its key, and what it shows of the folder that it runs in.
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,18 +10,8 @@ use dunnage_store::Digest;
 use super::arguments::Compile;
 use super::launcher::Reason;
 use super::layout::{Layout, WORK};
-use crate::step::targets;
-
-/// How the names of the variables begin that compilers and their tools read. A compile that is cached
-/// gets only these and `TMPDIR`, so a version or a job's number in another cannot cause a miss.
-const COMPILERS_VARIABLES: &str = "AMD_ CCC_ CICC CLANG COMPILER_PATH CPATH CPLUS_INCLUDE_PATH CUDA \
-    C_INCLUDE_PATH GCC_ HCC_ HIP HOME INCLUDES LANG LC_ LD_ LLVM_ NV PATH PTXAS PWD ROC \
-    SOURCE_DATE_EPOCH TOOLCHAIN TZ WORK";
-
-/// These hold options, or name a place where a compiler finds its own parts.
-const OPTION_VARIABLES: &str = "CCC_OVERRIDE_OPTIONS COMPILER_PATH CUDA_PATH GCC_EXEC_PREFIX \
-    HIPCC_COMPILE_FLAGS_APPEND HIP_CLANG_PATH HIP_DEVICE_LIB_PATH HIP_PATH NVCC_APPEND_FLAGS \
-    NVCC_PREPEND_FLAGS ROCM_PATH";
+use super::variables::Variables;
+use crate::step::ends_with_any;
 
 /// What a compiler may look for on `PATH`.
 const HELPERS: [&str; 5] = ["as", "clang-offload-bundler", "fatbinary", "lld", "ptxas"];
@@ -32,6 +21,8 @@ const TRIAL_FOLDERS: [&str; 2] = ["CMakeFiles", "meson-private"];
 
 /// With one of these, nvcc writes paths into code that it then compresses.
 const NVCC_DEBUG_OPTIONS: [&str; 4] = ["-G", "--device-debug", "-lineinfo", "--generate-line-info"];
+
+const DEFINING_OPTIONS: [&str; 2] = ["-D", "--define-macro"];
 
 /// The program that the shell would start for `name`.
 pub(super) fn find_program(name: &Path) -> PathBuf {
@@ -48,7 +39,7 @@ pub(super) struct Call<'a> {
     pub compiler: &'a Path,
     pub compile: Compile,
     folder: String,
-    variables: BTreeMap<String, String>,
+    variables: Variables,
     pub layout: &'a Layout,
 }
 
@@ -57,7 +48,7 @@ impl<'a> Call<'a> {
     pub fn read(compiler: &'a Path, arguments: &[OsString], layout: &'a Layout) -> Option<Self> {
         let text = |word: OsString| word.into_string().ok();
         let arguments: Option<Vec<_>> = arguments.iter().cloned().map(text).collect();
-        let compile = Compile::parse(&arguments?)?;
+        let mut compile = Compile::parse(&arguments?)?;
         let folder = text(env::current_dir().ok()?.into())?;
 
         let portable_folder = layout.portable(&folder);
@@ -68,14 +59,9 @@ impl<'a> Call<'a> {
             return None;
         }
 
-        let mut variables = BTreeMap::new();
-        for (name, value) in env::vars_os() {
-            let name = text(name)?;
-            let mut starts = COMPILERS_VARIABLES.split_whitespace();
-            let is_read = starts.any(|start| name.starts_with(start));
-            if is_read && !targets::VARIABLES.contains(&name.as_str()) {
-                variables.insert(name, text(value)?);
-            }
+        let variables = Variables::of_process()?;
+        if ends_with_any(compiler.to_str()?, &["nvcc", "hipcc"]) {
+            compile.words = variables.around(&compile.words)?;
         }
         Some(Self {
             compiler,
@@ -102,21 +88,19 @@ impl<'a> Call<'a> {
         if let Some(helper) = self.unpinned_helper() {
             return Err(format!("`{}` is on PATH", helper.display()));
         }
-        if !self.variables.contains_key("SOURCE_DATE_EPOCH") {
-            return Err("SOURCE_DATE_EPOCH is not set".into());
-        }
+        self.variables.require_tracked()?;
         if self.shows_arguments() && !self.compile.depfile.is_whole {
             return Err("the command lacks `-MD`, and adding it would change the object".into());
         }
         self.compile
-            .require_tracked(&self.options_in_variables(), self.layout)?;
+            .require_tracked(&self.variables.places(), self.layout)?;
         let source = &self.compile.source;
         let source = fs::read(source).map_err(|error| format!("`{source}`: {error}"))?;
 
         let portable = |texts: &[String]| -> Vec<String> {
             texts.iter().map(|it| self.layout.portable(it)).collect()
         };
-        let variables = self.variables.iter();
+        let variables = self.variables.0.iter();
         let variables: Vec<_> = variables.map(|(name, it)| format!("{name}={it}")).collect();
         Ok(Digest::of_value(&(
             self.layout.portable(&self.compiler.to_string_lossy()),
@@ -132,7 +116,7 @@ impl<'a> Call<'a> {
     /// The compiler, with the variables that are in the key.
     pub fn command(&self) -> Command {
         let mut command = Command::new(self.compiler);
-        command.env_clear().envs(&self.variables);
+        command.env_clear().envs(&self.variables.0);
         command.envs(env::var_os("TMPDIR").map(|folder| ("TMPDIR", folder)));
         command
     }
@@ -140,7 +124,7 @@ impl<'a> Call<'a> {
     /// The compiler that nvcc calls.
     fn host_compiler(&self) -> Option<PathBuf> {
         let named = self.compile.value_of(&["-ccbin", "--compiler-bindir"]);
-        let named = named.or(self.variables.get("NVCC_CCBIN").map(String::as_str));
+        let named = named.or(self.variables.get("NVCC_CCBIN"));
         let is_nvcc = self.compiler.ends_with("nvcc");
         is_nvcc.then(|| find_program(named.unwrap_or("gcc").as_ref()))
     }
@@ -166,20 +150,14 @@ impl<'a> Call<'a> {
         helpers.find(|helper| helper.exists() && !self.layout.is_pinned(helper))
     }
 
-    fn options_in_variables(&self) -> Vec<String> {
-        let names = OPTION_VARIABLES.split_whitespace();
-        let values = names.filter_map(|name| self.variables.get(name));
-        values.cloned().collect()
-    }
-
     /// All that may tell the compiler where to look for a header, in portable form.
     pub fn words_with_paths(&self) -> Vec<String> {
         let mut words = self.compile.words.clone();
         // The seed that the wrapper gives nvcc holds the name of the object.
         words.retain(|word| !word.starts_with("--frandom-seed"));
         words.push(self.folder.clone());
-        words.extend(self.options_in_variables());
-        for (name, value) in &self.variables {
+        words.extend(self.variables.places());
+        for (name, value) in &self.variables.0 {
             if name == "CPATH" || name.contains("INCLUDE") {
                 words.push(value.clone());
             }
@@ -199,7 +177,9 @@ impl<'a> Call<'a> {
             None => has_word(&format!("-ffile-prefix-map={WORK}=")),
         };
         let defines_path = words.windows(2).any(|pair| {
-            let is_definition = pair[0] == "-D" || pair[1].contains("-D");
+            let is_definition = DEFINING_OPTIONS
+                .iter()
+                .any(|option| pair[0] == *option || pair[1].contains(option));
             is_definition && pair[1].contains('\0')
         });
         !maps_paths || defines_path || self.shows_arguments() || self.layout.is_named_in(object)

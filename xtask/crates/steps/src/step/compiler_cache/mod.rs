@@ -16,6 +16,7 @@ mod launcher;
 mod layout;
 mod objects;
 mod reads;
+mod variables;
 
 use std::collections::BTreeSet;
 use std::fs;
