@@ -279,6 +279,42 @@ fn an_option_in_a_variable_counts_as_one_in_the_command_does() {
 }
 
 #[test]
+fn a_link_of_the_steps_own_counts_by_where_it_leads() {
+    for command in ["link/cc", "$SDK/nvcc", "$SDK/parts-cc --parts=./link"] {
+        let subject = Subject::with_sdk(&format!(
+            "ln -s $SDK/$(cat version) link
+            NVCC_CCBIN=link/cc $COMPILER_CACHE {command} -c main.c; {LINK}"
+        ));
+        subject.write_compiler("nvcc", "$NVCC_CCBIN");
+        let by_option = "#!/bin/sh\nexec link/cc $(echo \"$@\" | sed 's,--parts=./link,,')";
+        subject.project.write_program("../sdk/parts-cc", by_option);
+        subject.write_compiler("1/cc", "cc -DVALUE=1");
+        subject.write_compiler("2/cc", "cc -DVALUE=2");
+
+        for version in ["1", "2"] {
+            subject.project.write("src/version", version);
+            assert_eq!(subject.expect_hits("0 of 1"), version, "{command}");
+        }
+    }
+}
+
+#[test]
+fn what_a_script_writes_among_the_wrappers_is_not_pinned() {
+    let subject = Subject::with_sdk(&format!(
+        "cp own $WORK/bin/$(cat name); NVCC_CCBIN=c++ $COMPILER_CACHE $SDK/nvcc -c main.c; {LINK}"
+    ));
+    subject.write_compiler("nvcc", "cc -DVALUE=1");
+    subject.project.write_program("src/own", "#!/bin/sh");
+    for (name, said) in [
+        ("c++", "c++` is in neither"),
+        ("ptxas", "ptxas` is on PATH"),
+    ] {
+        subject.project.write("src/name", name);
+        subject.project.try_sh(PACK).expect(0, &[said]);
+    }
+}
+
+#[test]
 fn a_damaged_entry_is_a_miss() {
     let subject = Subject::in_c(COMPILE);
     subject.expect_hits("0 of 2");

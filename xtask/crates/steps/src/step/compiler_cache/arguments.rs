@@ -175,8 +175,13 @@ impl Compile {
     }
 
     /// Refuses a command whose object its key and its [`Reads`](super::reads::Reads) do not decide.
-    /// `places` are the paths that variables name.
-    pub fn require_tracked(&self, places: &[String], layout: &Layout) -> Result<(), Reason> {
+    /// `places` are the paths that variables name. Returns the pin of each path that an option names.
+    pub fn require_tracked(
+        &self,
+        places: &[String],
+        layout: &Layout,
+    ) -> Result<Vec<String>, Reason> {
+        let mut pins = Vec::new();
         let words = self.words_with_lists_split(layout);
         let mut words = words.iter().chain(places);
         while let Some(word) = words.next() {
@@ -188,10 +193,10 @@ impl Compile {
             } else if takes_next_word(word) {
                 words.next();
             } else if *word != self.source {
-                require_tracked_word(word, layout)?;
+                pins.extend(require_tracked_word(word, layout)?);
             }
         }
-        Ok(())
+        Ok(pins)
     }
 
     /// Otherwise a harmless option at the head of a list would answer for the rest.
@@ -271,17 +276,19 @@ fn sources(words: &[String]) -> Vec<&str> {
     sources
 }
 
-fn require_tracked_word(word: &str, layout: &Layout) -> Result<(), Reason> {
+fn require_tracked_word(word: &str, layout: &Layout) -> Result<Vec<String>, Reason> {
     let is_text = TEXT_OPTIONS.iter().any(|option| word.starts_with(option));
     let is_one_header_option = glued_path(word).is_some() && word != "-include-pch";
     if is_text || is_one_header_option {
-        return Ok(());
+        return Ok(Vec::new());
     }
 
     // A word may hold several options for another tool, as `-Xcompiler=…` and `-Wp,…` do.
     let mut all = pieces(word, &[&LIST_SEPARATORS[..], &['=']].concat(), layout);
     all.push(word.into());
     all.extend(word.split_once('=').map(|(_, value)| value.into()));
+
+    let mut pins = Vec::new();
     for piece in all {
         if piece == "native" {
             return Err(format!("the option `{word}` asks for `native`"));
@@ -292,11 +299,12 @@ fn require_tracked_word(word: &str, layout: &Layout) -> Result<(), Reason> {
         // A bare word such as `size` may be the name of a folder by chance.
         let at = Path::new(&piece);
         let is_path = at.is_file() || (piece.contains('/') && at.is_dir());
-        if is_path && !layout.is_pinned(at) {
-            return Err(format!("an option names `{piece}`"));
+        if is_path {
+            let pin = layout.pin_of(at);
+            pins.push(pin.ok_or_else(|| format!("an option names `{piece}`"))?);
         }
     }
-    Ok(())
+    Ok(pins)
 }
 
 /// The store's own path stays whole, whatever it holds.
@@ -335,6 +343,7 @@ mod tests {
             toolchain: "/toolchain".into(),
             host_paths: Vec::new(),
             entries: "/entries".into(),
+            wrappers: Default::default(),
         };
         parse(line).unwrap().require_tracked(&[], &layout).err()
     }

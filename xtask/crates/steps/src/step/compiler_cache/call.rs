@@ -74,25 +74,13 @@ impl<'a> Call<'a> {
 
     /// The digest of the command and its source. Its headers are not known until it has run.
     pub fn key(&self) -> Result<Digest, Reason> {
-        for compiler in [self.compiler.into()]
-            .into_iter()
-            .chain(self.host_compiler())
-        {
-            if !self.layout.is_pinned(&compiler) {
-                let name = compiler.display();
-                return Err(format!(
-                    "`{name}` is in neither `toolchain` nor `host_paths`"
-                ));
-            }
-        }
-        if let Some(helper) = self.unpinned_helper() {
-            return Err(format!("`{}` is on PATH", helper.display()));
-        }
+        let programs = self.pins_of_programs()?;
         self.variables.require_tracked()?;
         if self.shows_arguments() && !self.compile.depfile.is_whole {
             return Err("the command lacks `-MD`, and adding it would change the object".into());
         }
-        self.compile
+        let named = self
+            .compile
             .require_tracked(&self.variables.places(), self.layout)?;
         let source = &self.compile.source;
         let source = fs::read(source).map_err(|error| format!("`{source}`: {error}"))?;
@@ -108,6 +96,8 @@ impl<'a> Call<'a> {
             portable(&self.compile.given),
             portable(&self.compile.responses),
             portable(&variables),
+            programs,
+            named,
             self.helpers_of_host(),
             Digest::of(source),
         )))
@@ -119,6 +109,24 @@ impl<'a> Call<'a> {
         command.env_clear().envs(&self.variables.0);
         command.envs(env::var_os("TMPDIR").map(|folder| ("TMPDIR", folder)));
         command
+    }
+
+    /// Which programs the names of the compiler and of its helpers lead to.
+    fn pins_of_programs(&self) -> Result<Vec<Option<String>>, Reason> {
+        let mut compilers = vec![self.compiler.to_owned()];
+        compilers.extend(self.host_compiler());
+        if let Some(loose) = compilers.iter().find(|it| !self.layout.is_pinned(it)) {
+            let name = loose.display();
+            return Err(format!(
+                "`{name}` is in neither `toolchain` nor `host_paths`"
+            ));
+        }
+        if let Some(helper) = self.unpinned_helper() {
+            return Err(format!("`{}` is on PATH", helper.display()));
+        }
+        let helpers = HELPERS.map(|name| find_program(name.as_ref()));
+        let programs = compilers.iter().chain(&helpers);
+        Ok(programs.map(|it| self.layout.pin_of(it)).collect())
     }
 
     /// The compiler that nvcc calls.

@@ -44,7 +44,7 @@ fn serve(launcher: &Path, compiler: &Path, arguments: &[OsString]) -> Result<Exi
     plain.args(arguments);
 
     // A wrapper comes back here with the real compiler, and so does a launcher of the recipe's own.
-    if is_compiler(compiler) && !layout.is_wrapper(compiler) {
+    if is_compiler(compiler) && !layout.is_in_bin(compiler) {
         // nvcc calls the host's compiler on files of its own.
         plain.env_remove(VARIABLE);
         if let Some(call) = Call::read(compiler, arguments, &layout) {

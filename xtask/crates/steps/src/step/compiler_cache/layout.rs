@@ -1,10 +1,11 @@
 //! Where a step's folders are. dunnage writes this beside the launcher, so that a script that changes
 //! its variables cannot mislead the cache.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use dunnage_store::{Context, Result, disk};
+use dunnage_store::{Context, Digest, Result, disk};
 use serde::{Deserialize, Serialize};
 
 use super::{LAUNCHER, depfile};
@@ -20,6 +21,8 @@ pub(super) struct Layout {
     pub toolchain: PathBuf,
     pub host_paths: Vec<PathBuf>,
     pub entries: PathBuf,
+    /// What dunnage put in the step's `bin`. The script can write there too.
+    pub wrappers: BTreeMap<PathBuf, Digest>,
 }
 
 impl Layout {
@@ -42,18 +45,34 @@ impl Layout {
         self.work.join("tmp").join(LAUNCHER).with_extension("log")
     }
 
-    pub fn is_wrapper(&self, program: &Path) -> bool {
+    pub fn is_in_bin(&self, program: &Path) -> bool {
         program.parent() == Some(&self.work.join("bin"))
     }
 
-    /// Whether the cache's scope fixes what is at this path.
+    pub fn is_wrapper(&self, program: &Path) -> bool {
+        self.wrapper_at(program).is_some()
+    }
+
     pub fn is_pinned(&self, at: &Path) -> bool {
-        let Ok(real) = at.canonicalize() else {
-            return false;
-        };
-        let is_wrappers = real.starts_with(self.work.join("bin"));
+        self.pin_of(at).is_some()
+    }
+
+    /// With the cache's scope, this fixes what is at the path. The path itself would not, since it may
+    /// lead through a link that the script made.
+    pub fn pin_of(&self, at: &Path) -> Option<String> {
+        let real = at.canonicalize().ok()?;
         let mut folders = self.host_paths.iter().chain([&self.toolchain]);
-        is_wrappers || folders.any(|folder| real.starts_with(folder))
+        match folders.any(|folder| real.starts_with(folder)) {
+            true => Some(self.portable(&real.to_string_lossy())),
+            false => Some(self.wrapper_at(&real)?.to_string()),
+        }
+    }
+
+    /// The digest of the wrapper that `at` leads to, unless the script has changed it.
+    fn wrapper_at(&self, at: &Path) -> Option<Digest> {
+        let real = at.canonicalize().ok()?;
+        let written = *self.wrappers.get(&real)?;
+        (Digest::of(fs::read(real).ok()?) == written).then_some(written)
     }
 
     /// `text` as it would be on any machine.

@@ -18,7 +18,7 @@ mod objects;
 mod reads;
 mod variables;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -116,6 +116,15 @@ fn copy_of_own_program(store: &Store) -> Result<PathBuf> {
     Ok(folder.path.join(LAUNCHER))
 }
 
+fn digests_of_files(folder: &Path) -> Result<BTreeMap<PathBuf, Digest>> {
+    let mut digests = BTreeMap::new();
+    for (_, file) in disk::walk(folder, &|_| true)?.files() {
+        let bytes = fs::read(&file.path).or_failed(file.path.display())?;
+        digests.insert(file.path.clone(), Digest::of(bytes));
+    }
+    Ok(digests)
+}
+
 impl<'a> CompilerCache<'a> {
     fn open(work: &WorkFolder<'a>) -> Result<Self> {
         let objects = Objects::of(work.context, work.project, work.step);
@@ -128,6 +137,7 @@ impl<'a> CompilerCache<'a> {
             toolchain: work.toolchain.clone(),
             host_paths: host_paths.map(|it| it.real.clone()).collect(),
             entries: objects.folder(),
+            wrappers: digests_of_files(&work.path("bin"))?,
         };
         layout.write()?;
         Ok(Self {
