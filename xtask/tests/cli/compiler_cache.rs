@@ -315,6 +315,20 @@ fn what_a_script_writes_among_the_wrappers_is_not_pinned() {
 }
 
 #[test]
+fn an_object_that_another_compile_left_is_not_kept() {
+    let subject = Subject::in_c(
+        "cc -Isecond -c main.c; cc -Ifirst -c main.c -oresult; cc -o $OUT/app result",
+    );
+    subject
+        .project
+        .write("src/first/value.h", "#define VALUE 2");
+    for hits in ["0 of 2", "1 of 2"] {
+        subject.project.write("src/unrelated", hits);
+        assert_eq!(subject.expect_hits(hits), "2");
+    }
+}
+
+#[test]
 fn a_damaged_entry_is_a_miss() {
     let subject = Subject::in_c(COMPILE);
     subject.expect_hits("0 of 2");

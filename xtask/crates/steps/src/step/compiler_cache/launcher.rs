@@ -111,6 +111,7 @@ impl Call<'_> {
         let scratch = disk::temporary_in(&self.layout.work.join("tmp"))?;
         let metadata = scratch.as_file().metadata().or_failed("a temporary file")?;
 
+        let object_before = stat_of(object);
         let mut compiler = self.command();
         if depfile.is_wanted {
             let _ = fs::remove_file(depfile.path(object));
@@ -134,6 +135,7 @@ impl Call<'_> {
         }
         Ok(Run {
             began: Stat::from(&metadata).changed,
+            wrote_object: stat_of(object) != object_before,
             output,
             listed: depfile::parse(&fs::read_to_string(list).unwrap_or_default()),
         })
@@ -152,6 +154,13 @@ impl Call<'_> {
     fn keep(&self, key: Digest, run: &Run, entries: &Entries) -> Result<String, Reason> {
         if run.listed.is_empty() {
             return Err("the compiler did not list its files".into());
+        }
+        // An option that is not understood may have named another object.
+        if !run.wrote_object {
+            return Err(format!(
+                "the compiler did not write `{}`",
+                self.compile.object
+            ));
         }
         let reads = Reads::of(&run.listed, self)?;
         let state = reads.state(self.layout);
@@ -181,8 +190,13 @@ impl Call<'_> {
 struct Run {
     /// By the file system's clock.
     began: i64,
+    wrote_object: bool,
     output: Output,
     listed: Vec<String>,
+}
+
+fn stat_of(file: &str) -> Option<Stat> {
+    fs::metadata(file).ok().as_ref().map(Stat::from)
 }
 
 fn print(stdout: &[u8], stderr: &[u8]) {
