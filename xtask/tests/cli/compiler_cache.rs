@@ -329,6 +329,41 @@ fn an_object_that_another_compile_left_is_not_kept() {
 }
 
 #[test]
+fn a_folder_with_a_space_in_a_list_of_folders_is_searched() {
+    let subject = Subject::in_c(&format!("CPATH='my code:second' cc -c main.c; {LINK}"));
+    assert_eq!(subject.expect_hits("0 of 1"), "1");
+    subject
+        .project
+        .write("src/my code/value.h", "#define VALUE 2");
+    assert_eq!(subject.expect_hits("0 of 1"), "2");
+}
+
+#[test]
+fn an_input_that_no_list_would_show_rules_out_the_cache() {
+    let subject = Subject::with_sdk(&format!(". ./compile; {LINK}"));
+    subject.write_compiler("hipcc", "cc -DVALUE=1");
+    subject
+        .project
+        .write("src/value.h", "#define NAME <stdio.h>\n#include NAME\n");
+    for (compile, said) in [
+        (
+            "$COMPILER_CACHE $SDK/hipcc -MD",
+            "names a header by a macro",
+        ),
+        ("cc -Isecond -DWHEN=__TIMESTAMP__", "holds `__TIMESTAMP__`"),
+        (
+            "mkdir second/value.h.gch; cc -Isecond",
+            "is a precompiled header",
+        ),
+    ] {
+        subject
+            .project
+            .write("src/compile", format!("{compile} -c main.c"));
+        subject.project.try_sh(PACK).expect(0, &[said]);
+    }
+}
+
+#[test]
 fn a_damaged_entry_is_a_miss() {
     let subject = Subject::in_c(COMPILE);
     subject.expect_hits("0 of 2");

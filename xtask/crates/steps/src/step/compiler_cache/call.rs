@@ -143,6 +143,11 @@ impl<'a> Call<'a> {
         HELPERS.map(|name| fs::read(folder.join(name)).ok().map(Digest::of))
     }
 
+    /// hipcc takes a `.cpp` file for GPU code too.
+    pub fn is_for_gpu(&self) -> bool {
+        self.compiler.ends_with("hipcc") || self.compile.is_for_gpu()
+    }
+
     fn shows_arguments(&self) -> bool {
         let name = self.compiler.file_name().unwrap_or_default();
         name == "hipcc" || (name != "nvcc" && self.compile.shows_arguments())

@@ -39,9 +39,21 @@ pub(super) fn probes_computed_name(directive: &str) -> bool {
 
 /// Whether it is an `#include` of a macro.
 pub(super) fn includes_computed_name(directive: &str) -> bool {
-    let operand = operand_of("include ", directive).or(operand_of("include\t", directive));
-    let is_macro = |it: &str| !is_literal(it) && !it.split('(').next().unwrap_or(it).contains(' ');
-    operand.is_some_and(|it| is_macro(it.split('/').next().unwrap_or(it).trim_end()))
+    let Some(rest) = operand_of("include_next", directive).or(operand_of("include", directive))
+    else {
+        return false;
+    };
+    let is_apart = directive[..directive.len() - rest.len()].ends_with([' ', '\t']);
+    // Several words are prose in a comment.
+    let name = rest.split(['(', '/']).next().unwrap_or(rest).trim_end();
+    is_apart && !is_literal(rest) && !name.contains(' ')
+}
+
+/// Without the backslashes that continue it, and their line breaks.
+pub(super) fn on_one_line(directive: &[u8]) -> String {
+    let text = String::from_utf8_lossy(directive);
+    let continued = |line| str::trim_end(line).strip_suffix('\\').unwrap_or(line);
+    text.lines().map(continued).collect()
 }
 
 /// Whether it holds `.incbin` or `.include`, with which the assembler reads a file.
@@ -95,9 +107,15 @@ mod tests {
             ),
             ("# include STR(BOARD.h) // why", false, true),
             ("#include NAME", false, true),
+            ("#include STR (BOARD.h)", false, true),
+            ("#include_next NAME", false, true),
+            ("#include \\\r\n  NAME", false, true),
+            ("#if __has_include \\\n  (NAME)", true, false),
+            ("#includes", false, false),
             ("#include <a/b.h>", false, false),
             ("#include this in a comment", false, false),
         ] {
+            let directive = &on_one_line(directive.as_bytes());
             assert_eq!(probes_computed_name(directive), probes, "{directive}");
             assert_eq!(includes_computed_name(directive), includes, "{directive}");
         }

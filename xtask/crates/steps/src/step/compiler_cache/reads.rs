@@ -26,6 +26,9 @@ use super::layout::Layout;
 const PRECOMPILED_ENDINGS: [&str; 2] = [".gch", ".pch"];
 /// These folders of a step hold only programs.
 const PROGRAM_FOLDERS: [&str; 2] = ["bin", "host"];
+/// GCC takes this from the file's time.
+const FILE_TIME_MACRO: &str = "__TIMESTAMP__";
+const SEPARATORS: [char; 9] = [' ', ',', ':', '=', '"', '\'', '\\', '<', '>'];
 const LONGEST_NAME: usize = 255;
 
 #[derive(Serialize, Deserialize)]
@@ -42,7 +45,7 @@ impl Reads {
     /// `listed` is the compiler's list.
     pub fn of(listed: &[String], call: &Call) -> Result<Self, Reason> {
         let layout = call.layout;
-        let is_for_gpu = call.compile.is_for_gpu();
+        let is_for_gpu = call.is_for_gpu();
         let mut reads = Self {
             listed: Vec::new(),
             names: BTreeSet::new(),
@@ -51,6 +54,9 @@ impl Reads {
         for word in call.words_with_paths() {
             if directives::has_assembler_include(word.as_bytes()) {
                 return Err("an option has the assembler include a file".into());
+            }
+            if word.contains(FILE_TIME_MACRO) {
+                return Err(format!("an option holds `{FILE_TIME_MACRO}`"));
             }
             reads.add_names_in_word(&word);
         }
@@ -120,13 +126,12 @@ impl Reads {
         if directives::has_assembler_include(&text) {
             return Err(format!("`{name}` has the assembler include a file"));
         }
-        // GCC takes this from the file's time.
-        if is_own && memmem::find(&text, b"__TIMESTAMP__").is_some() {
-            return Err(format!("`{name}` holds `__TIMESTAMP__`"));
+        if is_own && memmem::find(&text, FILE_TIME_MACRO.as_bytes()).is_some() {
+            return Err(format!("`{name}` holds `{FILE_TIME_MACRO}`"));
         }
 
         for directive in directives::in_text(&text) {
-            let directive = String::from_utf8_lossy(directive);
+            let directive = directives::on_one_line(directive);
             // For the CPU alone, the list names what such an `#include` led to.
             let is_unlisted = || is_for_gpu && directives::includes_computed_name(&directive);
             if is_own && (directives::probes_computed_name(&directive) || is_unlisted()) {
@@ -141,8 +146,9 @@ impl Reads {
 
     /// A word may glue an option to a path, and hold several.
     fn add_names_in_word(&mut self, word: &str) {
-        let pieces = word.split([' ', ',', ':', '=', '"', '\'', '\\', '<', '>']);
-        for piece in pieces.chain([word]) {
+        // A name may hold one separator while another parts the list, as in `CPATH='my code:more'`.
+        let by_each = SEPARATORS.into_iter().flat_map(|it| word.split(it));
+        for piece in word.split(SEPARATORS).chain(by_each).chain([word]) {
             self.add_names_in_path(piece);
             if let Some(path) = super::arguments::glued_path(piece) {
                 self.add_names_in_path(path);
@@ -205,8 +211,12 @@ impl Walk<'_> {
                 continue;
             }
             let at = child.path();
+            // GCC also takes precompiled headers, of any name, from a folder `x.h.gch`.
+            let is_precompiled = without_precompiled_ending(&name) != name;
             match fs::metadata(&at) {
-                Ok(metadata) if metadata.is_file() && is_named => self.files.push(at),
+                Ok(metadata) if is_named && (metadata.is_file() || is_precompiled) => {
+                    self.files.push(at)
+                }
                 Ok(metadata) if metadata.is_dir() => self.enter(&at, identity(&metadata)),
                 _ => {}
             }
