@@ -461,6 +461,39 @@ fn objects_travel_in_a_shared_cache_even_from_a_build_that_failed() {
     project.try_sh(&on_new_machine).expect(0, &["2 of 2"]);
 }
 
+#[test]
+fn an_object_of_a_compiler_that_changed_during_the_build_is_never_a_hit() {
+    let subject = Subject::with_sdk(&format!(
+        ". ./before; $COMPILER_CACHE $SDK/cc -c main.c; . ./after; {LINK}"
+    ));
+    let project = &subject.project;
+    let build = format!("{BUILD} --cache-from oci:../shared --cache-to oci:../shared");
+    let sources = format!("$DUNNAGE_CACHE/v1/work/command.{}-*/src/src", subject.step);
+    let kill =
+        format!("until [ -e {sources}/compiled ]; do kill -0 $!; sleep 0.1; done; kill -9 $!");
+
+    for (after, end) in [("false", ""), ("sleep 600", &kill)] {
+        project.append("src/main.c", "\n");
+        project.write(
+            "src/before",
+            "until [ -e go ]; do touch waits; sleep 0.1; done",
+        );
+        project.write("src/after", format!("touch compiled; {after}"));
+        project.sh(&format!(
+            "{build} >&2 &
+            until [ -e {sources}/waits ]; do kill -0 $!; sleep 0.1; done
+            sed -i s/=1/=2/ ../sdk/cc; touch $(echo {sources})/go
+            {end}
+            wait; sed -i s/=2/=1/ ../sdk/cc"
+        ));
+
+        project.write("src/before", "");
+        project.write("src/after", "");
+        project.try_sh(&build).expect(0, &["0 of 1"]);
+        assert_eq!(run_built(project, "app/app"), "1", "{after}");
+    }
+}
+
 /// The list that a GPU compiler writes covers only one of its passes.
 #[test]
 fn a_header_of_either_pass_of_a_gpu_compiler_is_an_input() {

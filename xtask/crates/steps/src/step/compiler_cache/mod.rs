@@ -128,6 +128,7 @@ fn digests_of_files(folder: &Path) -> Result<BTreeMap<PathBuf, Digest>> {
 impl<'a> CompilerCache<'a> {
     fn open(work: &WorkFolder<'a>) -> Result<Self> {
         let objects = Objects::of(work.context, work.project, work.step);
+        objects.begin_run()?;
         disk::make_folder(&objects.folder())?;
         objects.fetch()?;
 
@@ -166,7 +167,7 @@ impl<'a> CompilerCache<'a> {
     fn share_news(&self, checkpoints: &mut Checkpoints) {
         let tally = Tally::read(&self.layout.journal()).unwrap_or_default();
         let news = &tally.entries() - &checkpoints.sent;
-        if news.is_empty() {
+        if news.is_empty() || !self.has_same_host_paths() {
             return;
         }
         match self.objects.share_checkpoint(checkpoints.count, &news) {
@@ -178,8 +179,16 @@ impl<'a> CompilerCache<'a> {
         }
     }
 
+    /// Otherwise an object may come from another compiler than its scope says.
+    fn has_same_host_paths(&self) -> bool {
+        self.step.host_paths.iter().all(|it| it.is_unchanged())
+    }
+
     /// Reports the hits, and records them.
     fn close(&self, has_succeeded: bool) -> Result<()> {
+        if self.has_same_host_paths() {
+            self.objects.end_run()?;
+        }
         let tally = Tally::read(&self.layout.journal())?;
         if tally.total() == 0 {
             return Ok(());

@@ -22,6 +22,8 @@ const RULES: u32 = 3;
 const LAST_RUN_MEMO: &str = "objects-of-run";
 /// The entries that came from a shared cache.
 const FETCHED_MEMO: &str = "objects-fetched";
+/// The fingerprints of the `host_paths` with which a run began, until it ends.
+const UNFINISHED_MEMO: &str = "objects-unfinished-run";
 
 #[derive(Serialize, Deserialize)]
 struct LastRun {
@@ -55,6 +57,28 @@ impl<'a> Objects<'a> {
     /// Drops them all, since one may have come from a compiler that changed under it.
     pub fn forget(&self) -> Result<()> {
         disk::remove_folder(&self.folder())
+    }
+
+    /// A run that was killed never saw whether its `host_paths` changed under it. They may have
+    /// changed back since, so their content does not tell.
+    pub(super) fn begin_run(&self) -> Result<()> {
+        let store = self.context.store();
+        let host_paths = self.step.host_paths.iter();
+        let fingerprints: Vec<_> = host_paths.map(|it| it.fingerprint()).collect();
+        let unfinished = store.recall::<Option<Vec<Digest>>>(UNFINISHED_MEMO, self.own_scope);
+        if unfinished
+            .flatten()
+            .is_some_and(|then| then != fingerprints)
+        {
+            self.forget()?;
+        }
+        store.remember(UNFINISHED_MEMO, self.own_scope, &Some(fingerprints), &[])
+    }
+
+    /// For a run whose `host_paths` stayed as they were.
+    pub(super) fn end_run(&self) -> Result<()> {
+        let store = self.context.store();
+        store.remember(UNFINISHED_MEMO, self.own_scope, &None::<Vec<Digest>>, &[])
     }
 
     /// Takes what each shared cache holds for the step.
