@@ -494,6 +494,23 @@ fn an_object_of_a_compiler_that_changed_during_the_build_is_never_a_hit() {
     }
 }
 
+#[test]
+fn a_build_that_fails_keeps_what_an_earlier_one_shared() {
+    let subject = Subject::in_c(". ./compile");
+    let project = &subject.project;
+    let caches = "--cache-from oci:../shared --cache-to oci:../shared";
+    let on_new_machine = format!("rm -rf {}; {BUILD} {caches}", subject.objects());
+    for (names, hits) in [
+        ("main", "0 of 1"),
+        ("other", "0 of 1"),
+        ("main other", "2 of 2"),
+    ] {
+        let compile = format!("for name in {names}; do cc -Isecond -c $name.c; done; false");
+        project.write("src/compile", compile);
+        project.try_sh(&on_new_machine).expect(3, &[hits]);
+    }
+}
+
 /// The list that a GPU compiler writes covers only one of its passes.
 #[test]
 fn a_header_of_either_pass_of_a_gpu_compiler_is_an_input() {

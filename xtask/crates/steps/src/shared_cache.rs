@@ -112,16 +112,23 @@ pub(crate) fn put_step(context: BuildContext, step: &Step, output: &Output) -> R
 /// The entries of a compiler cache, by name.
 type Objects = BTreeMap<String, Content>;
 
-/// Adds to `entries` what the shared cache holds under `key`, and returns the names of the new ones.
-/// `None` if it holds nothing there.
+/// The names of entries.
+pub(crate) struct FetchedObjects {
+    pub all: Vec<String>,
+    /// Those that this machine did not have.
+    pub new: Vec<String>,
+}
+
+/// Adds to `entries` what the shared cache holds under `key`. `None` if it holds nothing there.
 pub(crate) fn get_objects(
     context: BuildContext,
     key: Digest,
     entries: &Entries,
-) -> Result<Option<Vec<String>>> {
+) -> Result<Option<FetchedObjects>> {
     let Some((cached, source)) = get(context, key, |objects: &Objects| !objects.is_empty())? else {
         return Ok(None);
     };
+    let all = cached.value.keys().cloned().collect();
     let mut missing = cached.value;
     missing.retain(|name, _| !entries.has(name));
     if !missing.is_empty() {
@@ -132,7 +139,8 @@ pub(crate) fn get_objects(
             context.store().copy_blob(*content, file)
         })?;
     }
-    Ok(Some(missing.into_keys().collect()))
+    let new = missing.into_keys().collect();
+    Ok(Some(FetchedObjects { all, new }))
 }
 
 /// Replaces what is under `key` with those of `names` that have not been trimmed.

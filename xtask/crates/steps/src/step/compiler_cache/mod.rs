@@ -52,6 +52,8 @@ struct CompilerCache<'a> {
     step: &'a Step,
     objects: Objects<'a>,
     layout: Layout,
+    /// The entries in the checkpoints of earlier runs.
+    inherited: BTreeSet<String>,
 }
 
 /// What one run has sent to the shared caches so far.
@@ -130,7 +132,7 @@ impl<'a> CompilerCache<'a> {
         let objects = Objects::of(work.context, work.project, work.step);
         objects.begin_run()?;
         disk::make_folder(&objects.folder())?;
-        objects.fetch()?;
+        let inherited = objects.fetch()?;
 
         let host_paths = work.step.host_paths.iter();
         let layout = Layout {
@@ -146,6 +148,7 @@ impl<'a> CompilerCache<'a> {
             step: work.step,
             objects,
             layout,
+            inherited,
         })
     }
 
@@ -166,9 +169,12 @@ impl<'a> CompilerCache<'a> {
     /// Shares the entries that this run has not shared yet. A failure is no reason to stop it.
     fn share_news(&self, checkpoints: &mut Checkpoints) {
         let tally = Tally::read(&self.layout.journal()).unwrap_or_default();
-        let news = &tally.entries() - &checkpoints.sent;
+        let mut news = &tally.entries() - &checkpoints.sent;
         if news.is_empty() || !self.has_same_host_paths() {
             return;
+        }
+        if checkpoints.count == 0 {
+            news.extend(self.inherited.iter().cloned());
         }
         match self.objects.share_checkpoint(checkpoints.count, &news) {
             Ok(()) => {

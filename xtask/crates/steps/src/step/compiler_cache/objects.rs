@@ -1,7 +1,8 @@
 //! The objects of one step: where they lie, and how they travel in shared caches.
 //!
 //! A shared cache holds those of the last run that succeeded. A run that is under way adds numbered
-//! checkpoints beside them, so that its work outlasts its machine and replaces nothing.
+//! checkpoints beside them, so that its work outlasts its machine. They replace those of an earlier
+//! run, and so the first of them takes that run's objects along.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -81,30 +82,40 @@ impl<'a> Objects<'a> {
         store.remember(UNFINISHED_MEMO, self.own_scope, &None::<Vec<Digest>>, &[])
     }
 
-    /// Takes what each shared cache holds for the step.
-    pub(super) fn fetch(&self) -> Result<()> {
-        let mut fetched = self.fetched();
+    /// Takes what each shared cache holds for the step. Returns the entries of the checkpoints.
+    pub(super) fn fetch(&self) -> Result<BTreeSet<String>> {
+        let mut of_checkpoints = BTreeSet::new();
         for cache_from in self.context.cache_from.chunks(1) {
             let context = BuildContext {
                 cache_from,
                 ..self.context
             };
-            let mut get = |checkpoint| {
-                let key = self.shared_key(checkpoint);
-                let new = shared_cache::get_objects(context, key, &self.entries())?;
-                let is_there = new.is_some();
-                fetched.extend(new.into_iter().flatten());
-                let store = self.context.store();
-                store.remember(FETCHED_MEMO, self.own_scope, &fetched, &[])?;
-                Result::Ok(is_there)
-            };
-            get(None)?;
+            self.fetch_one(context, None)?;
             let mut number = 0;
-            while get(Some(number))? {
+            while let Some(names) = self.fetch_one(context, Some(number))? {
+                of_checkpoints.extend(names);
                 number += 1;
             }
         }
-        Ok(())
+        Ok(of_checkpoints)
+    }
+
+    /// Returns the entries that the shared cache has there.
+    fn fetch_one(
+        &self,
+        context: BuildContext,
+        checkpoint: Option<u32>,
+    ) -> Result<Option<Vec<String>>> {
+        let key = self.shared_key(checkpoint);
+        let entries = self.entries();
+        let Some(got) = shared_cache::get_objects(context, key, &entries)? else {
+            return Ok(None);
+        };
+        let mut fetched = self.fetched();
+        fetched.extend(got.new);
+        let store = self.context.store();
+        store.remember(FETCHED_MEMO, self.own_scope, &fetched, &[])?;
+        Ok(Some(got.all))
     }
 
     pub(super) fn share_checkpoint(&self, number: u32, names: &BTreeSet<String>) -> Result<()> {
