@@ -511,6 +511,23 @@ fn a_build_that_fails_keeps_what_an_earlier_one_shared() {
     }
 }
 
+#[test]
+fn the_name_of_a_shared_object_is_forgotten_with_the_object() {
+    let subject = Subject::in_c(COMPILE);
+    let objects = subject.objects();
+    let share_and_fetch = format!(
+        "echo >> src/main.c; echo >> src/other.c; {BUILD} --cache-to oci:../shared; rm -r {objects}
+        echo >> src/unrelated; {BUILD} --cache-from oci:../shared"
+    );
+    let is_named = "grep -rqFf ../names $DUNNAGE_CACHE/v1/memo/objects-fetched";
+    let project = &subject.project;
+    project.sh(&format!(
+        "{share_and_fetch}; ls {objects} > ../names; {is_named}"
+    ));
+    project.sh(&share_and_fetch);
+    project.try_sh(is_named).expect(1, &[]);
+}
+
 /// The list that a GPU compiler writes covers only one of its passes.
 #[test]
 fn a_header_of_either_pass_of_a_gpu_compiler_is_an_input() {

@@ -112,6 +112,8 @@ impl<'a> Objects<'a> {
             return Ok(None);
         };
         let mut fetched = self.fetched();
+        // The memo is in use at every run, so no trim would ever shorten it.
+        fetched.retain(|name| entries.has(name));
         fetched.extend(got.new);
         let store = self.context.store();
         store.remember(FETCHED_MEMO, self.own_scope, &fetched, &[])?;
