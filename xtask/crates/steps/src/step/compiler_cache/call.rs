@@ -10,6 +10,7 @@ use dunnage_store::Digest;
 use super::arguments::Compile;
 use super::launcher::Reason;
 use super::layout::{Layout, WORK};
+use super::nvcc;
 use super::variables::Variables;
 use crate::step::ends_with_any;
 
@@ -18,9 +19,6 @@ const HELPERS: [&str; 5] = ["as", "clang-offload-bundler", "fatbinary", "lld", "
 
 /// A build system tries the compiler out under names that never come again.
 const TRIAL_FOLDERS: [&str; 2] = ["CMakeFiles", "meson-private"];
-
-/// With one of these, nvcc writes paths into code that it then compresses.
-const NVCC_DEBUG_OPTIONS: [&str; 4] = ["-G", "--device-debug", "-lineinfo", "--generate-line-info"];
 
 const DEFINING_OPTIONS: [&str; 2] = ["-D", "--define-macro"];
 
@@ -184,9 +182,7 @@ impl<'a> Call<'a> {
         let words = self.words_with_paths();
         let has_word = |word: &str| words.iter().any(|it| it == word);
         let maps_paths = match self.host_compiler() {
-            Some(host) => {
-                self.layout.is_wrapper(&host) && !NVCC_DEBUG_OPTIONS.into_iter().any(has_word)
-            }
+            Some(host) => self.layout.is_wrapper(&host) && !nvcc::compresses_paths(&words),
             None => has_word(&format!("-ffile-prefix-map={WORK}=")),
         };
         let defines_path = words.windows(2).any(|pair| {

@@ -14,6 +14,7 @@ mod entry;
 mod journal;
 mod launcher;
 mod layout;
+mod nvcc;
 mod objects;
 mod reads;
 mod variables;
