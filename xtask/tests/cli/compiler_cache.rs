@@ -299,6 +299,74 @@ fn a_link_of_the_steps_own_counts_by_where_it_leads() {
 }
 
 #[test]
+fn a_folder_of_the_steps_own_that_a_compiler_may_read_rules_out_the_cache() {
+    let subject = Subject::with_sdk(&format!(
+        ". ./settings; $COMPILER_CACHE $SDK/cc $option -c main.c; {LINK}"
+    ));
+    let project = &subject.project;
+    subject.write_compiler("cc", "cc -w -DVALUE=$(cat own/number)");
+    for (settings, said) in [
+        ("option=--cuda-path=own", "an option names `own`"),
+        ("export ROCM_PATH=own", "an option names `own`"),
+        ("export COMPILER_PATH=$SDK:", "an option names `.`"),
+        ("export LD_LIBRARY_PATH=own", "leads to `own`"),
+        ("export LD_LIBRARY_PATH=$SDK:", "leads to `.`"),
+        ("export LD_LIBRARY_PATH='$ORIGIN'", "leads to `$ORIGIN`"),
+        ("export LD_PRELOAD=own/a.so", "LD_PRELOAD is set"),
+        ("export LD_AUDIT=own/a.so", "LD_AUDIT is set"),
+    ] {
+        project.write("src/settings", format!("option=; {settings}"));
+        project.write("src/own/number", "1");
+        let first = project.try_sh(PACK);
+        project.write("src/own/number", "2");
+        assert_eq!(run_built(project, "app/app"), "2", "{settings}");
+        first.expect(0, &[said]);
+    }
+}
+
+#[test]
+fn a_pinned_folder_of_libraries_counts_by_where_it_leads() {
+    let subject = Subject::with_sdk(&format!(
+        "ln -s $SDK/$(cat version) link
+        LD_LIBRARY_PATH=link:missing $COMPILER_CACHE $SDK/cc -c main.c; {LINK}"
+    ));
+    let project = &subject.project;
+    subject.write_compiler("cc", "cc -DVALUE=$(cat link/number)");
+    project.write("../sdk/1/number", "1");
+    project.write("../sdk/2/number", "2");
+    for (version, hits) in [("1", "0 of 1"), ("2", "0 of 1"), ("1", "1 of 1")] {
+        project.write("src/version", version);
+        project.append("src/first/unrelated.h", "\n");
+        assert_eq!(subject.expect_hits(hits), version);
+    }
+}
+
+#[test]
+fn a_compiler_that_may_ask_for_the_hosts_gpu_is_not_cached() {
+    let subject = Subject::with_sdk(&format!(
+        "ln -s $SDK/hipcc c++; $COMPILER_CACHE $(eval echo $(cat compiler)) -MD -c main.c; {LINK}"
+    ));
+    let project = &subject.project;
+    // The file `gpu` stands for the hardware.
+    for name in ["hipcc", "nvc++"] {
+        subject.write_compiler(name, "cc -w -DVALUE=$(cat gpu)");
+    }
+    for compiler in ["$SDK/hipcc", "./c++", "$SDK/nvc++"] {
+        project.write("src/compiler", compiler);
+        project.write("src/gpu", "1");
+        let first = project.try_sh(PACK);
+        project.write("src/gpu", "2");
+        assert_eq!(run_built(project, "app/app"), "2", "{compiler}");
+        first.expect(0, &["may ask for the host's"]);
+    }
+
+    project.write("src/compiler", "$SDK/hipcc --offload-arch=gfx90a");
+    subject.expect_hits("0 of 1");
+    project.write("src/unrelated", "");
+    subject.expect_hits("1 of 1");
+}
+
+#[test]
 fn what_a_script_writes_among_the_wrappers_is_not_pinned() {
     let subject = Subject::with_sdk(&format!(
         "cp own $WORK/bin/$(cat name); NVCC_CCBIN=c++ $COMPILER_CACHE $SDK/nvcc -c main.c; {LINK}"
@@ -347,7 +415,7 @@ fn an_input_that_no_list_would_show_rules_out_the_cache() {
         .write("src/value.h", "#define NAME <stdio.h>\n#include NAME\n");
     for (compile, said) in [
         (
-            "$COMPILER_CACHE $SDK/hipcc -MD",
+            "$COMPILER_CACHE $SDK/hipcc -MD --offload-arch=gfx90a",
             "names a header by a macro",
         ),
         ("cc -Isecond -DWHEN=__TIMESTAMP__", "holds `__TIMESTAMP__`"),

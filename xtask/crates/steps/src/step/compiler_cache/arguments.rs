@@ -28,18 +28,25 @@ const HEADER_OPTIONS: [&str; 10] = [
 ];
 
 /// Options whose value may look like a path, and is never opened.
-const TEXT_OPTIONS: [&str; 10] = [
+const TEXT_OPTIONS: [&str; 12] = [
     "-D",
     "-L",
     "-U",
     "-Wl,",
+    "-fdebug-compilation-dir",
     "-fdebug-prefix-map",
+    "-ffile-compilation-dir",
     "-ffile-prefix-map",
     "-fmacro-prefix-map",
     "-frandom-seed",
     "--frandom-seed",
     "--orig_src_path_name",
 ];
+
+/// Common options whose value is a keyword, without their dashes. A folder may have its name by
+/// chance, as with `-compress-mode=size`. Any other option's value may be a path.
+const KEYWORD_OPTIONS: &str = "arch code compress-mode driver-mode fuse-ld fvisibility gcc-triple \
+    gencode generate-code march mtune offload-arch std target";
 
 /// Options that make something else than one object, without their dashes.
 const OTHER_OUTPUTS: &str = "E M MM S ### v cubin cuda dlink dryrun fatbin fsyntax-only \
@@ -55,6 +62,11 @@ const UNTRACKED_OPTIONS: &str = "B MD MF MJ MMD MP MQ MT Wa,-a analyze ast- aux-
     ftime-trace fdevice-time-trace generate-dependencies- generate-nonsystem gen-cdb gsplit-dwarf \
     include-pch iprefix iwithprefix keep odir output- save-temps serialize-diagnostics specs time \
     wrapper";
+
+/// How the options begin with which clang may ask the host for its GPU, though none says `native`.
+const DETECTING_OPTIONS: [&str; 2] = ["-fopenmp-targets", "--offload-targets"];
+/// Without one of these, hipcc asks the host for its GPU.
+const HIPCC_TARGET_OPTIONS: [&str; 2] = ["--offload-arch=", "--amdgpu-target="];
 
 /// The next word of each is a list of options, which nvcc hands to another tool.
 const LIST_OPTIONS: [&str; 4] = [
@@ -219,6 +231,12 @@ impl Compile {
             || self.has_any(&GPU_OPTIONS)
     }
 
+    /// hipcc looks for a target in its own arguments, and not in response files.
+    pub fn gives_hipcc_a_target(&self) -> bool {
+        let is_target = |word: &String| starts_with_any(word, &HIPCC_TARGET_OPTIONS);
+        self.given.iter().any(is_target)
+    }
+
     /// Whether clang would put its arguments into the object. It names GPU code by their hash.
     pub fn shows_arguments(&self) -> bool {
         let is_named = self.has_any(&["-cuid=", "-fuse-cuid=none"]);
@@ -237,8 +255,7 @@ impl Compile {
     }
 
     fn has_any(&self, starts: &[&str]) -> bool {
-        let has = |start: &&str| self.words.iter().any(|word| word.starts_with(start));
-        starts.iter().any(has)
+        self.words.iter().any(|word| starts_with_any(word, starts))
     }
 
     /// The value of the last of `options`, given after `=` or as the next word.
@@ -256,6 +273,10 @@ impl Compile {
 pub(super) fn glued_path(word: &str) -> Option<&str> {
     let mut options = HEADER_OPTIONS.iter();
     options.find_map(|option| word.strip_prefix(option))
+}
+
+fn starts_with_any(word: &str, starts: &[&str]) -> bool {
+    starts.iter().any(|start| word.starts_with(start))
 }
 
 fn takes_next_word(word: &str) -> bool {
@@ -277,7 +298,7 @@ fn sources(words: &[String]) -> Vec<&str> {
 }
 
 fn require_tracked_word(word: &str, layout: &Layout) -> Result<Vec<String>, Reason> {
-    let is_text = TEXT_OPTIONS.iter().any(|option| word.starts_with(option));
+    let is_text = starts_with_any(word, &TEXT_OPTIONS);
     let is_one_header_option = glued_path(word).is_some() && word != "-include-pch";
     if is_text || is_one_header_option {
         return Ok(Vec::new());
@@ -288,6 +309,7 @@ fn require_tracked_word(word: &str, layout: &Layout) -> Result<Vec<String>, Reas
     all.push(word.into());
     all.extend(word.split_once('=').map(|(_, value)| value.into()));
 
+    let may_name_path = !has_keyword_value(word);
     let mut pins = Vec::new();
     for piece in all {
         if piece == "native" {
@@ -296,15 +318,24 @@ fn require_tracked_word(word: &str, layout: &Layout) -> Result<Vec<String>, Reas
         if is_untracked_option(&piece) || piece.starts_with('@') {
             return Err(format!("the option `{word}` is given"));
         }
-        // A bare word such as `size` may be the name of a folder by chance.
+        if starts_with_any(&piece, &DETECTING_OPTIONS) {
+            return Err(format!("the option `{word}` may ask for the host's GPU"));
+        }
         let at = Path::new(&piece);
-        let is_path = at.is_file() || (piece.contains('/') && at.is_dir());
-        if is_path {
+        if may_name_path && fs::metadata(at).is_ok_and(|it| it.is_file() || it.is_dir()) {
             let pin = layout.pin_of(at);
             pins.push(pin.ok_or_else(|| format!("an option names `{piece}`"))?);
         }
     }
     Ok(pins)
+}
+
+fn has_keyword_value(word: &str) -> bool {
+    let Some((option, value)) = word.split_once('=') else {
+        return false;
+    };
+    let name = option.trim_start_matches('-');
+    !value.contains('/') && KEYWORD_OPTIONS.split_whitespace().any(|it| it == name)
 }
 
 /// The store's own path stays whole, whatever it holds.
@@ -374,8 +405,11 @@ mod tests {
             "-O3 -g -fPIC -std=gnu++17 -Wall -march=x86-64-v3 -Isrc -isystem src -DA=Cargo.toml",
             "-forward-unknown-to-host-compiler --generate-code=arch=compute_90,code=[sm_90] -t 4 \
              -Xcompiler '-Wall -fPIC' -compress-mode=size -use_fast_math -x cu",
+            "-Xcompiler=-fPIC -extended-lambda -Xcompiler '-Wall -Wextra' -MD -MT x.o -MF x.o.d",
             "-Xcompiler -DA=Cargo.toml,-ffile-prefix-map=./src=.,-include,Cargo.toml",
             "-x hip --offload-arch=gfx90a:xnack- -mllvm -amdgpu-early-inline-all=true",
+            // Tests run beside a folder `src`.
+            "-compress-mode=src -gencode arch=compute_90,code=src -fdebug-compilation-dir=.",
         ] {
             assert_eq!(refusal(&format!("{options} -c a.c")), None);
         }
@@ -406,6 +440,13 @@ mod tests {
             r#"-Xcompiler=\"-march=native\""#,
             "-fsanitize-ignorelist=Cargo.toml",
             "--rocm-path=./src",
+            "--cuda-path=src",
+            "--cuda-path=.",
+            "-resource-dir src",
+            "-Xcompiler=-O2,--gcc-toolchain=src",
+            "-arch=native",
+            "--offload-arch=gfx90a,native",
+            "-fopenmp -fopenmp-targets=amdgcn-amd-amdhsa",
         ] {
             assert!(refusal(&format!("{options} -c a.c")).is_some(), "{options}");
         }

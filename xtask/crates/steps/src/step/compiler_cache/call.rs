@@ -12,7 +12,6 @@ use super::launcher::Reason;
 use super::layout::{Layout, WORK};
 use super::nvcc;
 use super::variables::Variables;
-use crate::step::ends_with_any;
 
 /// What a compiler may look for on `PATH`.
 const HELPERS: [&str; 5] = ["as", "clang-offload-bundler", "fatbinary", "lld", "ptxas"];
@@ -21,6 +20,9 @@ const HELPERS: [&str; 5] = ["as", "clang-offload-bundler", "fatbinary", "lld", "
 const TRIAL_FOLDERS: [&str; 2] = ["CMakeFiles", "meson-private"];
 
 const DEFINING_OPTIONS: [&str; 2] = ["-D", "--define-macro"];
+
+/// Those of NVIDIA's HPC SDK, which by default compile for the host's processor and GPU.
+const DETECTING_COMPILERS: [&str; 3] = ["nvc++", "pgc++", "pgcc"];
 
 /// The program that the shell would start for `name`.
 pub(super) fn find_program(name: &Path) -> PathBuf {
@@ -32,9 +34,19 @@ pub(super) fn find_program(name: &Path) -> PathBuf {
     candidates.find(|it| it.is_file()).unwrap_or(name.into())
 }
 
+/// A link or a version's number may give hipcc another name.
+fn is_hipcc(compiler: &Path) -> bool {
+    let has_name = |at: &Path| {
+        let name = at.file_name().unwrap_or_default();
+        name.to_string_lossy().contains("hipcc")
+    };
+    has_name(compiler) || compiler.canonicalize().is_ok_and(|real| has_name(&real))
+}
+
 /// One call that compiles a source.
 pub(super) struct Call<'a> {
     pub compiler: &'a Path,
+    is_hipcc: bool,
     pub compile: Compile,
     folder: String,
     variables: Variables,
@@ -58,11 +70,13 @@ impl<'a> Call<'a> {
         }
 
         let variables = Variables::of_process()?;
-        if ends_with_any(compiler.to_str()?, &["nvcc", "hipcc"]) {
+        let is_hipcc = is_hipcc(compiler);
+        if compiler.to_str()?.ends_with("nvcc") || is_hipcc {
             compile.words = variables.around(&compile.words)?;
         }
         Some(Self {
             compiler,
+            is_hipcc,
             compile,
             folder,
             variables,
@@ -80,6 +94,8 @@ impl<'a> Call<'a> {
         let named = self
             .compile
             .require_tracked(&self.variables.places(), self.layout)?;
+        let libraries = self.variables.pins_of_libraries(self.layout)?;
+        self.require_named_target()?;
         let source = &self.compile.source;
         let source = fs::read(source).map_err(|error| format!("`{source}`: {error}"))?;
 
@@ -96,6 +112,7 @@ impl<'a> Call<'a> {
             portable(&variables),
             programs,
             named,
+            libraries,
             self.helpers_of_host(),
             Digest::of(source),
         )))
@@ -107,6 +124,18 @@ impl<'a> Call<'a> {
         command.env_clear().envs(&self.variables.0);
         command.envs(env::var_os("TMPDIR").map(|folder| ("TMPDIR", folder)));
         command
+    }
+
+    /// The host's hardware is not in the key, so the compiler must not ask for it.
+    fn require_named_target(&self) -> Result<(), Reason> {
+        if self.is_hipcc && !self.compile.gives_hipcc_a_target() {
+            return Err("hipcc lacks `--offload-arch=`, and may ask for the host's GPU".into());
+        }
+        let mut detecting = DETECTING_COMPILERS.iter();
+        match detecting.find(|name| self.compiler.ends_with(name)) {
+            Some(name) => Err(format!("`{name}` may ask for the host's processor and GPU")),
+            None => Ok(()),
+        }
     }
 
     /// Which programs the names of the compiler and of its helpers lead to.
@@ -143,12 +172,12 @@ impl<'a> Call<'a> {
 
     /// hipcc takes a `.cpp` file for GPU code too.
     pub fn is_for_gpu(&self) -> bool {
-        self.compiler.ends_with("hipcc") || self.compile.is_for_gpu()
+        self.is_hipcc || self.compile.is_for_gpu()
     }
 
     fn shows_arguments(&self) -> bool {
         let name = self.compiler.file_name().unwrap_or_default();
-        name == "hipcc" || (name != "nvcc" && self.compile.shows_arguments())
+        self.is_hipcc || (name != "nvcc" && self.compile.shows_arguments())
     }
 
     /// A program of the step's own that the compiler might start.

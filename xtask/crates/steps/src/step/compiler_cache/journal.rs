@@ -62,7 +62,8 @@ impl Tally {
 
     /// Whether a compiler was told to compile for the machine that it ran on.
     pub fn saw_native(&self) -> bool {
-        self.uncached.keys().any(|it| it.contains("native`"))
+        let mut reasons = self.uncached.keys();
+        reasons.any(|it| it.ends_with("asks for `native`"))
     }
 
     pub fn total(&self) -> usize {

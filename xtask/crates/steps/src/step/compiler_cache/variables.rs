@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::env;
+use std::path::Path;
 
 use super::launcher::Reason;
+use super::layout::Layout;
 use crate::step::targets;
 
 /// How the names begin that compilers and their tools read. A compile that is cached gets only these
@@ -14,6 +16,9 @@ const READ: &str = "AMD_ CCC_ CICC CLANG COMPILER_PATH CPATH CPLUS_INCLUDE_PATH 
 
 /// These rewrite the command, or have it write one more file.
 const UNTRACKED: &str = "CCC_OVERRIDE_OPTIONS DEPENDENCIES_OUTPUT SUNPRO_DEPENDENCIES";
+
+/// The loader puts the libraries that these name into the compiler.
+const INJECTING: [&str; 2] = ["LD_AUDIT", "LD_PRELOAD"];
 
 /// Each names places where a compiler finds its own parts.
 const PLACES: &str = "COMPILER_PATH CUDA_PATH DEVICE_LIB_PATH GCC_EXEC_PREFIX HIP_CLANG_PATH \
@@ -56,9 +61,31 @@ impl Variables {
         }
     }
 
+    /// Which folders the compiler's libraries may come from. No list shows what it loaded.
+    pub fn pins_of_libraries(&self, layout: &Layout) -> Result<Vec<String>, Reason> {
+        let filled = |name: &str| self.get(name).filter(|it| !it.is_empty());
+        if let Some(name) = INJECTING.iter().find(|name| filled(name).is_some()) {
+            return Err(format!("{name} is set"));
+        }
+        let Some(list) = filled("LD_LIBRARY_PATH") else {
+            return Ok(Vec::new());
+        };
+
+        let mut pins = Vec::new();
+        for folder in list.split([':', ';']).map(or_working_folder) {
+            let at = Path::new(folder);
+            // The loader expands `$ORIGIN` and the like, so such a folder may exist after all.
+            if at.exists() || folder.contains('$') {
+                let pin = layout.pin_of(at);
+                pins.push(pin.ok_or_else(|| format!("LD_LIBRARY_PATH leads to `{folder}`"))?);
+            }
+        }
+        Ok(pins)
+    }
+
     pub fn places(&self) -> Vec<String> {
         let places = self.values(PLACES).flat_map(|list| list.split(':'));
-        places.map(String::from).collect()
+        places.map(|it| or_working_folder(it).into()).collect()
     }
 
     /// All the options of nvcc or hipcc, whose command has `words`.
@@ -73,4 +100,9 @@ impl Variables {
     fn values(&self, names: &'static str) -> impl Iterator<Item = &str> {
         names.split_whitespace().filter_map(|name| self.get(name))
     }
+}
+
+/// In a search path, an empty entry means the working folder.
+fn or_working_folder(entry: &str) -> &str {
+    if entry.is_empty() { "." } else { entry }
 }
