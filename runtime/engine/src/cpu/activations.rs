@@ -17,8 +17,8 @@ pub(super) struct Block {
     /// Minus the sum of the quants of each [`Part`]. They cancel what was added to the weights to
     /// make them unsigned.
     pub negated_sums: [i32; 3],
-    /// The quants again, as pairs of `i16`: of every four, the even two and then the odd two.
-    pub pairs: [i32; LANES / 2],
+    /// The even quants again, and the odd ones, each widened to an `i16`.
+    pub widened: [[[u8; 2]; LANES / 2]; 2],
 }
 
 /// Which of a block's values a sum covers.
@@ -31,7 +31,7 @@ pub(super) enum Part {
 
 /// 1.5 × 2²³. Adding it to a small float leaves the nearest integer in the low bits.
 const ROUNDER: f32 = 12_582_912.0;
-const MAX_QUANT: f32 = 127.0;
+pub(super) const MAX_QUANT: f32 = 127.0;
 
 impl Block {
     /// Stores `values`, and rounds them to bytes.
@@ -50,37 +50,34 @@ impl Block {
         } else {
             0.0
         };
-        for (quant, value) in self.quants.iter_mut().zip(values) {
-            *quant = (value * inverse + ROUNDER).to_bits() as u8;
+
+        // These loops are kept apart, since the compiler does not vectorise them as one.
+        let mut rounded = [0; LANES];
+        for (rounded, value) in rounded.iter_mut().zip(values) {
+            let bits = (value * inverse + ROUNDER).to_bits();
+            *rounded = i32::from(bits as i8);
+        }
+        for (quant, rounded) in self.quants.iter_mut().zip(rounded) {
+            *quant = rounded as u8;
         }
 
-        let mut sums = [0i32; 2];
-        for (sum, half) in sums.iter_mut().zip(self.quants.as_chunks::<16>().0) {
-            for quant in half {
-                *sum = sum.wrapping_add(quant.cast_signed().into());
-            }
+        // The shifts extend each byte's sign.
+        let (twos, _) = self.quants.as_chunks();
+        for (index, &two) in twos.iter().enumerate() {
+            let two = i16::from_le_bytes(two);
+            self.widened[0][index] = ((two << 8) >> 8).to_le_bytes();
+            self.widened[1][index] = (two >> 8).to_le_bytes();
         }
+
+        let (first_half, second_half) = rounded.split_at(LANES / 2);
+        let sums: [i32; 2] = [first_half.iter().sum(), second_half.iter().sum()];
         let total = sums[0] + sums[1];
-
-        let (fours, _) = self.quants.as_chunks();
-        let (pairs, _) = self.pairs.as_chunks_mut();
-        for (pairs, &four) in pairs.iter_mut().zip(fours) {
-            let four = u32::from_le_bytes(four);
-            *pairs = [four, four >> 8].map(widen_even_bytes);
-        }
 
         self.values = *values;
         self.scale = scale;
         self.sum = scale * total as f32;
         self.negated_sums = [-sums[0], -sums[1], -total];
     }
-}
-
-/// Bytes 0 and 2, each with its sign extended to 16 bits.
-#[inline(always)]
-fn widen_even_bytes(word: u32) -> i32 {
-    let signs = word & 0x0080_0080;
-    ((word & 0x00ff_00ff) | (signs * 0x1fe)).cast_signed()
 }
 
 /// eˣ, to within 1 part in 100,000. `x` is first clamped to the range from -87 to 87.
@@ -115,20 +112,21 @@ pub(super) fn reduce(mut lanes: Lanes, combine: impl Fn(f32, f32) -> f32) -> f32
     lanes[0]
 }
 
-/// `blocks = activation(gates) * ups`, for the activation that has these coefficients.
+/// `blocks = activation(gates) * ups`, for the activation that has these coefficients. Overwrites
+/// `ups`.
 #[inline(always)]
 pub(super) fn gate(
     [linear, cubic]: [f32; 2],
     gates: &[Lanes],
-    ups: &[Lanes],
+    ups: &mut [Lanes],
     blocks: &mut [Block],
 ) {
-    for ((gates, ups), block) in gates.iter().zip(ups).zip(blocks) {
-        let mut values = *ups;
-        for (value, gate) in values.iter_mut().zip(gates) {
-            *value *= gate / (1.0 + exp(-gate * (linear + cubic * gate * gate)));
-        }
-        block.set(&values);
+    // Two short loops let the processor overlap more of their slow steps than one long one.
+    for (up, gate) in ups.as_flattened_mut().iter_mut().zip(gates.as_flattened()) {
+        *up *= gate / (1.0 + exp(-gate * (linear + cubic * gate * gate)));
+    }
+    for (block, values) in blocks.iter_mut().zip(ups) {
+        block.set(values);
     }
 }
 

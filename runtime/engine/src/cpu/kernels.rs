@@ -74,7 +74,7 @@ kernels! {
         attention::attend(simd, head, queries, lengths, scores)
     }
 
-    fn gate(coefficients: [f32; 2], gates: &[Lanes], ups: &[Lanes], blocks: &mut [Block]) {
+    fn gate(coefficients: [f32; 2], gates: &[Lanes], ups: &mut [Lanes], blocks: &mut [Block]) {
         activations::gate(coefficients, gates, ups, blocks)
     }
 

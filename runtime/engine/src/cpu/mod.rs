@@ -13,11 +13,12 @@ mod heads;
 mod kernels;
 mod multiply;
 mod packing;
+mod products;
 mod simd;
 mod team;
 #[cfg(test)]
 mod tests;
-mod widened;
+mod unpacked;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -158,7 +159,7 @@ impl Cpu {
                 let strip = self.arena.strip(matrix, first_strip + index);
                 self.kernels.multiply(strip, inputs, out);
             }
-            let (gates, ups) = products.split_at(tokens);
+            let (gates, ups) = products.split_at_mut(tokens);
             self.kernels.gate(coefficients, gates, ups, hidden);
         });
     }

@@ -5,21 +5,44 @@
 
 use gguf::{Format, GROUP};
 
-use super::activations::{Block, Part};
+use super::activations::Block;
 use super::packing::{HALF_VECTOR_BYTES, Quantized, Strip, WORD_VECTOR_BYTES};
+use super::products::add_products;
 use super::simd::{Lanes, Simd};
+use super::unpacked;
 
 /// How far ahead weights are requested. The hardware's own prefetcher stops at page boundaries.
 const PREFETCH_BYTES: usize = 2048;
 const CACHE_LINE: usize = 64;
-/// Fewer tokens than this do not repay widening the weights.
-const MIN_WIDENED_TOKENS: usize = 16;
+/// Fewer tokens than this do not repay unpacking the weights ahead.
+const MIN_UNPACKED_TOKENS: usize = 6;
+
+/// Compiles `$work` once for each layout, so that its shifts and addresses fold to constants.
+macro_rules! with_constant_layout {
+    ($layout:ident, $work:expr) => {
+        with_constant_layout!($layout, $work, [
+            (4, false), (4, true), (5, false), (5, true), (6, false), (8, false)
+        ])
+    };
+    ($layout:ident, $work:expr, [$(($bits:literal, $has_offset:literal)),*]) => {
+        match ($layout.bits, $layout.has_offset) {
+            $(($bits, $has_offset) => {
+                let $layout = Quantized { bits: $bits, has_offset: $has_offset };
+                $work
+            })*
+            _ => unreachable!("no format has this layout"),
+        }
+    };
+}
 
 /// `out[token] += strip × inputs[..][token]`, where `inputs` is `[group][token]`.
 #[inline(always)]
 pub(super) fn multiply<S: Simd>(simd: S, strip: Strip, inputs: &[Block], out: &mut [Lanes]) {
-    if S::PREFERS_PAIRS && strip.format == Format::Q8_0 && out.len() >= MIN_WIDENED_TOKENS {
-        return super::widened::multiply(simd, strip, inputs, out);
+    if S::NARROW_SUMS
+        && out.len() >= MIN_UNPACKED_TOKENS
+        && let Some(layout) = Quantized::of(strip.format)
+    {
+        return with_constant_layout!(layout, unpacked::multiply(simd, layout, strip, inputs, out));
     }
 
     let done = if S::WIDE {
@@ -49,27 +72,27 @@ fn tiles<S: Simd, const T: usize>(
             first,
         };
 
-        let layout = Quantized::of(strip.format);
-        let sums = match layout.map(|layout| (layout.bits, layout.has_offset)) {
-            Some((4, false)) => tile.quantized::<4, false>(),
-            Some((4, true)) => tile.quantized::<4, true>(),
-            Some((5, false)) => tile.quantized::<5, false>(),
-            Some((5, true)) => tile.quantized::<5, true>(),
-            Some((6, _)) => tile.quantized::<6, false>(),
-            Some(_) => tile.quantized::<8, false>(),
+        let sums = match Quantized::of(strip.format) {
+            Some(layout) => with_constant_layout!(layout, tile.quantized(layout)),
             None if strip.format == Format::F16 => tile.floats::<HALF_VECTOR_BYTES>(S::load_f16),
             None if strip.format == Format::BF16 => tile.floats::<HALF_VECTOR_BYTES>(S::load_bf16),
             None => tile.floats::<WORD_VECTOR_BYTES>(S::load_f32),
         };
 
-        for (out, sums) in out.iter_mut().zip(sums) {
-            for (out, sum) in out.iter_mut().zip(simd.store(sums)) {
-                *out += sum;
-            }
-        }
+        add_lanes(simd, out, &sums);
         first += T;
     }
     first
+}
+
+/// `out += sums`
+#[inline(always)]
+pub(super) fn add_lanes<S: Simd>(simd: S, out: &mut [Lanes], sums: &[S::Floats]) {
+    for (out, &sums) in out.iter_mut().zip(sums) {
+        for (out, sum) in out.iter_mut().zip(simd.store(sums)) {
+            *out += sum;
+        }
+    }
 }
 
 /// Requests as many bytes as these, some way ahead of them.
@@ -137,120 +160,13 @@ impl<'a, S: Simd, const T: usize> Tile<'a, S, T> {
     }
 
     #[inline(always)]
-    fn quantized<const BITS: usize, const OFFSET: bool>(self) -> [S::Floats; T] {
+    fn quantized(self, layout: Quantized) -> [S::Floats; T] {
         let simd = self.simd;
-        let layout = Quantized {
-            bits: BITS,
-            has_offset: OFFSET,
-        };
-        let two_scales = layout.has_two_scales();
-
         let mut sums = [simd.splat(0.0); T];
         for (group, block) in self.weights.chunks_exact(layout.block_bytes()).enumerate() {
             self.prefetch(block);
-            let inputs = self.inputs(group);
-
-            // The first 16 columns.
-            let part = if two_scales {
-                Part::FirstHalf
-            } else {
-                Part::Whole
-            };
-            let mut dots = self.initial_dots(layout, inputs, part);
-            self.four_steps(layout, block, 0, inputs, &mut dots);
-            if two_scales {
-                self.add_scaled(&dots, layout.factor(simd, block, 0), inputs, &mut sums);
-                dots = self.initial_dots(layout, inputs, Part::SecondHalf);
-            }
-
-            // The second 16 columns.
-            self.four_steps(layout, block, 4, inputs, &mut dots);
-            let scales = layout.second_half_scales(simd, block);
-            self.add_scaled(&dots, scales, inputs, &mut sums);
-
-            if OFFSET {
-                let offsets = layout.factor(simd, block, 1);
-                for token in 0..T {
-                    sums[token] = simd.mul_add(offsets, simd.splat(inputs[token].sum), sums[token]);
-                }
-            }
+            add_products(simd, layout, block, self.inputs(group), &mut sums);
         }
         sums
-    }
-
-    /// Whether the weights are too large for [`Simd::dot`].
-    const fn needs_dot_centred(layout: Quantized) -> bool {
-        layout.bits == 8 && !S::FULL_BYTES
-    }
-
-    /// Each integer sum starts at minus [`Quantized::zero`] times the sum of the inputs, which
-    /// cancels what was added to the weights.
-    #[inline(always)]
-    fn initial_dots(self, layout: Quantized, inputs: &[Block; T], part: Part) -> [S::Words; T] {
-        let simd = self.simd;
-        let mut dots = [simd.splat_word(0); T];
-        if !layout.has_offset && !Self::needs_dot_centred(layout) {
-            let log2_of_zero = layout.bits as i32 - 1;
-            for token in 0..T {
-                let negated_sum = simd.splat_word(inputs[token].negated_sums[part as usize]);
-                dots[token] = simd.shift(negated_sum, log2_of_zero);
-            }
-        }
-        dots
-    }
-
-    /// Not a loop, since every shift and address must fold to a constant.
-    #[inline(always)]
-    fn four_steps(
-        self,
-        layout: Quantized,
-        block: &[u8],
-        first: usize,
-        inputs: &[Block; T],
-        dots: &mut [S::Words; T],
-    ) {
-        self.step(layout, block, first, inputs, dots);
-        self.step(layout, block, first + 1, inputs, dots);
-        self.step(layout, block, first + 2, inputs, dots);
-        self.step(layout, block, first + 3, inputs, dots);
-    }
-
-    /// Adds the products of four columns to `dots`.
-    #[inline(always)]
-    fn step(
-        self,
-        layout: Quantized,
-        block: &[u8],
-        step: usize,
-        inputs: &[Block; T],
-        dots: &mut [S::Words; T],
-    ) {
-        let simd = self.simd;
-        let weights = layout.step(simd, block, step);
-        for (dot, input) in dots.iter_mut().zip(inputs) {
-            let (fours, _) = input.quants.as_chunks();
-            let four = simd.splat_word(i32::from_le_bytes(fours[step]));
-            *dot = if Self::needs_dot_centred(layout) {
-                simd.dot_centred(weights, four, *dot)
-            } else {
-                simd.dot(weights, four, *dot)
-            };
-        }
-    }
-
-    /// `sums += dots × the weights' scales × each input's scale`
-    #[inline(always)]
-    fn add_scaled(
-        self,
-        dots: &[S::Words; T],
-        scales: S::Floats,
-        inputs: &[Block; T],
-        sums: &mut [S::Floats; T],
-    ) {
-        let simd = self.simd;
-        for token in 0..T {
-            let scales = simd.mul(scales, simd.splat(inputs[token].scale));
-            sums[token] = simd.mul_add(simd.to_floats(dots[token]), scales, sums[token]);
-        }
     }
 }

@@ -22,7 +22,7 @@ pub(super) const HALF_VECTOR_BYTES: usize = 2 * LANES;
 const LOW_NIBBLES: u32 = 0x0f0f_0f0f;
 const FIFTH_BITS: u32 = 0x1010_1010;
 /// A step is four columns, so that a word holds one row's quants.
-const STEPS: usize = GROUP / 4;
+pub(super) const STEPS: usize = GROUP / 4;
 
 /// The layout of a quantised block: `bits` vectors of words, a vector of f16 scales, and perhaps a
 /// second vector of scales or offsets.
@@ -65,10 +65,17 @@ impl Quantized {
         }
     }
 
+    /// How many vectors of f16 follow the quants.
+    pub const fn factors(self) -> usize {
+        if self.has_offset || self.has_two_scales() {
+            2
+        } else {
+            1
+        }
+    }
+
     pub const fn block_bytes(self) -> usize {
-        let has_second_factor = self.has_offset || self.has_two_scales();
-        let factors = if has_second_factor { 2 } else { 1 };
-        self.bits * WORD_VECTOR_BYTES + factors * HALF_VECTOR_BYTES
+        self.bits * WORD_VECTOR_BYTES + self.factors() * HALF_VECTOR_BYTES
     }
 
     /// The vector, and the bit in each of its bytes, where a step's high bits start.
@@ -112,8 +119,7 @@ impl Quantized {
     }
 
     /// The scales of the second 16 columns.
-    #[inline(always)]
-    pub fn second_half_scales<S: Simd>(self, simd: S, block: &[u8]) -> S::Floats {
+    fn second_half_scales<S: Simd>(self, simd: S, block: &[u8]) -> S::Floats {
         let index = if self.has_two_scales() { 1 } else { 0 };
         self.factor(simd, block, index)
     }

@@ -17,8 +17,9 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     /// Whether [`Self::dot`] is exact for weights up to 255. If not, it must be for those below
     /// 128, and full bytes go to [`Self::dot_centred`].
     const FULL_BYTES: bool;
-    /// Whether [`Self::dot_pairs`] exists, and is faster than [`Self::dot_centred`].
-    const PREFERS_PAIRS: bool = false;
+    /// Whether [`Self::dot`] keeps two `i16` sums in each word, with two products added to each.
+    /// Only such a set has [`Self::widen_centred`] and [`Self::dot_pairs`].
+    const NARROW_SUMS: bool = false;
 
     /// An `f32` in each lane.
     type Floats: Copy;
@@ -46,7 +47,7 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
     /// Adds the four products of unsigned weights and signed inputs, which are never -128.
     fn dot(self, weights: Self::Words, inputs: Self::Words, sum: Self::Words) -> Self::Words;
-    /// The same, with 128 taken from each weight.
+    /// The same, with 128 taken from each weight. Its sums are never narrow.
     fn dot_centred(
         self,
         _weights: Self::Words,
@@ -55,9 +56,13 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     ) -> Self::Words {
         unreachable!("{} multiplies full bytes", Self::NAME)
     }
+    /// Bytes 0 and 2 of each word as `i16`, with 128 taken from each.
+    fn widen_centred(self, _weights: Self::Words) -> Self::Words {
+        unreachable!("{} has no narrow sums", Self::NAME)
+    }
     /// Adds the two products of a word's `i16`.
     fn dot_pairs(self, _a: Self::Words, _b: Self::Words, _sum: Self::Words) -> Self::Words {
-        unreachable!("{} multiplies bytes", Self::NAME)
+        unreachable!("{} has no narrow sums", Self::NAME)
     }
 }
 

@@ -1,5 +1,6 @@
 use gguf::Format;
 
+use super::packing::{Quantized, Strip, WORD_VECTOR_BYTES};
 use super::*;
 use crate::reference::Reference;
 use crate::self_test::{Script, options, relative_error};
@@ -97,6 +98,39 @@ fn batches_and_threads_do_not_change_a_bit() {
             let all_at_once = run(1, 128);
             assert!(all_at_once == run(2, 1));
             assert!(all_at_once == run(3, 7));
+        }
+    }
+}
+
+#[test]
+fn the_largest_quants_overflow_no_sum() {
+    for format in Format::ALL {
+        let Some(layout) = Quantized::of(format) else {
+            continue;
+        };
+        // With factors of 1 every result is a small integer, which all sets must get exactly.
+        let factors = half::f16::ONE
+            .to_le_bytes()
+            .repeat(layout.factors() * LANES);
+        for (weight_byte, input) in [(0xff, 127.0), (0xff, -127.0), (0, 127.0), (0, -127.0)] {
+            let mut bytes = vec![weight_byte; layout.bits * WORD_VECTOR_BYTES];
+            bytes.extend(&factors);
+            let strip = Strip {
+                format,
+                bytes: &bytes,
+            };
+            let weights: f32 = strip.row(0).flatten().sum();
+
+            let mut block = Block::default();
+            block.set(&[input; LANES]);
+            for kernels in kernels::available() {
+                for tokens in [1, 3, 67] {
+                    let mut out = vec![ZERO; tokens];
+                    kernels.multiply(strip, &vec![block; tokens], &mut out);
+                    let expected = vec![[weights * input; LANES]; tokens];
+                    assert_eq!(out, expected, "{format:?} with {}", kernels.name());
+                }
+            }
         }
     }
 }

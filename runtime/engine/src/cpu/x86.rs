@@ -1,5 +1,6 @@
 //! [`Simd`] in two 512-bit registers, and in four of 256 bits.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -104,12 +105,28 @@ impl Simd for Avx512 {
     }
 }
 
+/// Returns `sum`, but hides where it came from. Otherwise the compiler regroups a chain of additions
+/// so that all the products come first, and 16 registers cannot hold them.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction, only a comment.
+    unsafe {
+        asm!(
+            "/* {sum} */",
+            sum = inout(ymm_reg) sum,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
 impl Simd for Avx2 {
     const NAME: &'static str = "AVX2";
     const WIDE: bool = false;
     /// Pairs of products are summed in 16 bits, which holds weights up to 128.
     const FULL_BYTES: bool = false;
-    const PREFERS_PAIRS: bool = true;
+    const NARROW_SUMS: bool = true;
     type Floats = [__m256; 4];
     type Words = [__m256i; 4];
 
@@ -172,12 +189,16 @@ impl Simd for Avx2 {
         }
 
         fn dot(weights: Self::Words, inputs: Self::Words, sum: Self::Words) -> Self::Words {
-            let pairs = _mm256_maddubs_epi16(weights[i], inputs[i]);
-            _mm256_add_epi32(sum[i], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+            in_order(_mm256_add_epi16(sum[i], _mm256_maddubs_epi16(weights[i], inputs[i])))
+        }
+
+        fn widen_centred(weights: Self::Words) -> Self::Words {
+            let even_bytes = _mm256_and_si256(weights[i], _mm256_set1_epi16(0xff));
+            _mm256_sub_epi16(even_bytes, _mm256_set1_epi16(128))
         }
 
         fn dot_pairs(a: Self::Words, b: Self::Words, sum: Self::Words) -> Self::Words {
-            _mm256_add_epi32(sum[i], _mm256_madd_epi16(a[i], b[i]))
+            in_order(_mm256_add_epi32(sum[i], _mm256_madd_epi16(a[i], b[i])))
         }
 
         fn dot_centred(weights: Self::Words, inputs: Self::Words, sum: Self::Words) -> Self::Words {
