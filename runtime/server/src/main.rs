@@ -15,6 +15,7 @@ mod python_json;
 mod queue;
 mod sampler;
 mod self_test;
+mod shared_engine;
 mod statistics;
 mod text_stream;
 mod tokenizer;

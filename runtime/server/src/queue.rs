@@ -1,7 +1,7 @@
 //! The queue for the engine's thread. Jobs start in order of arrival, as sequences become free.
 //!
-//! That thread only evaluates and samples. Text, JSON and sockets are left to the caller, so they
-//! cannot slow it down.
+//! That thread only evaluates, and has the tokens sampled. Text, JSON and sockets are left to the
+//! caller, so they cannot slow it down.
 
 use std::sync::{Arc, mpsc};
 use std::time::Duration;

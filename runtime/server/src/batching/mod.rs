@@ -7,9 +7,14 @@ mod shares;
 use std::sync::mpsc::Receiver;
 
 use engine::{Append, Engine, Error, Result};
+use rayon::prelude::*;
 
 use crate::queue::{Event, Turn};
+use crate::shared_engine::SharedEngine;
 use running::Running;
+
+/// Checking a token against a schema takes long enough that this many checks repay waking threads.
+const CONSTRAINED_FOR_THREADS: usize = 4;
 
 /// Runs jobs until the device fails. Call it on the thread that loaded the engine.
 pub fn run(engine: Engine, turns: Receiver<Turn>) -> Result<()> {
@@ -73,16 +78,28 @@ impl Batcher {
             }
         }
         self.engine.step(&appends)?;
+        self.advance(shares)
+    }
 
-        for (job, share) in self.running.iter_mut().zip(shares) {
-            match job.advance(share, &mut self.engine) {
-                Ok(()) => {}
-                // After a fault a GPU's state is unknown. Exiting lets a supervisor start afresh.
-                Err(error @ Error::Device(_)) => return Err(error),
-                Err(error) => job.end_with(Event::Failed(error)),
+    /// Has each job pick its next token, after a step that evaluated its share.
+    fn advance(&mut self, shares: Vec<usize>) -> Result<()> {
+        let engine = SharedEngine::new(&mut self.engine);
+        let advance = |(job, share): (&mut Running, usize)| match job.advance(share, &engine) {
+            // After a fault a GPU's state is unknown. Exiting lets a supervisor start afresh.
+            result @ (Ok(()) | Err(Error::Device(_))) => result,
+            Err(error) => {
+                job.end_with(Event::Failed(error));
+                Ok(())
             }
+        };
+
+        let jobs = &mut self.running;
+        let constrained = jobs.iter().filter(|job| job.is_constrained()).count();
+        if constrained < CONSTRAINED_FOR_THREADS {
+            jobs.iter_mut().zip(shares).try_for_each(advance)
+        } else {
+            jobs.par_iter_mut().zip(shares).try_for_each(advance)
         }
-        Ok(())
     }
 
     /// How many tokens each running job evaluates in the next step.

@@ -5,6 +5,7 @@ use std::time::Instant;
 use engine::{Append, Engine, Logits, Result};
 
 use crate::queue::{Event, Turn};
+use crate::shared_engine::SharedEngine;
 
 pub struct Running {
     turn: Turn,
@@ -52,6 +53,10 @@ impl Running {
         self.has_waited && self.generated == 0 && self.evaluated == self.reused
     }
 
+    pub fn is_constrained(&self) -> bool {
+        self.turn.job.sampler.constraint.is_some()
+    }
+
     /// At least one.
     pub fn unevaluated(&self) -> usize {
         self.input.len() - self.evaluated
@@ -67,7 +72,7 @@ impl Running {
     }
 
     /// Follows a step that evaluated `count` of this job's tokens.
-    pub fn advance(&mut self, count: usize, engine: &mut Engine) -> Result<()> {
+    pub fn advance(&mut self, count: usize, engine: &SharedEngine) -> Result<()> {
         self.has_waited |= count == 0;
         self.evaluated += count;
         if self.unevaluated() > 0 {
@@ -92,7 +97,7 @@ impl Running {
         self.send(Event::Token { token, elapsed });
         self.has_ended = is_last;
         if !is_last {
-            self.feed_back(token, engine);
+            self.feed_back(token, &mut engine.lock());
         }
         Ok(())
     }

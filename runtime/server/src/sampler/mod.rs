@@ -4,9 +4,10 @@
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
-use engine::{Candidate, Engine, Error, Result, SHORTLIST};
+use engine::{Candidate, Error, Result, SHORTLIST};
 
 use crate::constraint::Constraint;
+use crate::shared_engine::SharedEngine;
 
 #[derive(Clone)]
 pub struct Sampling {
@@ -114,7 +115,7 @@ impl Sampler {
     }
 
     /// Picks the token that follows `sequence`, after a step that computed its logits.
-    pub fn next(&mut self, engine: &mut Engine, sequence: usize) -> Result<u32> {
+    pub fn next(&mut self, engine: &SharedEngine, sequence: usize) -> Result<u32> {
         let Some(constraint) = &mut self.constraint else {
             return self.next_freely(engine, sequence);
         };
@@ -129,11 +130,11 @@ impl Sampler {
         self.constraint.as_mut().expect("there is a constraint")
     }
 
-    fn next_freely(&mut self, engine: &mut Engine, sequence: usize) -> Result<u32> {
-        let repeats = self.repeats(engine.tokens(sequence));
+    fn next_freely(&mut self, engine: &SharedEngine, sequence: usize) -> Result<u32> {
+        let repeats = self.repeats(engine.lock().tokens(sequence));
         let candidates = match self.shortlist_size(&repeats) {
-            Some(count) => engine.best(sequence, count)?,
-            None => every_candidate(engine.logits(sequence)?),
+            Some(count) => engine.lock().best(sequence, count)?,
+            None => every_candidate(engine.lock().logits(sequence)?),
         };
 
         let is_finite = |candidate: &Candidate| candidate.logit.is_finite();
@@ -147,16 +148,16 @@ impl Sampler {
 
     /// Tries three ways, each dearer and more rarely needed than the one before: the free pick, the
     /// best tokens that a GPU has ready, and a mask over the whole vocabulary.
-    fn next_allowed(&mut self, engine: &mut Engine, sequence: usize) -> Result<u32> {
+    fn next_allowed(&mut self, engine: &SharedEngine, sequence: usize) -> Result<u32> {
         let free_pick = self.next_freely(engine, sequence)?;
         if self.constraint().allows(free_pick) {
             self.took_mask = false;
             return Ok(free_pick);
         }
 
-        let repeats = self.repeats(engine.tokens(sequence));
+        let repeats = self.repeats(engine.lock().tokens(sequence));
         if !self.took_mask && self.settings.never_raises_a_logit() {
-            let mut shortlist = engine.best(sequence, SHORTLIST)?;
+            let mut shortlist = engine.lock().best(sequence, SHORTLIST)?;
             shortlist.retain(|candidate| self.constraint().allows(candidate.token));
             if let Some(token) = self.pick(shortlist, &repeats) {
                 return Ok(token);
@@ -165,7 +166,7 @@ impl Sampler {
 
         self.took_mask = true;
         let allowed = self.constraint().allowed().map_err(grammar_failed)?;
-        let logits = engine.logits(sequence)?;
+        let logits = engine.lock().logits(sequence)?.to_vec();
         let candidate = |token: u32| Candidate {
             token,
             logit: logits[token as usize],

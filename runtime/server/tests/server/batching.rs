@@ -58,6 +58,28 @@ fn each_answer_is_the_one_that_it_would_be_alone() {
     });
 }
 
+/// With this many schemas, the tokens of a step are picked on several threads.
+#[test]
+fn many_answers_to_schemas_are_those_that_they_would_be_alone() {
+    const CLIENTS: u64 = 8;
+    let alone = server(&["-c", "512"]);
+    let shared = server(&["-c", "4096", "-np", "8"]);
+
+    let run_client = |client: u64| {
+        let schema = json!({"type": "array", "items": {"type": "string"}, "minItems": 500});
+        let request = with(&varied_request(client), "json_schema", schema);
+        let request = with(&request, "n_predict", 200);
+        let found = shared.post("/completion", &request);
+        let expected = alone.post("/completion", &request);
+        assert_eq!(found["tokens"], expected["tokens"], "{request}");
+    };
+    std::thread::scope(|scope| {
+        for client in 0..CLIENTS {
+            scope.spawn(move || run_client(client));
+        }
+    });
+}
+
 #[test]
 fn a_request_is_answered_beside_an_endless_answer_and_an_endless_prompt() {
     let server = server(&["-c", "1500000", "-np", "3"]);
