@@ -17,8 +17,9 @@
 #endif
 
 enum : u32 {
-    ATTENTION_WARPS = 4,
-    ATTENTION_THREADS = LANES * ATTENTION_WARPS,
+    BATCH_WARPS = 4,
+    // As many as there is shared memory for.
+    SINGLE_WARPS = 7,
     // The rows that a warp of attend_batch takes.
     WARP_QUERIES = 16,
     // The rows that a block of attend_one takes.
@@ -41,7 +42,7 @@ FN void attend_batch(CONSTANT Args& args, Place at) {
     u32 rows = args.tokens * heads_per_key;
 
     // Late tokens have the most keys, so they go to the warps that start first.
-    u32 rank = at.block_y * ATTENTION_WARPS + at.warp;
+    u32 rank = at.block_y * BATCH_WARPS + at.warp;
     u32 row_tiles = divide_up(rows, WARP_QUERIES);
     if (rank >= row_tiles) return;
     u32 first_row = (row_tiles - 1 - rank) * WARP_QUERIES;
@@ -78,11 +79,16 @@ struct Partial {
     float peak, total;
 };
 
-FN Partial combine(Partial x, Partial y) {
-    float peak = larger(x.peak, y.peak);
-    float fade_x = power_of_two(x.peak - peak);
-    float fade_y = power_of_two(y.peak - peak);
-    return Partial{x.sums * fade_x + y.sums * fade_y, peak, x.total * fade_x + y.total * fade_y};
+template <u32 COUNT>
+FN Partial combine(THREAD const Partial* parts) {
+    Partial whole = {f32x2{0, 0}, VERY_LOW, 0};
+    UNROLL for (u32 i = 0; i < COUNT; i++) whole.peak = larger(whole.peak, parts[i].peak);
+    UNROLL for (u32 i = 0; i < COUNT; i++) {
+        float fade = power_of_two(parts[i].peak - whole.peak);
+        whole.sums += parts[i].sums * fade;
+        whole.total += parts[i].total * fade;
+    }
+    return whole;
 }
 
 FN void store_attended(DEVICE u16* to, Partial whole) {
@@ -93,8 +99,19 @@ FN void store_attended(DEVICE u16* to, Partial whole) {
 // Each row holds its sums in pairs, then its peak and total, then padding against bank conflicts.
 template <u32 SIZE>
 struct AttentionScratch {
-    f32x2 rows[ATTENTION_WARPS][BLOCK_QUERIES][Head<SIZE>::COLUMNS / 2 + 4];
+    f32x2 rows[SINGLE_WARPS][BLOCK_QUERIES][Head<SIZE>::COLUMNS / 2 + 4];
 };
+
+template <u32 SIZE>
+FN Partial merge_warps(SHARED const AttentionScratch<SIZE>& scratch, u32 row, u32 pair) {
+    Partial parts[SINGLE_WARPS];
+    UNROLL for (u32 warp = 0; warp < SINGLE_WARPS; warp++) {
+        SHARED const f32x2* from = scratch.rows[warp][row];
+        f32x2 peak_and_total = from[Head<SIZE>::COLUMNS / 2];
+        parts[warp] = Partial{from[pair], peak_and_total[0], peak_and_total[1]};
+    }
+    return combine<SINGLE_WARPS>(parts);
+}
 
 // A head's results for each split: its sums in pairs, then their peak and total.
 FN DEVICE f32x2* head_partials(CONSTANT Args& args, u32 token, u32 head) {
@@ -116,7 +133,6 @@ FN void prefetch_block(Head<SIZE> head, u32 block, u32 lane) {
 template <u32 SIZE>
 FN void attend_one(CONSTANT Args& args, Place at, SHARED AttentionScratch<SIZE>& scratch) {
     enum : u32 { PAIRS = Head<SIZE>::COLUMNS / 2, SLICES = Head<SIZE>::SLICES };
-    admit_next_kernel();
 
     // The block's queries, and the columns of their results.
     u32 token = at.block_y / args.splits;
@@ -134,7 +150,7 @@ FN void attend_one(CONSTANT Args& args, Place at, SHARED AttentionScratch<SIZE>&
     u32 oldest_block = first_visible_block(args, target.position);
     u32 last_block = target.position / KEY_BLOCK;
     u32 first_block = oldest_block + at.warp * args.splits + split;
-    u32 step = ATTENTION_WARPS * args.splits;
+    u32 step = SINGLE_WARPS * args.splits;
     u32 ahead = args.lookahead * step;
     u32 prefetched_end = smaller(last_block + 1, first_block + ahead);
     for (u32 block = first_block; block < prefetched_end; block += step) {
@@ -150,7 +166,7 @@ FN void attend_one(CONSTANT Args& args, Place at, SHARED AttentionScratch<SIZE>&
     if (args.parts > 0) {
         bool reads_new_key = (last_block - oldest_block) % args.splits == split;
         HeadList list = {first_head, rows, kv_head, reads_new_key};
-        finish_heads<SIZE, ATTENTION_WARPS>(args, at, target, list);
+        finish_heads<SIZE, SINGLE_WARPS>(args, at, target, list);
         barrier();
     }
 
@@ -164,6 +180,9 @@ FN void attend_one(CONSTANT Args& args, Place at, SHARED AttentionScratch<SIZE>&
         attend_block<SIZE, 1>(args, state, head, block, at.lane);
     }
 
+    // Only now, or the next product's weights would hold up the keys and values.
+    admit_next_kernel();
+
     // Each warp leaves its partial result in shared memory.
     bool has_row = own_row < BLOCK_QUERIES;
     SHARED f32x2* own = scratch.rows[at.warp][own_row % BLOCK_QUERIES];
@@ -172,24 +191,28 @@ FN void attend_one(CONSTANT Args& args, Place at, SHARED AttentionScratch<SIZE>&
     if (has_row && leads_row(at.lane)) own[PAIRS] = f32x2{state.peak[0], total};
     barrier();
 
-    // A thread merges the warps' results for one pair of columns at a time.
-    for (u32 index = thread_index(at); index < rows * PAIRS; index += ATTENTION_THREADS) {
-        u32 row = index / PAIRS;
-        u32 pair = index % PAIRS;
-        Partial merged = {f32x2{0, 0}, VERY_LOW, 0};
-        UNROLL for (u32 warp = 0; warp < ATTENTION_WARPS; warp++) {
-            SHARED const f32x2* from = scratch.rows[warp][row];
-            merged = combine(merged, Partial{from[pair], from[PAIRS][0], from[PAIRS][1]});
-        }
+    // Each thread merges the warps' results for a few pairs of a row. All are merged before any is
+    // stored, so that their delays overlap.
+    enum : u32 { ROW_THREADS = 16, THREAD_PAIRS = PAIRS / ROW_THREADS };
+    static_assert(BLOCK_QUERIES * ROW_THREADS <= LANES * SINGLE_WARPS, "each row needs threads");
+    u32 row = thread_index(at) / ROW_THREADS;
+    u32 first_pair = thread_index(at) % ROW_THREADS;
+    if (row >= rows) return;
+    Partial merged[THREAD_PAIRS];
+    UNROLL for (u32 i = 0; i < THREAD_PAIRS; i++) {
+        merged[i] = merge_warps(scratch, row, first_pair + i * ROW_THREADS);
+    }
 
-        u32 column = first_column + 2 * pair;
+    UNROLL for (u32 i = 0; i < THREAD_PAIRS; i++) {
+        u32 column = first_column + 2 * (first_pair + i * ROW_THREADS);
         if (args.splits == 1) {
-            store_attended(args.output + token_start + (first_head + row) * SIZE + column, merged);
+            u32 start = token_start + (first_head + row) * SIZE;
+            store_attended(args.output + start + column, merged[i]);
         } else {
             DEVICE f32x2* partials = head_partials(args, token, first_head + row);
             DEVICE f32x2* to = partials + split * (SIZE / 2 + 1);
-            to[column / 2] = merged.sums;
-            if (column == 0) to[SIZE / 2] = f32x2{merged.peak, merged.total};
+            to[column / 2] = merged[i].sums;
+            if (column == 0) to[SIZE / 2] = f32x2{merged[i].peak, merged[i].total};
         }
     }
 }
@@ -208,13 +231,13 @@ FN void merge_head(CONSTANT Args& args, Place at) {
 
     // Every load is made, without a branch, so that all are in flight at once.
     DEVICE const f32x2* partials = head_partials(args, token, head);
-    Partial merged = {f32x2{0, 0}, VERY_LOW, 0};
+    Partial parts[MAX_SPLITS];
     UNROLL for (u32 split = 0; split < MAX_SPLITS; split++) {
         DEVICE const f32x2* from = partials + smaller(split, args.splits - 1) * (pairs + 1);
         f32x2 peak_and_total = from[pairs];
         float peak = split < args.splits ? peak_and_total[0] : VERY_LOW;
-        merged = combine(merged, Partial{from[pair], peak, peak_and_total[1]});
+        parts[split] = Partial{from[pair], peak, peak_and_total[1]};
     }
     u32 start = token * args.output_stride + head * args.head_size;
-    store_attended(args.output + start + 2 * pair, merged);
+    store_attended(args.output + start + 2 * pair, combine<MAX_SPLITS>(parts));
 }

@@ -41,6 +41,7 @@ struct Args {
     DEVICE const Token* request;        // [token]; in host memory
     DEVICE Token* batch;                // the device's copy
     DEVICE const u32* weights;          // [expert][row tile][chunk] tiles: see packing.h
+    DEVICE const char* upcoming;        // the weights of a later launch
     DEVICE const float* gains;          // [column], of the stream's norm
     DEVICE const float* product_gains;  // of a norm that the products pass through
     DEVICE const float* bias;           // [row], of query, key and value
@@ -67,9 +68,10 @@ struct Args {
     u32 experts, used_experts;
     u32 rows, chunks, epilogue;
     u32 first_row;    // of this matrix, where query, key and value are stacked
-    u32 block_tiles;  // row tiles in a block of a vector kernel
+    u32 block_tiles;  // row tiles in a block
     u32 lookahead;    // key blocks that a warp of attend_one prefetches
-    u32 admits_late;  // whether a product admits the next kernel only as it ends
+    u32 upcoming_bytes;   // how many of them each warp prefetches
+    u32 upcoming_stride;  // the bytes from one expert to the next
     float epsilon;
     float scale;        // of the embedding, the scores, the gated values or what joins the stream
     float sigmoid[2];   // the gate's function is x × σ(x × (sigmoid[0] + sigmoid[1] × x²))
@@ -83,6 +85,14 @@ FN u32 thread_index(Place at) { return LANES * at.warp + at.lane; }
 
 FN DEVICE float* token_stream(CONSTANT Args& args, u32 token) {
     return args.stream + token * args.stream_stride;
+}
+
+// Memory would stand idle between a product's last load and the next product's first. So as a warp
+// ends, it prefetches a piece of the weights that follow.
+FN void prefetch_upcoming(CONSTANT Args& args, u32 expert, u32 piece, u32 lane) {
+    if (!args.upcoming || lane != 0) return;
+    u64 start = u64(expert) * args.upcoming_stride + piece * args.upcoming_bytes;
+    prefetch(args.upcoming + start, args.upcoming_bytes);
 }
 
 FN float shuffle(float value, u32 lane) { return float_of(shuffle(bits_of(value), lane)); }
@@ -164,9 +174,16 @@ FN float norm_scale(CONSTANT Args& args, float squares, u32 count) {
 
 // A quad is four floats. This adds up the parts of a token's products, for COUNT quads that are
 // `step` apart. It loads AT_ONCE parts before it uses any, so that their delays overlap.
-template <u32 COUNT, u32 AT_ONCE>
+template <u32 COUNT>
 FN void add_parts(CONSTANT Args& args, u32 token, u32 first_quad, u32 step, THREAD f32x4* sums) {
+    enum : u32 { AT_ONCE = 8 };
     DEVICE const f32x4* products = (DEVICE const f32x4*)args.products + first_quad;
+    if (args.parts == 1) {
+        u32 start = token * (args.product_stride / 4);
+        UNROLL for (u32 i = 0; i < COUNT; i++) sums[i] += products[start + i * step];
+        return;
+    }
+
     for (u32 first = 0; first < args.parts; first += AT_ONCE) {
         // Past the last part it is loaded again, since a branch would hold up the loads after it.
         f32x4 loaded[AT_ONCE * COUNT];

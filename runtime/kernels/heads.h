@@ -22,7 +22,7 @@ FN u32 listed_head(CONSTANT Args& args, HeadList list, u32 item) {
 template <u32 SIZE, u32 WARPS>
 FN void finish_heads(CONSTANT Args& args, Place at, Target target, HeadList list) {
     enum : u32 {
-        LANE_BITS = SIZE == 256 ? 4 : 3,
+        LANE_BITS = SIZE == 256 ? 5 : 4,
         HEAD_LANES = 1 << LANE_BITS,
         QUADS = SIZE / 4 / HEAD_LANES,
         WARP_HEADS = LANES / HEAD_LANES,
@@ -31,9 +31,10 @@ FN void finish_heads(CONSTANT Args& args, Place at, Target target, HeadList list
     u32 first_quad = at.lane % HEAD_LANES;
     DEVICE const f32x4* rope = (DEVICE const f32x4*)(args.rope + target.position * SIZE);
 
-    for (u32 first = at.warp * WARP_HEADS; first < items; first += WARPS * WARP_HEADS) {
+    // Neighbouring heads go to different warps, since a key and a value take different branches.
+    for (u32 first = at.warp; first < items; first += WARPS * WARP_HEADS) {
         // Past the list's end a lane repeats the last head, since it must take part in shuffles.
-        u32 item = first + at.lane / HEAD_LANES;
+        u32 item = first + at.lane / HEAD_LANES * WARPS;
         u32 head = listed_head(args, list, smaller(item, items - 1));
         bool is_normed = args.product_gains && head < args.heads + args.kv_heads;
         u32 first_gain = head < args.heads ? 0 : SIZE / 4;
@@ -47,7 +48,7 @@ FN void finish_heads(CONSTANT Args& args, Place at, Target target, HeadList list
             if (args.bias) values[i] = ((DEVICE const f32x4*)args.bias)[head * SIZE / 4 + quad];
             if (is_normed) gains[i] = ((DEVICE const f32x4*)args.product_gains)[first_gain + quad];
         }
-        add_parts<QUADS, 4>(args, target.token, head * SIZE / 4 + first_quad, HEAD_LANES, values);
+        add_parts<QUADS>(args, target.token, head * SIZE / 4 + first_quad, HEAD_LANES, values);
 
         float squares = 0;
         UNROLL for (u32 i = 0; i < QUADS; i++) squares += sum_of_squares(values[i]);

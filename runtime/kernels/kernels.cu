@@ -9,9 +9,10 @@
 #include "stream.h"
 #include "vector.h"
 
-// Two vector blocks must fit on a core, so that one fetches weights while the other works.
+// A block that may take all of a core's registers gets a core to itself. Were two to share one,
+// the launch would last until that core had done twice the work of the others.
 #define VECTOR_KERNEL(name, Packing, routed)                              \
-    KERNEL(name, VECTOR_WARPS, 2) {                                       \
+    KERNEL(name, VECTOR_WARPS, 1) {                                       \
         SHARED_VARIABLE VectorScratch scratch;                            \
         if (args.gains) {                                                 \
             multiply_vector<Packing, true, routed>(args, HERE, scratch);  \
@@ -20,10 +21,10 @@
         }                                                                 \
     }
 
-#define MATRIX_KERNEL(suffix, Packing, tokens, resident)         \
-    KERNEL(matrix_##tokens##_##suffix, MATRIX_WARPS, resident) { \
-        SHARED_VARIABLE MatrixScratch<tokens> scratch;           \
-        multiply_matrix<Packing, tokens>(args, HERE, scratch);   \
+#define MATRIX_KERNEL(suffix, Packing, tokens, resident)                           \
+    KERNEL(matrix_##tokens##_##suffix, (Form<Packing, tokens>::WARPS), resident) { \
+        SHARED_VARIABLE MatrixScratch<Form<Packing, tokens>> scratch;              \
+        multiply_matrix<Packing, tokens>(args, HERE, scratch);                     \
     }
 
 #define PACKING_KERNELS(suffix, Packing)           \
@@ -32,12 +33,14 @@
     }                                              \
     VECTOR_KERNEL(vector_##suffix, Packing, false) \
     VECTOR_KERNEL(experts_##suffix, Packing, true) \
-    MATRIX_KERNEL(suffix, Packing, 16, 3)          \
-    MATRIX_KERNEL(suffix, Packing, 32, 2)          \
+    MATRIX_KERNEL(suffix, Packing, 8, 1)           \
+    MATRIX_KERNEL(suffix, Packing, 16, 1)          \
+    MATRIX_KERNEL(suffix, Packing, 32, 1)          \
     MATRIX_KERNEL(suffix, Packing, 64, 2)
 
 PACKING_KERNELS(q4, Q4)
 PACKING_KERNELS(q4_offset, Q4Offset)
+PACKING_KERNELS(q4_k, Q4K)
 PACKING_KERNELS(q5_offset, Q5Offset)
 PACKING_KERNELS(q6, Q6)
 PACKING_KERNELS(q8, Q8)
@@ -47,10 +50,10 @@ PACKING_KERNELS(f16, F16)
     KERNEL(finish_heads_##size, HEADS_WARPS, 1) {       \
         finish_key_head<size>(args, HERE);              \
     }                                                   \
-    KERNEL(attend_batch_##size, ATTENTION_WARPS, 2) {   \
+    KERNEL(attend_batch_##size, BATCH_WARPS, 2) {       \
         attend_batch<size>(args, HERE);                 \
     }                                                   \
-    KERNEL(attend_one_##size, ATTENTION_WARPS, 2) {     \
+    KERNEL(attend_one_##size, SINGLE_WARPS, 1) {        \
         SHARED_VARIABLE AttentionScratch<size> scratch; \
         attend_one<size>(args, HERE, scratch);          \
     }
@@ -63,7 +66,7 @@ KERNEL(merge_splits, MERGE_WARPS, 1) {
     merge_head(args, HERE);
 }
 
-KERNEL(normalize_stream, STREAM_WARPS, 2) {
+KERNEL(normalize_stream, STREAM_WARPS, 1) {
     SHARED_VARIABLE NormScratch scratch;
     add_and_normalize(args, HERE, scratch);
 }

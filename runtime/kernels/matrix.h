@@ -1,8 +1,8 @@
 // A matrix times a batch of tokens, on the matrix units. This is nearly all the time of reading a
 // prompt, and of decoding for several sequences.
 //
-// A block takes TOKENS tokens by 128 rows. The activations pass through shared memory a chunk at a
-// time. Each warp has rows of its own, so its weights go straight from memory to registers, and
+// A block takes TOKENS tokens by a few row tiles. The activations pass through shared memory in
+// stages. Each warp has rows of its own, so its weights go straight from memory to registers, and
 // become f16 there. Which lane holds what depends on the matrix unit: see mma/ and wmma/.
 //
 // With few tokens, that would be too few blocks to fill the GPU. So the columns can be cut into
@@ -19,17 +19,27 @@
 #include "mma/matrix.h"
 #endif
 
-enum : u32 {
-    MATRIX_WARPS = 4,
-    BLOCK_TILES = MATRIX_WARPS * WARP_TILES,
-    // The tokens whose chunk a block copies at once, with a unit for each thread.
-    COPY_TOKENS = LANES * MATRIX_WARPS / CHUNK_UNITS,
+// The sizes of the kernel for blocks of this many tokens.
+template <class P, u32 tokens>
+struct Form {
+    enum : u32 {
+        // The matrix unit may have to multiply more.
+        TOKENS = tokens < FEWEST_TOKENS ? u32(FEWEST_TOKENS) : tokens,
+        // A narrow block is alone in reading its weights, and has too little arithmetic to hide
+        // their delay. So it has a core to itself, and several chunks in flight.
+        IS_NARROW = tokens < 64,
+        WARPS = IS_NARROW ? 8 : 4,
+        STAGE_CHUNKS = !IS_NARROW || P::BITS == 16 ? 1 : tokens == 32 || P::BITS > 4 ? 2 : 3,
+        // The tokens whose chunk a block copies at once, with a unit for each thread.
+        COPY_TOKENS = LANES * WARPS / CHUNK_UNITS,
+        COPIES = (TOKENS + COPY_TOKENS - 1) / COPY_TOKENS,
+    };
 };
 
-// One chunk is multiplied while the next arrives.
-template <u32 TOKENS>
+// One stage is multiplied while the next arrives.
+template <class F>
 struct MatrixScratch {
-    u32x4 stages[2][TOKENS * CHUNK_UNITS];
+    u32x4 stages[2][F::STAGE_CHUNKS][F::TOKENS * CHUNK_UNITS];
 };
 
 // A block's tokens.
@@ -45,35 +55,37 @@ FN u32 member(Members members, u32 i) {
 }
 
 // The units that a thread copies of each chunk, as offsets into `input`.
-template <u32 TOKENS>
+template <class F>
 struct Sources {
-    u32 units[TOKENS / COPY_TOKENS];
+    u32 units[F::COPIES];
 };
 
-template <u32 TOKENS>
-FN Sources<TOKENS> find_sources(CONSTANT Args& args, Place at, Members members) {
-    Sources<TOKENS> sources;
-    UNROLL for (u32 i = 0; i < TOKENS / COPY_TOKENS; i++) {
-        u32 token = member(members, thread_index(at) / CHUNK_UNITS + i * COPY_TOKENS);
+template <class F>
+FN Sources<F> find_sources(CONSTANT Args& args, Place at, Members members) {
+    Sources<F> sources;
+    UNROLL for (u32 i = 0; i < F::COPIES; i++) {
+        u32 token = member(members, thread_index(at) / CHUNK_UNITS + i * F::COPY_TOKENS);
         // All of a token's experts take the same input to their gates.
         if (members.list && args.epilogue == GATE) token %= args.tokens;
+        // Without the shuffle, ptxas would finish this only once the first weights have arrived.
+        token = shuffle(token, at.lane);
         sources.units[i] = token * args.chunks * CHUNK_UNITS + thread_index(at) % CHUNK_UNITS;
     }
     return sources;
 }
 
-// Starts copying one chunk of the block's tokens into its stage.
-template <u32 TOKENS>
-FN void start_stage(CONSTANT Args& args, Place at, THREAD const Sources<TOKENS>& sources, u32 count,
-                    u32 chunk, SHARED MatrixScratch<TOKENS>& scratch) {
-    SHARED u32x4* stage = scratch.stages[chunk % 2];
+// Starts copying one chunk of the block's `count` tokens into its place in a stage.
+template <class F>
+FN void start_chunk(CONSTANT Args& args, Place at, THREAD const Sources<F>& sources, u32 count,
+                    u32 chunk, SHARED u32x4* staged) {
     u32 token = thread_index(at) / CHUNK_UNITS;
-    SHARED u32x4* to = stage + staged_index(token, thread_index(at) % CHUNK_UNITS);
+    // What is left in the place of a missing token reaches only products that are dropped.
+    if (F::COPIES == 1 && token >= count) return;
+
+    SHARED u32x4* to = staged + staged_index(token, thread_index(at) % CHUNK_UNITS);
     DEVICE const u32x4* from = (DEVICE const u32x4*)args.input + chunk * CHUNK_UNITS;
-    UNROLL for (u32 i = 0; i < TOKENS / COPY_TOKENS; i++) {
-        // What is left in the place of a missing token reaches only products that are dropped.
-        if (TOKENS == 16 && token + i * COPY_TOKENS >= count) break;
-        start_copy(to + i * COPY_TOKENS * CHUNK_UNITS, from + sources.units[i]);
+    UNROLL for (u32 i = 0; i < F::COPIES; i++) {
+        start_copy(to + i * F::COPY_TOKENS * CHUNK_UNITS, from + sources.units[i]);
     }
 }
 
@@ -124,25 +136,25 @@ FN void finish_warp(CONSTANT Args& args, Place at, Members members, u32 part, u3
 }
 
 // block_x counts blocks of tokens. block_y counts blocks of rows, for each part or expert in turn.
-template <class P, u32 TOKENS>
-FN void multiply_matrix(CONSTANT Args& args, Place at, SHARED MatrixScratch<TOKENS>& scratch) {
-    enum : u32 {
-        // A narrow block is alone in reading its weights, and does not hide their delay behind its
-        // arithmetic. So it prefetches a few chunks.
-        ONCE = TOKENS < 64,
-        LOOKAHEAD = ONCE ? 2 : 0,
-    };
-    if (!args.admits_late) admit_next_kernel();
+template <class P, u32 BLOCK_TOKENS>
+FN void multiply_matrix(CONSTANT Args& args, Place at,
+                        SHARED MatrixScratch<Form<P, BLOCK_TOKENS>>& scratch) {
+    typedef Form<P, BLOCK_TOKENS> F;
+    enum : u32 { DEPTH = F::STAGE_CHUNKS, ONCE = F::IS_NARROW };
+    // Wide blocks that started early would crowd onto the cores that have room.
+    if (F::IS_NARROW) admit_next_kernel();
 
     u32 row_tiles = divide_up(args.rows, TILE_ROWS);
-    u32 row_blocks = divide_up(row_tiles, BLOCK_TILES);
-    u32 first_tile = at.block_y % row_blocks * BLOCK_TILES + at.warp * WARP_TILES;
+    u32 row_blocks = divide_up(row_tiles, args.block_tiles);
+    u32 first_tile = at.block_y % row_blocks * args.block_tiles + at.warp * WARP_TILES;
     u32 part = args.members ? 0 : at.block_y / row_blocks;
     u32 expert = args.members ? at.block_y / row_blocks : 0;
     u32 begin = args.chunks * part / args.parts;
     u32 end = args.chunks * (part + 1) / args.parts;
+    // The other warps only help to copy the activations.
+    bool has_rows = !F::IS_NARROW || at.warp * WARP_TILES < args.block_tiles;
 
-    Members members = {nullptr, at.block_x * TOKENS, args.tokens};
+    Members members = {nullptr, at.block_x * BLOCK_TOKENS, args.tokens};
     if (args.members) {
         await_previous_kernel();
         DEVICE const u32* list = expert_members(args, expert);
@@ -150,33 +162,47 @@ FN void multiply_matrix(CONSTANT Args& args, Place at, SHARED MatrixScratch<TOKE
         members.count = list[0];
     }
     if (members.first >= members.count) return;
-    members.count -= members.first;
+    members.count = smaller(members.count - members.first, BLOCK_TOKENS);
+    Sources<F> sources = find_sources<F>(args, at, members);
 
-    // Weights do not depend on the previous kernel, so the first are fetched while it runs.
     u32 last_tile = (expert + 1) * row_tiles - 1;
-    Band band = find_band<P>(args, expert * row_tiles + first_tile, last_tile, begin);
-    Sources<TOKENS> sources = find_sources<TOKENS>(args, at, members);
-    WarpSums<TOKENS> sums = {};
-    WarpTiles<P> next = load_warp_tiles<P, ONCE>(band, at.lane);
-    UNROLL for (u32 ahead = 1; ahead <= LOOKAHEAD; ahead++) {
-        if (begin + ahead < end) prefetch_band<P>(band, ahead, at.lane);
-    }
-    await_previous_kernel();
-    start_stage(args, at, sources, members.count, begin, scratch);
+    WarpBands rows = find_bands<P>(args, expert * row_tiles + first_tile, last_tile);
 
-    KEEP_ROLLED for (u32 chunk = begin; chunk < end; chunk++) {
-        WarpTiles<P> weights = next;
+    // Each round requests a whole stage, and multiplies the one before. On NVIDIA, waiting for one
+    // load waits for all, so a load before the loop or between products would stall every round.
+    WarpSums<F::TOKENS> sums = {};
+    WarpTiles<P> weights[DEPTH] = {};
+    KEEP_ROLLED for (u32 first = begin, stage = 0;; first += DEPTH, stage ^= 1) {
+        WarpTiles<P> next[DEPTH] = {};
+        if (first < end && has_rows) {
+            UNROLL for (u32 i = 0; i < DEPTH; i++) {
+                u32 chunk = smaller(first + i, end - 1);
+                next[i] = load_warp_tiles<P, ONCE>(args, rows, chunk, at.lane);
+            }
+        }
+        // Weights do not depend on the previous kernel, so the first are fetched while it runs.
+        if (first == begin) await_previous_kernel();
+        UNROLL for (u32 i = 0; i < DEPTH; i++) {
+            if (first + i >= end) continue;
+            start_chunk(args, at, sources, members.count, first + i, scratch.stages[stage][i]);
+        }
+
+        if (first > begin && has_rows) {
+            UNROLL for (u32 i = 0; i < DEPTH; i++) {
+                if (i > 0 && first - DEPTH + i >= end) break;
+                multiply_chunk(weights[i], scratch.stages[stage ^ 1][i], sums, at.lane);
+            }
+        }
+        if (first >= end) break;
+
+        UNROLL for (u32 i = 0; i < DEPTH; i++) weights[i] = next[i];
         await_copies();
         barrier();
-        if (chunk + 1 < end) {
-            step_band<P>(band);
-            start_stage(args, at, sources, members.count, chunk + 1, scratch);
-            next = load_warp_tiles<P, ONCE>(band, at.lane);
-            if (ONCE && chunk + 1 + LOOKAHEAD < end) prefetch_band<P>(band, LOOKAHEAD, at.lane);
-        }
-        multiply_chunk(weights, scratch.stages[chunk % 2], sums, at.lane);
     }
-    if (args.admits_late) admit_next_kernel();
+    complete_sums<P>(sums);
+    if (F::IS_NARROW) prefetch_upcoming(args, 0, at.block_y * F::WARPS + at.warp, at.lane);
+    if (!F::IS_NARROW) admit_next_kernel();
+    if (!has_rows) return;
 
     if (args.epilogue == ADD) finish_warp<ADD>(args, at, members, 0, first_tile, sums);
     if (args.epilogue == ROTATE) finish_warp<ROTATE>(args, at, members, 0, first_tile, sums);

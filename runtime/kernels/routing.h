@@ -14,7 +14,8 @@ enum : u32 {
     ROUTING_THREADS = LANES * ROUTING_WARPS,
 };
 
-struct Routing {
+struct alignas(16) Routing {
+    u32 keys[MAX_EXPERTS];  // see ranking_key
     float scores[MAX_EXPERTS];
     u32 chosen[MAX_USED_EXPERTS];  // the best first
 };
@@ -27,28 +28,45 @@ FN DEVICE u32* expert_members(CONSTANT Args& args, u32 expert) {
     return args.members + expert * (1 + args.tokens);
 }
 
-// The whole block fills `routing` for one token. The scores have `parts` parts.
+// A 31-bit number that orders experts by their scores. Its low bits are given up to the expert's
+// number, so that no two are equal: scores that differ by under one part in 8,192 may tie.
+FN u32 ranking_key(float score, u32 expert) {
+    enum : u32 { SIGN = 0x80000000 };
+    u32 bits = bits_of(score);
+    u32 ordered = bits & SIGN ? ~bits : bits | SIGN;
+    return ((ordered >> 1) | (MAX_EXPERTS - 1)) - expert;
+}
+
+// The whole block fills `routing` for one token. The scores have this many parts.
 template <u32 WARPS>
-FN void choose_experts(CONSTANT Args& args, Place at, u32 token, SHARED Routing& routing) {
+FN void choose_experts(CONSTANT Args& args, Place at, u32 token, u32 parts, SHARED Routing& routing) {
+    static_assert(LANES * WARPS >= MAX_EXPERTS, "each expert needs a thread");
     u32 index = thread_index(at);
     u32 stride = divide_up(args.experts, CHUNK) * CHUNK;
-    for (u32 expert = index; expert < args.experts; expert += LANES * WARPS) {
+    if (index < stride) {
         float score = 0;
-        for (u32 part = 0; part < args.parts; part++) {
-            score += args.scores[(part * args.tokens + token) * stride + expert];
+        for (u32 part = 0; part < parts; part++) {
+            score += args.scores[(part * args.tokens + token) * stride + index];
         }
-        // This replaces a NaN, which would have no rank.
-        routing.scores[expert] = larger(score, VERY_LOW);
+        // This replaces a NaN, which would spoil the weights of the others.
+        score = larger(score, VERY_LOW);
+        routing.scores[index] = score;
+        routing.keys[index] = index < args.experts ? ranking_key(score, index) : 0;
     }
     barrier();
 
     // Four lanes count the experts that precede each one.
+    SHARED const u32x4* quads = (SHARED const u32x4*)routing.keys + at.lane % 4;
     for (u32 first = at.warp * LANES / 4; first < args.experts; first += WARPS * LANES / 4) {
         u32 expert = first + at.lane / 4;
-        float score = routing.scores[smaller(expert, args.experts - 1)];
+        u32 key = routing.keys[expert];
         u32 count = 0;
-        for (u32 other = at.lane % 4; other < args.experts; other += 4) {
-            count += precedes(routing.scores[other], other, score, expert);
+        KEEP_ROLLED for (u32 start = 0; start < stride / 4; start += CHUNK / 4) {
+            UNROLL for (u32 quad = 0; quad < CHUNK / 4; quad += 4) {
+                u32x4 others = quads[start + quad];
+                // The sign of the difference takes fewer instructions than a comparison.
+                UNROLL for (u32 i = 0; i < 4; i++) count += (key - others[i]) >> 31;
+            }
         }
 
         u32 rank = u32(sum_across<0, 2>(float(count), at.lane));
@@ -72,7 +90,7 @@ FN float expert_weight(CONSTANT Args& args, SHARED const Routing& routing, u32 c
 FN void route_token(CONSTANT Args& args, Place at, SHARED Routing& routing) {
     admit_next_kernel();
     await_previous_kernel();
-    choose_experts<ROUTING_WARPS>(args, at, at.block_x, routing);
+    choose_experts<ROUTING_WARPS>(args, at, at.block_x, args.parts, routing);
 
     u32 choice = thread_index(at);
     if (choice >= args.used_experts) return;

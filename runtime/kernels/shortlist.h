@@ -37,9 +37,9 @@ FN DEVICE float* thread_peaks(CONSTANT Args& args, Place at, u32 band) {
     return args.peaks + (at.block_y * BANDS + band) * SHORTLIST_THREADS + thread_index(at);
 }
 
-// A block takes one band of one token.
+// A block takes one band of one token. It admits no kernel early, since the few blocks of the next
+// would crowd onto the first cores to come free.
 FN void find_band_peaks(CONSTANT Args& args, Place at) {
-    admit_next_kernel();
     await_previous_kernel();
 
     float peak = VERY_LOW;

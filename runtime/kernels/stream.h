@@ -16,8 +16,8 @@ FN void embed(CONSTANT Args& args, Place at) {
     for (u32 group = index; group < 4 * args.chunks; group += STREAM_THREADS) {
         u32 row = args.request[at.block_x].id;
         u32 owner = row % TILE_ROWS / 2 * 4 + group % 4;
-        DEVICE const u32* from = tile_address<P>(args, row / TILE_ROWS, group / 4);
-        Tile<P> tile = load_tile<P, false>(from, owner);
+        DEVICE const u32* band = band_address<P>(args, row / TILE_ROWS);
+        Tile<P> tile = load_tile<P, false>(args, band, 0, group / 4, owner);
 
         DEVICE f32x4* to = (DEVICE f32x4*)(token_stream(args, at.block_x) + 32 * group);
         UNROLL for (u32 i = 0; i < 8; i++) {
@@ -34,7 +34,7 @@ struct NormScratch {
 
 FN f32x4 whole_product(CONSTANT Args& args, u32 token, u32 quad) {
     f32x4 sum = {};
-    add_parts<1, 8>(args, token, quad, 0, &sum);
+    add_parts<1>(args, token, quad, 0, &sum);
     return sum;
 }
 
@@ -50,16 +50,12 @@ FN float product_scale(CONSTANT Args& args, Place at, SHARED NormScratch& scratc
     return args.scale * norm_scale(args, squares, args.width);
 }
 
-// A quad of the stream, after the products have joined it.
-FN f32x4 update_quad(CONSTANT Args& args, u32 token, u32 quad, float scale) {
-    DEVICE f32x4* stream = (DEVICE f32x4*)token_stream(args, token);
-    f32x4 old = stream[quad];
+// Adds a quad of the products to the stream's `old` quad, and returns the result.
+FN f32x4 join_quad(CONSTANT Args& args, u32 token, u32 quad, f32x4 old, f32x4 product) {
     if (args.parts == 0) return old;
-
-    f32x4 added = whole_product(args, token, quad) * scale;
-    if (args.product_gains) added *= ((DEVICE const f32x4*)args.product_gains)[quad];
-    stream[quad] = old + added;
-    return old + added;
+    if (args.product_gains) product *= ((DEVICE const f32x4*)args.product_gains)[quad];
+    ((DEVICE f32x4*)token_stream(args, token))[quad] = old + product;
+    return old + product;
 }
 
 FN void store_normed(CONSTANT Args& args, u32 token, u32 quad, f32x4 x) {
@@ -86,16 +82,31 @@ FN void add_and_normalize(CONSTANT Args& args, Place at, SHARED NormScratch& scr
     await_previous_kernel();
 
     float scale = product_scale(args, at, scratch);
+
+    // Both kept quads are loaded before either is stored, so that their delays overlap. A thread
+    // that lacks one loads another in its place.
+    DEVICE const f32x4* stream = (DEVICE const f32x4*)token_stream(args, token);
+    u32 first = smaller(thread_index(at), quads - 1);
+    u32 step = first + STREAM_THREADS < quads ? STREAM_THREADS : 0;
+    f32x4 old[KEPT] = {stream[first], stream[first + step]};
+    f32x4 products[KEPT] = {};
+    if (quads > STREAM_THREADS) {
+        add_parts<KEPT>(args, token, first, step, products);
+    } else {
+        products[0] = whole_product(args, token, first);
+    }
+
     float squares = 0;
     UNROLL for (u32 i = 0; i < KEPT; i++) {
         u32 quad = thread_index(at) + i * STREAM_THREADS;
         if (quad >= quads) break;
-        f32x4 x = update_quad(args, token, quad, scale);
+        f32x4 x = join_quad(args, token, quad, old[i], products[i] * scale);
         squares += sum_of_squares(x);
         kept[i] *= x;
     }
     for (u32 quad = first_other; quad < quads; quad += STREAM_THREADS) {
-        squares += sum_of_squares(update_quad(args, token, quad, scale));
+        f32x4 product = whole_product(args, token, quad) * scale;
+        squares += sum_of_squares(join_quad(args, token, quad, stream[quad], product));
     }
     if (!gains) return;
 
@@ -106,8 +117,7 @@ FN void add_and_normalize(CONSTANT Args& args, Place at, SHARED NormScratch& scr
         if (quad < quads) store_normed(args, token, quad, kept[i] * scale);
     }
     for (u32 quad = first_other; quad < quads; quad += STREAM_THREADS) {
-        f32x4 x = ((DEVICE const f32x4*)token_stream(args, token))[quad];
-        store_normed(args, token, quad, x * gains[quad] * scale);
+        store_normed(args, token, quad, stream[quad] * gains[quad] * scale);
     }
 }
 

@@ -96,18 +96,37 @@ FN Group share_group(Loaded loaded, u32 lane) {
     return group;
 }
 
+// The upper nibbles are left where they are, and so count 16 times.
+template <class P>
+FN int dot_nibbles(THREAD const Tile<P>& tile, u32 row, THREAD const Group& group) {
+    int upper = 0;
+    UNROLL for (u32 i = 0; i < 4; i++) {
+        upper = dot4(tile.words[4 * row + i] & 0xf0f0f0f0, group.quants[2 * i + 1], upper);
+    }
+    int dot = upper >> 4;
+    UNROLL for (u32 i = 0; i < 4; i++) {
+        dot = dot4(tile.words[4 * row + i] & 0x0f0f0f0f, group.quants[2 * i], dot);
+    }
+    return dot;
+}
+
 template <class P>
 FN float dot_quantized(THREAD const Tile<P>& tile, u32 row, THREAD const Group& group) {
     int dots[2] = {0, 0};
-    UNROLL for (u32 i = 0; i < 8; i++) {
-        u32 part = scale_index<P>(i);
-        dots[part] = dot4(four_quants(tile, row, i), group.quants[i], dots[part]);
+    if (P::BITS == 4) {
+        dots[0] = dot_nibbles(tile, row, group);
+    } else {
+        UNROLL for (u32 i = 0; i < 8; i++) {
+            u32 part = scale_index<P>(i);
+            dots[part] = dot4(four_quants(tile, row, i), group.quants[i], dots[part]);
+        }
     }
 
     // ZERO is taken from the sums, and not from each weight.
     u32 both = factors(tile, row);
     float zero = float(P::ZERO);
-    float sum = low_half(both) * (float(dots[0]) - zero * group.sums[0]);
+    float centred = P::ZERO == 0 ? float(dots[0]) : float(dots[0]) - zero * group.sums[0];
+    float sum = low_half(both) * centred;
     if (P::HAS_TWO_SCALES) sum += high_half(both) * (float(dots[1]) - zero * group.sums[1]);
     if (P::HAS_OFFSET) sum += high_half(both) * group.sums[0];
     return group.scale * sum;
@@ -118,19 +137,23 @@ template <class P>
 FN f32x2 dot_tile(THREAD const Tile<P>& tile, THREAD const Group& group, u32 lane) {
     if (P::BITS < 16) return f32x2{dot_quantized(tile, 0, group), dot_quantized(tile, 1, group)};
 
-    f32x2 sums = {0, 0};
+    f32x2 low_sums = {0, 0};
+    f32x2 high_sums = {0, 0};
     UNROLL for (u32 i = 0; i < 8; i++) {
         u32x2 even = four_halves(tile, 0, i);
         u32x2 odd = four_halves(tile, 1, i);
         UNROLL for (u32 j = 0; j < 2; j++) {
             f32x2 low = {low_half(even[j]), low_half(odd[j])};
-            sums += low * shuffle(group.own[2 * j], 4 * i + lane % 4);
+            low_sums += low * shuffle(group.own[2 * j], 4 * i + lane % 4);
             f32x2 high = {high_half(even[j]), high_half(odd[j])};
-            sums += high * shuffle(group.own[2 * j + 1], 4 * i + lane % 4);
+            high_sums += high * shuffle(group.own[2 * j + 1], 4 * i + lane % 4);
         }
     }
-    return sums;
+    return low_sums + high_sums;
 }
+
+// x / y, for an x below 2¹⁸. A GPU has no instruction for it, and the general way takes twenty.
+FN u32 small_quotient(u32 x, u32 y) { return u32((float(x) + 0.5f) * reciprocal(float(y))); }
 
 // A place in a block's run of tiles.
 struct Cursor {
@@ -145,13 +168,13 @@ FN Cursor advance(Cursor cursor, u32 tiles) {
 template <class P, bool SIDE_BY_SIDE>
 FN Tile<P> fetch_tile(CONSTANT Args& args, SHARED VectorScratch& scratch, u32 first_tile,
                       Cursor cursor, u32 lane) {
-    u32 row_tile = first_tile + cursor.tile;
     u32 chunk = cursor.chunk;
     if (SIDE_BY_SIDE) {
-        row_tile += expert_tile(args, scratch.routing.chosen[chunk / args.chunks]);
-        chunk %= args.chunks;
+        u32 choice = small_quotient(chunk, args.chunks);
+        first_tile += expert_tile(args, scratch.routing.chosen[choice]);
+        chunk -= choice * args.chunks;
     }
-    return load_tile<P, true>(tile_address<P>(args, row_tile, chunk), lane);
+    return load_tile<P, true>(args, band_address<P>(args, first_tile), cursor.tile, chunk, lane);
 }
 
 // Adds the four lanes of each row into a tile's sums. Even lanes collect the even row, and odd
@@ -189,8 +212,8 @@ FN u32 known_epilogue(CONSTANT Args& args) {
 template <class P, bool NORMED, bool ROUTED>
 FN void multiply_vector(CONSTANT Args& args, Place at, SHARED VectorScratch& scratch) {
     enum : u32 {
-        // Tiles that a warp has in flight: as many as fit while two blocks share a core.
-        DEPTH = P::BITS == 4 ? 2 : 1,
+        // Tiles that a warp has in flight.
+        DEPTH = P::BITS == 16 ? 1 : P::BITS > 4 ? 2 : ROUTED && NORMED ? 4 : 3,
         ROUTED_GATE = ROUTED && NORMED,
         SIDE_BY_SIDE = ROUTED && !NORMED,
     };
@@ -198,8 +221,8 @@ FN void multiply_vector(CONSTANT Args& args, Place at, SHARED VectorScratch& scr
     // The experts' first kernel admits their second only once the router has finished. So the
     // second can read the scores, and then its weights, without waiting.
     if (ROUTED_GATE) await_previous_kernel();
-    if (!args.admits_late) admit_next_kernel();
-    if (ROUTED) choose_experts<VECTOR_WARPS>(args, at, 0, scratch.routing);
+    admit_next_kernel();
+    if (ROUTED) choose_experts<VECTOR_WARPS>(args, at, 0, 1, scratch.routing);
 
     // The block's row tiles, and this warp's run of `count` tiles among them.
     u32 first_tile = at.block_x * args.block_tiles;
@@ -208,10 +231,15 @@ FN void multiply_vector(CONSTANT Args& args, Place at, SHARED VectorScratch& scr
     u32 begin = tiles * chunks * at.warp / VECTOR_WARPS;
     u32 end = tiles * chunks * (at.warp + 1) / VECTOR_WARPS;
     u32 count = end - begin;
-    Cursor current = {begin / tiles, begin % tiles};
+    u32 first_chunk = small_quotient(begin, tiles);
+    Cursor current = {first_chunk, begin - first_chunk * tiles};
     Cursor ahead = current;
-    u32 stored_tile = first_tile;
-    if (ROUTED_GATE) stored_tile += expert_tile(args, scratch.routing.chosen[at.block_y]);
+
+    // The gate's kernel has waited already, and its activations should not queue behind weights.
+    Loaded next = {};
+    if (ROUTED_GATE) next = load_activations<NORMED>(args, current.chunk, at.lane);
+    u32 expert = ROUTED_GATE ? scratch.routing.chosen[at.block_y] : 0;
+    u32 stored_tile = first_tile + expert_tile(args, expert);
 
     // Weights do not depend on the previous kernel, so they are fetched while it runs.
     Tile<P> ring[DEPTH] = {};
@@ -224,15 +252,18 @@ FN void multiply_vector(CONSTANT Args& args, Place at, SHARED VectorScratch& scr
     if (NORMED && at.block_x == 0 && thread_index(at) == 0) {
         prefetch(args.gains, F32_BYTES * CHUNK * args.chunks);
     }
-    for (u32 row = at.lane; row < tiles * TILE_ROWS; row += LANES) scratch.sums[at.warp][row] = 0;
+    UNROLL for (u32 first = 0; first < MAX_BLOCK_TILES * TILE_ROWS / 4; first += LANES) {
+        ((SHARED f32x4*)scratch.sums[at.warp])[first + at.lane] = f32x4{0, 0, 0, 0};
+    }
     u32 position = NORMED && !ROUTED ? args.batch->position : 0;
     u32 sequence = NORMED && !ROUTED ? args.batch->sequence : 0;
     barrier();
-    if (!ROUTED_GATE) await_previous_kernel();
+    if (!ROUTED_GATE) {
+        await_previous_kernel();
+        next = load_activations<NORMED>(args, current.chunk, at.lane);
+    }
 
-    // Start loading the first activations, and the operand of the two rows that this thread will
-    // finish.
-    Loaded next = load_activations<NORMED>(args, current.chunk, at.lane);
+    // Start loading the operand of the two rows that this thread will finish.
     u32 index = thread_index(at);
     u32 row = first_tile * TILE_ROWS + 2 * index;
     u32 epilogue = known_epilogue<NORMED, ROUTED>(args);
@@ -258,14 +289,15 @@ FN void multiply_vector(CONSTANT Args& args, Place at, SHARED VectorScratch& scr
 
             f32x2 dots = dot_tile(ring[slot], group, at.lane);
             if (item + slot + DEPTH < count) {
-                ring[slot] = fetch_tile<P, SIDE_BY_SIDE>(args, scratch, stored_tile, ahead, at.lane);
+                ring[slot] =
+                    fetch_tile<P, SIDE_BY_SIDE>(args, scratch, stored_tile, ahead, at.lane);
             }
             add_dots(scratch.sums[at.warp] + current.tile * TILE_ROWS, dots, at.lane);
             current = advance(current, tiles);
             ahead = advance(ahead, tiles);
         }
     }
-    if (args.admits_late) admit_next_kernel();
+    prefetch_upcoming(args, expert, at.block_x * VECTOR_WARPS + at.warp, at.lane);
     if (NORMED) {
         squares = sum_across<0, 5>(squares, at.lane);
         if (at.lane == 0) scratch.squares[at.warp] = squares;

@@ -82,6 +82,10 @@ impl Random {
                 _ => block.fill_with(|| self.bits() as u8),
             }
 
+            if matches!(format, Format::Q4_K | Format::Q5_K) {
+                centre_groups(block);
+            }
+
             // From 0.5 to 1.5, of either sign, so that no block's weights vanish.
             let variation = draw + 0.5f32.copysign(draw);
             for &(at, factor) in block_factors(format) {
@@ -98,6 +102,15 @@ impl Random {
             .flat_map(|_| (1.0 + self.signed_unit() / 2.0).to_le_bytes())
             .collect();
         Tensor::new(Format::F32, count, bytes)
+    }
+}
+
+/// Gives each group's minimum the top bits of its scale, so that its weights lie around zero as
+/// trained ones do. Groups far from zero would add up, and magnify every rounding error.
+fn centre_groups(block: &mut [u8]) {
+    let (scales, minimums) = block[4..12].split_at_mut(4);
+    for (scale, minimum) in scales.iter().zip(minimums) {
+        *minimum = (scale & 0xf0) | (*minimum & 0x0f);
     }
 }
 

@@ -39,6 +39,27 @@ pub struct Group {
     pub offset: f32,
 }
 
+/// The factors of a block of Q4_K or Q5_K, as it stores them. A weight of a group is
+/// `scale × multipliers[0] × quant − minimum × multipliers[1]`.
+pub struct KFactors {
+    pub scale: f32,
+    pub minimum: f32,
+    /// For each group.
+    pub multipliers: [[u8; 2]; 8],
+}
+
+impl KFactors {
+    #[inline(always)]
+    pub fn read(bytes: &[u8]) -> Self {
+        let block = Block(bytes);
+        Self {
+            scale: block.f16(0),
+            minimum: block.f16(2),
+            multipliers: std::array::from_fn(|group| six_bit_pair(block.array(4), group).into()),
+        }
+    }
+}
+
 struct Layout {
     name: &'static str,
     block_weights: usize,

@@ -12,7 +12,7 @@ use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
 
-pub use format::{Format, GROUP, Group};
+pub use format::{Format, GROUP, Group, KFactors};
 pub use value::{FromValue, Value};
 pub use write::Writer;
 

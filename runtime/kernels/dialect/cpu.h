@@ -162,6 +162,7 @@ FN u32 add_halves(u32 x, u32 y) {
     return pack_halves(low_half(x) + low_half(y), high_half(x) + high_half(y));
 }
 
+#define HAS_SUBNORMAL_HALVES
 FN u32 fma_halves(u32 x, u32 y, u32 z) {
     float low = low_half(x) * low_half(y) + low_half(z);
     float high = high_half(x) * high_half(y) + high_half(z);

@@ -73,6 +73,20 @@ FN u32 bytes_plus_1024(u32 bytes, u32 pair) {
     return __nvvm_prmt(bytes, 0x64646464, selector);
 }
 
+#define HAS_HALF_SELECTORS
+// ptxas folds these into the instruction that uses the result.
+FN u32 low_half_twice(u32 pair) {
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(pair));
+    return pair;
+}
+
+FN u32 high_half_twice(u32 pair) {
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(pair));
+    return pair;
+}
+
+#define HAS_SUBNORMAL_HALVES
+
 #define HAS_MASKED_OR
 // 0xea is the truth table of (a & b) | c. Left to itself, ptxas takes two instructions.
 FN u32 bits_plus_1024(u32 bits, u32 mask) {
@@ -120,11 +134,20 @@ FN u32x4 load_once(const u32x4* from) {
     return u32x4{w0, w1, w2, w3};
 }
 
+FN u32x2 load_once(const u32x2* from) {
+    u32 w0, w1;
+    asm volatile("ld.global.cs.v2.u32 {%0,%1}, [%2];" : "=r"(w0), "=r"(w1) : "l"(from));
+    return u32x2{w0, w1};
+}
+
 FN u32 load_once(const u32* from) {
     u32 word;
     asm volatile("ld.global.cs.u32 %0, [%1];" : "=r"(word) : "l"(from));
     return word;
 }
+
+// ptxas moves no load across a warp's barrier.
+FN void start_loads() { asm volatile("bar.warp.sync -1;" ::: "memory"); }
 
 #if __CUDA_ARCH__ >= 800
 #define HAS_ASYNC_COPY

@@ -11,6 +11,18 @@ FN u32 bytes_plus_1024(u32 bytes, u32 pair) {
 }
 #endif
 
+#ifndef HAS_HALF_SELECTORS
+FN u32 low_half_twice(u32 pair) { return (pair & 0xffff) * 0x10001; }
+FN u32 high_half_twice(u32 pair) { return (pair >> 16) * 0x10001; }
+#endif
+
+// Whether fma_halves is sure to compute with subnormal numbers, and not to take them for zero.
+#ifdef HAS_SUBNORMAL_HALVES
+enum : bool { KEEPS_SUBNORMALS = true };
+#else
+enum : bool { KEEPS_SUBNORMALS = false };
+#endif
+
 #ifndef HAS_MASKED_OR
 // The same for the bits under a mask, which covers at most the low byte of each half.
 FN u32 bits_plus_1024(u32 bits, u32 mask) { return (bits & mask) | 0x64006400; }
@@ -58,7 +70,11 @@ FN void multiply_tiles(THREAD const u32x4* left, THREAD const u32x2* right, THRE
 #ifndef HAS_STREAMING_LOAD
 // A load that should not push other data out of the cache.
 FN u32x4 load_once(DEVICE const u32x4* from) { return *from; }
+FN u32x2 load_once(DEVICE const u32x2* from) { return *from; }
 FN u32 load_once(DEVICE const u32* from) { return *from; }
+
+// Keeps the compiler from putting off the loads above until their values are needed.
+FN void start_loads() {}
 #endif
 
 #ifndef HAS_ASYNC_COPY

@@ -56,7 +56,11 @@ FN void attend_block(CONSTANT Args& args, THREAD Attention<SIZE>& state, Head<SI
 
     // For a single token, nothing else reads these values, and little work hides their delay.
     RightTiles<COLUMN_TILES> value_tiles;
-    if (SIDES == 1) value_tiles = load_right_tiles<COLUMN_TILES, true>(values + lane, LANES);
+    if (SIDES == 1) {
+        value_tiles = load_right_tiles<COLUMN_TILES, true>(values + lane, LANES);
+        // There are no registers for the keys of a larger head beside these.
+        if (SIZE <= 128) start_loads();
+    }
 
     // scores = query × keys. The keys are dealt to the four products so that lane 4g + t ends with
     // the scores of keys 8t to 8t + 7.

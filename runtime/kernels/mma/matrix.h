@@ -5,7 +5,7 @@
 #include "../warp_tiles.h"
 
 // A lane ends with a pair of rows in each row tile, for two adjacent tokens of every eight.
-enum : u32 { LANE_ROW_PAIRS = WARP_TILES, TOKENS_PER_LANE_TOKEN = 4 };
+enum : u32 { LANE_ROW_PAIRS = WARP_TILES, TOKENS_PER_LANE_TOKEN = 4, FEWEST_TOKENS = 8 };
 
 // Where a unit lies in a stage. The swizzle keeps both writes and reads free of bank conflicts.
 FN u32 staged_index(u32 token, u32 unit) {
@@ -13,10 +13,10 @@ FN u32 staged_index(u32 token, u32 unit) {
 }
 
 template <class P, bool ONCE>
-FN WarpTiles<P> load_warp_tiles(Band band, u32 lane) {
+FN WarpTiles<P> load_warp_tiles(CONSTANT Args& args, WarpBands rows, u32 chunk, u32 lane) {
     WarpTiles<P> loaded;
     UNROLL for (u32 i = 0; i < WARP_TILES; i++) {
-        loaded.tiles[i] = load_tile<P, ONCE>(band.tiles[i], lane);
+        loaded.tiles[i] = load_tile<P, ONCE>(args, rows.bands[i], 0, chunk, lane);
     }
     return loaded;
 }
@@ -27,6 +27,17 @@ template <u32 TOKENS>
 struct WarpSums {
     f32x4 tiles[WARP_TILES * TOKENS / 8];
 };
+
+// Where arithmetic keeps subnormal f16, Q4K has a faster way to the matrix unit.
+template <class P>
+FN bool is_shrunk() {
+    return P::HAS_BLOCKS && KEEPS_SUBNORMALS;
+}
+
+template <class P>
+FN u32x2 four_weights(THREAD const Tile<P>& tile, u32 row, u32 i) {
+    return is_shrunk<P>() ? four_shrunk_halves(tile, row, i) : four_halves(tile, row, i);
+}
 
 template <class P, u32 TOKENS>
 FN void multiply_chunk(THREAD const WarpTiles<P>& weights, SHARED const u32x4* stage,
@@ -46,12 +57,21 @@ FN void multiply_chunk(THREAD const WarpTiles<P>& weights, SHARED const u32x4* s
         UNROLL for (u32 i = 0; i < 2; i++) {
             u32x4 left[WARP_TILES];
             UNROLL for (u32 tile = 0; tile < WARP_TILES; tile++) {
-                u32x2 even = four_halves(weights.tiles[tile], 0, 2 * unit + i);
-                u32x2 odd = four_halves(weights.tiles[tile], 1, 2 * unit + i);
+                u32x2 even = four_weights(weights.tiles[tile], 0, 2 * unit + i);
+                u32x2 odd = four_weights(weights.tiles[tile], 1, 2 * unit + i);
                 left[tile] = u32x4{even[0], odd[0], even[1], odd[1]};
             }
             multiply_tiles<WARP_TILES, TOKEN_TILES>(left, right[i], sums.tiles, lane);
         }
+    }
+}
+
+// Follows the last chunk.
+template <class P, u32 TOKENS>
+FN void complete_sums(THREAD WarpSums<TOKENS>& sums) {
+    if (!is_shrunk<P>()) return;
+    UNROLL for (u32 i = 0; i < WARP_TILES * TOKENS / 8; i++) {
+        sums.tiles[i] = sums.tiles[i] * float(1 << SHRINKAGE);
     }
 }
 

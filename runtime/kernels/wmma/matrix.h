@@ -8,7 +8,7 @@
 #include "../warp_tiles.h"
 
 // A lane ends with one pair of rows, for every second token.
-enum : u32 { LANE_ROW_PAIRS = 1, TOKENS_PER_LANE_TOKEN = 2 };
+enum : u32 { LANE_ROW_PAIRS = 1, TOKENS_PER_LANE_TOKEN = 2, FEWEST_TOKENS = 16 };
 
 // Where a unit lies in a stage. The swizzle spreads the same unit of eight tokens over all banks.
 FN u32 staged_index(u32 token, u32 unit) { return token * CHUNK_UNITS + (unit ^ (token % 8)); }
@@ -22,13 +22,13 @@ FN u32x4 staged_unit(const u32x4* stage, u32 square, u32 unit, u32 lane) {
 
 // A chunk has four groups of columns. Lane 16h + j loads groups 2h and 2h + 1 of its rows.
 template <class P, bool ONCE>
-FN WarpTiles<P> load_warp_tiles(Band band, u32 lane) {
-    const u32* tile = lane % 16 < 8 ? band.tiles[0] : band.tiles[1];
+FN WarpTiles<P> load_warp_tiles(CONSTANT Args& args, WarpBands rows, u32 chunk, u32 lane) {
+    const u32* band = lane % 16 < 8 ? rows.bands[0] : rows.bands[1];
     u32 first_owner = lane % 8 * 4 + lane / 16 * 2;
 
     WarpTiles<P> loaded;
     UNROLL for (u32 i = 0; i < WARP_TILES; i++) {
-        loaded.tiles[i] = load_tile<P, ONCE>(tile, first_owner + i);
+        loaded.tiles[i] = load_tile<P, ONCE>(args, band, 0, chunk, first_owner + i);
     }
     return loaded;
 }
@@ -37,7 +37,7 @@ FN WarpTiles<P> load_warp_tiles(Band band, u32 lane) {
 template <class P>
 FN Tile<P> broadcast_group(const WarpTiles<P>& weights, u32 group, u32 lane) {
     u32 loader = group / 2 * 16 + lane % 16;
-    Tile<P> tile;
+    Tile<P> tile = weights.tiles[0];
     UNROLL for (u32 word = 0; word < P::WORDS; word++) {
         tile.words[word] = shuffle(weights.tiles[group % 2].words[word], loader);
     }
@@ -82,6 +82,9 @@ FN void multiply_chunk(const WarpTiles<P>& weights, const u32x4* stage, WarpSums
         }
     }
 }
+
+template <class P, u32 TOKENS>
+FN void complete_sums(WarpSums<TOKENS>&) {}
 
 // The even row of the lane's pair.
 FN u32 lane_row(u32 first_tile, u32, u32 lane) { return first_tile * TILE_ROWS + lane % 16 * 2; }

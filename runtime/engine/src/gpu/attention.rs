@@ -9,8 +9,6 @@ use super::operations::Gpu;
 use crate::Shape;
 use crate::device::{Attention, Capacity, Prefix, Token, runs};
 
-/// From this many keys on, splitting attention over more blocks repays the launch that merges them.
-const SPLIT_FROM: usize = 128;
 /// How much of the keys and values attention keeps on its way into the L2 cache.
 const PREFETCH_BYTES: usize = 8 << 20;
 
@@ -50,12 +48,20 @@ fn head_slices(shape: &Shape) -> usize {
     shape.kv_heads * shape.head_size.div_ceil(SLICE_COLUMNS)
 }
 
+/// Past this many keys, splitting them over more blocks repays the launch that merges the results.
+fn most_unsplit_keys(shape: &Shape, tokens: usize) -> usize {
+    // Several tokens gain less, and blocks for large heads keep the next product off their cores.
+    let is_costly = tokens > 1 && shape.head_size > HEAD_SIZES[0];
+    let rounds = if is_costly { 3 } else { 2 };
+    rounds * Kernel::AttendOne(shape.head_size).warps() * KEY_BLOCK
+}
+
 /// Over how many blocks each single token's keys are split. The longest sequence gets a share of the
 /// cores in proportion to its keys. The result is a power of two, so that few recordings serve.
 pub(super) fn key_splits(shape: &Shape, batch: &[Token], cores: usize) -> usize {
     let lengths = single_tokens(batch).iter().map(|token| token.position + 1);
     let longest = lengths.clone().max().unwrap_or(0);
-    if longest <= SPLIT_FROM {
+    if longest <= most_unsplit_keys(shape, lengths.len()) {
         return 1;
     }
 

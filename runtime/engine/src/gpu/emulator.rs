@@ -9,7 +9,7 @@ use gguf::Gguf;
 use libloading::Library;
 
 use super::driver::{Address, Driver};
-use super::launch::{Args, Kernel, Launch};
+use super::launch::{Args, Epilogue, Kernel, Launch, NULL};
 use super::operations::Gpu;
 use crate::{Engine, Options, Result};
 
@@ -91,6 +91,28 @@ pub(super) fn load(
     Engine::load_on(file, options, |capacity, _| Gpu::new(driver, capacity))
 }
 
+impl Emulator {
+    /// The CPU dialect does not prefetch, so a range that leaves its matrix would go unnoticed.
+    fn check_prefetch(&self, launch: &Launch) {
+        let args = &launch.args;
+        if args.upcoming == NULL {
+            return;
+        }
+        let [blocks_x, blocks_y] = launch.blocks;
+        let (blocks, last_expert) = match launch.kernel {
+            Kernel::Experts(_) if args.epilogue == Epilogue::Gate => (blocks_x, args.experts - 1),
+            _ => (blocks_x * blocks_y, 0),
+        };
+        let pieces = blocks * launch.kernel.warps() as u32;
+        let end = last_expert * args.upcoming_stride + pieces * args.upcoming_bytes;
+
+        let mut buffers = self.buffers.iter();
+        let matrix = buffers.find(|it| it.as_ptr() as Address == args.upcoming);
+        let units = matrix.expect("a prefetch aims at a buffer").len() - GUARD.len();
+        assert!(end as usize <= units * size_of::<Unit>(), "{launch:?}");
+    }
+}
+
 impl Driver for Emulator {
     /// Few, so that small matrices get blocks of several tiles, and a short last one.
     fn cores(&self) -> usize {
@@ -109,6 +131,7 @@ impl Driver for Emulator {
     fn run(&mut self, launches: &[Launch], _recording: Option<usize>) -> Result<()> {
         for launch in launches {
             self.coverage.lock().unwrap().insert(launch.kernel);
+            self.check_prefetch(launch);
 
             let [blocks_x, blocks_y] = launch.blocks;
             // SAFETY: every kernel has this signature, and the buffers are alive.

@@ -12,11 +12,13 @@ pub(super) const TILE_ROWS: usize = 16;
 /// Caches hold a multiple of this many positions.
 pub(super) const KEY_BLOCK: usize = 32;
 /// The tokens that a block takes, in each form of the matrix kernel.
-pub(super) const BLOCK_TOKENS: [usize; 3] = [16, 32, WIDEST_BLOCK];
+pub(super) const BLOCK_TOKENS: [usize; 4] = [8, 16, 32, WIDEST_BLOCK];
 pub(super) const WIDEST_BLOCK: usize = 64;
-/// A matrix kernel's block takes this many rows.
-pub(super) const BLOCK_ROWS: usize = 128;
-/// The most row tiles in a vector kernel's block.
+/// The row tiles that a warp of a matrix kernel takes.
+pub(super) const WARP_TILES: usize = 2;
+/// The row tiles in a block of the widest matrix kernel.
+pub(super) const WIDE_BLOCK_TILES: usize = 8;
+/// The most row tiles in a block of any other product.
 pub(super) const MAX_BLOCK_TILES: usize = 16;
 /// The most parts that a product is cut into.
 pub(super) const MAX_PARTS: usize = 8;
@@ -112,8 +114,10 @@ impl Kernel {
             Self::Vector(_) | Self::Experts(_) | Self::Route | Self::GroupChoices => 16,
             Self::Embed(_) | Self::Normalize | Self::KeepOutputs | Self::Copy => 16,
             Self::FindPeaks | Self::PickShortlists => 8,
-            Self::Matrix(..) | Self::FinishHeads(_) | Self::MergeSplits => 4,
-            Self::AttendBatch(_) | Self::AttendOne(_) => 4,
+            Self::Matrix(_, WIDEST_BLOCK) => WIDE_BLOCK_TILES / WARP_TILES,
+            Self::Matrix(..) => MAX_BLOCK_TILES / WARP_TILES,
+            Self::AttendOne(_) => 7,
+            Self::AttendBatch(_) | Self::FinishHeads(_) | Self::MergeSplits => 4,
         }
     }
 }
@@ -146,6 +150,7 @@ pub(super) struct Args {
     pub request: Address,
     pub batch: Address,
     pub weights: Address,
+    pub upcoming: Address,
     pub gains: Address,
     pub product_gains: Address,
     pub bias: Address,
@@ -184,7 +189,8 @@ pub(super) struct Args {
     pub first_row: u32,
     pub block_tiles: u32,
     pub lookahead: u32,
-    pub admits_late: u32,
+    pub upcoming_bytes: u32,
+    pub upcoming_stride: u32,
     pub epsilon: f32,
     pub scale: f32,
     pub sigmoid: [f32; 2],

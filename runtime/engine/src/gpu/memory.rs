@@ -177,7 +177,8 @@ fn check_kernel_limits(capacity: &Capacity) -> Result<()> {
         )));
     }
 
-    let expert_blocks = shape.experts * shape.width.max(2 * shape.hidden).div_ceil(BLOCK_ROWS);
+    let expert_rows = shape.width.max(2 * shape.hidden);
+    let expert_blocks = shape.experts * expert_rows.div_ceil(WIDE_BLOCK_TILES * TILE_ROWS);
     let experts_fit = shape.experts <= MAX_EXPERTS
         && shape.used_experts <= MAX_USED_EXPERTS
         && expert_blocks <= MAX_GRID_ROWS;

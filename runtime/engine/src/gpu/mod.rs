@@ -12,6 +12,7 @@ mod multiply;
 mod operations;
 mod outputs;
 mod packing;
+mod prefetch;
 #[cfg(test)]
 mod tests;
 

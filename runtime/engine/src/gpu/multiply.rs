@@ -41,7 +41,7 @@ impl Matrix {
         tensors: &[Tensor],
         source: impl Fn(usize) -> (&'a Tensor, usize) + Sync,
     ) -> Result<Self> {
-        let packing = Packing::common(tensors);
+        let packing = Packing::holding(tensors);
         let columns = tensors[0].columns;
         let rows = tensors.iter().map(|tensor| tensor.rows).sum();
         let band_words = packing.words(columns, TILE_ROWS);
@@ -60,6 +60,16 @@ impl Matrix {
         })
     }
 
+    fn tiles(&self) -> usize {
+        self.rows.div_ceil(TILE_ROWS)
+    }
+
+    /// Gives each block this many row tiles, and returns the number of blocks.
+    fn cut_rows(&self, block_tiles: usize, args: &mut Args) -> usize {
+        args.block_tiles = block_tiles as u32;
+        self.tiles().div_ceil(block_tiles)
+    }
+
     pub fn args(&self, args: Args) -> Args {
         Args {
             weights: self.address,
@@ -76,6 +86,14 @@ fn block_tokens(tokens: usize) -> usize {
     fitting.unwrap_or(WIDEST_BLOCK)
 }
 
+fn most_block_tiles(width: usize) -> usize {
+    if width == WIDEST_BLOCK {
+        WIDE_BLOCK_TILES
+    } else {
+        MAX_BLOCK_TILES
+    }
+}
+
 impl Gpu {
     /// Into how many parts the matrix's columns are best cut, for the current batch.
     pub fn parts(&self, matrix: &Matrix) -> usize {
@@ -85,8 +103,8 @@ impl Gpu {
         }
 
         let width = block_tokens(tokens);
-        let blocks = tokens.div_ceil(width) * matrix.rows.div_ceil(BLOCK_ROWS);
-        let blocks_on_a_core = if width == BLOCK_TOKENS[0] { 3 } else { 2 };
+        let blocks = tokens.div_ceil(width) * matrix.tiles().div_ceil(most_block_tiles(width));
+        let blocks_on_a_core = if width == WIDEST_BLOCK { 2 } else { 1 };
         let wanted = blocks_on_a_core * self.driver.cores() / blocks;
         let room = product_rows(&self.capacity) / tokens;
         wanted.min(room).min(matrix.chunks).clamp(1, MAX_PARTS)
@@ -101,16 +119,26 @@ impl Gpu {
         };
 
         if tokens == 1 {
-            let kernel = Kernel::Vector(matrix.packing);
-            let blocks = self.spread_tiles(matrix, 1, &mut args);
-            self.launch(kernel, [blocks, 1], args);
+            // The logits that share a peak must be in one block.
+            let together = if args.peaks == NULL {
+                1
+            } else {
+                PEAK_SPAN / TILE_ROWS
+            };
+            let block_tiles = self.spread_tiles(matrix, 1).next_multiple_of(together);
+            let blocks = matrix.cut_rows(block_tiles, &mut args);
+            self.launch(Kernel::Vector(matrix.packing), [blocks, 1], args);
         } else {
             let width = block_tokens(tokens);
-            let blocks = [
-                tokens.div_ceil(width),
-                parts * matrix.rows.div_ceil(BLOCK_ROWS),
-            ];
-            self.launch(Kernel::Matrix(matrix.packing, width), blocks, args);
+            let block_tiles = if width == WIDEST_BLOCK {
+                WIDE_BLOCK_TILES
+            } else {
+                self.spread_tiles(matrix, parts)
+                    .next_multiple_of(WARP_TILES)
+            };
+            let row_blocks = parts * matrix.cut_rows(block_tiles, &mut args);
+            let kernel = Kernel::Matrix(matrix.packing, width);
+            self.launch(kernel, [tokens.div_ceil(width), row_blocks], args);
         }
     }
 
@@ -130,30 +158,22 @@ impl Gpu {
         if tokens == 1 {
             let is_gate = args.epilogue == Epilogue::Gate;
             let copies = if is_gate { shape.used_experts } else { 1 };
-            let blocks = self.spread_tiles(&matrix, copies, &mut args);
+            let blocks = matrix.cut_rows(self.spread_tiles(&matrix, copies), &mut args);
             self.launch(Kernel::Experts(matrix.packing), [blocks, copies], args);
         } else {
             // One expert may get every token. Blocks that find none return at once.
             let width = block_tokens((tokens * shape.used_experts).div_ceil(shape.experts));
-            let row_blocks = shape.experts * matrix.rows.div_ceil(BLOCK_ROWS);
+            let row_blocks = shape.experts * matrix.cut_rows(most_block_tiles(width), &mut args);
             let kernel = Kernel::Matrix(matrix.packing, width);
             self.launch(kernel, [tokens.div_ceil(width), row_blocks], args);
         }
     }
 
-    /// Sets the row tiles for each block of a vector kernel, and returns the blocks for one of
-    /// `copies` such matrices. Tiles are spread evenly over the cores, in as few rounds of one block
-    /// for each core as possible.
-    fn spread_tiles(&self, matrix: &Matrix, copies: usize, args: &mut Args) -> usize {
+    /// The row tiles for each block that has a core to itself, when `copies` such matrices share
+    /// the cores. Tiles are spread evenly, in as few rounds of one block for each core as possible.
+    fn spread_tiles(&self, matrix: &Matrix, copies: usize) -> usize {
         let cores = (self.driver.cores() / copies).max(1);
-        let tiles = matrix.rows.div_ceil(TILE_ROWS);
-        let rounds = tiles.div_ceil(cores * MAX_BLOCK_TILES);
-        let mut block_tiles = tiles.div_ceil(cores * rounds);
-        if args.peaks != NULL {
-            // The logits that share a peak must be in one block.
-            block_tiles = block_tiles.next_multiple_of(PEAK_SPAN / TILE_ROWS);
-        }
-        args.block_tiles = block_tiles as u32;
-        tiles.div_ceil(block_tiles)
+        let rounds = matrix.tiles().div_ceil(cores * MAX_BLOCK_TILES);
+        matrix.tiles().div_ceil(cores * rounds)
     }
 }

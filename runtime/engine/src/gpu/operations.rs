@@ -12,6 +12,7 @@ use super::memory::{self, Activations, cache_bytes, cache_positions, stride};
 use super::multiply::Matrix;
 use super::outputs::Outputs;
 use super::packing::Packing;
+use super::prefetch::plan_prefetches;
 use crate::device::{
     Attention, Candidate, Capacity, Device, FeedForward, Prefix, Residual, Token, count_outputs,
     runs,
@@ -110,7 +111,9 @@ impl Gpu {
 
     fn list_launches(&mut self, pass: impl FnOnce(&mut Self)) -> Vec<Launch> {
         pass(self);
-        std::mem::take(&mut self.launches)
+        let mut launches = std::mem::take(&mut self.launches);
+        plan_prefetches(&mut launches);
+        launches
     }
 
     pub fn launch(&mut self, kernel: Kernel, blocks: [usize; 2], args: Args) {
@@ -118,10 +121,7 @@ impl Gpu {
             kernel,
             blocks: blocks.map(|count| count as u32),
             overlaps: self.may_start_early(kernel, blocks),
-            args: Args {
-                admits_late: admits_late(kernel, &args).into(),
-                ..args
-            },
+            args,
         });
     }
 
@@ -198,17 +198,6 @@ impl Gpu {
             },
         );
         self.multiply(matrix, parts, args);
-    }
-}
-
-/// Whether a product lets the next kernel start only as it ends. Blocks that start early crowd onto
-/// the cores that have room, which can cost more than the early start gains.
-fn admits_late(kernel: Kernel, args: &Args) -> bool {
-    let precedes_attention = args.keys != NULL;
-    match kernel {
-        Kernel::Matrix(..) => !precedes_attention,
-        Kernel::Vector(_) => precedes_attention && args.experts > 0,
-        _ => false,
     }
 }
 

@@ -2,20 +2,28 @@
 
 use std::array::from_fn;
 
-use gguf::{Format, GROUP, Group, Tensor};
+use gguf::{Format, GROUP, Group, KFactors, Tensor};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use rayon::prelude::*;
 
 use super::launch::{CHUNK, LANES, TILE_ROWS};
 
 const GROUPS_PER_CHUNK: usize = CHUNK / GROUP;
 /// Lanes are interleaved this many words at a time.
 const PLANE_WORDS: usize = 4;
+/// The weights in a block of Q4_K.
+const K_BLOCK: usize = 2 * CHUNK;
+/// See `factors_from_block` in `kernels/packing.h`.
+const BLOCK_FACTOR_EXCESS: f32 = (1 << 13) as f32;
+/// The most that `four_shrunk_halves` there multiplies a block's scale by: a group's six bits, and 2¹⁸.
+const LARGEST_SCALE_MULTIPLIER: f32 = (63 << 18) as f32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Packing {
     Q4,
     Q4Offset,
+    Q4K,
     Q5Offset,
     Q6,
     Q8,
@@ -32,15 +40,17 @@ struct Layout {
 }
 
 impl Packing {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Q4,
         Self::Q4Offset,
+        Self::Q4K,
         Self::Q5Offset,
         Self::Q6,
         Self::Q8,
         Self::F16,
     ];
 
+    /// The packing that holds any weights of this format.
     #[inline(always)]
     pub fn of(format: Format) -> Self {
         match format {
@@ -53,8 +63,19 @@ impl Packing {
         }
     }
 
+    /// [`Self::common`], unless the weights are too large for it. This reads them.
+    pub fn holding(tensors: &[Tensor]) -> Self {
+        match Self::common(tensors) {
+            Self::Q4K if !tensors.iter().all(has_small_factors) => Self::Q4Offset,
+            packing => packing,
+        }
+    }
+
     /// The packing for rows of all these tensors. F16 can hold any mix.
     pub fn common(tensors: &[Tensor]) -> Self {
+        if tensors.iter().all(|tensor| tensor.format == Format::Q4_K) {
+            return Self::Q4K;
+        }
         let first = Self::of(tensors[0].format);
         let are_alike = tensors
             .iter()
@@ -66,6 +87,7 @@ impl Packing {
         let (name, bits, factor_words) = match self {
             Self::Q4 => ("q4", 4, 1),
             Self::Q4Offset => ("q4_offset", 4, 2),
+            Self::Q4K => ("q4_k", 4, 1),
             Self::Q5Offset => ("q5_offset", 5, 2),
             Self::Q6 => ("q6", 6, 2),
             Self::Q8 => ("q8", 8, 1),
@@ -92,8 +114,13 @@ impl Packing {
     }
 
     pub fn words(self, columns: usize, rows: usize) -> usize {
-        let tiles = rows.div_ceil(TILE_ROWS) * columns.div_ceil(CHUNK);
-        tiles * self.tile_words()
+        let blocks = if self == Self::Q4K {
+            columns / K_BLOCK
+        } else {
+            0
+        };
+        let band = columns.div_ceil(CHUNK) * self.tile_words() + blocks * TILE_ROWS;
+        rows.div_ceil(TILE_ROWS) * band
     }
 
     pub fn bytes(self, columns: usize, rows: usize) -> usize {
@@ -112,13 +139,25 @@ impl Packing {
             match tensor.format {
                 format if self == Self::F16 => row.put_floats(format, bytes, columns),
                 Format::Q4_0 => row.put_groups(Format::Q4_0, bytes, columns),
-                Format::Q4_K => row.put_groups(Format::Q4_K, bytes, columns),
+                Format::Q4_K if self == Self::Q4K => row.put_k_blocks(bytes, columns),
                 Format::Q6_K => row.put_groups(Format::Q6_K, bytes, columns),
                 Format::Q8_0 => row.put_groups(Format::Q8_0, bytes, columns),
                 format => row.put_groups(format, bytes, columns),
             }
         }
     }
+}
+
+/// Whether the kernels' multiples of each Q4_K block's factors fit in an f16. They do if no group's
+/// weights can span more than 3.7.
+fn has_small_factors(tensor: &Tensor) -> bool {
+    let largest = f16::MAX.to_f32();
+    let blocks = tensor.bytes().par_chunks_exact(Format::Q4_K.block_bytes());
+    blocks.all(|bytes| {
+        let factors = KFactors::read(bytes);
+        factors.scale.abs() * LARGEST_SCALE_MULTIPLIER <= largest
+            && factors.minimum.abs() * BLOCK_FACTOR_EXCESS <= largest
+    })
 }
 
 /// One row of a band of tiles, while it is written.
@@ -144,6 +183,25 @@ impl Row<'_> {
         let halves = to_halves(format, bytes, columns);
         for (index, group) in halves.chunks(GROUP).enumerate() {
             self.lane(Packing::F16, index).put_halves(group);
+        }
+    }
+
+    fn put_k_blocks(mut self, bytes: &[u8], columns: usize) {
+        let format = Format::Q4_K;
+        let packing = Packing::Q4K;
+        let tiles_end = columns / CHUNK * packing.tile_words();
+        for (block, bytes) in bytes.chunks_exact(format.block_bytes()).enumerate() {
+            let factors = KFactors::read(bytes);
+            let [scale, offset] =
+                [factors.scale, -factors.minimum].map(|it| f16::from_f32(it * BLOCK_FACTOR_EXCESS));
+            self.band[tiles_end + block * TILE_ROWS + self.index] = pair(scale, offset);
+
+            for (part, multipliers) in factors.multipliers.into_iter().enumerate() {
+                let mut lane = self.lane(packing, block * K_BLOCK / GROUP + part);
+                let quants = format.group(bytes, part).quants.map(i8::cast_unsigned);
+                lane.put_quants(&quants, packing.layout().bits);
+                lane.put_single_factor(packing, u16::from_le_bytes(multipliers));
+            }
         }
     }
 
@@ -250,12 +308,18 @@ impl Lane<'_> {
     #[inline(always)]
     fn put_factors(&mut self, packing: Packing, [scale, second]: [f16; 2]) {
         let layout = packing.layout();
-        let first_word = 2 * layout.bits;
         if layout.factor_words == 1 {
-            self.put(first_word, u32::from(scale.to_bits()) << (16 * self.side));
+            self.put_single_factor(packing, scale.to_bits());
         } else {
-            self.put(first_word + self.side, pair(scale, second));
+            self.put(2 * layout.bits + self.side, pair(scale, second));
         }
+    }
+
+    /// Where the two rows share one word of factors.
+    #[inline(always)]
+    fn put_single_factor(&mut self, packing: Packing, bits: u16) {
+        let word = 2 * packing.layout().bits;
+        self.put(word, u32::from(bits) << (16 * self.side));
     }
 
     #[inline(always)]

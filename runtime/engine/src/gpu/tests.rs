@@ -1,13 +1,17 @@
 //! The kernels' logic, through their CPU dialect.
 
-use gguf::{Format, Gguf, Tensor};
+use std::collections::HashSet;
+
+use gguf::{Format, Gguf, Tensor, Writer};
+use half::f16;
 use rayon::prelude::*;
 
 use super::emulator::{self, Coverage, MatrixUnit};
 use super::launch::Kernel;
+use super::packing::Packing;
 use super::*;
 use crate::self_test::{cases, options, relative_error};
-use crate::synthetic::{self, SMALL};
+use crate::synthetic::{self, Random, SMALL};
 use crate::{Append, Candidate, Logits, Shape};
 
 const ONE_LAYER: Shape = Shape { layers: 1, ..SMALL };
@@ -115,17 +119,50 @@ fn gated_values_may_pass_the_largest_f16() {
         "blk.0.ffn_norm.weight",
         floats(SMALL.width, &[300.0; SMALL.width]),
     );
-    let file = Gguf::from_bytes(model.to_bytes()).unwrap();
+    check_agreement_with_the_cpu(&model, 0.01);
+}
 
+/// For one token, and for a batch. Returns the kernels that ran.
+fn check_agreement_with_the_cpu(model: &Writer, tolerance: f32) -> HashSet<Kernel> {
+    let file = Gguf::from_bytes(model.to_bytes()).unwrap();
     let options = options(1, 4, 4);
-    let mut gpu = emulate(&file, &options).unwrap();
+    let coverage = Coverage::default();
+    let mut gpu = emulator::load(&file, &options, MatrixUnit::Mma, &coverage).unwrap();
     let mut cpu = Engine::load(&file, &options).unwrap();
     for tokens in [&[1][..], &[2, 3]] {
         let [found, expected] = [&mut gpu, &mut cpu].map(|engine| {
             engine.eval_each(0, tokens, |_| {}).unwrap();
             engine.logits(0).unwrap().to_vec()
         });
-        assert!(relative_error(&found, &expected) < 0.01);
+        let error = relative_error(&found, &expected);
+        assert!(error < tolerance, "{error}");
+    }
+    coverage.lock().unwrap().clone()
+}
+
+#[test]
+fn q4_k_weights_of_any_size_keep_their_values() {
+    let format = Format::Q4_K;
+    let sizes = [
+        (0.000_001, 0.000_008, true),
+        (0.0039, 0.03, true),
+        (0.001, 7.9, true),
+        (0.004, 0.03, false),
+        (-0.05, 0.03, false),
+        (0.001, 8.0, false),
+    ];
+    for (scale, minimum, is_compact) in sizes {
+        let random = Random(3).matrix(format, SMALL.width, SMALL.vocabulary);
+        let mut bytes = random.bytes().to_vec();
+        for block in bytes.chunks_mut(format.block_bytes()) {
+            block[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+            block[2..4].copy_from_slice(&f16::from_f32(minimum).to_le_bytes());
+        }
+        let mut model = synthetic::model(&ONE_LAYER, &[Format::F16], false);
+        model.tensor("output.weight", Tensor::new(format, SMALL.width, bytes));
+
+        let kernels = check_agreement_with_the_cpu(&model, 0.02);
+        assert_eq!(kernels.contains(&Kernel::Vector(Packing::Q4K)), is_compact);
     }
 }
 

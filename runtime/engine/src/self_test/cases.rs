@@ -65,9 +65,9 @@ fn format_cases() -> Vec<Case> {
         used_experts: 2,
         ..short_rows
     };
-    for format in [Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, F16] {
+    for format in [Q4_0, Q4_1, Q4_K, Q5_K, Q6_K, Q8_0, F16] {
         let name = format!("experts in {format}");
-        cases.push(Case::new(&name, two_experts, &[format], 20).with_companions(2));
+        cases.push(Case::new(&name, two_experts, &[format], 20).with_companions(6));
     }
     cases.push(Case::new("mixed formats", SMALL, &[Q6_K, Q4_K, Q4_K, Q5_0], 5).tied());
     cases
@@ -109,8 +109,8 @@ fn size_cases() -> Vec<Case> {
         Case::new("a wide stream", wide_stream, &[Q4_0], 2),
         Case::new("a large vocabulary", large_vocabulary, &[Q8_0], 1).tied(),
         Case::new("heads of 128, unshared", unshared_heads, &[F16], 150),
-        Case::new("attention that starts to split", NARROW, &[F16], 126),
-        Case::new("a long context, heads of 128", large_heads, &[F16], 600).with_companions(2),
+        Case::new("attention that starts to split", NARROW, &[F16], 446),
+        Case::new("a long context, heads of 128", large_heads, &[F16], 700).with_companions(2),
         Case::new("many sequences", NARROW, &[F16], 40).with_companions(34),
     ]
 }
@@ -146,7 +146,7 @@ fn architecture_cases() -> Vec<Case> {
     let models = [
         (like(Qwen2, RAGGED), 20),
         (qwen3, 20),
-        (gemma, 130),
+        (gemma, 450),
         (many_experts, 3),
         (granite, 50),
     ];

@@ -1,0 +1,54 @@
+//! Which weights each product prefetches as it ends: see `prefetch_upcoming` in `kernels/common.h`.
+
+use super::launch::*;
+use super::packing::Packing;
+
+/// About what memory delivers in the pause between two products. More would delay the activations.
+const PREFETCH_BYTES: usize = 4 << 20;
+const CACHE_LINE: usize = 128;
+
+pub(super) fn plan_prefetches(launches: &mut [Launch]) {
+    let mut next_product: Option<Launch> = None;
+    for launch in launches.iter_mut().rev() {
+        if packing(launch).is_none() {
+            continue;
+        }
+        if let Some(next) = &next_product {
+            aim(launch, next);
+        }
+        next_product = Some(*launch);
+    }
+}
+
+/// Only of the products that memory limits.
+fn packing(launch: &Launch) -> Option<Packing> {
+    match launch.kernel {
+        Kernel::Vector(packing) | Kernel::Experts(packing) => Some(packing),
+        Kernel::Matrix(packing, tokens) if tokens < WIDEST_BLOCK => Some(packing),
+        _ => None,
+    }
+}
+
+/// Shares out the start of `next`'s matrix among the warps of `launch`.
+fn aim(launch: &mut Launch, next: &Launch) {
+    let is_routed = |it: &Launch| it.args.scores != NULL;
+    // Only the blocks of a single token's gates know which experts come next.
+    let knows_experts =
+        matches!(launch.kernel, Kernel::Experts(_)) && launch.args.epilogue == Epilogue::Gate;
+    if is_routed(next) && !knows_experts {
+        return;
+    }
+
+    let [blocks_x, blocks_y] = launch.blocks.map(|count| count as usize);
+    let warps = blocks_x * blocks_y * launch.kernel.warps();
+    let matrices = if knows_experts { blocks_y } else { 1 };
+    let columns = next.args.chunks as usize * CHUNK;
+    let matrix_bytes = packing(next).map_or(0, |it| it.bytes(columns, next.args.rows as usize));
+
+    let lines = PREFETCH_BYTES.min(matrices * matrix_bytes) / warps / CACHE_LINE;
+    if lines > 0 {
+        launch.args.upcoming = next.args.weights;
+        launch.args.upcoming_bytes = (lines * CACHE_LINE) as u32;
+        launch.args.upcoming_stride = matrix_bytes as u32;
+    }
+}
