@@ -518,7 +518,10 @@ fn objects_travel_in_a_shared_cache_even_from_a_build_that_failed() {
     project.write("src/other.c", "wrong");
     project.try_sh(&on_new_machine).expect(3, &["0 of 1"]);
     project.write("src/other.c", "int right;");
-    project.try_sh(&on_new_machine).expect(0, &["1 of 2"]);
+    let ran = project.try_sh(&on_new_machine).expect(0, &["1 of 2"]);
+    // The image's tag is worth a note, and those of the cache's entries are not.
+    let moves = ran.stderr.matches("moved the tag").count();
+    assert_eq!(moves, 1, "{}", ran.stderr);
 
     // This one never comes to `other.c`, and must not drop it.
     project.append("src/main.c", "int more;");
