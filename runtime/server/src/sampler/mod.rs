@@ -166,12 +166,7 @@ impl Sampler {
 
         self.took_mask = true;
         let allowed = self.constraint().allowed().map_err(grammar_failed)?;
-        let logits = engine.lock().logits(sequence)?.to_vec();
-        let candidate = |token: u32| Candidate {
-            token,
-            logit: logits[token as usize],
-        };
-        let candidates = allowed.into_iter().map(candidate).collect();
+        let candidates = candidates_for(&allowed, engine.lock().logits(sequence)?);
         self.pick(candidates, &repeats).ok_or_else(no_token_is_left)
     }
 
@@ -247,6 +242,14 @@ fn every_candidate(logits: &[f32]) -> Vec<Candidate> {
         .zip(logits)
         .map(|(token, &logit)| Candidate { token, logit })
         .collect()
+}
+
+fn candidates_for(tokens: &[u32], logits: &[f32]) -> Vec<Candidate> {
+    let candidate = |&token: &u32| Candidate {
+        token,
+        logit: logits[token as usize],
+    };
+    tokens.iter().map(candidate).collect()
 }
 
 /// Of equal logits, the lower token comes first.
