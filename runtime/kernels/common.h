@@ -10,6 +10,8 @@ enum : u32 {
     TILE_ROWS = 16,
     // Positions that attention takes at a time. The caches hold a multiple of this.
     KEY_BLOCK = 32,
+    // The most parts that the columns of a product are cut into.
+    MAX_PARTS = 8,
 
     F16_BYTES = 2,
     F32_BYTES = 4,
@@ -79,6 +81,9 @@ struct Args {
 
 FN u32 smaller(u32 x, u32 y) { return x < y ? x : y; }
 FN u32 divide_up(u32 x, u32 y) { return (x + y - 1) / y; }
+
+// x / y, for an x below 2¹⁸. A GPU has no instruction for it, and the general way takes twenty.
+FN u32 small_quotient(u32 x, u32 y) { return u32((float(x) + 0.5f) * reciprocal(float(y))); }
 
 // The thread's number in its block.
 FN u32 thread_index(Place at) { return LANES * at.warp + at.lane; }
@@ -174,9 +179,8 @@ FN float norm_scale(CONSTANT Args& args, float squares, u32 count) {
 
 // A quad is four floats. This adds up the parts of a token's products, for COUNT quads that are
 // `step` apart. It loads AT_ONCE parts before it uses any, so that their delays overlap.
-template <u32 COUNT>
+template <u32 COUNT, u32 AT_ONCE>
 FN void add_parts(CONSTANT Args& args, u32 token, u32 first_quad, u32 step, THREAD f32x4* sums) {
-    enum : u32 { AT_ONCE = 8 };
     DEVICE const f32x4* products = (DEVICE const f32x4*)args.products + first_quad;
     if (args.parts == 1) {
         u32 start = token * (args.product_stride / 4);

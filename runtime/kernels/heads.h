@@ -48,7 +48,8 @@ FN void finish_heads(CONSTANT Args& args, Place at, Target target, HeadList list
             if (args.bias) values[i] = ((DEVICE const f32x4*)args.bias)[head * SIZE / 4 + quad];
             if (is_normed) gains[i] = ((DEVICE const f32x4*)args.product_gains)[first_gain + quad];
         }
-        add_parts<QUADS>(args, target.token, head * SIZE / 4 + first_quad, HEAD_LANES, values);
+        u32 start = head * SIZE / 4 + first_quad;
+        add_parts<QUADS, MAX_PARTS>(args, target.token, start, HEAD_LANES, values);
 
         float squares = 0;
         UNROLL for (u32 i = 0; i < QUADS; i++) squares += sum_of_squares(values[i]);

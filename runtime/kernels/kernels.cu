@@ -66,9 +66,15 @@ KERNEL(merge_splits, MERGE_WARPS, 1) {
     merge_head(args, HERE);
 }
 
-KERNEL(normalize_stream, STREAM_WARPS, 1) {
+// A prompt has many tokens and few parts, so its blocks should be light enough to share a core.
+KERNEL(normalize_stream, STREAM_WARPS, 2) {
     SHARED_VARIABLE NormScratch scratch;
-    add_and_normalize(args, HERE, scratch);
+    add_and_normalize<2>(args, HERE, scratch);
+}
+
+KERNEL(normalize_parts, STREAM_WARPS, 1) {
+    SHARED_VARIABLE NormScratch scratch;
+    add_and_normalize<MAX_PARTS>(args, HERE, scratch);
 }
 
 KERNEL(route_tokens, ROUTING_WARPS, 1) {

@@ -145,12 +145,13 @@ FN void multiply_matrix(CONSTANT Args& args, Place at,
     if (F::IS_NARROW) admit_next_kernel();
 
     u32 row_tiles = divide_up(args.rows, TILE_ROWS);
-    u32 row_blocks = divide_up(row_tiles, args.block_tiles);
-    u32 first_tile = at.block_y % row_blocks * args.block_tiles + at.warp * WARP_TILES;
-    u32 part = args.members ? 0 : at.block_y / row_blocks;
-    u32 expert = args.members ? at.block_y / row_blocks : 0;
-    u32 begin = args.chunks * part / args.parts;
-    u32 end = args.chunks * (part + 1) / args.parts;
+    u32 row_blocks = small_quotient(row_tiles + args.block_tiles - 1, args.block_tiles);
+    u32 turn = small_quotient(at.block_y, row_blocks);
+    u32 first_tile = (at.block_y - turn * row_blocks) * args.block_tiles + at.warp * WARP_TILES;
+    u32 part = args.members ? 0 : turn;
+    u32 expert = args.members ? turn : 0;
+    u32 begin = small_quotient(args.chunks * part, args.parts);
+    u32 end = small_quotient(args.chunks * (part + 1), args.parts);
     // The other warps only help to copy the activations.
     bool has_rows = !F::IS_NARROW || at.warp * WARP_TILES < args.block_tiles;
 
@@ -173,7 +174,7 @@ FN void multiply_matrix(CONSTANT Args& args, Place at,
     WarpSums<F::TOKENS> sums = {};
     WarpTiles<P> weights[DEPTH] = {};
     KEEP_ROLLED for (u32 first = begin, stage = 0;; first += DEPTH, stage ^= 1) {
-        WarpTiles<P> next[DEPTH] = {};
+        WarpTiles<P> next[DEPTH];
         if (first < end && has_rows) {
             UNROLL for (u32 i = 0; i < DEPTH; i++) {
                 u32 chunk = smaller(first + i, end - 1);
@@ -195,7 +196,9 @@ FN void multiply_matrix(CONSTANT Args& args, Place at,
         }
         if (first >= end) break;
 
-        UNROLL for (u32 i = 0; i < DEPTH; i++) weights[i] = next[i];
+        if (has_rows) {
+            UNROLL for (u32 i = 0; i < DEPTH; i++) weights[i] = next[i];
+        }
         await_copies();
         barrier();
     }

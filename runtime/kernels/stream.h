@@ -32,19 +32,21 @@ struct NormScratch {
     float stream_squares[STREAM_WARPS];
 };
 
+template <u32 AT_ONCE>
 FN f32x4 whole_product(CONSTANT Args& args, u32 token, u32 quad) {
     f32x4 sum = {};
-    add_parts<1>(args, token, quad, 0, &sum);
+    add_parts<1, AT_ONCE>(args, token, quad, 0, &sum);
     return sum;
 }
 
 // What the products are multiplied by, apart from their gains, as they join the stream.
+template <u32 AT_ONCE>
 FN float product_scale(CONSTANT Args& args, Place at, SHARED NormScratch& scratch) {
     if (!args.product_gains) return args.scale;
 
     float squares = 0;
     for (u32 quad = thread_index(at); quad < args.width / 4; quad += STREAM_THREADS) {
-        squares += sum_of_squares(whole_product(args, at.block_x, quad));
+        squares += sum_of_squares(whole_product<AT_ONCE>(args, at.block_x, quad));
     }
     squares = sum_across_block<STREAM_WARPS>(squares, at, scratch.product_squares);
     return args.scale * norm_scale(args, squares, args.width);
@@ -65,6 +67,8 @@ FN void store_normed(CONSTANT Args& args, u32 token, u32 quad, f32x4 x) {
 
 // Adds the products to the stream, if there are any parts. Then, if there are gains, it writes
 // output = rms_norm(stream) × gains for a matrix kernel. Vector kernels normalise by themselves.
+// It loads AT_ONCE parts at a time.
+template <u32 AT_ONCE>
 FN void add_and_normalize(CONSTANT Args& args, Place at, SHARED NormScratch& scratch) {
     // A thread keeps its first quads in registers, which is all of them for most models.
     enum : u32 { KEPT = 2 };
@@ -81,7 +85,7 @@ FN void add_and_normalize(CONSTANT Args& args, Place at, SHARED NormScratch& scr
     }
     await_previous_kernel();
 
-    float scale = product_scale(args, at, scratch);
+    float scale = product_scale<AT_ONCE>(args, at, scratch);
 
     // Both kept quads are loaded before either is stored, so that their delays overlap. A thread
     // that lacks one loads another in its place.
@@ -91,9 +95,9 @@ FN void add_and_normalize(CONSTANT Args& args, Place at, SHARED NormScratch& scr
     f32x4 old[KEPT] = {stream[first], stream[first + step]};
     f32x4 products[KEPT] = {};
     if (quads > STREAM_THREADS) {
-        add_parts<KEPT>(args, token, first, step, products);
+        add_parts<KEPT, AT_ONCE>(args, token, first, step, products);
     } else {
-        products[0] = whole_product(args, token, first);
+        products[0] = whole_product<AT_ONCE>(args, token, first);
     }
 
     float squares = 0;
@@ -105,7 +109,7 @@ FN void add_and_normalize(CONSTANT Args& args, Place at, SHARED NormScratch& scr
         kept[i] *= x;
     }
     for (u32 quad = first_other; quad < quads; quad += STREAM_THREADS) {
-        f32x4 product = whole_product(args, token, quad) * scale;
+        f32x4 product = whole_product<AT_ONCE>(args, token, quad) * scale;
         squares += sum_of_squares(join_quad(args, token, quad, stream[quad], product));
     }
     if (!gains) return;

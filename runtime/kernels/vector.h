@@ -152,9 +152,6 @@ FN f32x2 dot_tile(THREAD const Tile<P>& tile, THREAD const Group& group, u32 lan
     return low_sums + high_sums;
 }
 
-// x / y, for an x below 2¹⁸. A GPU has no instruction for it, and the general way takes twenty.
-FN u32 small_quotient(u32 x, u32 y) { return u32((float(x) + 0.5f) * reciprocal(float(y))); }
-
 // A place in a block's run of tiles.
 struct Cursor {
     u32 chunk, tile;

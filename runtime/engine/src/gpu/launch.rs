@@ -58,6 +58,8 @@ pub(super) enum Kernel {
     AttendOne(usize),
     MergeSplits,
     Normalize,
+    /// The same, for few tokens whose products are in many parts.
+    NormalizeParts,
     Route,
     GroupChoices,
     KeepOutputs,
@@ -71,6 +73,7 @@ impl Kernel {
         let mut all = vec![
             Self::MergeSplits,
             Self::Normalize,
+            Self::NormalizeParts,
             Self::Route,
             Self::GroupChoices,
             Self::KeepOutputs,
@@ -99,6 +102,7 @@ impl Kernel {
             Self::AttendOne(size) => format!("attend_one_{size}"),
             Self::MergeSplits => "merge_splits".into(),
             Self::Normalize => "normalize_stream".into(),
+            Self::NormalizeParts => "normalize_parts".into(),
             Self::Route => "route_tokens".into(),
             Self::GroupChoices => "group_choices".into(),
             Self::KeepOutputs => "keep_outputs".into(),
@@ -112,7 +116,8 @@ impl Kernel {
     pub fn warps(self) -> usize {
         match self {
             Self::Vector(_) | Self::Experts(_) | Self::Route | Self::GroupChoices => 16,
-            Self::Embed(_) | Self::Normalize | Self::KeepOutputs | Self::Copy => 16,
+            Self::Embed(_) | Self::KeepOutputs | Self::Copy => 16,
+            Self::Normalize | Self::NormalizeParts => 16,
             Self::FindPeaks | Self::PickShortlists => 8,
             Self::Matrix(_, WIDEST_BLOCK) => WIDE_BLOCK_TILES / WARP_TILES,
             Self::Matrix(..) => MAX_BLOCK_TILES / WARP_TILES,

@@ -162,7 +162,9 @@ impl Gpu {
             self.launch(Kernel::Experts(matrix.packing), [blocks, copies], args);
         } else {
             // One expert may get every token. Blocks that find none return at once.
-            let width = block_tokens((tokens * shape.used_experts).div_ceil(shape.experts));
+            // Many get more than the mean, and a second block would read their weights again.
+            let mean = (tokens * shape.used_experts).div_ceil(shape.experts);
+            let width = block_tokens(tokens.min(mean + mean / 2));
             let row_blocks = shape.experts * matrix.cut_rows(most_block_tiles(width), &mut args);
             let kernel = Kernel::Matrix(matrix.packing, width);
             self.launch(kernel, [tokens.div_ceil(width), row_blocks], args);

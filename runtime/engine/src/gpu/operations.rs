@@ -152,7 +152,13 @@ impl Gpu {
             scale: pending.scale,
             ..self.shared
         };
-        self.launch(Kernel::Normalize, [args.tokens as usize, 1], args);
+        let tokens = args.tokens as usize;
+        let kernel = if pending.parts > 2 && tokens <= self.driver.cores() {
+            Kernel::NormalizeParts
+        } else {
+            Kernel::Normalize
+        };
+        self.launch(kernel, [tokens, 1], args);
     }
 
     /// Returns `args` with the normalised stream as their input.

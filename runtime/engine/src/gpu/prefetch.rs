@@ -4,7 +4,9 @@ use super::launch::*;
 use super::packing::Packing;
 
 /// About what memory delivers in the pause between two products. More would delay the activations.
-const PREFETCH_BYTES: usize = 4 << 20;
+const SINGLE_BYTES: usize = 4 << 20;
+/// A batch has longer pauses, since its norm is a launch of its own.
+const BATCH_BYTES: usize = 6 << 20;
 const CACHE_LINE: usize = 128;
 
 pub(super) fn plan_prefetches(launches: &mut [Launch]) {
@@ -45,7 +47,12 @@ fn aim(launch: &mut Launch, next: &Launch) {
     let columns = next.args.chunks as usize * CHUNK;
     let matrix_bytes = packing(next).map_or(0, |it| it.bytes(columns, next.args.rows as usize));
 
-    let lines = PREFETCH_BYTES.min(matrices * matrix_bytes) / warps / CACHE_LINE;
+    let wanted = if launch.args.tokens == 1 {
+        SINGLE_BYTES
+    } else {
+        BATCH_BYTES
+    };
+    let lines = wanted.min(matrices * matrix_bytes) / warps / CACHE_LINE;
     if lines > 0 {
         launch.args.upcoming = next.args.weights;
         launch.args.upcoming_bytes = (lines * CACHE_LINE) as u32;
