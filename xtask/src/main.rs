@@ -5,12 +5,10 @@ mod context;
 mod options;
 mod output;
 
-use std::env;
-use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
-use dunnage_steps::step::{LAUNCHER, launch};
+use dunnage_steps::step::run_as_launcher;
 
 use commands::Verb;
 use context::{Context, Global};
@@ -37,9 +35,8 @@ Exit status: 0 passed; 1 a check, proof or comparison failed; 2 bad usage or inp
   3 the environment failed";
 
 fn main() -> ExitCode {
-    let name = env::args_os().next().unwrap_or_default();
-    if Path::new(&name).ends_with(LAUNCHER) {
-        return launch();
+    if let Some(code) = run_as_launcher() {
+        return code;
     }
 
     let Cli { verb, global } = Cli::parse();

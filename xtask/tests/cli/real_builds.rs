@@ -162,18 +162,24 @@ fn a_patch_applies_beside_the_git_file_of_a_submodule() {
     assert_eq!(built_file(&project, "text"), "new");
 }
 
-#[test]
-fn cmake_installs_libraries_in_one_folder_whatever_the_hosts_distribution() {
-    let project = with_step(
-        "[command.make]\ninputs = ['src']\nrun = '''
-        cmake -S src -B first -G Ninja -DCMAKE_INSTALL_PREFIX=/usr
-        cmake -S src -B second -G Ninja -DCMAKE_INSTALL_LIBDIR=own
-        cat first/folder second/folder > $OUT/folders'''",
-    );
+fn with_cmake(script: &str) -> Project {
+    let project = with_step(&format!(
+        "[command.make]\ninputs = ['src']\nrun = '''\n{script}'''"
+    ));
     let toolchain = "toolchain = ['@nvcc', 'cmake=4', 'ninja']\ninputs =";
     project.replace("payloads/app.toml", "inputs =", toolchain);
     let pins = repository().join("examples/cmake-cuda/checksums");
     project.sh(&format!("cp -r '{}' .; dunnage lock", pins.display()));
+    project
+}
+
+#[test]
+fn cmake_installs_libraries_in_one_folder_whatever_the_hosts_distribution() {
+    let project = with_cmake(
+        "cmake -S src -B first -G Ninja -DCMAKE_INSTALL_PREFIX=/usr
+        cmake -S src -B second -G Ninja -DCMAKE_INSTALL_LIBDIR=own
+        cat first/folder second/folder > $OUT/folders",
+    );
     project.write(
         "src/CMakeLists.txt",
         r#"cmake_minimum_required(VERSION 3.24)
@@ -182,6 +188,51 @@ fn cmake_installs_libraries_in_one_folder_whatever_the_hosts_distribution() {
         file(WRITE ${CMAKE_BINARY_DIR}/folder "${CMAKE_INSTALL_LIBDIR};")"#,
     );
     assert_eq!(built_file(&project, "folders"), "lib;own;");
+}
+
+/// CMake blanks the build's run path when it installs, which would leave that path's length.
+#[test]
+fn what_cmake_installs_does_not_depend_on_the_builds_folder() {
+    let project = with_cmake(
+        "for options in -DAS_CUDA=ON -DCMAKE_NINJA_FORCE_RESPONSE_FILE=1 '-DCMAKE_INSTALL_RPATH=$ORIGIN'; do
+            rm -rf short a-much-longer-name-than-that
+            for folder in short a-much-longer-name-than-that; do
+                cmake -S src -B $folder -G Ninja $options
+                cmake --build $folder
+                $folder/app
+                cmake --install $folder --prefix $folder/installed
+            done
+            test \"$(cat short/installed/* | sha256sum)\" = \"$(cat a-much*/installed/* | sha256sum)\"
+        done
+        short/installed/app
+        readelf -d short/installed/app | grep -o 'runpath.*' > $OUT/path",
+    );
+    project.write(
+        "src/CMakeLists.txt",
+        "cmake_minimum_required(VERSION 3.24)
+        project(app C)
+        add_link_options(-Wl,--build-id)
+        add_library(inner SHARED inner.c)
+        add_library(outer SHARED outer.c)
+        add_executable(app app.c)
+        target_link_libraries(outer PRIVATE inner)
+        target_link_libraries(app PRIVATE outer -Wl,-rpath,/own)
+        if(AS_CUDA)
+            enable_language(CUDA)
+            set_target_properties(outer PROPERTIES LINKER_LANGUAGE CUDA CUDA_ARCHITECTURES 90)
+        endif()
+        install(TARGETS app outer inner DESTINATION .)",
+    );
+    project.write("src/inner.c", "int inner(void) { return 0; }");
+    project.write(
+        "src/outer.c",
+        "int inner(void); int outer(void) { return inner(); }",
+    );
+    project.write(
+        "src/app.c",
+        "int outer(void); int main(void) { return outer(); }",
+    );
+    assert_eq!(built_file(&project, "path"), "runpath: [$ORIGIN:/own]");
 }
 
 #[test]

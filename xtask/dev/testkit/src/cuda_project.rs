@@ -21,7 +21,7 @@ toolchain = ["@nvcc", "cmake=4", "ninja"]
 run = '''
 cmake --preset cuda
 cmake --build build --parallel "$JOBS"
-cp build/_deps/tensors-build/libtensors.so "$OUT"
+cmake --install build --prefix "$OUT"
 '''
 
 [[files]]
@@ -40,8 +40,7 @@ const PRESETS: &str = r#"{"version": 3, "configurePresets": [{
     "name": "cuda", "generator": "Ninja", "binaryDir": "${sourceDir}/build",
     "cacheVariables": {
         "CMAKE_BUILD_TYPE": "Release",
-        "CMAKE_CUDA_ARCHITECTURES": "75-virtual",
-        "CMAKE_SKIP_RPATH": "ON"
+        "CMAKE_CUDA_ARCHITECTURES": "75-virtual"
     }
 }]}"#;
 
@@ -49,6 +48,7 @@ const LIBRARY: &str = "file(GLOB sources *.c *.cpp cuda/*.cu cuda/instances/*.cu
 add_library(tensors SHARED ${sources})
 target_include_directories(tensors PRIVATE include)
 target_compile_options(tensors PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-use_fast_math -compress-mode=size>)
+install(TARGETS tensors DESTINATION .)
 ";
 
 const COMMON: &str = r#"#include "tensors.h"

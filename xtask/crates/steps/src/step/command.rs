@@ -10,7 +10,9 @@ use dunnage_store::{Context, Digest, Result, Tree, disk};
 use serde::{Deserialize, Serialize};
 
 use super::plan::Derived;
-use super::{Action, Cache, Mode, WorkFolder, cmake, compiler_cache, targets};
+use super::{
+    Action, Cache, Mode, WorkFolder, cmake, compiler_cache, own_program, run_path, targets,
+};
 use crate::Package;
 
 const LAST_RUN_MEMO: &str = "script-cache";
@@ -47,7 +49,9 @@ impl Action for Script {
         if work.step.keyed.contains_key(targets::INPUT) {
             shell.envs(targets::variables(&self.arches));
         }
+        let program = own_program::copy(work.context.store())?;
         cmake::write_wrapper(work)?;
+        run_path::serve(work, &mut shell, &program)?;
         if self.table.cache {
             prepare_caches(work)?;
             shell
@@ -57,9 +61,9 @@ impl Action for Script {
 
         if work.mode == Mode::FromNothing {
             // With no cache at all, `--repro` also tests what the first build took from one.
-            work.show_progress(|| None, || work.run_in_sandbox(&shell))?;
+            work.show_progress(|| None, || work.run_in_sandbox_with(&shell, &[program]))?;
         } else {
-            compiler_cache::run(work, shell)?;
+            compiler_cache::run(work, shell, program)?;
         }
         Ok(Vec::new())
     }

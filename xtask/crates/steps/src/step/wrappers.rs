@@ -10,6 +10,8 @@ use dunnage_store::{Context, Result};
 
 /// Goes before a compiler. Only a `command` step sets the variable.
 const THROUGH_CACHE: &str = r#"${COMPILER_CACHE:+"$COMPILER_CACHE"}"#;
+/// Likewise before a compiler that may link: see [`super::run_path`].
+const THROUGH_LINK_LAUNCHER: &str = r#"${LINK_LAUNCHER:+"$LINK_LAUNCHER"}"#;
 
 /// Each with its flags. Without `-D` an archive holds its members' times and owners.
 const BINUTILS: [(&str, &str); 7] = [
@@ -70,7 +72,8 @@ fn triple(processor: Processor) -> String {
 
 fn clang_wrappers(clang: &str, processor: Processor) -> [(&'static str, String); 5] {
     let bare = [
-        &format!(r#"exec {THROUGH_CACHE} "$TOOLCHAIN/bin/{clang}" --no-default-config"#),
+        &format!("exec {THROUGH_LINK_LAUNCHER} {THROUGH_CACHE}"),
+        &format!(r#""$TOOLCHAIN/bin/{clang}" --no-default-config"#),
         r#"-ffile-prefix-map="$WORK"= -ffile-prefix-map="$TOOLCHAIN"=/toolchain"#,
     ]
     .join(" ");

@@ -1,12 +1,12 @@
 //! The side that runs inside the sandbox, once for each call of a compiler:
 //! `compiler-cache COMPILER ARGUMENT…`.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::fs;
 use std::io::{self, Write};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, ExitCode, Output};
-use std::{env, fs};
 
 use dunnage_store::disk::{self, Stat};
 use dunnage_store::{Content, Context, Digest, Result, failed};
@@ -19,26 +19,20 @@ use super::layout::Layout;
 use super::reads::Reads;
 use super::{VARIABLE, depfile};
 use crate::step::ends_with_any;
+use crate::step::own_program::exit_code;
 
-/// Under this name, dunnage's program must call [`launch`] and do nothing else.
-pub const LAUNCHER: &str = "compiler-cache";
+pub(in crate::step) const LAUNCHER: &str = "compiler-cache";
 
 /// Why a compile cannot be cached, in words that follow "as".
 pub(super) type Reason = String;
 
 /// Runs the compiler that the command line names, or puts what it made before in its place.
-pub fn launch() -> ExitCode {
-    let mut words = env::args_os();
-    let launcher = PathBuf::from(words.next().unwrap_or_default());
-    let compiler = find_program(words.next().unwrap_or_default().as_ref());
-    let arguments: Vec<_> = words.collect();
-    serve(&launcher, &compiler, &arguments).unwrap_or_else(|error| {
-        eprintln!("{LAUNCHER}: {error}");
-        ExitCode::FAILURE
-    })
-}
-
-fn serve(launcher: &Path, compiler: &Path, arguments: &[OsString]) -> Result<ExitCode> {
+pub(in crate::step) fn launch(
+    launcher: &Path,
+    compiler: &OsStr,
+    arguments: &[OsString],
+) -> Result<ExitCode> {
+    let compiler = &find_program(compiler.as_ref());
     let layout = Layout::beside(launcher)?;
     let mut plain = Command::new(compiler);
     plain.args(arguments);
@@ -76,7 +70,7 @@ impl Call<'_> {
             None => {
                 let run = self.run()?;
                 if !run.output.status.success() {
-                    return Ok(exit_code(&run.output));
+                    return Ok(exit_code(run.output.status));
                 }
                 let kept = self.keep(key, &run, &entries);
                 kept.map_or_else(Outcome::Uncached, Outcome::Miss)
@@ -202,10 +196,4 @@ fn stat_of(file: &str) -> Option<Stat> {
 fn print(stdout: &[u8], stderr: &[u8]) {
     let _ = io::stdout().write_all(stdout);
     let _ = io::stderr().write_all(stderr);
-}
-
-/// As a shell would report it.
-fn exit_code(output: &Output) -> ExitCode {
-    let by_signal = || 128 + output.status.signal().unwrap_or_default();
-    ExitCode::from(output.status.code().unwrap_or_else(by_signal) as u8)
 }

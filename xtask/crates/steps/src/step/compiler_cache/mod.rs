@@ -21,22 +21,21 @@ mod variables;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use dunnage_store::disk::{self, Stat};
-use dunnage_store::{Context, Digest, Result, Store, bad_input, progress};
+use dunnage_store::disk;
+use dunnage_store::{Context, Digest, Result, bad_input, progress};
 
 pub(crate) use entry::Entries;
 use journal::Tally;
-pub use launcher::{LAUNCHER, launch};
+pub(super) use launcher::{LAUNCHER, launch};
 use layout::Layout;
 pub(super) use objects::Objects;
 
 use super::time_left::{self, Count};
-use super::{Step, WorkFolder};
+use super::{Step, WorkFolder, own_program};
 use crate::BuildContext;
 
 /// The wrappers start their compiler through the program in this variable, if there is one.
@@ -65,12 +64,11 @@ struct Checkpoints {
 }
 
 /// Runs a [`WorkFolder::command`] in the sandbox, with its compilers going through the cache.
-pub(super) fn run(work: &WorkFolder, mut command: Command) -> Result<()> {
+/// `program` is the copy of dunnage.
+pub(super) fn run(work: &WorkFolder, mut command: Command, program: PathBuf) -> Result<()> {
     let store = work.context.store();
     let cache = CompilerCache::open(work)?;
-    let program = copy_of_own_program(store)?;
-    let launcher = cache.layout.launcher();
-    symlink(&program, &launcher).or_failed(launcher.display())?;
+    own_program::add_launcher(&program, &cache.layout.launcher())?;
     cache.serve(&mut command);
 
     // A plain makefile prints no count, but will compile about as much as it did last time.
@@ -104,19 +102,6 @@ pub(super) fn run(work: &WorkFolder, mut command: Command) -> Result<()> {
         return Err(error.hint("name the processor, as in -march=x86-64-v3"));
     }
     Ok(())
-}
-
-/// dunnage may be upgraded during a build of hours, so a step starts a copy that stays as it is.
-fn copy_of_own_program(store: &Store) -> Result<PathBuf> {
-    let running = Path::new("/proc/self/exe");
-    let stat = Stat::from(&fs::metadata(running).or_failed(running.display())?);
-    let version = Digest::of_value(&(stat.size, stat.inode, stat.modified));
-    let name = format!("launcher-{}", version.short());
-    let folder = store.fixed_folder(&name, |folder| {
-        fs::copy(running, folder.join(LAUNCHER)).or_failed(folder.display())?;
-        Ok(())
-    })?;
-    Ok(folder.path.join(LAUNCHER))
 }
 
 fn digests_of_files(folder: &Path) -> Result<BTreeMap<PathBuf, Digest>> {
