@@ -59,7 +59,7 @@ use crate::files::Inputs;
 
 /// Change this when the same inputs would give another output, as a new compiler flag does. It is
 /// no input itself, so that upgrading dunnage empties the cache but does not invalidate a gate.
-pub const BEHAVIOUR: u32 = 4;
+pub const BEHAVIOUR: u32 = 5;
 
 pub struct Step {
     /// Such as `cargo.runtime`.
