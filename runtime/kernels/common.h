@@ -72,8 +72,8 @@ struct Args {
     u32 first_row;    // of this matrix, where query, key and value are stacked
     u32 block_tiles;  // row tiles in a block
     u32 lookahead;    // key blocks that a warp of attend_one prefetches
-    u32 upcoming_bytes;   // how many of them each warp prefetches
-    u32 upcoming_stride;  // the bytes from one expert to the next
+    u32 upcoming_bytes;   // of `upcoming`, that each warp prefetches
+    u32 upcoming_stride;  // its bytes from one expert to the next
     float epsilon;
     float scale;        // of the embedding, the scores, the gated values or what joins the stream
     float sigmoid[2];   // the gate's function is x × σ(x × (sigmoid[0] + sigmoid[1] × x²))
