@@ -308,6 +308,8 @@ fn a_folder_of_the_steps_own_that_a_compiler_may_read_rules_out_the_cache() {
     for (settings, said) in [
         ("option=--cuda-path=own", "an option names `own`"),
         ("export ROCM_PATH=own", "an option names `own`"),
+        ("option=-Fown", "the option `-Fown` is given"),
+        ("export GCC_EXEC_PREFIX=own/x-", "GCC_EXEC_PREFIX is set"),
         ("export COMPILER_PATH=$SDK:", "an option names `.`"),
         ("export LD_LIBRARY_PATH=own", "leads to `own`"),
         ("export LD_LIBRARY_PATH=$SDK:", "leads to `.`"),

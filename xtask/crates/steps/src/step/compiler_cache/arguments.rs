@@ -14,14 +14,17 @@ const LANGUAGES: [&str; 5] = ["c", "c++", "cu", "cuda", "hip"];
 const COMPILE_ONLY: [&str; 4] = ["-c", "--compile", "-dc", "--device-c"];
 
 /// Options whose value, glued on or in the next word, is a header or a place to look for them.
-const HEADER_OPTIONS: [&str; 10] = [
+const HEADER_OPTIONS: [&str; 13] = [
     "-I",
+    "-cxx-isystem",
     "-idirafter",
     "-imacros",
     "-include",
     "-iquote",
     "-isysroot",
     "-isystem",
+    "-isystem-after",
+    "-stdlib++-isystem",
     "--include-path",
     "--pre-include",
     "--sysroot",
@@ -53,14 +56,14 @@ const OTHER_OUTPUTS: &str = "E M MM S ### v cubin cuda dlink dryrun fatbin fsynt
     generate-dependencies help lib optix-ir ptx verbose version";
 
 /// How the options begin that write more files, or read some that no list names.
-const UNTRACKED_OPTIONS: &str = "B MD MF MJ MMD MP MQ MT Wa,-a analyze ast- aux-info fdiagnostics-add-output \
+const UNTRACKED_OPTIONS: &str = "B F MD MF MJ MMD MP MQ MT Wa,-a analyze ast- aux-info fdiagnostics-add-output \
     fdiagnostics-set-output frepo gtoggle save-stats ivfsoverlay \
     config coverage dependency- dump \
     emit-pch fauto-profile fbranch-probabilities fcallgraph-info fcoverage fcreate-profile \
     fcs-profile fdeps fdump fmodule fcxx-modules fopt-info foptimization-record fplugin \
     fprebuilt-module fproc-stat fprofile fsave-optimization-record fstack-usage ftest-coverage \
     ftime-trace fdevice-time-trace generate-dependencies- generate-nonsystem gen-cdb gsplit-dwarf \
-    include-pch iprefix iwithprefix keep odir output- save-temps serialize-diagnostics specs time \
+    iframework include-pch iprefix iwith keep odir output- save-temps serialize-diagnostics specs time \
     wrapper";
 
 /// How the options begin with which clang may ask the host for its GPU, though none says `native`.
@@ -271,8 +274,9 @@ impl Compile {
 
 /// The path in a word such as `-Iinclude`.
 pub(super) fn glued_path(word: &str) -> Option<&str> {
-    let mut options = HEADER_OPTIONS.iter();
-    options.find_map(|option| word.strip_prefix(option))
+    let paths = HEADER_OPTIONS.iter().filter_map(|it| word.strip_prefix(it));
+    // One option begins with another.
+    paths.min_by_key(|path| path.len())
 }
 
 fn starts_with_any(word: &str, starts: &[&str]) -> bool {
@@ -396,6 +400,13 @@ mod tests {
             "-c a.c -o",
         ] {
             assert!(parse(line).is_none(), "{line}");
+        }
+    }
+
+    #[test]
+    fn a_folder_is_found_behind_each_option_that_names_one() {
+        for option in HEADER_OPTIONS {
+            assert_eq!(glued_path(&format!("{option}own")), Some("own"), "{option}");
         }
     }
 

@@ -18,7 +18,7 @@ use crate::step::{BEHAVIOUR, Reuse, Reused, Step, targets};
 use crate::{BuildContext, shared_cache};
 
 /// Change this with the rules for a hit, so that no entry of older rules is trusted.
-const RULES: u32 = 4;
+const RULES: u32 = 5;
 
 const LAST_RUN_MEMO: &str = "objects-of-run";
 /// The entries that came from a shared cache.

@@ -14,14 +14,15 @@ const READ: &str = "AMD_ CCC_ CICC CLANG COMPILER_PATH CPATH CPLUS_INCLUDE_PATH 
     C_INCLUDE_PATH DEVICE_LIB_PATH GCC_ HCC_ HIP HOME INCLUDES LANG LC_ LD_ LLVM_ NV OCG_FLAGS PATH \
     PTXAS PWD ROC SOURCE_DATE_EPOCH SYSTEM_INCLUDES TOOLCHAIN TZ WORK";
 
-/// These rewrite the command, or have it write one more file.
-const UNTRACKED: &str = "CCC_OVERRIDE_OPTIONS DEPENDENCIES_OUTPUT SUNPRO_DEPENDENCIES";
+/// These rewrite the command, have it write one more file, or begin the names of its helpers.
+const UNTRACKED: &str =
+    "CCC_OVERRIDE_OPTIONS DEPENDENCIES_OUTPUT GCC_EXEC_PREFIX SUNPRO_DEPENDENCIES";
 
 /// The loader puts the libraries that these name into the compiler.
 const INJECTING: [&str; 2] = ["LD_AUDIT", "LD_PRELOAD"];
 
 /// Each names places where a compiler finds its own parts.
-const PLACES: &str = "COMPILER_PATH CUDA_PATH DEVICE_LIB_PATH GCC_EXEC_PREFIX HIP_CLANG_PATH \
+const PLACES: &str = "COMPILER_PATH CUDA_PATH DEVICE_LIB_PATH HIP_CLANG_PATH \
     HIP_DEVICE_LIB_PATH HIP_PATH ROCM_PATH";
 
 /// Options that nvcc and hipcc put before those of the command, and after them.
