@@ -94,17 +94,16 @@ impl Engine {
     }
 
     fn how_to_load(&self, image: &Image, store: &Store) -> Result<Vec<Loading>> {
-        let list = self.docker.list_images(None::<query::ListImagesOptions>);
-        let (info, listed) = self.wait(
-            "list its images",
-            future::try_join(self.docker.info(), list),
-        )?;
+        let info = self.wait("describe itself", self.docker.info())?;
         // These want every blob, as the manifest names it.
         if uses_containerd_store(&info) || self.is_podman()? {
             return Ok(vec![Loading::AsItIs; image.layers().len()]);
         }
 
-        // The classic store does not open the layers that it has.
+        // The classic store does not open the layers that it has. It alone is asked for its images,
+        // since containerd's fails to list them while another client removes one.
+        let list = self.docker.list_images(None::<query::ListImagesOptions>);
+        let listed = self.wait("list its images", list)?;
         let ids = listed.iter().map(|other| other.id.as_str());
         let present = self.runtime.block_on(self.most_layers_shared(image, ids));
         let is_local = self.remote_host().is_none();
