@@ -77,30 +77,26 @@ FN Tile<P> load_tile(CONSTANT Args& args, DEVICE const u32* first_band, u32 band
     return tile;
 }
 
-// Which byte of four_quants holds each of the four weights. With four bits the middle two change
-// places, so that one mask picks two neighbours, each in its own half of a word.
+// Which byte of a word holds each of four weights. With four bits the middle two change places,
+// so that one mask picks two neighbours, each in its own half of a word.
 template <class P>
 FN u32 byte_of(u32 weight) {
     return P::BITS == 4 ? weight % 2 * 2 + weight / 2 : weight;
 }
 
-// The quants of weights 4i to 4i + 3 of the lane's row 0 or 1, a byte each.
+// The quants of weights 4i to 4i + 3 of the lane's row 0 or 1, a byte each. It is for five bits
+// or more, since nibbles are used where they lie.
 template <class P>
 FN u32 four_quants(THREAD const Tile<P>& tile, u32 row, u32 i) {
     if (P::BITS >= 8) return tile.words[P::MAIN_WORDS * row + i];
 
     u32 low = (tile.words[4 * row + i / 2] >> (i % 2 * 4)) & 0x0f0f0f0f;
-    if (P::BITS == 4) return low;
-
     u32 bit = i * P::EXTRA_WORDS;
     u32 mask = P::BITS == 5 ? 0x01010101 : 0x03030303;
     u32 extra = tile.words[2 * P::MAIN_WORDS + P::EXTRA_WORDS * row + bit / 8];
     u32 high = (extra >> (bit % 8)) & mask;
     return low | (high << 4);
 }
-
-// Multiplying 16 bits by this copies them into both halves of a word.
-enum : u32 { BOTH_HALVES = 0x10001 };
 
 // A power of two as f16. Below 2⁻¹⁴ it is subnormal.
 FN u32 half_power(int exponent) {

@@ -39,6 +39,9 @@ typedef unsigned long u64;
 // The largest finite f16.
 #define F16_MAX 65504.0f
 
+// Multiplying 16 bits by this copies them into both halves of a word.
+enum : u32 { BOTH_HALVES = 0x10001 };
+
 // Where a thread is in its grid.
 struct Place {
     u32 lane, warp, block_x, block_y;

@@ -12,8 +12,8 @@ FN u32 bytes_plus_1024(u32 bytes, u32 pair) {
 #endif
 
 #ifndef HAS_HALF_SELECTORS
-FN u32 low_half_twice(u32 pair) { return (pair & 0xffff) * 0x10001; }
-FN u32 high_half_twice(u32 pair) { return (pair >> 16) * 0x10001; }
+FN u32 low_half_twice(u32 pair) { return (pair & 0xffff) * BOTH_HALVES; }
+FN u32 high_half_twice(u32 pair) { return (pair >> 16) * BOTH_HALVES; }
 #endif
 
 // Whether fma_halves is sure to compute with subnormal numbers, and not to take them for zero.

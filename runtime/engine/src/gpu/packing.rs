@@ -12,8 +12,7 @@ use super::launch::{CHUNK, LANES, TILE_ROWS};
 const GROUPS_PER_CHUNK: usize = CHUNK / GROUP;
 /// Lanes are interleaved this many words at a time.
 const PLANE_WORDS: usize = 4;
-/// The weights in a block of Q4_K.
-const K_BLOCK: usize = 2 * CHUNK;
+const K_BLOCK: usize = Format::Q4_K.block_weights();
 /// See `factors_from_block` in `kernels/packing.h`.
 const BLOCK_FACTOR_EXCESS: f32 = (1 << 13) as f32;
 /// The most that `four_shrunk_halves` there multiplies a block's scale by: a group's six bits, and 2¹⁸.

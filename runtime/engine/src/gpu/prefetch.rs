@@ -10,15 +10,15 @@ const BATCH_BYTES: usize = 6 << 20;
 const CACHE_LINE: usize = 128;
 
 pub(super) fn plan_prefetches(launches: &mut [Launch]) {
-    let mut next_product: Option<Launch> = None;
+    let mut next_product: Option<(Args, Packing)> = None;
     for launch in launches.iter_mut().rev() {
-        if packing(launch).is_none() {
+        let Some(packing) = packing(launch) else {
             continue;
+        };
+        if let Some((next, next_packing)) = &next_product {
+            aim(launch, next, *next_packing);
         }
-        if let Some(next) = &next_product {
-            aim(launch, next);
-        }
-        next_product = Some(*launch);
+        next_product = Some((launch.args, packing));
     }
 }
 
@@ -32,20 +32,20 @@ fn packing(launch: &Launch) -> Option<Packing> {
 }
 
 /// Shares out the start of `next`'s matrix among the warps of `launch`.
-fn aim(launch: &mut Launch, next: &Launch) {
-    let is_routed = |it: &Launch| it.args.scores != NULL;
+fn aim(launch: &mut Launch, next: &Args, packing: Packing) {
+    let is_routed = next.scores != NULL;
     // Only the blocks of a single token's gates know which experts come next.
     let knows_experts =
         matches!(launch.kernel, Kernel::Experts(_)) && launch.args.epilogue == Epilogue::Gate;
-    if is_routed(next) && !knows_experts {
+    if is_routed && !knows_experts {
         return;
     }
 
     let [blocks_x, blocks_y] = launch.blocks.map(|count| count as usize);
     let warps = blocks_x * blocks_y * launch.kernel.warps();
     let matrices = if knows_experts { blocks_y } else { 1 };
-    let columns = next.args.chunks as usize * CHUNK;
-    let matrix_bytes = packing(next).map_or(0, |it| it.bytes(columns, next.args.rows as usize));
+    let columns = next.chunks as usize * CHUNK;
+    let matrix_bytes = packing.bytes(columns, next.rows as usize);
 
     let wanted = if launch.args.tokens == 1 {
         SINGLE_BYTES
@@ -54,7 +54,7 @@ fn aim(launch: &mut Launch, next: &Launch) {
     };
     let lines = wanted.min(matrices * matrix_bytes) / warps / CACHE_LINE;
     if lines > 0 {
-        launch.args.upcoming = next.args.weights;
+        launch.args.upcoming = next.weights;
         launch.args.upcoming_bytes = (lines * CACHE_LINE) as u32;
         launch.args.upcoming_stride = matrix_bytes as u32;
     }
