@@ -328,10 +328,7 @@ fn architectures_that_were_built_apart_are_assembled_without_compiling() {
     assert!(!assembled.stderr.contains("k.gfx1100: running"));
     assert!(!assembled.stderr.contains("k.gfx1151: running"));
 
-    // Damages every blob that is not JSON.
-    project.sh("for blob in ../shared/blobs/sha256/*; do
-            head -c1 $blob | grep -q '{' || printf X | dd of=$blob seek=20 bs=1 conv=notrunc
-        done");
+    project.damage_layers("../shared");
     project
         .try_sh(&format!(
             "DUNNAGE_CACHE=../third {both} --cache-from oci:../shared"

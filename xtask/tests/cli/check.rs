@@ -168,16 +168,8 @@ fn a_layer_that_the_store_knows_must_still_be_in_the_layout_or_archive() {
     let digest = manifest["layers"][0]["digest"].as_str().unwrap();
     let blob = format!("blobs/{}", digest.replace(':', "/"));
 
-    // The damage keeps the size and the modification time.
-    let damage = format!(
-        "chmod u+w copy/{blob}; touch -r copy/{blob} time
-        printf x | dd of=copy/{blob} bs=1 seek=20 conv=notrunc; touch -r time copy/{blob}"
-    );
-    for (change, cause) in [
-        (damage, "digest mismatch"),
-        (format!("rm -f copy/{blob}"), "is missing"),
-    ] {
-        project.sh(&format!("{change}; tar -C copy -cf copy.tar ."));
+    let is_refused = |cause: &str| {
+        project.sh("tar -C copy -cf copy.tar .");
         for image in ["oci:copy:v1", "oci-archive:copy.tar"] {
             for (command, status) in [
                 (format!("check {image}"), 2),
@@ -193,7 +185,11 @@ fn a_layer_that_the_store_knows_must_still_be_in_the_layout_or_archive() {
                 }
             }
         }
-    }
+    };
+    project.damage(format!("copy/{blob}"), 20);
+    is_refused("digest mismatch");
+    project.sh(&format!("rm -f copy/{blob}"));
+    is_refused("is missing");
 }
 
 #[test]

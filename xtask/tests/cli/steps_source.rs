@@ -109,7 +109,7 @@ fn archives_are_pinned_verified_and_then_not_needed() {
     project.try_sh(BUILD).expect(2, &["not pinned"]);
     project.sh("DUNNAGE_CACHE=../locker dunnage lock; cd ../www; cp a.deb whole.deb");
 
-    project.sh("printf X | dd of=../www/a.deb seek=100 bs=1 conv=notrunc");
+    project.damage("../www/a.deb", 100);
     project
         .try_sh(BUILD)
         .expect(2, &["a.deb", "digest mismatch"]);

@@ -1,7 +1,7 @@
 //! A project in a temporary folder, and the real binary run in it.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::SystemTime;
@@ -142,6 +142,30 @@ entrypoint = ["/usr/bin/server"]
     pub fn replace(&self, name: &str, old: &str, new: &str) {
         assert!(self.read(name).contains(old), "no `{old}` in {name}");
         self.write(name, self.read(name).replace(old, new));
+    }
+
+    /// Inverts one byte and keeps the modification time, as a failing disk would. Writing a fixed
+    /// value would change nothing in one file of 256.
+    pub fn damage(&self, name: impl AsRef<Path>, offset: usize) {
+        let path = self.root().join(name);
+        let before = fs::metadata(&path).unwrap();
+        let byte = fs::read(&path).unwrap()[offset];
+
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
+        let file = fs::File::options().write(true).open(&path).unwrap();
+        file.write_all_at(&[!byte], offset as u64).unwrap();
+        file.set_modified(before.modified().unwrap()).unwrap();
+        file.set_permissions(before.permissions()).unwrap();
+    }
+
+    /// Damages each blob of a layout that is not JSON.
+    pub fn damage_layers(&self, layout: &str) {
+        for blob in fs::read_dir(self.path(layout).join("blobs/sha256")).unwrap() {
+            let path = blob.unwrap().path();
+            if !fs::read(&path).unwrap().starts_with(b"{") {
+                self.damage(path, 20);
+            }
+        }
     }
 
     /// A shell in the project, in which `dunnage` is the binary under test.

@@ -85,8 +85,8 @@ fn a_bad_package_is_named_and_no_image_is_written() {
         assert!(!project.outside("out/index.json").exists());
     };
 
-    project.sh("dunnage lock; cp ../mirror/pool/tool_1.deb ..
-        printf x | dd of=../mirror/pool/tool_1.deb bs=1 seek=200 conv=notrunc");
+    project.sh("dunnage lock; cp ../mirror/pool/tool_1.deb ..");
+    project.damage("../mirror/pool/tool_1.deb", 200);
     refuses(&["tool_1.deb", "digest mismatch"]);
 
     let file = tar::EntryType::Regular;

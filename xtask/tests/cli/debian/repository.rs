@@ -11,9 +11,7 @@ use crate::support::Project;
 
 /// Shell functions. The repository is `../mirror`, and its public key is `key.asc`.
 const TOOLS: &str = r#"
-    # A key's agent is stopped when the script ends.
     export GNUPGHOME="$PWD/../gnupg"
-    trap 'gpgconf --kill gpg-agent' EXIT
     top="$PWD/.."
     umask 022
 
@@ -118,6 +116,14 @@ impl Repository {
         layers
             .map(|it| path_of(it["digest"].as_str().unwrap()))
             .collect()
+    }
+}
+
+/// One agent serves every script. If each stopped its own, the next might meet it as it exits.
+impl Drop for Repository {
+    fn drop(&mut self) {
+        let stop = format!("{TOOLS}\ngpgconf --kill gpg-agent");
+        self.project.try_sh(&stop);
     }
 }
 

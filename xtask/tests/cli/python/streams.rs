@@ -50,12 +50,7 @@ fn a_large_file_is_not_compressed_again_and_damage_to_its_wheel_is_mended() {
 
     // Below the file system, so that the blob keeps its seal.
     let blob = project.cache.join("v1/blobs/sha256").join(wheel.sha256());
-    project.sh(&format!(
-        "touch -r '{0}' ../seal
-        printf damage | dd of='{0}' bs=1 seek=100000 conv=notrunc
-        touch -r ../seal '{0}'",
-        blob.display()
-    ));
+    project.damage(blob, 100_000);
     project.replace("payloads/app.toml", "to = '/'", "to = '/moved'");
     index.take_downloads();
     unpack(&project);

@@ -219,9 +219,7 @@ fn another_base_and_a_damaged_layer_are_refused() {
         .try_sh(&format!("{repack} --keep-base oci:../in:base"))
         .expect(2, &["not built on that base"]);
 
-    project.sh("for blob in ../in/blobs/sha256/*; do
-        if gzip -t < $blob 2> /dev/null; then printf x | dd of=$blob bs=1 seek=40 conv=notrunc; fi
-    done");
+    project.damage_layers("../in");
     project.try_sh(repack).expect(2, &["digest mismatch"]);
     assert!(!project.outside("out/index.json").exists());
     assert_eq!(
