@@ -3,6 +3,7 @@
 //! `cargo ci --engine NAME COMMAND` also starts a container engine for it.
 
 mod engines;
+mod log;
 mod models;
 mod peers;
 
@@ -94,7 +95,8 @@ fn install_and_check() -> Result {
     }
 }
 
-/// Goes on after a failure, so that one run shows them all.
+/// Goes on after a failure, so that one run shows them all. The error repeats what each failed test
+/// printed, since a reader looks at the end of a log.
 fn run_every_check(root: &Path, peers: &Peers) -> Result {
     let mut failures = String::new();
     let mut checks: Vec<_> = CHECKS
@@ -122,8 +124,8 @@ fn run_every_check(root: &Path, peers: &Peers) -> Result {
         let started = Instant::now();
         let mut shell = peers.command("sh");
         shell.args(["-c", check]).current_dir(root.join(folder));
-        if run(&mut shell).is_err() {
-            failures += &format!("\n  {folder}: {check}");
+        if let Err(error) = log::run_and_keep_failures(&mut shell) {
+            failures += &format!("\n\n== {folder}: {check}\n{error}");
         }
         eprintln!("== {} s", started.elapsed().as_secs());
     }

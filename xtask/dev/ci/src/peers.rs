@@ -95,6 +95,10 @@ impl Peers {
     pub fn install(root: &Path) -> Result<Self> {
         let folder = root.join("target/peers");
         fs::create_dir_all(&folder)?;
+        // A second `cargo ci` waits, or it would remove what this one has half installed.
+        let lock = fs::File::create(folder.join("lock"))?;
+        lock.lock()?;
+
         let peers = Self {
             path: search_path(&folder)?,
             folder,
