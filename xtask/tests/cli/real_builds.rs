@@ -190,6 +190,13 @@ fn cmake_installs_libraries_in_one_folder_whatever_the_hosts_distribution() {
     assert_eq!(built_file(&project, "folders"), "lib;own;");
 }
 
+#[test]
+fn nvcc_takes_a_source_whose_name_has_spaces_and_signs() {
+    let project = with_cmake("nvcc -arch=sm_90 -c src/*.cu -o 'a b.o'; nm 'a b.o' > $OUT/symbols");
+    project.write("src/my kernel (2); v1.cu", EMPTY_KERNEL);
+    assert!(built_file(&project, "symbols").contains("T nothing"));
+}
+
 /// CMake blanks the build's run path when it installs, which would leave that path's length.
 #[test]
 fn what_cmake_installs_does_not_depend_on_the_builds_folder() {
@@ -247,6 +254,19 @@ fn what_cmake_lacked_gets_a_hint() {
         project.write("src/said", said);
         project.try_sh(BUILD).expect(3, &[hint]);
     }
+}
+
+#[test]
+fn the_compilers_error_is_shown_when_cmake_finds_it_broken() {
+    let project = with_cmake(
+        "cmake -S src -B build -G Ninja -DCMAKE_C_FLAGS=-includelost.h || { seq 40; exit 1; }",
+    );
+    project.write(
+        "src/CMakeLists.txt",
+        "cmake_minimum_required(VERSION 3.24)\nproject(app C)",
+    );
+    let error = "fatal error: 'lost.h' file not found";
+    project.try_sh(BUILD).expect(3, &[error]);
 }
 
 #[test]

@@ -35,7 +35,7 @@ fn a_header_of_either_pass_of_a_gpu_compiler_is_an_input() {
         project.try_sh(PACK).expect(0, &[hits]);
     }
 
-    // clang names GPU code by a hash of its arguments, so the cache must add none.
+    // What the cache adds to the command must not show in the name of the GPU code.
     let archive = format!("{PACK}; sha256sum ../out.tgz");
     let cached = project.sh(&archive);
     project.append("payloads/app.toml", "env.COMPILER_CACHE = ''\n");

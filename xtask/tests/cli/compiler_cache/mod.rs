@@ -3,6 +3,7 @@
 mod gpu;
 mod hits;
 mod keeping;
+mod own_compilers;
 mod uncached;
 
 use crate::steps::{PACK, run_built};

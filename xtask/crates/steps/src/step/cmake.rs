@@ -28,6 +28,14 @@ const SAME_ON_EVERY_HOST: &str = r#"set(CMAKE_INSTALL_SO_NO_EXE 1 CACHE INTERNAL
 set(CMAKE_INSTALL_LIBDIR lib CACHE STRING "")
 "#;
 
+/// A property serves every language. CMake 4.4 has no variable that launches a link of CUDA or HIP.
+const LAUNCH_LINKS: &str = r#"if(NOT "$ENV{COMPILER_LAUNCHER}" STREQUAL "")
+  set_property(GLOBAL PROPERTY RULE_LAUNCH_LINK "\"$ENV{COMPILER_LAUNCHER}\"")
+endif()
+"#;
+const READ_LAUNCH_LINKS: &str = r#"set(CMAKE_PROJECT_INCLUDE_BEFORE "$ENV{WORK}/bin/links.cmake" CACHE FILEPATH "")
+"#;
+
 pub(super) fn write_wrapper(work: &WorkFolder) -> Result<()> {
     let cmake = if work.toolchain.join("bin/cmake").exists() {
         "$TOOLCHAIN/bin/cmake"
@@ -37,7 +45,8 @@ pub(super) fn write_wrapper(work: &WorkFolder) -> Result<()> {
         return Ok(());
     };
 
-    let mut settings = String::from(SAME_ON_EVERY_HOST);
+    disk::replace(&work.path("bin/links.cmake"), LAUNCH_LINKS.as_bytes())?;
+    let mut settings = [SAME_ON_EVERY_HOST, READ_LAUNCH_LINKS].concat();
     for used in &work.step.uses {
         if used.action.is_source_tree() {
             settings.extend(source_settings(&used.name));

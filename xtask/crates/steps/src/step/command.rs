@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::plan::Derived;
 use super::{
-    Action, Cache, Mode, WorkFolder, cmake, compiler_cache, own_program, run_path, targets,
+    Action, Cache, Mode, WorkFolder, cmake, compiler_cache, launcher, own_program, targets,
 };
 use crate::Package;
 
@@ -51,7 +51,7 @@ impl Action for Script {
         }
         let program = own_program::copy(work.context.store())?;
         cmake::write_wrapper(work)?;
-        run_path::serve(work, &mut shell, &program)?;
+        launcher::serve(work, &mut shell, &program)?;
         if self.table.cache {
             prepare_caches(work)?;
             shell

@@ -89,11 +89,23 @@ fn is_error(line: &str) -> bool {
     says_any(message, ERROR) && !message.contains("error::")
 }
 
+/// When a trial compile fails, CMake quotes the compiler's error far below its own, indented.
+fn first_error(lines: &[&str]) -> Option<usize> {
+    let first = lines.iter().position(|line| is_error(line))?;
+    if !lines[first].starts_with("CMake Error") {
+        return Some(first);
+    }
+    let is_indented = |line: &&&str| line.is_empty() || line.starts_with(' ');
+    let mut quoted = lines[first + 1..].iter().take_while(is_indented);
+    let below = quoted.position(|line| is_error(line));
+    Some(below.map_or(first, |below| first + 1 + below))
+}
+
 /// The first error in `output` and its last lines, set off for an error message.
 pub(super) fn quote(output: &str) -> String {
     let lines: Vec<_> = output.lines().collect();
     let end = lines.len().saturating_sub(LINES_SHOWN);
-    let shown = match lines[..end].iter().position(|line| is_error(line)) {
+    let shown = match first_error(&lines).filter(|error| *error < end) {
         Some(error) => {
             let at_error = &lines[error..][..LINES_AT_ERROR];
             [at_error, &[GAP], &lines[end + LINES_AT_ERROR..]].concat()

@@ -16,12 +16,12 @@ mod go;
 mod host_paths;
 mod host_tools;
 mod kernels;
+mod launcher;
 mod own_program;
 mod plan;
 mod preflight;
 mod python;
 mod run;
-mod run_path;
 mod sandbox;
 mod source;
 mod targets;
@@ -59,7 +59,7 @@ use crate::files::Inputs;
 
 /// Change this when the same inputs would give another output, as a new compiler flag does. It is
 /// no input itself, so that upgrading dunnage empties the cache but does not invalidate a gate.
-pub const BEHAVIOUR: u32 = 5;
+pub const BEHAVIOUR: u32 = 6;
 
 pub struct Step {
     /// Such as `cargo.runtime`.

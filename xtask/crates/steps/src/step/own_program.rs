@@ -10,19 +10,19 @@ use std::{env, fs};
 use dunnage_store::disk::Stat;
 use dunnage_store::{Context, Digest, Result, Store};
 
-use super::{compiler_cache, run_path};
+use super::{compiler_cache, launcher};
 
 /// Does a launcher's job, if this program was started as one: `LAUNCHER COMPILER ARGUMENT…`.
 pub fn run_as_launcher() -> Option<ExitCode> {
     let mut words = env::args_os();
-    let launcher = PathBuf::from(words.next()?);
+    let started_as = PathBuf::from(words.next()?);
     let compiler = words.next().unwrap_or_default();
     let arguments: Vec<OsString> = words.collect();
 
-    let name = launcher.file_name().and_then(OsStr::to_str)?;
+    let name = started_as.file_name().and_then(OsStr::to_str)?;
     let outcome = match name {
-        compiler_cache::LAUNCHER => compiler_cache::launch(&launcher, &compiler, &arguments),
-        run_path::LAUNCHER => run_path::launch(&compiler, &arguments),
+        compiler_cache::LAUNCHER => compiler_cache::launch(&started_as, &compiler, &arguments),
+        launcher::LAUNCHER => launcher::launch(&started_as, &compiler, &arguments),
         _ => return None,
     };
     Some(outcome.unwrap_or_else(|error| {

@@ -8,10 +8,10 @@ use std::path::Path;
 use dunnage_recipe::Processor;
 use dunnage_store::{Context, Result};
 
-/// Goes before a compiler. Only a `command` step sets the variable.
+/// Goes before clang: see [`super::launcher`]. Only a `command` step sets the variable.
+const THROUGH_LAUNCHER: &str = r#"${COMPILER_LAUNCHER:+"$COMPILER_LAUNCHER"}"#;
+/// Goes before nvcc, once it has the options of [`NVCC`].
 const THROUGH_CACHE: &str = r#"${COMPILER_CACHE:+"$COMPILER_CACHE"}"#;
-/// Likewise before a compiler that may link: see [`super::run_path`].
-const THROUGH_LINK_LAUNCHER: &str = r#"${LINK_LAUNCHER:+"$LINK_LAUNCHER"}"#;
 
 /// Each with its flags. Without `-D` an archive holds its members' times and owners.
 const BINUTILS: [(&str, &str); 7] = [
@@ -41,7 +41,7 @@ pub(super) fn write(bin: &Path, prefix: &Path, processor: Processor) -> Result<(
         wrappers.push(("rustc", RUSTC.into()));
     }
     if prefix.join("nvvm").exists() {
-        wrappers.push(("nvcc", nvcc_wrapper(prefix)?));
+        wrappers.push(("nvcc", nvcc_wrapper()));
     }
 
     for (name, script) in wrappers {
@@ -72,7 +72,7 @@ fn triple(processor: Processor) -> String {
 
 fn clang_wrappers(clang: &str, processor: Processor) -> [(&'static str, String); 5] {
     let bare = [
-        &format!("exec {THROUGH_LINK_LAUNCHER} {THROUGH_CACHE}"),
+        &format!("exec {THROUGH_LAUNCHER}"),
         &format!(r#""$TOOLCHAIN/bin/{clang}" --no-default-config"#),
         r#"-ffile-prefix-map="$WORK"= -ffile-prefix-map="$TOOLCHAIN"=/toolchain"#,
     ]
@@ -129,16 +129,23 @@ fi
 exec "$TOOLCHAIN/bin/rustc" "$@" --remap-path-prefix="$WORK"=/ --remap-path-prefix="$TOOLCHAIN"=/toolchain \
     ${OUT_DIR:+"--remap-path-prefix=$OUT_DIR=/generated/$CARGO_PKG_NAME"}"#;
 
-fn nvcc_wrapper(prefix: &Path) -> Result<String> {
-    let nvcc = prefix.join("bin/nvcc");
-    let program = fs::read(&nvcc).or_failed(nvcc.display())?;
-    let takes_seed = memchr::memmem::find(&program, b"frandom-seed").is_some();
-    let takes_seed = if takes_seed { "yes" } else { "" };
-    Ok(format!(
-        r#"takes_seed={takes_seed}
+fn nvcc_wrapper() -> String {
+    format!(
+        r#"nvcc=$TOOLCHAIN/bin/nvcc
 {NVCC}
-NVCC_CCBIN="$WORK/bin/c++" exec {THROUGH_CACHE} "$TOOLCHAIN/bin/nvcc" -allow-unsupported-compiler "$@""#
-    ))
+NVCC_CCBIN="$WORK/bin/c++" exec {THROUGH_CACHE} "$nvcc" -allow-unsupported-compiler "$@""#
+    )
+}
+
+/// Runs the nvcc that its first argument names, whose host compiler may have no wrapper either. nvcc
+/// passes these options through a shell, so they have quotes of their own.
+pub(super) fn nvcc_launcher() -> String {
+    format!(
+        r#"nvcc=$1; shift
+{NVCC}
+exec {THROUGH_CACHE} "$nvcc" -Xcompiler "\"-ffile-prefix-map=$WORK=\"" \
+    -Xcompiler "\"-ffile-prefix-map=$TOOLCHAIN=/toolchain\"" "$@""#
+    )
 }
 
 /// Keeps out of an object three things that nvcc would put in:
@@ -148,7 +155,10 @@ NVCC_CCBIN="$WORK/bin/c++" exec {THROUGH_CACHE} "$TOOLCHAIN/bin/nvcc" -allow-uns
 /// - its process's number in those names, if the source defines no plain function, as a file of
 ///   template instances does. An nvcc that takes no seed cannot be kept from this;
 /// - that number again, in the name of its temporary file.
-const NVCC: &str = r#"name= object= previous= beside_object= may_move=yes
+///
+/// nvcc splits what it passes on at commas and spaces, so the names that it gets have none.
+const NVCC: &str = r#"name= object= previous= beside_object= takes_seed= may_move=yes
+if grep -qF frandom-seed "$nvcc"; then takes_seed=yes; fi
 for argument; do
     case $argument in
         *.cu) name=$argument ;;
@@ -162,10 +172,13 @@ for argument; do
     esac
     previous=$argument
 done
+portable() {
+    below_work=${1#"$WORK"}
+    printf %s "${below_work#"$TOOLCHAIN"}" | tr -c 'A-Za-z0-9./_-' _
+}
 if [ -n "$name" ]; then
-    name=$(realpath -m -- "$name")
-    name=${name#"$WORK"}
+    name=$(portable "$(realpath -m -- "$name")")
     set -- -Xcudafe "--orig_src_path_name=$name" -Xcicc "--orig_src_path_name,$name" \
-        ${takes_seed:+"--frandom-seed=$name:${object#"$WORK"}"} \
+        ${takes_seed:+"--frandom-seed=$name:$(portable "$object")"} \
         ${may_move:+${beside_object:+--objdir-as-tempdir}} "$@"
 fi"#;

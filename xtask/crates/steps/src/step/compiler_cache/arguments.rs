@@ -241,9 +241,9 @@ impl Compile {
     }
 
     /// Whether clang would put its arguments into the object. It names GPU code by their hash.
-    pub fn shows_arguments(&self) -> bool {
+    pub fn shows_arguments(&self, is_for_gpu: bool) -> bool {
         let is_named = self.has_any(&["-cuid=", "-fuse-cuid=none"]);
-        (self.is_for_gpu() && !is_named) || self.has_any(&RECORDING_OPTIONS)
+        (is_for_gpu && !is_named) || self.has_any(&RECORDING_OPTIONS)
     }
 
     /// The compiler then looks in folders that nothing names, such as `usr/local/include`.
@@ -287,7 +287,7 @@ fn takes_next_word(word: &str) -> bool {
     HEADER_OPTIONS.contains(&word) || TEXT_OPTIONS.contains(&word)
 }
 
-fn sources(words: &[String]) -> Vec<&str> {
+pub(in crate::step) fn sources(words: &[String]) -> Vec<&str> {
     let mut sources = Vec::new();
     let mut words = words.iter();
     while let Some(word) = words.next() {

@@ -1,6 +1,6 @@
 //! One call of a compiler: its key, and what it shows of the folder that it runs in.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -25,13 +25,19 @@ const DEFINING_OPTIONS: [&str; 2] = ["-D", "--define-macro"];
 const DETECTING_COMPILERS: [&str; 3] = ["nvc++", "pgc++", "pgcc"];
 
 /// The program that the shell would start for `name`.
-pub(super) fn find_program(name: &Path) -> PathBuf {
+pub(in crate::step) fn find_program(name: &Path) -> PathBuf {
     if name.parent() != Some("".as_ref()) {
         return name.into();
     }
     let search_path = env::var_os("PATH").unwrap_or_default();
     let mut candidates = env::split_paths(&search_path).map(|folder| folder.join(name));
     candidates.find(|it| it.is_file()).unwrap_or(name.into())
+}
+
+/// Such as `g++`, for `/usr/bin/g++-13`.
+pub(in crate::step) fn name_without_version(program: &Path) -> &str {
+    let name = program.file_name().and_then(OsStr::to_str).unwrap_or("");
+    name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '-' || c == '.')
 }
 
 /// A link or a version's number may give hipcc another name.
@@ -176,8 +182,7 @@ impl<'a> Call<'a> {
     }
 
     fn shows_arguments(&self) -> bool {
-        let name = self.compiler.file_name().unwrap_or_default();
-        self.is_hipcc || (name != "nvcc" && self.compile.shows_arguments())
+        !self.compiler.ends_with("nvcc") && self.compile.shows_arguments(self.is_for_gpu())
     }
 
     /// A program of the step's own that the compiler might start.
@@ -210,9 +215,13 @@ impl<'a> Call<'a> {
     pub fn may_hold_path(&self, object: &[u8]) -> bool {
         let words = self.words_with_paths();
         let has_word = |word: &str| words.iter().any(|it| it == word);
+        let map = format!("-ffile-prefix-map={WORK}=");
         let maps_paths = match self.host_compiler() {
-            Some(host) => self.layout.is_wrapper(&host) && !nvcc::compresses_paths(&words),
-            None => has_word(&format!("-ffile-prefix-map={WORK}=")),
+            Some(host) => {
+                let host_maps = self.layout.is_wrapper(&host) || has_word(&format!("\"{map}\""));
+                host_maps && !nvcc::compresses_paths(&words)
+            }
+            None => has_word(&map),
         };
         let defines_path = words.windows(2).any(|pair| {
             let is_definition = DEFINING_OPTIONS

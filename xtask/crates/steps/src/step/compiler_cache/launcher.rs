@@ -12,7 +12,7 @@ use dunnage_store::disk::{self, Stat};
 use dunnage_store::{Content, Context, Digest, Result, failed};
 
 use super::arguments::Compile;
-use super::call::{Call, find_program};
+use super::call::{Call, find_program, name_without_version};
 use super::entry::{Entries, Found, Header};
 use super::journal::{self, Outcome};
 use super::layout::Layout;
@@ -52,9 +52,10 @@ pub(in crate::step) fn launch(
 }
 
 fn is_compiler(program: &Path) -> bool {
-    let name = program.file_name().unwrap_or_default().to_string_lossy();
-    let name = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '-' || c == '.');
-    ends_with_any(name, &["cc", "c++", "g++", "clang"])
+    ends_with_any(
+        name_without_version(program),
+        &["cc", "c++", "g++", "clang"],
+    )
 }
 
 impl Call<'_> {

@@ -20,14 +20,17 @@ mod reads;
 mod variables;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
+use std::{env, fs};
 
 use dunnage_store::disk;
 use dunnage_store::{Context, Digest, Result, bad_input, progress};
 
+pub(super) use arguments::sources;
+pub(super) use call::{find_program, name_without_version};
 pub(crate) use entry::Entries;
 use journal::Tally;
 pub(super) use launcher::{LAUNCHER, launch};
@@ -38,10 +41,8 @@ use super::time_left::{self, Count};
 use super::{Step, WorkFolder, own_program};
 use crate::BuildContext;
 
-/// The wrappers start their compiler through the program in this variable, if there is one.
+/// A compiler is started through the program in this variable, if there is one.
 const VARIABLE: &str = "COMPILER_CACHE";
-/// CMake may find a compiler that has no wrapper, such as ROCm's.
-const CMAKE_LANGUAGES: [&str; 4] = ["C", "CXX", "CUDA", "HIP"];
 
 /// How many objects the last whole run of a step asked for.
 const COUNT_MEMO: &str = "objects-count";
@@ -63,13 +64,20 @@ struct Checkpoints {
     sent: BTreeSet<String>,
 }
 
+/// Inside the sandbox: what to start a compiler through, unless the step has no cache.
+pub(super) fn launcher_of_process() -> Option<OsString> {
+    env::var_os(VARIABLE).filter(|launcher| !launcher.is_empty())
+}
+
 /// Runs a [`WorkFolder::command`] in the sandbox, with its compilers going through the cache.
 /// `program` is the copy of dunnage.
 pub(super) fn run(work: &WorkFolder, mut command: Command, program: PathBuf) -> Result<()> {
     let store = work.context.store();
     let cache = CompilerCache::open(work)?;
     own_program::add_launcher(&program, &cache.layout.launcher())?;
-    cache.serve(&mut command);
+    if !work.step.env.contains_key(VARIABLE) {
+        command.env(VARIABLE, cache.layout.launcher());
+    }
 
     // A plain makefile prints no count, but will compile about as much as it did last time.
     let last_count = store.recall(COUNT_MEMO, cache.objects.shared_key(None));
@@ -136,20 +144,6 @@ impl<'a> CompilerCache<'a> {
             layout,
             inherited,
         })
-    }
-
-    /// Sends the compilers of `command` through the cache. The recipe's `env` has the last word.
-    fn serve(&self, command: &mut Command) {
-        if self.step.env.contains_key(VARIABLE) {
-            return;
-        }
-        command.env(VARIABLE, self.layout.launcher());
-        for language in CMAKE_LANGUAGES {
-            let variable = format!("CMAKE_{language}_COMPILER_LAUNCHER");
-            if !self.step.env.contains_key(&variable) {
-                command.env(variable, self.layout.launcher());
-            }
-        }
     }
 
     /// Shares the entries that this run has not shared yet. A failure is no reason to stop it.

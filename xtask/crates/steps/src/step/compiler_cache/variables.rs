@@ -10,9 +10,9 @@ use crate::step::targets;
 
 /// How the names begin that compilers and their tools read. A compile that is cached gets only these
 /// and `TMPDIR`, so a version or a job's number in another cannot cause a miss.
-const READ: &str = "AMD_ CCC_ CICC CLANG COMPILER_PATH CPATH CPLUS_INCLUDE_PATH CUDA \
-    C_INCLUDE_PATH DEVICE_LIB_PATH GCC_ HCC_ HIP HOME INCLUDES LANG LC_ LD_ LLVM_ NV OCG_FLAGS PATH \
-    PTXAS PWD ROC SOURCE_DATE_EPOCH SYSTEM_INCLUDES TOOLCHAIN TZ WORK";
+const READ: &str = "AMD_ CCC_ CICC CLANG COMPILER_LAUNCHER COMPILER_PATH CPATH \
+    CPLUS_INCLUDE_PATH CUDA C_INCLUDE_PATH DEVICE_LIB_PATH GCC_ HCC_ HIP HOME INCLUDES LANG LC_ \
+    LD_ LLVM_ NV OCG_FLAGS PATH PTXAS PWD ROC SOURCE_DATE_EPOCH SYSTEM_INCLUDES TOOLCHAIN TZ WORK";
 
 /// These rewrite the command, have it write one more file, or begin the names of its helpers.
 const UNTRACKED: &str =

@@ -7,77 +7,80 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
-use dunnage_store::{Context, Result, failed};
+use dunnage_store::{Context, Result};
 use memchr::{memchr, memmem};
 use object::{Object, ObjectSection, ReadCache};
 use tempfile::NamedTempFile;
 
-use super::{WorkFolder, own_program};
-
-pub(super) const LAUNCHER: &str = "link-launcher";
-/// The wrappers start their compiler through the program in this variable, if there is one.
-const VARIABLE: &str = "LINK_LAUNCHER";
+use super::words_of;
+use crate::step::own_program;
 
 const RUN_PATH_OPTION: &str = "-Wl,-rpath,";
 /// The room that the placeholder has for each folder.
 const FOLDER_BYTES: usize = 512;
+
+/// A link whose run path CMake will replace.
+pub(super) struct Link<'a> {
+    arguments: &'a [OsString],
+    output: &'a OsStr,
+    /// Which argument gave the run path.
+    index: usize,
+    /// What goes in that argument's place.
+    words: Vec<String>,
+    run_path: RunPath,
+}
 
 struct RunPath {
     real: String,
     placeholder: String,
 }
 
-/// Sends the wrappers of `command` through [`launch`]. `program` is the copy of dunnage.
-pub(super) fn serve(work: &WorkFolder, command: &mut Command, program: &Path) -> Result<()> {
-    let launcher = work.path("bin").join(LAUNCHER);
-    command.env(VARIABLE, &launcher);
-    own_program::add_launcher(program, &launcher)
-}
-
-/// Runs inside the sandbox, for each call of a wrapper.
-pub(super) fn launch(compiler: &OsStr, arguments: &[OsString]) -> Result<ExitCode> {
-    let mut command = Command::new(compiler);
-    let output = arguments.iter().skip_while(|it| *it != "-o").nth(1);
-    let hidden = arguments.iter().enumerate().find_map(|(index, argument)| {
-        let mut words = words_of(argument.to_str()?)?;
-        let run_path = RunPath::hide(&mut words)?;
-        Some((index, words, run_path))
-    });
-    let (Some(output), Some((index, mut words, run_path))) = (output, hidden) else {
-        let error = command.args(arguments).exec();
-        return Err(failed!("{}: {error}", compiler.display()));
-    };
-
-    // GNU ld also searches the run path, for the libraries that libraries need.
-    let folders = run_path.real.trim_end_matches(':');
-    words.push(format!("-Wl,-rpath-link,{folders}"));
-
-    // Words that came in a response file may be too many for a command line.
-    let response = NamedTempFile::new().or_failed("a temporary file")?;
-    let text = shlex::try_join(words.iter().map(String::as_str)).or_failed("a link")?;
-    fs::write(&response, text).or_failed(response.path().display())?;
-    let mut arguments = arguments.to_vec();
-    arguments[index] = format!("@{}", response.path().display()).into();
-
-    let status = command
-        .args(arguments)
-        .status()
-        .or_failed(compiler.display())?;
-    if status.success() && Path::new(output).is_file() {
-        run_path.restore_in(output)?;
+impl<'a> Link<'a> {
+    pub fn read(arguments: &'a [OsString]) -> Option<Self> {
+        let output = arguments.iter().skip_while(|it| *it != "-o").nth(1)?;
+        arguments.iter().enumerate().find_map(|(index, argument)| {
+            let mut words = words_of(argument.to_str()?)?;
+            let run_path = RunPath::hide(&mut words)?;
+            Some(Self {
+                arguments,
+                output,
+                index,
+                words,
+                run_path,
+            })
+        })
     }
-    Ok(own_program::exit_code(status))
-}
 
-/// The argument itself, or the words of the response file that it names.
-fn words_of(argument: &str) -> Option<Vec<String>> {
-    match argument.strip_prefix('@') {
-        Some(file) => shlex::split(&fs::read_to_string(file).ok()?),
-        None => Some(vec![argument.into()]),
+    pub fn run(mut self, mut compiler: Command) -> Result<ExitCode> {
+        // GNU ld also searches the run path, for the libraries that libraries need.
+        let folders = self.run_path.real.trim_end_matches(':');
+        self.words.push(format!("-Wl,-rpath-link,{folders}"));
+
+        // Words that came in a response file may be too many for a command line. Others stay on it,
+        // since an old hipcc copies response files to /tmp, which a step cannot write.
+        let response = NamedTempFile::new().or_failed("a temporary file")?;
+        if self.arguments[self.index]
+            .as_encoded_bytes()
+            .starts_with(b"@")
+        {
+            let words = self.words.iter().map(String::as_str);
+            let text = shlex::try_join(words).or_failed("a link")?;
+            fs::write(&response, text).or_failed(response.path().display())?;
+            self.words = vec![format!("@{}", response.path().display())];
+        }
+        let mut arguments = self.arguments.to_vec();
+        let words = self.words.iter().map(OsString::from);
+        arguments.splice(self.index..=self.index, words);
+
+        let status = compiler.args(arguments).status();
+        let status = status.or_failed(compiler.get_program().display())?;
+        if status.success() && Path::new(self.output).is_file() {
+            self.run_path.restore_in(self.output)?;
+        }
+        Ok(own_program::exit_code(status))
     }
 }
 
