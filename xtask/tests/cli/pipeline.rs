@@ -6,7 +6,7 @@ use dunnage_inspect::Target;
 use dunnage_testkit::registry::{Cosign, PASSWORD, Registry};
 
 use crate::indexes;
-use crate::support::{Project, Ran, repository};
+use crate::support::{EMPTY_KERNEL, Project, Ran, repository};
 
 fn workflow(name: &str) -> String {
     fs::read_to_string(repository().join(format!(".github/workflows/{name}.yml"))).unwrap()
@@ -59,54 +59,87 @@ fn values_of(key: &str) -> Vec<String> {
         .collect()
 }
 
-#[test]
-fn a_release_and_then_a_swap_publish_what_passed_and_nothing_else() {
-    let (Some(registry), Some(cosign)) = (Registry::distribution(), Cosign::new()) else {
-        return;
-    };
-    let project = indexes::demo();
-    project.replace(
-        "images/demo.toml",
-        "payloads",
-        "tag = \"sync-{version}-{arch}\"\npayloads",
-    );
-    project.write(
-        ".gitignore",
-        fs::read(repository().join(".gitignore")).unwrap(),
-    );
-    let commit_and_tag = |version: &str| {
-        let commit = project.sh(&format!(
+/// A project in git, and what its workflows publish to and sign with.
+struct Pipeline {
+    project: Project,
+    registry: Registry,
+    cosign: Cosign,
+}
+
+impl Pipeline {
+    /// `project` is the demo, with a front for each platform.
+    fn of(project: Project) -> Option<Self> {
+        let tagged = "tag = \"sync-{version}-{arch}\"\npayloads";
+        project.replace("images/demo.toml", "payloads", tagged);
+        let ignored = fs::read(repository().join(".gitignore")).unwrap();
+        project.write(".gitignore", ignored);
+        project.sh("git init -q");
+        Some(Self {
+            project,
+            registry: Registry::distribution()?,
+            cosign: Cosign::new()?,
+        })
+    }
+
+    fn repository(&self) -> String {
+        format!("{}/team/demo", self.registry.host)
+    }
+
+    /// Returns the tag that the image for `arch` will have.
+    fn commit_and_tag(&self, version: &str, arch: &str) -> String {
+        let commit = self.project.sh(&format!(
             "git add .
             git commit -qm {version}
             git tag v{version}
             git rev-parse --short=7 HEAD"
         ));
-        format!("sync-{version}-0-g{commit}-cpu")
-    };
-    project.sh("git init -q");
-    let gated = commit_and_tag("1.0");
-    let name = format!("{}/team/demo", registry.host);
+        format!("sync-{version}-0-g{commit}-{arch}")
+    }
 
-    let key = fs::read_to_string(cosign.private_key()).unwrap();
-    let run = |workflow: &str, tests: &str| {
+    /// Runs a workflow for the row of the release's matrix that has the name `row`.
+    fn run(&self, name: &str, row: &str, settings: &[(&str, &str)]) -> Ran {
+        let release = workflow("release");
+        let (_, line) = release.split_once(&format!("{{ name: {row},")).unwrap();
+        let quoted: Vec<_> = line.split('"').skip(1).step_by(2).take(2).collect();
+
+        let key = fs::read_to_string(self.cosign.private_key()).unwrap();
+        let repository = self.repository();
         let variables = [
             ("SIGNING_KEY", key.as_str()),
             ("COSIGN_PASSWORD", PASSWORD),
-            ("NAME", "cpu"),
-            ("ARCH", "cpu"),
-            ("PLATFORM", "linux/amd64,linux/arm64"),
-            ("TESTS", tests),
+            ("REPOSITORY", &repository),
+            ("NAME", row),
+            ("ARCH", quoted[0]),
+            ("PLATFORM", quoted[1]),
+            ("TESTS", ""),
             ("UNTESTED", ""),
-            ("REPOSITORY", &name),
-            ("GATED", &gated),
         ];
-        run_workflow(&project, workflow, &variables)
-    };
-    let verify = |tag: &str| {
-        project.try_sh(&format!(
-            "dunnage verify docker://{name}:{tag} --key {}",
-            cosign.public_key().display()
+        run_workflow(&self.project, name, &[&variables, settings].concat())
+    }
+
+    fn verify(&self, tag: &str) -> Ran {
+        self.project.try_sh(&format!(
+            "dunnage verify docker://{}:{tag} --key {}",
+            self.repository(),
+            self.cosign.public_key().display()
         ))
+    }
+}
+
+#[test]
+fn a_release_and_then_a_swap_publish_what_passed_and_nothing_else() {
+    let Some(pipeline) = Pipeline::of(indexes::demo()) else {
+        return;
+    };
+    let Pipeline {
+        project, cosign, ..
+    } = &pipeline;
+    let name = pipeline.repository();
+    let commit_and_tag = |version: &str| pipeline.commit_and_tag(version, "cpu");
+    let verify = |tag: &str| pipeline.verify(tag);
+    let gated = commit_and_tag("1.0");
+    let run = |workflow: &str, tests: &str| {
+        pipeline.run(workflow, "cpu", &[("TESTS", tests), ("GATED", &gated)])
     };
 
     run("release", "").expect(1, &["nothing has shown"]);
@@ -140,6 +173,32 @@ fn a_release_and_then_a_swap_publish_what_passed_and_nothing_else() {
     let refused = commit_and_tag("1.2");
     run("swap", "").expect(1, &["native inputs differ", "a.dat"]);
     verify(&refused).expect(2, &["no such tag"]);
+}
+
+#[test]
+fn a_release_for_hopper_is_an_index_with_gpu_code_for_both_platforms() {
+    let project = Project::with_toolchains();
+    indexes::write_demo(&project);
+    project.write("gpu/k.cu", EMPTY_KERNEL);
+    let kernels = "[[files]]\nstep = 'k'\nto = '/usr/lib/demo'\n[kernels.k]\nsource = 'gpu/k.cu'\n";
+    project.append("payloads/libs.toml", kernels);
+    project.sh("dunnage lock");
+    let Some(pipeline) = Pipeline::of(project) else {
+        return;
+    };
+
+    let tag = pipeline.commit_and_tag("1.0", "sm_90");
+    let released = pipeline.run("release", "hopper", &[("TESTS", "true")]);
+    released.expect(0, &[&tag]);
+    let platforms = ["linux/amd64:", "linux/arm64:", "signatures: valid"];
+    pipeline.verify(&tag).expect(0, &platforms);
+
+    let image = format!("docker://{}:{tag}", pipeline.repository());
+    for platform in ["linux/amd64", "linux/arm64"] {
+        let check = format!("dunnage check {image} --platform {platform} --arch sm_90");
+        let report = pipeline.project.json(&check);
+        assert_eq!(report["gpu"]["/usr/lib/demo/cuda"]["sm_90"], "native");
+    }
 }
 
 #[test]

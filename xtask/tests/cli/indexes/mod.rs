@@ -17,14 +17,19 @@ const NAME: &str = "example/demo:1-cpu";
 
 /// The demo, with a front for each platform.
 pub fn demo() -> Project {
-    let project = Project::demo();
+    let project = Project::new();
+    write_demo(&project);
+    project
+}
+
+pub fn write_demo(project: &Project) {
+    project.write_demo();
     let rule = |platform: &str, from: &str| {
         format!("[[files]]\nplatforms = ['{platform}']\nfrom = '{from}'\nto = '/usr/bin/server'\n")
     };
     let rules = rule("linux/amd64", "server") + &rule("linux/arm64", "server-arm64");
     project.write("payloads/server.toml", rules);
-    write_fronts(&project, "one");
-    project
+    write_fronts(project, "one");
 }
 
 fn write_fronts(project: &Project, edition: &str) {
