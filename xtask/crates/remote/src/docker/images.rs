@@ -43,9 +43,7 @@ impl Engine {
         let id = match self.id_of(&opened.image)? {
             Some(id) => id,
             None => {
-                let loading = self.how_to_load(&opened.image, store)?;
-                self.require_loadable(&opened.image, &loading)?;
-                self.send(opened, &loading)?;
+                self.send_what_is_missing(opened, store)?;
                 self.id_of(&opened.image)?
                     .ok_or_else(|| failed!("Docker accepted the image, but does not have it"))?
             }
@@ -67,6 +65,22 @@ impl Engine {
         self.wait("tag the image", self.docker.tag_image(id, Some(options)))?;
         note_moved_tag(&format!("{name} in Docker"), old_id, id.parse()?);
         Ok(())
+    }
+
+    /// Another client may remove a layer that was left out, before Docker has read the archive.
+    /// Then the image is sent again, with that layer.
+    fn send_what_is_missing(&self, opened: &Opened, store: &Store) -> Result<()> {
+        let mut loading = self.how_to_load(&opened.image, store)?;
+        loop {
+            self.require_loadable(&opened.image, &loading)?;
+            let Err(error) = self.send(opened, &loading) else {
+                return Ok(());
+            };
+            match self.how_to_load(&opened.image, store) {
+                Ok(now) if count_left_out(&now) < count_left_out(&loading) => loading = now,
+                _ => return Err(error),
+            }
+        }
     }
 
     fn require_loadable(&self, image: &Image, loading: &[Loading]) -> Result<()> {
@@ -173,6 +187,11 @@ impl Engine {
         let write = |piece: Bytes| future::ready(to.write_all(&piece).map_err(Into::into));
         self.wait("save the image", pieces.try_for_each(write))
     }
+}
+
+fn count_left_out(loading: &[Loading]) -> usize {
+    let is_left_out = |how: &&Loading| **how == Loading::LeftOut;
+    loading.iter().filter(is_left_out).count()
 }
 
 fn uses_containerd_store(info: &SystemInfo) -> bool {
