@@ -3,7 +3,8 @@
 use dunnage_testkit::have;
 use dunnage_testkit::registry::Registry;
 
-use crate::support::{APP_IMAGE, EMPTY_KERNEL, Project, Sweep, have_docker, repository, unique};
+use crate::shared_engine::{Turn, have_docker};
+use crate::support::{APP_IMAGE, EMPTY_KERNEL, Project, repository, unique};
 
 /// Defines a shell function that copies programs of the host into a folder, with their libraries.
 const WITH_LIBRARIES: &str = r#"with_libraries() {
@@ -52,8 +53,8 @@ fn the_real_ollama_from_docker_build_is_adopted_swapped_and_verified() {
         return;
     }
     let project = Project::with_toolchains();
-    let sweep = Sweep::new();
-    let name = &sweep.name;
+    let turn = Turn::take();
+    let name = &turn.name;
     build_ollama_with_docker(&project, &format!("{name}:gated"));
     project.write("go.mod", "module example.com/ollama\n\ngo 1.26\n");
     project.write(
@@ -113,8 +114,8 @@ fn the_vendor_dockerfiles_get_their_targets_and_give_normalised_files() {
         return;
     }
     let project = Project::new();
-    let sweep = Sweep::new();
-    let name = &sweep.name;
+    let turn = Turn::take();
+    let name = &turn.name;
 
     // A stand-in for a vendor's image: its `cmake` notes how it was called.
     project.write_program(
@@ -193,8 +194,8 @@ fn the_builder_image_builds_a_mounted_project_as_any_user() {
         return;
     }
     let project = Project::demo();
-    let sweep = Sweep::new();
-    let name = &sweep.name;
+    let turn = Turn::take();
+    let name = &turn.name;
     let root = repository().display();
 
     // A stand-in for Rust's image: its `cargo` sees that the sources arrived, and installs the
@@ -261,12 +262,14 @@ fn the_example_goes_from_image_to_verify_and_a_second_cache_compiles_nothing() {
         assert!(!second.stderr.contains(work), "{}", second.stderr);
     }
 
-    let evidence = if have_docker() {
+    let turn = have_docker().then(Turn::take);
+    let evidence = if turn.is_some() {
         "--allow-untested"
     } else {
         "--no-smoke --exec true"
     };
     project.sh(&format!("dunnage gate {gated} {evidence}"));
+    drop(turn);
     project.append(
         "front/main.go",
         "\nfunc init() { fmt.Println(\"edited\") }\n",

@@ -3,7 +3,8 @@
 use dunnage_testkit::have;
 use serde_json::json;
 
-use crate::support::{Project, have_docker, unique};
+use crate::shared_engine::{Turn, have_docker};
+use crate::support::Project;
 
 const BUILD: &str = "dunnage image --arch cpu";
 
@@ -148,7 +149,8 @@ fn docker_loads_an_archive_and_a_stream_of_many_gzip_members() {
     if !have_docker() {
         return;
     }
-    let (project, name) = (Project::demo(), format!("dunnage-test:{}", unique()));
+    let turn = Turn::take();
+    let (project, name) = (Project::demo(), format!("{}:1", turn.name));
     project.sh("head -c 3000000 /dev/urandom > vendor/libs/noise; seq 500000 >> vendor/libs/noise");
     project.sh(&format!(
         "{BUILD} --to docker-archive:../docker.tar:{name}; docker load < ../docker.tar; docker rmi {name}"
@@ -156,7 +158,7 @@ fn docker_loads_an_archive_and_a_stream_of_many_gzip_members() {
     project.sh(&format!("{BUILD} --to docker-daemon:{name}"));
     project.sh(&format!(
         "docker cp $(docker create --name {0} {name}):/usr/lib/demo ../out; docker rm {0}; diff -r vendor/libs ../out",
-        &name[13..]
+ turn.name
     ));
     project.sh(&format!(
         "docker save {name} | gzip > ../saved.tgz; dunnage diff docker-archive:../saved.tgz example/demo:0.0.0-cpu"

@@ -3,7 +3,8 @@
 use dunnage_testkit::require;
 use serde_json::json;
 
-use crate::support::{Project, have_docker};
+use crate::shared_engine::have_docker;
+use crate::support::Project;
 use crate::tiny_service::TinyService;
 
 const DEPLOY: &str = "dunnage deploy tiny:new --container NAME";

@@ -8,7 +8,8 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::repository::built_checkout;
-use crate::support::{Project, Sweep, have_docker, unique};
+use crate::shared_engine::{Turn, have_docker};
+use crate::support::{Project, unique};
 use crate::swapping::{GATED, gated_demo};
 use crate::tiny_service::{await_json, get_json};
 
@@ -19,7 +20,7 @@ const ROLLED_BACK: &str = "the old container is back in service";
 /// This repository's image, gated, with a container of an older one in service.
 struct Service {
     project: Project,
-    sweep: Sweep,
+    turn: Turn,
     version: String,
     address: String,
 }
@@ -28,9 +29,9 @@ impl Service {
     /// `options` are for `docker run`.
     fn start(options: &str) -> Self {
         let project = built_checkout();
-        let sweep = Sweep::new();
+        let turn = Turn::take();
         let version = unique();
-        let name = &sweep.name;
+        let name = &turn.name;
         project.replace(
             "images/ollama.toml",
             "[config.env]",
@@ -53,7 +54,7 @@ impl Service {
 
         let service = Self {
             project,
-            sweep,
+            turn,
             version,
             address,
         };
@@ -65,13 +66,13 @@ impl Service {
     fn deploy(&self, version: &str) -> String {
         format!(
             "dunnage deploy maxusai/ollama:sync-{version}-cpu --container {}",
-            self.sweep.name
+            self.turn.name
         )
     }
 
     /// Describes the container whose name is that of the service with `suffix` after it.
     fn inspect(&self, suffix: &str) -> Value {
-        let command = format!("docker container inspect {}{suffix}", self.sweep.name);
+        let command = format!("docker container inspect {}{suffix}", self.turn.name);
         self.project.sh_json(&command)[0].take()
     }
 }
@@ -137,7 +138,7 @@ fn deploy_swap_deploy_and_roll_back_while_a_client_keeps_asking() {
     let Service {
         project, version, ..
     } = &service;
-    let name = &service.sweep.name;
+    let name = &service.turn.name;
     let swapped = format!("{version}.1");
     project.sh(&format!("docker network connect --alias llm {name} {name}"));
     project.replace(
@@ -207,7 +208,7 @@ fn a_bad_image_rolls_itself_back_and_an_ungated_one_is_not_tried() {
     let Service {
         project, version, ..
     } = &service;
-    let name = &service.sweep.name;
+    let name = &service.turn.name;
     let before = service.inspect("");
     project
         .try_sh(&service.deploy("old"))

@@ -3,12 +3,13 @@
 
 use std::net::TcpListener;
 use std::path::Path;
-use std::sync::mpsc;
+use std::process::Command;
 
 use serde_json::json;
 
-use crate::support::{EMPTY_KERNEL, Project, Sweep, have_docker};
-use crate::tiny_service::{TinyService, relay};
+use crate::shared_engine::{Turn, have_docker, relay, watch_changes};
+use crate::support::{EMPTY_KERNEL, Project};
+use crate::tiny_service::TinyService;
 
 const RUN_OLD: &str = "docker run -d --name NAME -p 127.0.0.1::80 --restart always";
 const DEPLOY: &str = "dunnage deploy tiny:new --container NAME";
@@ -47,8 +48,8 @@ fn an_image_that_shares_layers_with_one_in_the_engine_loads_and_an_archive_keeps
     if !have_docker() {
         return;
     }
-    let sweep = Sweep::new();
-    let name = &sweep.name;
+    let turn = Turn::take();
+    let name = &turn.name;
     let project = Project::demo();
     project.write("vendor/libs/a.dat", name);
     project.sh(&format!(
@@ -64,6 +65,34 @@ fn an_image_that_shares_layers_with_one_in_the_engine_loads_and_an_archive_keeps
         docker rmi {name}/app:3
         dunnage verify --bytes-only docker-archive:../a.tar:{name}/app:3"
     ));
+}
+
+#[test]
+fn an_image_loads_although_the_one_that_it_shares_layers_with_is_removed_meanwhile() {
+    if !have_docker() {
+        return;
+    }
+    let turn = Turn::take();
+    let name = &turn.name;
+    let project = Project::demo();
+    project.write("vendor/libs/a.dat", name);
+    let first = format!("{name}:1");
+    project.sh(&format!(
+        "dunnage image --arch cpu --to docker-daemon:{first}"
+    ));
+
+    let address = watch_changes(&project, move || {
+        let removal = Command::new("docker").args(["rmi", &first]).output();
+        removal.unwrap();
+    });
+    // The new layer is too large to reach the engine in one piece, so the removal comes first.
+    project.sh(&format!(
+        "head -c 300000 /dev/urandom >> server
+        DOCKER_HOST={address} dunnage image --arch cpu --to docker-daemon:{name}:2
+        docker run --rm --network none {name}:2"
+    ));
+    let tags = project.sh(&format!("docker images --format '{{{{.Tag}}}}' {name}"));
+    assert_eq!(tags, "2");
 }
 
 #[test]
@@ -106,7 +135,7 @@ fn probes_go_to_the_host_of_a_remote_context() {
     let address = listener.local_addr().unwrap();
     std::thread::spawn(move || {
         for client in listener.incoming().flatten() {
-            relay(client.try_clone().unwrap(), client, mpsc::channel().0);
+            relay(client.try_clone().unwrap(), client, || ());
         }
     });
     let in_context = format!(
@@ -139,9 +168,9 @@ fn a_self_test_counts_for_a_gpu_only_if_the_engine_gave_it_one() {
         return;
     }
     let has_cdi = describe_a_gpu_by_cdi();
-    let sweep = Sweep::new();
+    let turn = Turn::take();
     let project = Project::with_toolchains();
-    let name = &sweep.name;
+    let name = &turn.name;
     let image = format!(
         "name = '{name}'
         payloads = ['app']

@@ -3,7 +3,8 @@
 use dunnage_testkit::registry::Registry;
 use serde_json::json;
 
-use crate::support::{Project, have_docker};
+use crate::shared_engine::have_docker;
+use crate::support::Project;
 use crate::swapping::{GATED, gated_demo};
 use crate::tiny_service::TinyService;
 

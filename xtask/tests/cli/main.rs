@@ -35,6 +35,7 @@ mod rocr;
 mod rules;
 mod sbom;
 mod secrets;
+mod shared_engine;
 mod steps;
 mod steps_cargo;
 mod steps_confinement;

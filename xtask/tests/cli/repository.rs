@@ -7,7 +7,8 @@ use dunnage_testkit::registry::Registry;
 use dunnage_testkit::{have, require};
 use serde_json::Value;
 
-use crate::support::{Project, Sweep, have_docker, repository, unique};
+use crate::shared_engine::{Turn, have_docker};
+use crate::support::{Project, repository, unique};
 
 /// A copy of the recipes and the runtime.
 pub fn checkout(project: Project) -> Project {
@@ -149,8 +150,8 @@ fn the_cpu_image_answers_the_real_ollama_client() {
         return;
     };
     let project = built_checkout();
-    let sweep = Sweep::new();
-    let name = &sweep.name;
+    let turn = Turn::take();
+    let name = &turn.name;
     let models = models.display();
     project.sh(&format!(
         "dunnage image --arch cpu --to docker-daemon:{name}:1
@@ -198,8 +199,8 @@ fn the_gfx1151_image_loads_its_own_hip_and_finds_no_device() {
         return;
     }
     let project = built_checkout();
-    let sweep = Sweep::new();
-    let name = &sweep.name;
+    let turn = Turn::take();
+    let name = &turn.name;
     let list = format!(
         "docker run --rm --network none -e LD_DEBUG=files \
             --entrypoint /usr/lib/ollama/llama-server {name}:1 --list-devices"
@@ -228,6 +229,7 @@ fn docker_pulls_and_runs_what_was_pushed() {
     let digest = project.digest(&format!(
         "VERSION={version} dunnage image --arch cpu --to docker://{repository}"
     ));
+    let _turn = Turn::take();
     let pulled = project.try_sh(&format!(
         "docker pull {image}
         docker run --rm --network none {image} --version

@@ -1,7 +1,8 @@
 //! `cargo` steps.
 
+use crate::shared_engine::{Turn, have_docker};
 use crate::steps::{BUILD, PACK, assert_no_step_runs, run_built, with_step};
-use crate::support::{Project, have_docker, unique};
+use crate::support::{Project, unique};
 
 pub const HOST_LIBRARIES: &str = "host_libraries = ['libc.so.6', 'libgcc_s.so.1']";
 
@@ -38,6 +39,7 @@ fn init_gives_a_running_image_of_cargo_new() {
     assert_no_step_runs(&project, &format!("VERSION=2 {BUILD}"));
 
     if have_docker() {
+        let _turn = Turn::take();
         let name = project.json(BUILD)["name"].as_str().unwrap().to_owned();
         let printed = project.sh(&format!(
             "dunnage copy {name} docker-daemon:{name} >&2

@@ -12,9 +12,10 @@ use std::time::SystemTime;
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
+use crate::shared_engine::have_docker;
 use crate::steps::{PACK, with_step};
 use crate::steps_cargo::HOST_LIBRARIES;
-use crate::support::{Project, have_docker, unique};
+use crate::support::{Project, unique};
 
 #[derive(Clone, Copy, Debug)]
 enum Edit {

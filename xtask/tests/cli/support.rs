@@ -218,35 +218,3 @@ entrypoint = ["/usr/bin/server"]
         self.json(command)["digest"].as_str().unwrap().into()
     }
 }
-
-/// Whether a test that needs a Docker engine can go on.
-pub fn have_docker() -> bool {
-    let version = Command::new("docker").arg("version").output();
-    let answers = version.is_ok_and(|output| output.status.success());
-    dunnage_testkit::require("a Docker engine", answers)
-}
-
-/// When dropped, removes the containers, networks and images whose names begin with its own.
-pub struct Sweep {
-    pub name: String,
-}
-
-impl Sweep {
-    pub fn new() -> Self {
-        Self {
-            name: format!("dunnage-test-{}", unique()),
-        }
-    }
-}
-
-impl Drop for Sweep {
-    fn drop(&mut self) {
-        let name = &self.name;
-        Project::new().try_sh(&format!(
-            "docker ps -aq --filter name={name} | xargs -r docker rm -fv
-            docker network ls -q --filter name={name} | xargs -r docker network rm
-            docker images --format '{{{{.Repository}}}}:{{{{.Tag}}}}' '{name}*' |
-                xargs -r docker rmi"
-        ));
-    }
-}

@@ -2,7 +2,6 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::Stdio;
 use std::sync::mpsc;
 use std::thread;
@@ -10,11 +9,12 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::support::{Project, Ran, Sweep};
+use crate::shared_engine::{Turn, watch_changes};
+use crate::support::{Project, Ran};
 
 pub struct TinyService {
     pub project: Project,
-    sweep: Sweep,
+    turn: Turn,
 }
 
 impl TinyService {
@@ -22,7 +22,7 @@ impl TinyService {
     pub fn new() -> Self {
         let service = Self {
             project: Project::new(),
-            sweep: Sweep::new(),
+            turn: Turn::take(),
         };
         let project = &service.project;
         let recipe = format!(
@@ -57,7 +57,7 @@ impl TinyService {
 
     /// The name of its containers and images.
     pub fn name(&self) -> &str {
-        &self.sweep.name
+        &self.turn.name
     }
 
     /// Builds `tiny:VERSION`, which claims to be the version `says`.
@@ -96,15 +96,12 @@ impl TinyService {
     /// Runs `command` to count the requests that change something. Then it runs it again for every
     /// `stride`th of them, kills it there, and calls `after_kill`.
     pub fn kill_at_each_step(&self, command: &str, stride: usize, after_kill: impl Fn(usize)) {
-        let socket = self.project.outside("relay.sock");
-        let listener = UnixListener::bind(&socket).unwrap();
         let (changed, changes) = mpsc::channel();
-        thread::spawn(move || {
-            for client in listener.incoming().flatten() {
-                relay(client.try_clone().unwrap(), client, changed.clone());
-            }
+        let address = watch_changes(&self.project, move || {
+            // The last requests may come after the test has ended.
+            let _ = changed.send(());
         });
-        let relayed = format!("DOCKER_HOST=unix://{} exec {command}", socket.display());
+        let relayed = format!("DOCKER_HOST={address} exec {command}");
         let relayed = relayed.replace("NAME", self.name());
 
         self.sh(&relayed);
@@ -158,25 +155,4 @@ pub fn await_json(address: &str, path: &str) -> Value {
         }
     }
     panic!("nothing answers at {address}");
-}
-
-/// Passes one connection on to the engine, and reports each request that changes something.
-pub fn relay(
-    mut requests: impl Read + Send + 'static,
-    mut replies: impl Write + Send + 'static,
-    changed: mpsc::Sender<()>,
-) {
-    let address = std::env::var("DOCKER_HOST").unwrap_or("unix:///var/run/docker.sock".into());
-    let mut to_engine = UnixStream::connect(address.trim_start_matches("unix://")).unwrap();
-    let mut from_engine = to_engine.try_clone().unwrap();
-    thread::spawn(move || std::io::copy(&mut from_engine, &mut replies));
-    thread::spawn(move || {
-        let mut buffer = [0; 65536];
-        while let Ok(count @ 1..) = requests.read(&mut buffer) {
-            let _ = to_engine.write_all(&buffer[..count]);
-            if buffer.starts_with(b"POST /") || buffer.starts_with(b"DELETE /") {
-                let _ = changed.send(());
-            }
-        }
-    });
 }

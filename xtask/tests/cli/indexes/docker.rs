@@ -3,7 +3,7 @@
 use dunnage_testkit::registry::Registry;
 
 use super::{ARM, build, demo, digest_at};
-use crate::support::{Sweep, have_docker};
+use crate::shared_engine::{Turn, have_docker};
 
 #[test]
 fn docker_pulls_each_platform_and_loads_its_own() {
@@ -12,8 +12,8 @@ fn docker_pulls_each_platform_and_loads_its_own() {
     };
     let project = demo();
     let built = build(&project);
-    let sweep = Sweep::new();
-    let name = &sweep.name;
+    let turn = Turn::take();
+    let name = &turn.name;
     let pushed = format!("{}/{name}:t", registry.host);
     project.sh(&format!("dunnage copy oci:../out:t docker://{pushed}"));
 
@@ -51,8 +51,8 @@ fn an_engine_with_no_emulator_records_no_failure() {
         "[smoke]\ncommands.starts.run = ['/usr/bin/server']\n",
     );
     build(&project);
-    let sweep = Sweep::new();
-    let name = &sweep.name;
+    let turn = Turn::take();
+    let name = &turn.name;
     let direct = project.try_sh(&format!(
         "dunnage copy oci:../out:t docker-daemon:{name}:arm {ARM}
         docker run --rm --network none {name}:arm"

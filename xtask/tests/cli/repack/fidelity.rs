@@ -5,7 +5,8 @@ use dunnage_testkit::{have, require, smallest_program};
 use serde_json::{Value, json};
 
 use super::{BALLAST, layers_of};
-use crate::support::{Project, Sweep, have_docker};
+use crate::shared_engine::{Turn, have_docker};
+use crate::support::Project;
 
 /// `cap_dac_override,cap_fowner+ep`, whose value holds a line break.
 const CAPABILITY: &str = "010000020a000000000000000000000000000000";
@@ -63,7 +64,7 @@ fn docker_runs_a_repacked_image_and_holds_the_same_files() {
     let Some(project) = image_with_every_kind().filter(|_| have_docker()) else {
         return;
     };
-    let sweep = Sweep::new();
+    let turn = Turn::take();
     project.with_functions(&format!(
         "name={}
         dunnage copy oci:../in:it docker-daemon:$name:before
@@ -74,7 +75,7 @@ fn docker_runs_a_repacked_image_and_holds_the_same_files() {
             listing ../$tag > ../$tag.txt
         done
         diff ../before.txt ../after.txt",
-        sweep.name
+        turn.name
     ));
 }
 
