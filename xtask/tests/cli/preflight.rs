@@ -47,6 +47,16 @@ fn a_bad_rule_costs_no_step() {
 }
 
 #[test]
+fn an_empty_payload_file_is_refused() {
+    for text in ["", "\u{feff}\r\n", "# The libraries.\n"] {
+        let project = with_a_step();
+        project.write(LIBS, text);
+        let words = "payloads/libs.toml is empty";
+        expect_early(&project, "dunnage image --arch cpu", 2, words);
+    }
+}
+
+#[test]
 fn a_bad_image_recipe_costs_no_step() {
     let cases = [
         ("install_root = '/../x'\n[config]", "`install_root`"),

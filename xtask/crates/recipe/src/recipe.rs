@@ -6,6 +6,7 @@ use std::path::Path;
 use dunnage_inspect::{Arch, CheckOptions, Dlopen, Target};
 use dunnage_oci::Platform;
 use dunnage_store::{Error, Result, bad_input};
+use serde_json::Map;
 
 use crate::{
     ImageRecipe, Parsed, PayloadRecipe, Processor, StepRecipe, accept, read_toml, validate,
@@ -23,6 +24,16 @@ pub struct Recipe {
     varies_by_platform: bool,
     /// What the build was asked for, if that names more than plain targets.
     pub arches: Vec<Arch>,
+}
+
+/// An empty file is valid TOML. But a failed save leaves one, and the image would lack the payload.
+fn read_payload(root: &Path, file: &str) -> Result<Parsed<PayloadRecipe>> {
+    let payload: Parsed<PayloadRecipe> = read_toml(root, file)?;
+    if payload.written.as_object().is_some_and(Map::is_empty) {
+        let error = bad_input!("{file} is empty");
+        return Err(error.hint("restore it, or take the payload out of the image's recipe"));
+    }
+    Ok(payload)
 }
 
 impl Recipe {
@@ -45,7 +56,7 @@ impl Recipe {
                 let error = bad_input!("{image_file}: there is no {file}");
                 return Err(error.hint("write it, or correct the name"));
             }
-            payloads.push((payload.clone(), read_toml(root, &file)?));
+            payloads.push((payload.clone(), read_payload(root, &file)?));
         }
         Ok(Self {
             name: name.into(),
