@@ -282,7 +282,7 @@ fn a_pipe_or_a_device_in_place_of_a_toml_file_is_an_error() {
         for make in ["mkfifo", "ln -s /dev/zero"] {
             let script =
                 format!("mkdir checksums; rm -f {name}; {make} {name}; timeout 60 {BUILD}");
-            with_payload("")
+            with_payload("[[files]]\nto = '/tmp'")
                 .try_sh(&script)
                 .expect(2, &[name, "not a regular file"]);
         }
