@@ -158,7 +158,7 @@ fn docker_loads_an_archive_and_a_stream_of_many_gzip_members() {
     project.sh(&format!("{BUILD} --to docker-daemon:{name}"));
     project.sh(&format!(
         "docker cp $(docker create --name {0} {name}):/usr/lib/demo ../out; docker rm {0}; diff -r vendor/libs ../out",
- turn.name
+        turn.name
     ));
     project.sh(&format!(
         "docker save {name} | gzip > ../saved.tgz; dunnage diff docker-archive:../saved.tgz example/demo:0.0.0-cpu"
